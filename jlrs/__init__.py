@@ -1,0 +1,27 @@
+"""Fit a low-rank matrix from noisy measurements, and say how sure the fit is."""
+
+from jlrs import datasets, losses, manifold, solvers
+from jlrs._checks import FitWarning
+from jlrs._estimator.fitting import fit
+from jlrs._estimator.result import Fit
+from jlrs._inference.intervals import Interval
+from jlrs._measurements import Dense, Entries, Measurements, RankOne, observed
+from jlrs._status import Status
+
+__version__ = "0.1.0"
+__all__ = [
+    "Dense",
+    "Entries",
+    "Fit",
+    "FitWarning",
+    "Interval",
+    "Measurements",
+    "RankOne",
+    "Status",
+    "datasets",
+    "fit",
+    "losses",
+    "manifold",
+    "observed",
+    "solvers",
+]

@@ -1,0 +1,97 @@
+"""The wording of errors about bad input, and the conversion of users' arrays."""
+
+import operator
+import sys
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jlrs._tracing import concrete
+
+FINITE = "every value must be finite; leave missing measurements out (jlrs.observed does that for a matrix)"
+
+
+class FitWarning(UserWarning):
+    """Numerical or statistical trouble that does not stop the computation."""
+
+
+def warn(message: str) -> None:
+    """Issue a `FitWarning` that points at the first caller outside this package."""
+
+
+    frame: Any = sys._getframe()
+    level, package = 1, str(Path(__file__).parent)
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)
+
+
+def require(name: str, values: Any, good: Any, rule: str) -> None:
+    """Raise at the first position where `good` fails. Traced values pass; the status reports those."""
+    if not concrete(values, good) or np.all(good):
+        return
+    position = np.unravel_index(np.argmin(good), np.shape(good))
+    where = f"[{', '.join(map(str, position))}]" if position else ""
+    raise ValueError(f"{name}{where} is {np.broadcast_to(values, np.shape(good))[position]}: {rule}.")
+
+
+def numbers(name: str, values: Any) -> Any:
+    """A real array from an array, a list or a pandas object, with masked and missing values as NaN."""
+    if not concrete(values):
+        array: Any = jnp.asarray(values)
+    elif isinstance(values, jax.Array):
+        array = values
+    else:
+        try:
+            if isinstance(values, np.ma.MaskedArray):
+                values = values.astype(float).filled(np.nan)
+            array = np.asarray(values)
+            if array.dtype.kind not in "biufc":
+                is_pandas = hasattr(values, "to_numpy")
+                array = values.to_numpy(float, na_value=np.nan) if is_pandas else array.astype(float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers ({error}).") from None
+    if array.dtype.kind == "c":
+        raise ValueError(f"{name} is complex: jlrs fits real matrices, so split real and imaginary parts.")
+    return array
+
+
+def float_dtype(*trees: Any) -> np.dtype:
+    """The widest float type among the leaves, at least float32; JAX's default if there is none."""
+    floats = [a.dtype for a in jax.tree.leaves(trees) if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
+
+
+def finite(name: str, values: Any, dtype: Any = None) -> Any:
+    """Like `numbers`, as floats, refusing NaN and infinity."""
+    array = numbers(name, values)
+    dtype = dtype or float_dtype(array)
+    if not concrete(array):
+        return array.astype(dtype)
+    host = np.asarray(array)
+    require(name, host, np.isfinite(host), FINITE)
+    if host.dtype.itemsize > np.dtype(dtype).itemsize:
+        rule = "it does not fit in float32; rescale it or set jax_enable_x64"
+        require(name, host, np.abs(host) <= jnp.finfo(dtype).max, rule)
+    return array if isinstance(array, jax.Array) and array.dtype == dtype else host.astype(dtype, copy=False)
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """A Python integer of at least `least`."""
+    try:
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Raise unless the value is among the named choices."""
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

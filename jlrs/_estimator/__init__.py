@@ -1,0 +1,1 @@
+"""`fit` and its result. Users' input is checked here, once."""

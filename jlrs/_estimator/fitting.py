@@ -1,0 +1,68 @@
+"""The `fit` function."""
+
+from typing import Any
+
+from jlrs._checks import warn
+from jlrs._estimator import inputs
+from jlrs._estimator.notes import warnings_for
+from jlrs._estimator.result import Fit
+from jlrs._measurements import Measurements
+from jlrs._model.solution import Solution
+from jlrs._tracing import concrete, replace
+from jlrs.solvers._loop import Solver
+from jlrs.solvers._ridge import choose_ridge
+from jlrs.solvers._solve import solve
+
+
+def fit(
+    X: Measurements,
+    y: Any,
+    rank: int | tuple[int, int],
+    *,
+    loss: Any = "gaussian",
+    structure: str = "psd",
+    intercept: bool = False,
+    offset: Any = None,
+    weights: Any = None,
+    ridge: Any = 0.0,
+    solver: Solver | None = None,
+    init: Any = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+) -> Fit:
+    """Fit a low-rank matrix M by minimising `sum(weights * loss(z, y)) + ridge / 2 * |factors|^2`.
+
+    Here `z = offset + intercept + <X, M>`. It works under `jit` and `vmap`, where trouble sets each
+    member's `status` and nothing raises or warns.
+
+    Args:
+        X: the measurements: `Dense`, `Entries` or `RankOne`.
+        y: one outcome for each measurement.
+        rank: the rank of M.
+        loss: "gaussian", "logistic", "poisson", "huber", an object from `jlrs.losses`, or any pure
+            elementwise function `(z, y)`.
+        structure: "psd", for `M = theta @ theta.T`.
+        intercept: whether z has a free constant.
+        offset: a known part of z: one number, or one for each measurement.
+        weights: precision weights: a weight of 2 means half the variance, and 0 leaves a measurement out.
+        ridge: the penalty on the factors, or "auto" to choose it by cross-validation.
+        solver: one of `jlrs.solvers`; `Newton()` by default.
+        init: a starting factor. By default the start is spectral.
+        tol: the relative accuracy of the fitted values: 4e-11 in float64 and 2e-5 in float32 by default.
+        max_steps: the step limit; each solver has its own default.
+    """
+    problem = inputs.build_problem(X, y, rank, loss, structure, intercept, offset, weights, ridge)
+    dtype = problem.y.dtype
+    solver, tol, limit = inputs.controls(solver, tol, max_steps, dtype)
+    solver.check(problem)
+    x = inputs.start_from(init, problem.layout, dtype)
+    if isinstance(ridge, str):
+        problem = replace(problem, ridge=choose_ridge(problem))
+    estimate, fitted_loss = solve(problem, solver, x, tol, limit)
+
+    penalised = isinstance(ridge, str) or not concrete(ridge) or float(ridge) > 0
+    result = Fit(Solution(replace(problem, loss=fitted_loss), estimate), getattr(X, "labels", None), penalised)
+    if concrete(result):
+        for message in warnings_for(result._solution, result._labels):
+            warn(message)
+    return result

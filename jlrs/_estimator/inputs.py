@@ -1,0 +1,108 @@
+"""From the arguments of `fit` to a checked `Problem`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs import losses
+from jlrs._checks import finite, float_dtype, numbers, require, whole
+from jlrs._measurements import Measurements
+from jlrs._model.layout import Layout
+from jlrs._model.problem import Predictor, Problem
+from jlrs._tracing import cast_floats, concrete
+from jlrs.manifold._structures import structure_named
+from jlrs.solvers._loop import Solver, default_tol
+from jlrs.solvers._newton import Newton
+
+
+def measurements(X: Any, name: str = "X") -> Measurements:
+    """X, if it is one set of measurements."""
+    if not isinstance(X, Measurements):
+        raise ValueError(
+            f"{name} must be measurements, not {type(X).__name__}: use jlrs.Dense, jlrs.Entries or "
+            "jlrs.RankOne, or X, y = jlrs.observed(Y) for a matrix with gaps."
+        )
+    return X
+
+
+def each(name: str, values: Any, n: int, dtype: Any, *, scalar: bool = True) -> Any:
+    """One finite number for each of n measurements. If `scalar`, one number may stand for all."""
+    array = finite(name, values, dtype)
+    if array.shape != (n,) and not (scalar and array.ndim == 0):
+        mend = "for a batch of problems use jax.vmap" if array.ndim > 1 else "give one value for each"
+        raise ValueError(f"{name} has shape {array.shape}, but there are {n} measurements: {mend}.")
+    return array
+
+
+def build_problem(
+    X: Any, y: Any, rank: Any, loss: Any, structure: str, intercept: bool, offset: Any, weights: Any, ridge: Any
+) -> Problem:
+    """The problem that the arguments describe. `ridge="auto"` is left as zero."""
+    X, y, loss = measurements(X), numbers("y", y), losses._resolve(loss)
+    n, dtype = len(X), float_dtype(X, y)
+    layout = Layout(structure_named(structure, X.shape, rank), intercept=bool(intercept))
+    y = each("y", y, n, dtype, scalar=False)
+    for leaf in jax.tree.leaves(loss) if isinstance(loss, losses.Binomial | losses.Huber) else []:
+        each(f"The {loss.name} loss's parameter", leaf, n, dtype)
+    host = np.asarray(y) if concrete(y) else y
+    require("y", host, loss.accepts(host), f"the {loss.name} loss takes {loss.outcomes}")
+    if offset is not None:
+        offset = each("offset", offset, n, dtype)
+    if weights is not None:
+        weights = each("weights", weights, n, dtype)
+        require("weights", weights, weights >= 0, "weights cannot be negative")
+        if concrete(weights) and not np.any(weights):
+            raise ValueError("weights are all zero, so there is nothing to fit.")
+    if isinstance(ridge, str):
+        if ridge != "auto":
+            raise ValueError(f'ridge must be a number or "auto", not {ridge!r}.')
+        ridge = 0.0
+    problem = Problem(
+        Predictor(X.kernel(layout.structure.symmetric), layout, None, offset),
+        y,
+        loss,
+        weights,
+        non_negative("ridge", ridge, dtype),
+    )
+    return cast_floats(problem, dtype)
+
+
+def non_negative(name: str, value: Any, dtype: Any) -> Any:
+    """One finite number, 0 or more."""
+    value = finite(name, value, dtype)
+    if value.ndim:
+        raise ValueError(f"{name} must be one number, not of shape {value.shape}; to try several use jax.vmap.")
+    require(name, value, value >= 0, "it cannot be negative")
+    return value
+
+
+def controls(solver: Any, tol: Any, max_steps: Any, dtype: Any) -> tuple[Solver, Array, Array]:
+    """The solver, the tolerance and the step limit, as arrays so that new values compile nothing."""
+    solver = Newton() if solver is None else solver
+    if not isinstance(solver, Solver):
+        raise ValueError(f"solver must be a solver such as jlrs.solvers.Newton(), not {solver!r}.")
+    tol = non_negative("tol", default_tol(dtype) if tol is None else tol, dtype)
+    if max_steps is None:
+        max_steps = solver.default_steps
+    limit = np.int32(min(whole("max_steps", max_steps, 0), 2**30)) if concrete(max_steps) else max_steps
+    return cast_floats(solver, dtype), tol, jnp.asarray(limit, jnp.int32)
+
+
+def start_from(init: Any, layout: Layout, dtype: Any) -> Any:
+    """The flat parameters for a starting factor; zeros, which ask for the spectral start, if there is none."""
+    if init is None:
+        return np.zeros(layout.size, dtype)
+    theta = finite("init", init, dtype)
+    if theta.shape != (shape := (layout.structure.height, layout.rank)):
+        raise ValueError(f"init has shape {theta.shape}, but the factor has shape {shape}.")
+    return layout.with_theta(jnp.zeros(layout.size, dtype), theta)
+
+
+def confidence(level: Any, dtype: Any) -> Any:
+    """A confidence level, strictly between 0 and 1."""
+    level = non_negative("level", level, dtype)
+    require("level", level, (level > 0) & (level < 1), "it must lie between 0 and 1, as 0.95 does")
+    return level

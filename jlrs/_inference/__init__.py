@@ -1,0 +1,1 @@
+"""Covariances and intervals of functions of the fitted parameters."""

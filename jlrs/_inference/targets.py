@@ -1,0 +1,68 @@
+"""Quantities to estimate, as functions of the flat parameters. `Predictor` is one too."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jlrs._linalg import probe, root, sweep_inverse
+from jlrs._model.layout import Layout
+from jlrs._model.problem import Predictor
+from jlrs._model.solution import Solution
+
+Target = Callable[[Array], Array]
+
+
+class OfMatrix(eqx.Module):
+    """A user's function of M."""
+
+    function: Callable[[Array], Array]
+    layout: Layout = eqx.field(static=True)
+
+    def __call__(self, x: Array) -> Array:
+        L, R = self.layout.structure.factors(self.layout.theta(x))
+        return jnp.asarray(self.function(L @ R.T), x.dtype)
+
+
+class Coefficients(eqx.Module):
+    """The intercept and the covariates' coefficients."""
+
+    layout: Layout = eqx.field(static=True)
+
+    def __call__(self, x: Array) -> Array:
+        return self.layout.split(x)[1]
+
+
+class HorizontalChange(eqx.Module):
+    """A change in the factor with its gauge motion removed, then put through `readout`."""
+
+    solution: Solution
+    readout: Callable[[Array], Array]
+
+    def __call__(self, v: Array) -> Array:
+        layout, estimate = self.solution.problem.layout, self.solution.estimate
+        change = layout.theta(v)
+        gauge = layout.structure.gauge(layout.theta(estimate.x))[0]
+        # Rows that the data leave free must not take part in fixing the gauge of the others.
+        anchor = gauge * (estimate.counts >= layout.width)[:, None]
+        amounts = sweep_inverse(jnp.tensordot(anchor, gauge, ((1, 2), (1, 2)))) @ jnp.tensordot(anchor, change, 2)
+        return self.readout(change - jnp.tensordot(amounts, gauge, 1))
+
+
+def workspace(target: Target) -> int:
+    """About how many numbers one evaluation of a target holds."""
+    if isinstance(target, Predictor):
+        return target.X.workspace()
+    return target.layout.structure.shape[0] * target.layout.structure.shape[1] if isinstance(target, OfMatrix) else 0
+
+
+def generic_point(solution: Solution) -> Array:
+    """The estimate with arbitrary values in the rows that were never measured.
+
+    Those rows are zero in the estimate, where a target can depend on them and still have no gradient.
+    """
+    layout, x = solution.problem.layout, solution.estimate.x
+    theta = layout.theta(x)
+    filler = probe(theta.shape, x.dtype) * root(jnp.mean(theta**2))
+    return layout.with_theta(x, jnp.where(solution.estimate.counts[:, None] > 0, theta, filler))

@@ -1,0 +1,152 @@
+"""Linear algebra that works under `vmap`: small inverses, truncated CG and extreme eigenpairs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+Operator = Callable[[Array], Array]
+
+
+def eps(array: Any) -> float:
+    """The rounding unit of an array's dtype."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def ratio(top: ArrayLike, bottom: Array, otherwise: ArrayLike = 0.0) -> Array:
+    """`top / bottom` where the bottom is positive, with finite derivatives everywhere."""
+    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), otherwise)
+
+
+def root(square: Array) -> Array:
+    """The square root, zero and with a zero derivative at and below zero. NaN stays NaN."""
+    return jnp.where(square <= 0, 0, jnp.sqrt(jnp.where(square <= 0, 1, square)))
+
+
+def norm(array: Array) -> Array:
+    """The Frobenius norm, with a finite derivative at zero."""
+    return root(jnp.sum(array * array))
+
+
+def row_dot(a: Array, b: Array) -> Array:
+    """Inner products along a short last axis. Written out, they fuse with the gathers that feed them."""
+    total = a[..., 0] * b[..., 0]
+    for column in range(1, a.shape[-1]):
+        total += a[..., column] * b[..., column]
+    return total
+
+
+def probe(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> Array:
+    """Standard normal numbers that are the same in every call: a generic direction, not a random one."""
+    if np.prod(shape) <= 2**14:  # a constant compiles faster than a generator
+        return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
+    return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+
+
+def sweep_inverse(matrices: Array) -> Array:
+    """Generalised inverses of small positive semidefinite matrices: dependent coordinates are dropped."""
+    size = matrices.shape[-1]
+    if size == 0:
+        return matrices
+    scale = ratio(1.0, root(jnp.diagonal(matrices, axis1=-2, axis2=-1)))
+    scale = scale[..., :, None] * scale[..., None, :]
+
+    def sweep(j: Array, a: Array) -> Array:
+        column, here = a[..., j], jnp.arange(size) == j
+        pivot = column[..., j, None, None]
+        column = jnp.where(here, -1, column)
+        rest = jnp.where(here[:, None] | here, 0, a)
+        inverse = ratio(1.0, jnp.where(pivot > 100 * eps(a), pivot, 0))
+        return rest - inverse * column[..., :, None] * column[..., None, :]
+
+    return -lax.fori_loop(0, size, sweep, matrices * scale) * scale
+
+
+class Solve(NamedTuple):
+    """The result of `conjugate_gradients`. `residual` is relative, in the preconditioner's norm."""
+
+    x: Array
+    residual: Array
+    indefinite: Array
+    steps: Array
+
+
+def conjugate_gradients(operator: Operator, b: Array, precondition: Operator, rtol: ArrayLike, limit: int) -> Solve:
+    """Solve `operator(x) = b`, stopping early at a direction of non-positive curvature.
+
+    Such a direction is added as if its curvature had the other sign, so `b @ x` is always positive.
+    """
+    first = precondition(b)
+    start = b @ first
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        *_, size, indefinite, steps = state
+        return (size > rtol**2 * start) & ~indefinite & (steps < limit)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, residual, direction, size, _, steps = state
+        image = operator(direction)
+        curvature = direction @ image
+        length = ratio(size, jnp.abs(curvature))
+        residual = residual - length * image
+        z = precondition(residual)
+        new = residual @ z
+        return x + length * direction, residual, z + new / size * direction, new, ~(curvature > 0), steps + 1
+
+    state = (jnp.zeros_like(b), b, first, start, jnp.array(False), jnp.int32(0))
+    x, _, _, size, indefinite, steps = lax.while_loop(unfinished, step, state)
+    return Solve(x, root(ratio(size, start)), indefinite, steps)
+
+
+def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Array]:
+    """Eigenvalues, largest first, and eigenvectors of a symmetric operator on a block Krylov space.
+
+    `operator` maps (size, block) arrays like `start`. The result is exact when the space would fill up.
+    """
+    size, block = start.shape
+    if size <= max(depth * block, 32):
+        values, vectors = jnp.linalg.eigh(operator(jnp.eye(size, dtype=start.dtype)))
+        return values[::-1], vectors[:, ::-1]
+
+    def extend(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        basis, projected, new = state
+        # Twice, since a block that the basis already spans leaves only rounding error after one pass.
+        new = lax.fori_loop(0, 2, lambda _, v: jnp.linalg.qr(v - basis.T @ (basis @ v))[0], new)
+        basis = lax.dynamic_update_slice_in_dim(basis, new.T, j * block, 0)
+        new = operator(new)
+        return basis, lax.dynamic_update_slice_in_dim(projected, (basis @ new).T, j * block, 0), new
+
+    width = depth * block
+    empty = (jnp.zeros((width, size), start.dtype), jnp.zeros((width, width), start.dtype), start)
+    basis, projected, _ = lax.fori_loop(0, depth, extend, empty)
+    values, vectors = jnp.linalg.eigh(projected, UPLO="L", symmetrize_input=False)
+    return values[::-1], basis.T @ vectors[:, ::-1]
+
+
+def map_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> Any:
+    """`vmap`, in batches small enough that `cost` numbers for each input stay in modest memory."""
+    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, 2**22 // max(cost, 1))
+    if count <= batch:
+        return jax.vmap(function)(inputs)
+    padded = jax.tree.map(lambda a: jnp.concatenate([a, a[: -count % batch]]), inputs)
+    return jax.tree.map(lambda a: a[:count], lax.map(function, padded, batch_size=batch))
+
+
+def sum_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> Any:
+    """The sum of a function over inputs, batched likewise. It must be zero on an input of zeros."""
+    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, 2**22 // max(cost, 1))
+
+    def total(some: Any) -> Any:
+        return jax.tree.map(lambda a: a.sum(0), jax.vmap(function)(some))
+
+    if count <= batch:
+        return total(inputs)
+    padded = jax.tree.map(lambda a: jnp.concatenate([a, jnp.zeros_like(a[: -count % batch])]), inputs)
+    batches = jax.tree.map(lambda a: a.reshape(-1, batch, *a.shape[1:]), padded)
+    shapes = jax.eval_shape(total, jax.tree.map(lambda a: a[0], batches))
+    zero = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+    return lax.scan(lambda sums, some: (jax.tree.map(jnp.add, sums, total(some)), None), zero, batches)[0]

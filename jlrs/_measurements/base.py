@@ -1,0 +1,100 @@
+"""What every kind of measurement provides, with defaults derived from `apply`."""
+
+import abc
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from jlrs._linalg import map_in_batches, probe
+
+Pair = tuple[Array, Array]
+Products = Callable[[Array, Array], Pair]
+Lift = Callable[[Array], Pair]
+
+
+def products(G: Array) -> Products:
+    """The products of an explicit matrix, in the form that `Measurements.adjoint` returns."""
+    return lambda L, R: (G @ R, G.T @ L)
+
+
+def scramble(integers: Array) -> Array:
+    """A hash of unsigned 32-bit integers."""
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        integers = (integers ^ (integers >> 16)) * np.uint32(multiplier)
+    return integers ^ (integers >> 16)
+
+
+class Measurements(eqx.Module):
+    """Base class of n linear measurements `<X_i, M>` of a matrix given as `M = L @ R.T`.
+
+    A subclass defines `shape`, `__len__` and `apply`. The other methods have defaults derived from `apply`,
+    and are overridden only for speed.
+    """
+
+    shape: eqx.AbstractVar[tuple[int, int]]
+    cellwise: ClassVar[bool] = False  # whether each measurement is one entry of M
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of measurements."""
+
+    @abc.abstractmethod
+    def apply(self, L: Array, R: Array) -> Array:
+        """`<X_i, L @ R.T>` for every i. L and R may have any number of columns."""
+
+    def kernel(self, symmetric: bool) -> "Measurements":
+        """The same measurements in the form that fits fastest. `symmetric` promises that M is."""
+        return self
+
+    def as_target(self, symmetric: bool) -> "Measurements":
+        """Like `kernel`, for measurements that are only applied, so that no index is worth building."""
+        return self.kernel(symmetric)
+
+    def valid(self) -> ArrayLike:
+        """False if there is bad input that could not be refused because it was traced."""
+        return True
+
+    def tangent(self, L: Array, R: Array, dL: Array, dR: Array) -> Array:
+        """The derivative of `apply` along (dL, dR)."""
+        return self.apply(jnp.hstack([dL, L]), jnp.hstack([R, dR]))
+
+    def adjoint(self, w: Array) -> Products:
+        """The function `(L, R) -> (G @ R, G.T @ L)` for `G = sum(w_i X_i)`."""
+        return lambda L, R: jax.vjp(self.apply, L, R)[1](w)
+
+    def squared(self, w: Array) -> Products:
+        """Like `adjoint`, with the entries of each X_i squared. It only preconditions, so it may be rough."""
+        rows, columns = self.shape
+        z = self.apply(probe((rows, 4), w.dtype), probe((columns, 4), w.dtype, 1))
+        level = w @ z**2 / (4 * rows * columns)
+
+        def spread(A: Array, count: int) -> Array:
+            return jnp.broadcast_to(level * A.sum(0), (count, A.shape[1]))
+
+        return lambda L, R: (spread(R, rows), spread(L, columns))
+
+    def curvature(self, w: Array, L: Array, R: Array) -> Products:
+        """The Gauss-Newton product: (dL, dR) goes to the adjoint of `w * tangent`, at (L, R)."""
+        return lambda dL, dR: self.adjoint(w * self.tangent(L, R, dL, dR))(L, R)
+
+    def gram(self, w: Array, L: Array, R: Array, lift: Lift, size: int) -> Array:
+        """`J.T @ diag(w) @ J` in `size` coordinates, which the linear map `lift` takes to (dL, dR)."""
+        basis = jnp.eye(size, dtype=w.dtype)
+        J = map_in_batches(lambda v: self.tangent(L, R, *lift(v)), basis, self.workspace())
+        return (J * w) @ J.T
+
+    def workspace(self) -> int:
+        """About how many numbers one `apply` holds at a time, which sizes batches."""
+        return len(self)
+
+    def shuffle_keys(self, symmetric: bool) -> Array:
+        """Pseudo-random integers that assign folds. Copies of one measurement should share theirs."""
+        return scramble(jnp.arange(1, len(self) + 1, dtype=jnp.uint32))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} measurements of a {self.shape[0]} x {self.shape[1]} matrix)"

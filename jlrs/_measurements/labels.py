@@ -1,0 +1,49 @@
+"""Names of rows and columns."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Labels:
+    """The label of every row and of every column. It is hashable, so it can pass through `jit`."""
+
+    rows: tuple[Hashable, ...]
+    columns: tuple[Hashable, ...]
+
+    @classmethod
+    def checked(cls, labels: Any, shape: tuple[int, int]) -> "Labels":
+        """Labels from a pair of sequences, which must match the shape and have no repeats."""
+        if not isinstance(labels, Labels) and len(labels) != 2:
+            raise ValueError("labels must be a pair: (row labels, column labels).")
+        sides = [tuple(v.item() if isinstance(v, np.generic) else v for v in side) for side in labels]
+        for axis, side, size in zip(("row", "column"), sides, shape, strict=True):
+            if len(side) != size:
+                raise ValueError(f"labels has {len(side)} {axis} labels for {size} {axis}s.")
+            last = {label: position for position, label in enumerate(side)}
+            if len(last) < size:
+                repeated = next(label for position, label in enumerate(side) if last[label] != position)
+                raise ValueError(f"The {axis} label {repeated!r} is repeated: labels must be distinct.")
+        return cls(*sides)
+
+    def positions(self, axis: int, wanted: Iterable[Hashable]) -> np.ndarray:
+        """Where the labels stand on an axis (0 for rows). A label is never read as a position."""
+        side, name = ((self.rows, "row"), (self.columns, "column"))[axis]
+        index = {label: position for position, label in enumerate(side)}
+        try:
+            return np.array([index[label] for label in wanted], np.int32)
+        except KeyError as error:
+            examples = ", ".join(map(repr, side[:3]))
+            raise ValueError(f"No {name} has the label {error.args[0]!r}; they start {examples}.") from None
+
+    def __iter__(self) -> Any:
+        return iter((self.rows, self.columns))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and (self.rows, self.columns) == (other.rows, other.columns)
+
+    def __hash__(self) -> int:
+        return hash((self.rows[:8], self.columns[:8]))

@@ -1,0 +1,1 @@
+"""Loss, measurements, structure and data together: an objective that solvers and inference can use."""

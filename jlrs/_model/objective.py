@@ -1,0 +1,95 @@
+"""What a solver may ask of the function that it minimises."""
+
+import abc
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jlrs._linalg import Operator, row_dot, sweep_inverse
+from jlrs._model.layout import Layout
+
+
+class Point(NamedTuple):
+    """Parameters with their objective value, its rounding error, and what the gradient will reuse."""
+
+    x: Array
+    value: Array
+    rounding: Array
+    z: Array
+
+
+class Metric(eqx.Module):
+    """The blocks on the information's diagonal: one for each row of the table, one for the coefficients."""
+
+    rows: Array
+    coef: Array
+
+    def inverse(self) -> "Metric":
+        return Metric(sweep_inverse(self.rows), sweep_inverse(self.coef))
+
+    def diagonal(self) -> Array:
+        return jnp.concatenate([jnp.diagonal(self.rows, axis1=1, axis2=2).ravel(), jnp.diagonal(self.coef)])
+
+    def __call__(self, v: Array) -> Array:
+        height, width, _ = self.rows.shape
+        table = row_dot(self.rows, v[: height * width].reshape(height, 1, width))
+        return jnp.concatenate([table.ravel(), self.coef @ v[height * width :]])
+
+
+class Curvature(abc.ABC):
+    """The Hessian at a point in two parts: Gauss-Newton with the ridge, and the term in the residuals."""
+
+    @abc.abstractmethod
+    def operator(self, share: ArrayLike) -> Operator:
+        """Multiplication by the first part plus `share` times the second."""
+
+    @abc.abstractmethod
+    def matrices(self) -> tuple[Array, Array]:
+        """Both parts in full."""
+
+    @abc.abstractmethod
+    def metric(self) -> Metric:
+        """Approximate diagonal blocks of the first part."""
+
+
+class Objective(eqx.Module):
+    """A smooth function of the flat parameters that is constant along the gauge directions."""
+
+    layout: eqx.AbstractVar[Layout]
+
+    @abc.abstractmethod
+    def evaluate(self, x: Array) -> Point: ...
+
+    @abc.abstractmethod
+    def gradient(self, point: Point) -> Array: ...
+
+    @abc.abstractmethod
+    def curvature(self, point: Point, caution: ArrayLike = 0.0) -> Curvature:
+        """The Hessian. `caution`, from 0 to 1, moves the loss's curvature toward a safe positive one."""
+
+    @abc.abstractmethod
+    def sizes(self, point: Point) -> tuple[Array, Array]:
+        """The norms of the fitted values and of the residuals in the information metric."""
+
+    @abc.abstractmethod
+    def gauge(self, x: Array) -> Array:
+        """The flat directions, one a row."""
+
+    @property
+    def fits_in_full(self) -> bool:
+        """Whether the Hessian's matrices can be formed in modest memory, given few parameters."""
+        return True
+
+    def retract(self, x: Array) -> Array:
+        """An equivalent of x that is at least as good and better conditioned."""
+        return x
+
+    def settled(self, before: Point, after: Point, tol: Array) -> Array:
+        """False if a step that the solver thinks small still moved something that matters."""
+        return jnp.array(True)
+
+    def escaped(self, point: Point) -> Array:
+        """True once it is plain that the infimum lies at infinity."""
+        return jnp.array(False)

@@ -1,0 +1,33 @@
+"""A fitted problem: everything that inference needs, as one pytree."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jlrs._model.problem import Problem
+
+
+class Estimate(eqx.Module):
+    """The minimiser and what was learned on the way to it."""
+
+    x: Array
+    value: Array
+    steps: Array
+    status: Array
+    effective_rank: Array
+    counts: Array  # measurements in each row of the table
+    freedom: Array  # residual degrees of freedom
+    score_ratio: Array  # variance of the loss's slope over its curvature: 1 for a true likelihood
+
+
+class Solution(eqx.Module):
+    """A problem, with its ridge and loss as they were fitted, and its estimate."""
+
+    problem: Problem
+    estimate: Estimate
+
+    @property
+    def dispersion(self) -> Array:
+        """The noise variance where the loss estimates one, else 1."""
+        ratio = self.estimate.score_ratio
+        return ratio if self.problem.loss.estimates_dispersion else jnp.ones_like(ratio)

@@ -1,0 +1,84 @@
+"""Tables and text for people. pandas is imported on first use, to keep `import jlrs` quick."""
+
+import html
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Cells(eqx.Module):
+    """The positions of some entries, with the matrix's labels if it has any."""
+
+    rows: Any
+    cols: Any
+    labels: Any = eqx.field(static=True)
+
+    def columns(self) -> dict[str, Any]:
+        positions = [np.asarray(self.rows), np.asarray(self.cols)]
+        if self.labels is not None:
+            positions = [[side[i] for i in at.ravel()] for side, at in zip(self.labels, positions, strict=True)]
+        return {"row": positions[0], "col": positions[1]}
+
+
+class Names(eqx.Module):
+    """A name for each value."""
+
+    names: tuple[Any, ...] = eqx.field(static=True)
+
+    def columns(self) -> dict[str, Any]:
+        return {"name": list(self.names)}
+
+
+def frame(values: Mapping[str, Any], index: Cells | Names | None = None) -> "pd.DataFrame":
+    """Arrays of one shape as columns, after columns that say which value each row holds."""
+    import pandas as pd
+
+    shape = np.shape(next(iter(values.values())))
+    size, front = int(np.prod(shape)), {}
+    axes = len(shape) - 1 if index is not None or len(shape) == 1 else len(shape)
+    for axis in range(axes):
+        front[f"axis{axis}"] = np.indices(shape)[axis].ravel()
+    for name, column in (index.columns() if index is not None else {}).items():
+        column = column if isinstance(column, list) else list(np.ravel(column))
+        front[name] = column * (size // len(column))
+    return pd.DataFrame(front | {name: np.ravel(np.asarray(column)) for name, column in values.items()})
+
+
+class Report(str):
+    """Text that also displays as tables in a notebook. It is built from headings, facts and DataFrames."""
+
+    _html: str
+
+    @classmethod
+    def of(cls, title: str, facts: Mapping[str, Any], *parts: Any) -> "Report":
+        """Each part is a paragraph or a DataFrame."""
+        width = max(map(len, facts), default=0)
+        text = ["\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in facts.items())])]
+        rows = "".join(
+            f'<tr><th style="text-align:left">{html.escape(name)}</th>'
+            f'<td style="text-align:left">{html.escape(str(value))}</td></tr>'
+            for name, value in facts.items()
+        )
+        markup = [f"<p><b>{html.escape(title)}</b></p><table>{rows}</table>"]
+        for part in parts:
+            if isinstance(part, str):
+                text.append(part)
+                markup.append(f"<p>{html.escape(part)}</p>")
+            else:
+                options = {"index": False, "float_format": "{:.4g}".format, "max_rows": 60}
+                text.append(part.to_string(**options))
+                markup.append(part.to_html(escape=True, **options))
+        report = cls("\n\n".join(text))
+        report._html = "".join(markup)
+        return report
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html

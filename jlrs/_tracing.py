@@ -1,0 +1,68 @@
+"""Compilation, and telling concrete values from traced ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def precise(function: F) -> F:
+    """Ask for full-precision products: a GPU would otherwise round float32 operands to TF32."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return cast(F, wrapped)
+
+
+def compiled(*static: str) -> Callable[[F], F]:
+    """`jax.jit` with full-precision products and the named arguments static."""
+    return lambda function: cast(F, jax.jit(precise(function), static_argnames=static))
+
+
+def concrete(*trees: Any) -> bool:
+    """Whether the values can be read now, as they cannot under `jit` or `vmap`."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def as_pytree(function: Callable[..., Any]) -> Any:
+    """Make a function an argument that `jit` accepts: arrays it holds as a pytree stay dynamic."""
+    plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(function))
+    return jax.tree_util.Partial(function) if plain else function
+
+
+def select(condition: Array, yes: T, no: T) -> T:
+    """`jnp.where` over pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def when(condition: Array, update: Callable[[T], T], value: T) -> T:
+    """`update(value)` if the condition holds. Unlike `cond`, a batch skips it when no member needs it."""
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), update(s[1])), (condition, value))[1]
+
+
+def cast_floats(tree: T, dtype: Any) -> T:
+    """Give every floating-point leaf the dtype."""
+    return jax.tree.map(
+        lambda a: jnp.asarray(a, dtype) if jnp.issubdtype(jnp.result_type(a), jnp.floating) else a, tree
+    )
+
+
+def replace(module: T, **changes: Any) -> T:
+    """A copy of a module with some fields changed, without running its constructor's checks."""
+    copy = object.__new__(type(module))
+    for field in dataclasses.fields(cast(Any, module)):
+        value = changes.pop(field.name) if field.name in changes else getattr(module, field.name)
+        object.__setattr__(copy, field.name, value)
+    if changes:
+        raise TypeError(f"{type(module).__name__} has no field {', '.join(changes)}")
+    return copy

@@ -1,0 +1,279 @@
+"""Losses: elementwise functions of the linear predictor `z` and the outcome `y`.
+
+Each is a negative log-likelihood up to terms free of `z`, unless it says otherwise. Derivatives come from
+autodiff. Any pure function `(z, y)` also serves as a loss; subclass `Loss` to add a mean, a range check or
+a sampler.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jlrs._checks import finite, one_of, require
+from jlrs._linalg import ratio
+from jlrs._tracing import as_pytree, replace
+
+__all__ = ["Binomial", "Gaussian", "Huber", "Logistic", "Loss", "Poisson"]
+
+
+class Loss(eqx.Module):
+    """Base class of losses. Only `__call__` is required.
+
+    Class attributes: `outcomes` words the accepted values of y for error messages; `estimates_dispersion`
+    says that the noise variance is a free parameter; `likelihood` is True for a normalised negative
+    log-likelihood, False for a loss that is none, and None to have the data checked for it.
+    """
+
+    outcomes: ClassVar[str] = "finite numbers"
+    estimates_dispersion: ClassVar[bool] = False
+    likelihood: ClassVar[bool | None] = None
+
+    @abc.abstractmethod
+    def __call__(self, z: Array, y: Array) -> Array:
+        """The loss of each measurement."""
+
+    @property
+    def name(self) -> str:
+        """The name shown in summaries."""
+        return type(self).__name__.lower()
+
+    def derivative(self, z: Array, y: Array, order: int = 1) -> Array:
+        """The elementwise derivative in z of the given order."""
+        if order == 0:
+            return self(z, y)
+        return jax.jvp(lambda z: self.derivative(z, y, order - 1), (z,), (jnp.ones_like(z),))[1]
+
+    def information(self, z: Array, y: Array) -> Array:
+        """The expected second derivative; by default the observed one."""
+        return self.derivative(z, y, 2)
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        """A non-negative curvature for the solver to use far from the optimum."""
+        slope, curvature = self.derivative(z, y), self.derivative(z, y, 2)
+        typical = jnp.mean(jnp.abs(curvature))
+        flat = (curvature <= 0) & (slope != 0)
+        return jnp.where(flat, jnp.where(typical > 0, typical, 1), jnp.abs(curvature))
+
+    def accepts(self, y: Any) -> Any:
+        """Which outcomes are in range. It may be given NumPy or JAX arrays."""
+        return y == y
+
+    def refit(self, z: Array, y: Array, weights: Array, freedom: Array) -> "Loss":
+        """This loss with its own parameters estimated, given `freedom` residual degrees of freedom."""
+        return self
+
+    def held_out(self, z: Array, y: Array) -> Array:
+        """The loss in a form that compares fits with different values of its own parameters."""
+        return self(z, y)
+
+    def mean(self, z: Array) -> Array:
+        """The expected outcome."""
+        raise ValueError(f"The {self.name} loss has no mean: subclass jlrs.losses.Loss and define mean(z).")
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        """Draw outcomes. `noise` is a standard deviation, for families that have a free one."""
+        raise ValueError(f"The {self.name} loss cannot draw outcomes: pass sampler=, or define its sample.")
+
+
+class Gaussian(Loss):
+    """`(z - y)**2 / 2`, with the noise variance estimated from the residuals."""
+
+    estimates_dispersion = True
+    likelihood = True
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        return 0.5 * (z - y) * (z - y)
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        return jnp.ones_like(z)
+
+    def mean(self, z: Array) -> Array:
+        return z
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        return z + noise * jax.random.normal(key, z.shape, z.dtype)
+
+
+# Autodiff through the usual softplus gives 1 - sigmoid(z), which is zero beyond z = 37. These rules keep
+# every derivative a product of accurate factors.
+@jax.custom_jvp
+def _bell(z: Array) -> Array:
+    tail = jnp.exp(-jnp.abs(z))
+    return tail / (1 + tail) ** 2
+
+
+@jax.custom_jvp
+def _sigmoid(z: Array) -> Array:
+    tail = jnp.exp(-jnp.abs(z))
+    return jnp.where(z > 0, 1, tail) / (1 + tail)
+
+
+@jax.custom_jvp
+def _softplus(z: Array) -> Array:
+    return jnp.maximum(z, 0) + jnp.log1p(jnp.exp(-jnp.abs(z)))
+
+
+_softplus.defjvps(lambda dz, _, z: _sigmoid(z) * dz)
+_sigmoid.defjvps(lambda dz, _, z: _bell(z) * dz)
+_bell.defjvps(lambda dz, bell, z: -bell * jnp.tanh(z / 2) * dz)
+
+
+def _binary(z: Array, successes: ArrayLike, failures: ArrayLike) -> Array:
+    z = jnp.asarray(z, jnp.result_type(z, 1.0))
+    return successes * _softplus(-z) + failures * _softplus(z)
+
+
+class _Canonical(Loss):
+    """A likelihood on its canonical link: its curvature is positive and free of y."""
+
+    likelihood = True
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        return self.derivative(z, y, 2)
+
+
+class Logistic(_Canonical):
+    """`log(1 + exp(z)) - y z`, for outcomes 0 and 1."""
+
+    outcomes = "0 or 1 (recode -1/+1 as (y + 1) / 2; for counts use jlrs.losses.Binomial(trials))"
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        return _binary(z, y, 1 - y)
+
+    def accepts(self, y: Any) -> Any:
+        return (y == 0) | (y == 1)
+
+    def mean(self, z: Array) -> Array:
+        return _sigmoid(z)
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        return jax.random.bernoulli(key, _sigmoid(z)).astype(z.dtype)
+
+
+class Binomial(_Canonical):
+    """`trials log(1 + exp(z)) - y z`, for y successes. `trials` is a number, or one for each measurement.
+
+    Its mean is the probability of one success, so that it is defined for new measurements.
+    """
+
+    trials: Any
+    outcomes = "numbers of successes, from 0 to the number of trials"
+
+    def __init__(self, trials: Any) -> None:
+        self.trials = finite("trials", trials)
+        require("trials", self.trials, self.trials >= 0, "it cannot be negative")
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        return _binary(z, y, self.trials - y)
+
+    def accepts(self, y: Any) -> Any:
+        return (y >= 0) & (y <= self.trials)
+
+    def mean(self, z: Array) -> Array:
+        return _sigmoid(z)
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        return jax.random.binomial(key, self.trials, _sigmoid(z)).astype(z.dtype)
+
+
+class Poisson(_Canonical):
+    """`exp(z) - y z`, for counts."""
+
+    outcomes = "counts, which are 0 or more"
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        return jnp.exp(z) - y * z
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        # With exp(z) alone, a count far above its mean asks for a step of y / exp(z).
+        return jnp.maximum(jnp.exp(z), (jnp.exp(z) + y) / 2)
+
+    def accepts(self, y: Any) -> Any:
+        return y >= 0
+
+    def mean(self, z: Array) -> Array:
+        return jnp.exp(z)
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        return jax.random.poisson(key, jnp.exp(z)).astype(z.dtype)
+
+
+class Huber(Gaussian):
+    """Half the squared residual up to `delta`, and linear beyond. It is no likelihood.
+
+    Without `delta`, a fit sets it to 1.345 robust standard deviations of its own residuals, so that the
+    units of y do not matter; `fit.loss.delta` is the value used.
+    """
+
+    delta: Any
+    adaptive: bool = eqx.field(static=True)
+    likelihood = False
+
+    def __init__(self, delta: Any = None) -> None:
+        self.adaptive = delta is None
+        self.delta = finite("delta", 1.345 if delta is None else delta)
+        require("delta", self.delta, self.delta > 0, "it must be positive")
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        inside = jnp.abs(z - y) <= self.delta
+        near = jnp.where(inside, z - y, 0)
+        return jnp.where(inside, 0.5 * near * near, self.delta * (jnp.abs(z - y) - self.delta / 2))
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        return jnp.minimum(1, ratio(self.delta, jnp.abs(z - y), 1.0))
+
+    def held_out(self, z: Array, y: Array) -> Array:
+        return jnp.abs(z - y) if self.adaptive else self(z, y)
+
+    def refit(self, z: Array, y: Array, weights: Array, freedom: Array) -> Loss:
+        if not self.adaptive:
+            return self
+        size = jnp.where(weights > 0, jnp.abs(z - y), jnp.nan)
+        inflation = jnp.sqrt(jnp.sum(weights > 0) / jnp.maximum(freedom, 1))
+        deviation = jnp.nanmedian(size) / 0.6744897501960817 * inflation
+        # An exact fit of most of the data must not drive delta to zero.
+        floor = jnp.maximum(jnp.finfo(z.dtype).eps ** 0.5 * jnp.mean(jnp.abs(y)), jnp.finfo(z.dtype).tiny)
+        return replace(self, delta=jnp.maximum(1.345 * deviation, floor).astype(z.dtype))
+
+
+class _Function(Loss):
+    """A user's plain function."""
+
+    function: Callable[[Array, Array], Array]
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        value = self.function(z, y)
+        if jnp.shape(value) != jnp.broadcast_shapes(jnp.shape(z), jnp.shape(y)):
+            raise ValueError(f"loss must return one value for each measurement, not shape {jnp.shape(value)}.")
+        return value.astype(jnp.result_type(z))
+
+    @property
+    def name(self) -> str:
+        return getattr(getattr(self.function, "func", self.function), "__name__", "custom")
+
+
+_NAMED: dict[str, Callable[[], Loss]] = {
+    "gaussian": Gaussian,
+    "logistic": Logistic,
+    "poisson": Poisson,
+    "huber": Huber,
+}
+
+
+def _resolve(loss: Any) -> Loss:
+    """The loss that a name, an object or a function stands for."""
+    if isinstance(loss, Loss):
+        return loss
+    if loss in ("binomial", Binomial):
+        raise ValueError("The binomial loss needs the numbers of trials: pass jlrs.losses.Binomial(trials).")
+    if isinstance(loss, type) and issubclass(loss, Loss):
+        return loss()
+    if callable(loss):
+        return _Function(as_pytree(loss))
+    one_of("loss", loss, _NAMED)
+    return _NAMED[loss]()

@@ -1,0 +1,111 @@
+"""The quotient of the full-rank d x k matrices by O(k), with the Frobenius metric."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jlrs._linalg import eps, norm, ratio
+from jlrs._tracing import compiled
+
+
+def floats(*arrays: Array) -> list[Array]:
+    """Matrices of one shape (d, k), with k <= d, in one float dtype."""
+    shapes = [jnp.shape(a) for a in arrays]
+    if len(set(shapes)) > 1 or len(shapes[0]) != 2 or shapes[0][1] > shapes[0][0]:
+        raise ValueError(f"Expected matrices of one shape (d, k) with k <= d, not {', '.join(map(str, shapes))}.")
+    return [jnp.asarray(a, jnp.result_type(*arrays, 1.0)) for a in arrays]
+
+
+def sylvester(S: Array, B: Array) -> Array:
+    """The skew W with `S W + W S = B`, for S symmetric and B skew.
+
+    It is differentiated implicitly, so tied eigenvalues of S do no harm.
+    """
+    chex.assert_equal_shape([S, B])
+    values, E = jnp.linalg.eigh(lax.stop_gradient(S))
+    sums = values[:, None] + values
+    inverse = ratio(1.0, jnp.where(sums > eps(S) * values[-1], sums, 0))
+
+    def solve(_: object, rhs: Array) -> Array:
+        return E @ (inverse * (E.T @ ((rhs - rhs.T) / 2) @ E)) @ E.T
+
+    return lax.custom_linear_solve(lambda W: S @ W + W @ S, B, solve, symmetric=True)
+
+
+def omega(theta: Array, a: Array, b: Array) -> Array:
+    """The skew W with `G W + W G = a'b - b'a`, where G is the Gram matrix of theta."""
+    return sylvester(theta.T @ theta, a.T @ b - b.T @ a)
+
+
+@compiled()
+def project_vertical(theta: Array, Z: Array) -> Array:
+    """The part of Z that only rotates theta."""
+    theta, Z = floats(theta, Z)
+    return theta @ omega(theta, theta, Z)
+
+
+@compiled()
+def project_horizontal(theta: Array, Z: Array) -> Array:
+    """The orthogonal projection of Z onto the horizontal space, where `theta.T @ Z` is symmetric."""
+    return Z - project_vertical(theta, Z)
+
+
+@jax.custom_jvp
+def _polar(A: Array) -> Array:
+    U, _, Vt = jnp.linalg.svd(A)
+    return U @ Vt
+
+
+@_polar.defjvp
+def _polar_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (A,), (dA,) = primals, tangents
+    Q = _polar(A)
+    return Q, Q @ sylvester(Q.T @ A, Q.T @ dA - dA.T @ Q)
+
+
+@compiled()
+def align(V: Array, theta: Array) -> Array:
+    """The rotation or reflection `V @ Q` that is closest to theta."""
+    V, theta = floats(V, theta)
+    return V @ _polar(V.T @ theta)
+
+
+@compiled()
+def log(theta: Array, V: Array) -> Array:
+    """The horizontal vector at theta that points to V by the shortest path."""
+    return align(V, theta) - theta
+
+
+@compiled()
+def distance(a: Array, b: Array) -> Array:
+    """The Frobenius distance between a and b after the best rotation."""
+    return jnp.where(jnp.all(a == b), 0, norm(log(b, a)))
+
+
+def skew_basis(k: int) -> np.ndarray:
+    """The k(k-1)/2 matrices with 1 above the diagonal and -1 at its mirror image."""
+    rows, columns = np.triu_indices(k, 1)
+    upper = np.eye(k)[rows, :, None] * np.eye(k)[columns, None, :]
+    return upper - upper.transpose(0, 2, 1)
+
+
+def _frame(theta: Array) -> Array:
+    """An orthonormal basis of all d x k matrices, flattened, with the vertical ones first."""
+    vertical = theta @ skew_basis(theta.shape[1]).astype(theta.dtype)
+    if len(vertical) == 0:
+        return jnp.eye(theta.size, dtype=theta.dtype)
+    return jnp.linalg.qr(vertical.reshape(-1, theta.size).T, mode="complete")[0].T
+
+
+@compiled()
+def horizontal_basis(theta: Array) -> Array:
+    """An orthonormal basis of the horizontal space: shape (d', d, k), with d' = dk - k(k-1)/2.
+
+    For the same coordinates at `theta @ Q`, use this basis times Q: a basis computed there is another one.
+    """
+    (theta,) = floats(theta)
+    d, k = theta.shape
+    return _frame(theta)[k * (k - 1) // 2 :].reshape(-1, d, k)

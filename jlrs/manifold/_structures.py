@@ -1,0 +1,101 @@
+"""Structures: how one stacked factor of shape (height, rank) stands for `M = L @ R.T`."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs._checks import one_of, whole
+from jlrs.manifold._geometry import skew_basis
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure(abc.ABC):
+    """`M = left @ diag(signs) @ right.T`, where `left, right = split(theta)`."""
+
+    shape: tuple[int, int]
+    signs: tuple[int, ...]
+    name: ClassVar[str]
+    symmetric: ClassVar[bool] = True
+    orthogonal: ClassVar[bool] = False  # whether M is theta @ theta.T, so that every gauge motion is a rotation
+
+    @classmethod
+    def checked(cls, shape: tuple[int, int], rank: Any) -> "Structure":
+        """The structure of the rank that a user asked for."""
+        if isinstance(rank, tuple | list):
+            raise ValueError(f'rank={rank!r} is a pair, which needs structure="indefinite".')
+        return cls(shape, (1,) * whole("rank", rank))
+
+    def __post_init__(self) -> None:
+        rows, columns = self.shape
+        if self.symmetric and rows != columns:
+            raise ValueError(
+                f'structure="{self.name}" needs a square matrix, but X measures a {rows} x {columns} one: '
+                'use structure="rectangular".'
+            )
+        if not 1 <= self.rank <= min(self.shape):
+            raise ValueError(f"rank is {self.rank}, but a {rows} x {columns} matrix allows 1 to {min(self.shape)}.")
+
+    @property
+    def rank(self) -> int:
+        return len(self.signs)
+
+    @property
+    def height(self) -> int:
+        return self.shape[0] if self.symmetric else sum(self.shape)
+
+    def split(self, theta: Any) -> tuple[Any, Any]:
+        """What belongs to the rows of M and what to its columns, along the first axis."""
+        return theta, theta
+
+    def join(self, left: Array, right: Array) -> Array:
+        """The transpose of `split`."""
+        return left + right
+
+    def factors(self, theta: Array) -> tuple[Array, Array]:
+        """(L, R)."""
+        left, right = self.split(theta)
+        return left, self.signed(right)
+
+    def signed(self, A: Array) -> Array:
+        """A with its last axis multiplied by the signs."""
+        return A if min(self.signs) > 0 else A * np.array(self.signs, A.dtype)
+
+    def gauge_size(self, rank: Any) -> Any:
+        """How many directions leave M unchanged at the given rank."""
+        return rank * (rank - 1) // 2
+
+    def gauge(self, theta: Array) -> tuple[Array, np.ndarray]:
+        """The directions that leave M unchanged, and which of them also keep the norm of theta."""
+        skew = skew_basis(self.rank).astype(theta.dtype)
+        return self.signed(theta @ skew), np.einsum("gab,a,b->g", np.abs(skew), self.signs, self.signs) > 0
+
+    @abc.abstractmethod
+    def canonical(self, theta: Array) -> tuple[Array, Array]:
+        """The equivalent factor of least norm with orthogonal columns, and M's absolute singular values.
+
+        Columns of one sign come in order of falling size.
+        """
+
+
+class Psd(Structure):
+    """`M = theta @ theta.T`, with gauge group O(k)."""
+
+    name = "psd"
+    orthogonal = True
+
+    def canonical(self, theta: Array) -> tuple[Array, Array]:
+        theta = theta @ jnp.linalg.eigh(theta.T @ theta)[1][:, ::-1]
+        return theta, jnp.sum(theta**2, axis=0)
+
+
+STRUCTURES: dict[str, type[Structure]] = {"psd": Psd}
+
+
+def structure_named(name: str, shape: tuple[int, int], rank: Any) -> Structure:
+    """The structure that `fit` was asked for."""
+    one_of("structure", name, STRUCTURES)
+    return STRUCTURES[name].checked(shape, rank)

@@ -1,0 +1,65 @@
+"""The spectral start: fill empty columns of the factor from the leading eigenvectors of the residuals."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs._linalg import probe, ratio, ritz_pairs, root
+from jlrs._model.objective import Point
+from jlrs._model.problem import Problem
+from jlrs.solvers._loop import line_search
+
+_KRYLOV_DEPTH = 6
+
+
+def descents(problem: Problem, z: Array, sign: int, count: int) -> tuple[Array, Array]:
+    """The rates and directions of steepest descent for a new column of the given sign, fastest first.
+
+    Rows are scaled by how much information they have, so that heavily sampled ones do not take over.
+    """
+    structure = problem.layout.structure
+    totals = problem.row_totals(problem.safe_curvature(z))
+    scale = jnp.where(totals > 0, ratio(1.0, root(totals + 0.1 * jnp.mean(totals))), 0)[:, None]
+    residual = problem.X.adjoint(problem.slope(z))
+
+    def operator(V: Array) -> Array:
+        V = scale * V
+        return -scale * (sign * structure.join(*residual(*structure.split(V))) + problem.ridge * V)
+
+    start = probe((structure.height, count + 1), z.dtype)
+    rates, vectors = ritz_pairs(operator, start, _KRYLOV_DEPTH)
+    return jnp.append(rates, 0)[: count + 1], scale * vectors[:, :count]
+
+
+def grow(problem: Problem, point: Point, empty: Array, tol: Array) -> tuple[Point, Array]:
+    """Fill those of the `empty` columns whose direction stands clear of the noise, and at least the best.
+
+    Returns the new point and which columns it filled: none, if no direction lowers the objective.
+    """
+    layout, structure = problem.layout, problem.layout.structure
+    signs = np.array(structure.signs)
+    rates, edges, columns = [], [], []
+    for sign in sorted(set(structure.signs), reverse=True):
+        mine = empty[signs == sign]
+        values, vectors = descents(problem, point.z, sign, len(mine))
+        turn = jnp.maximum(jnp.cumsum(mine) - 1, 0)
+        rates.append(jnp.where(mine, values[turn], 0))
+        edges.append(jnp.full(len(mine), values[jnp.sum(mine)]))
+        columns.append(vectors[:, turn])
+    rate, edge = jnp.concatenate(rates), jnp.concatenate(edges)
+    best = jnp.max(rate)
+    chosen = (rate > 0) & ((rate >= 0.7 * best) | ((rate > 0.1 * best) & (rate > 1.5 * edge)))
+    V = jnp.hstack(columns) * root(jnp.where(chosen, rate, 0))
+
+    # z is linear in t along theta + sqrt(t) V, since V occupies columns that were zero.
+    change = problem.X.apply(*structure.factors(V))
+    slope = problem.slope(point.z) @ change + problem.ridge / 2 * jnp.sum(V**2)
+    curvature = problem.safe_curvature(point.z) @ change**2
+    step = ratio(-slope, curvature)
+    worthwhile = root(-slope * step) > 10 * tol * sum(problem.sizes(point))
+
+    def trial(t: Array) -> Point:
+        return problem.evaluate(layout.with_theta(point.x, layout.theta(point.x) + root(t * step) * V))
+
+    new, length = line_search(trial, point, jnp.where(worthwhile, jnp.minimum(slope, 0) * jnp.abs(step), 0))
+    return new, chosen & (length > 0)

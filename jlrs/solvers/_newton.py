@@ -1,0 +1,125 @@
+"""Safeguarded Newton steps on the quotient."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
+from jlrs._model.objective import Curvature, Objective, Point
+from jlrs.solvers._loop import Solver, Step, line_search
+
+_DIRECT_SIZE = 160
+_CG_STEPS = 200
+
+
+class _State(NamedTuple):
+    damping: Array  # 1 is Gauss-Newton and 0 is Newton
+    caution: Array  # how far the loss's curvature is moved toward its safe one
+    decrement: Array  # the last step's length in the Hessian's metric
+    gradient: Array  # the last gradient's norm in the preconditioner's
+
+
+class _Direction(NamedTuple):
+    v: Array
+    damping: Array  # what it was computed with, or what it should have been
+    inexactness: Array
+    gradient: Array
+
+
+def _more(damping: Array) -> Array:
+    return jnp.clip(4 * damping, 0.02, 1)
+
+
+def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _State) -> _Direction:
+    """Solve by Cholesky, damping until the matrix is positive definite off the gauge directions."""
+    first, second = curvature.matrices()
+    diagonal = jnp.abs(jnp.diagonal(first))
+    unborn = (x == 0) & (g == 0)  # columns that the start has yet to fill stay at zero
+    scale = jnp.where(unborn & jnp.any(second != 0, axis=0), 0, ratio(1.0, root(diagonal)))
+    Q = gauge * root(diagonal)
+    floor = jnp.where(scale > 0, 10 * len(x) ** 0.5 * eps(x), 1).astype(x.dtype)
+    first = scale[:, None] * first * scale + Q.T @ sweep_inverse(Q @ Q.T) @ Q + jnp.diag(floor)
+    second = scale[:, None] * second * scale
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        _, _, damping = carry
+        factor = lax.linalg.cholesky(first + (1 - damping) * second, symmetrize_input=False)
+        return factor, damping, _more(damping)
+
+    def failed(carry: tuple[Array, Array, Array]) -> Array:
+        return jnp.isnan(carry[0][-1, -1]) & (carry[1] < 1)
+
+    untried = (jnp.full_like(first, jnp.nan), jnp.zeros_like(state.damping), state.damping)
+    factor, damping, _ = lax.while_loop(failed, attempt, untried)
+    v = -scale * jax.scipy.linalg.cho_solve((factor, True), scale * g)
+    solved = jnp.isfinite(factor[-1, -1])
+    return _Direction(jnp.where(solved, v, 0), damping, jnp.where(solved, 0, jnp.ones_like(damping)), state.gradient)
+
+
+def _iterative(curvature: Curvature, gauge: Array, g: Array, state: _State, goal: Array) -> _Direction:
+    """Solve by truncated CG, among the directions orthogonal to the gauge in the preconditioner's metric."""
+    metric = curvature.metric()
+    inverse, overlap = metric.inverse(), sweep_inverse(gauge @ jax.vmap(metric)(gauge).T)
+
+    def precondition(r: Array) -> Array:
+        z = inverse(r)
+        return z - (overlap @ (gauge @ metric(z))) @ gauge
+
+    size = root(g @ inverse(g))
+    # Solve as accurately as the last step's progress warrants, and no further than the goal.
+    forcing = jnp.minimum(ratio(size, state.gradient, 1.0) ** 1.5, 0.3)
+    forcing = jnp.clip(0.2 * ratio(goal, size), forcing, 0.3)
+    solve = conjugate_gradients(curvature.operator(1 - state.damping), -g, precondition, forcing, _CG_STEPS)
+    damping = jnp.where(solve.indefinite, _more(state.damping), state.damping)
+    return _Direction(solve.x, damping, jnp.where(solve.indefinite, 1, solve.residual), size)
+
+
+class Newton(Solver):
+    """Riemannian Newton with a line search: the default solver. It has no step size and ignores units.
+
+    The Hessian is damped toward Gauss-Newton wherever it is indefinite or predicts badly, which acts as a
+    trust region in the information metric.
+
+    Args:
+        direct: True solves each step by Cholesky and False by preconditioned truncated CG. By default
+            Cholesky is used up to 160 parameters.
+    """
+
+    direct: bool | None = eqx.field(static=True, default=None)
+    default_steps = 500
+
+    def init(self, objective: Objective, point: Point) -> _State:
+        one, zero = jnp.ones_like(point.value), jnp.zeros_like(point.value)
+        return _State(one, one, zero, zero)
+
+    def step(self, objective: Objective, point: Point, state: _State, goal: Array) -> Step:
+        x, g = point.x, objective.gradient(point)
+        curvature, gauge = objective.curvature(point, state.caution), objective.gauge(x)
+        small = len(x) <= _DIRECT_SIZE and objective.fits_in_full
+        if small if self.direct is None else self.direct:
+            v, damping, inexactness, size = _direct(curvature, gauge, x, g, state)
+        else:
+            v, damping, inexactness, size = _iterative(curvature, gauge, g, state, goal)
+
+        new, length = line_search(lambda t: objective.evaluate(objective.retract(x + t * v)), point, g @ v)
+        decrement = root(-g @ v)
+        rate = jnp.maximum(ratio(decrement, state.decrement, 1.0), inexactness)
+        full = length >= 0.7
+        error = decrement * jnp.where(full, jnp.minimum(2 * rate, 1), 1)
+        error = jnp.where((decrement == 0) & (inexactness >= 1), jnp.inf, error)
+
+        # Gauss-Newton is cheaper and as fast while the residuals are small beside the step.
+        eager = full & (damping == state.damping)
+        relaxed = jnp.where(decrement > 0.5 * objective.sizes(point)[1], damping, 0.1 * damping**2)
+        following = _State(
+            jnp.where(eager, relaxed, jnp.where(full, damping / 2, _more(damping))),
+            jnp.where(full & (inexactness < 1), 0.1 * state.caution**2, jnp.clip(10 * state.caution, 0.1, 1)),
+            decrement,
+            size,
+        )
+        stuck = (length == 0) & (state.damping == 1) & (state.caution == 1)
+        return Step(new, following, error, stuck)

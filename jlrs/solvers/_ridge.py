@@ -1,0 +1,86 @@
+"""Choosing the ridge by cross-validation."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from jlrs._linalg import ratio
+from jlrs._model.problem import Problem
+from jlrs._tracing import compiled, replace, when
+from jlrs.solvers._growth import descents
+from jlrs.solvers._loop import Run, default_tol
+from jlrs.solvers._newton import Newton
+from jlrs.solvers._stages import solve_in_stages
+
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 50_000
+_HALVINGS = 30
+
+
+def fold_masks(problem: Problem, folds: int, most: int) -> Array:
+    """Which measurements each of the first `most` folds holds out, one fold a row."""
+    keys = problem.X.shuffle_keys(problem.layout.structure.symmetric)
+    return keys % folds == jnp.arange(most, dtype=keys.dtype)[:, None]
+
+
+def fit_fold(problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True) -> tuple[Array, Array, Array]:
+    """Fit roughly from x without the held measurements.
+
+    Returns the parameters, each measurement's held-out loss, and the residuals' mean square in loss units.
+    """
+    training = replace(problem, weights=problem.weigh((~held).astype(x.dtype)))
+    tol = jnp.asarray(default_tol(x.dtype), x.dtype)
+    start = Run.start(training.evaluate(x))
+    run, loss, _ = solve_in_stages(training, Newton(), start, tol, jnp.int32(60), slack=2e-3, may_grow=may_grow)
+    losses = jnp.where(held, problem.weigh(loss.held_out(run.point.z, problem.y)), 0)
+    return run.point.x, losses, training.sizes(run.point)[1] ** 2 / len(held)
+
+
+def _largest_useful(problem: Problem, x: Array) -> Array:
+    """About the ridge above which the factor is zero, given the linear terms in x."""
+    structure, point = problem.layout.structure, problem.evaluate(x)
+    signs = sorted(set(structure.signs))
+    V = jnp.hstack([descents(problem, point.z, sign, 1)[1] for sign in signs])
+    image = structure.join(*problem.X.adjoint(problem.slope(point.z))(*structure.split(V)))
+    return jnp.max(ratio(jnp.abs(jnp.sum(V * image, axis=0)), jnp.sum(V * V, axis=0)))
+
+
+class _Path(NamedTuple):
+    xs: Array
+    scores: Array  # entry j is the held-out loss at the ridge top / 2**j
+    top: Array
+    j: Array
+    more: Array
+
+
+@compiled()
+def choose_ridge(problem: Problem) -> Array:
+    """Halve the ridge, with warm starts, until the held-out loss has risen twice or stopped changing."""
+    dtype, n = problem.y.dtype, len(problem.y)
+    masks = fold_masks(problem, _FOLDS, min(_FOLDS, -(-_ENOUGH_HELD_OUT * _FOLDS // n)))
+
+    def advance(path: _Path) -> _Path:
+        j = path.j
+        current = replace(problem, ridge=path.top * 0.5 ** j.astype(dtype))
+
+        def fold(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+            x, losses, unit = fit_fold(current, *pair, may_grow=j > 0)
+            return x, jnp.sum(losses), unit
+
+        xs, scores, units = lax.map(fold, (masks, path.xs))
+        top = when(j == 0, lambda _: _largest_useful(current, xs[0]), path.top)
+        score = jnp.sum(scores)
+        scores = path.scores.at[j].set(jnp.where((j > 0) & jnp.isfinite(score), score, jnp.inf))
+        flat = jnp.abs(scores[j] - scores[j - 1]) < 0.01 * jnp.mean(units)
+        return _Path(xs, scores, top, j + 1, (j < 4) | ((j < _HALVINGS) & (j < jnp.argmin(scores) + 2) & ~flat))
+
+    xs = jnp.zeros((len(masks), problem.layout.size), dtype)
+    start = _Path(xs, jnp.full(_HALVINGS + 2, jnp.inf, dtype), jnp.zeros((), dtype), jnp.int32(0), jnp.array(True))
+    path = lax.while_loop(lambda path: path.more, advance, start)
+
+    best = jnp.argmin(path.scores)
+    before, at, after = path.scores[best - 1], path.scores[best], path.scores[best + 1]
+    vertex = ratio(before - after, 2 * (before - 2 * at + after))
+    return path.top * 0.5 ** (best.astype(dtype) + jnp.where(jnp.isfinite(vertex), vertex, 0))
