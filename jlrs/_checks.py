@@ -23,7 +23,6 @@ class FitWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a `FitWarning` that points at the first caller outside this package."""
 
-
     frame: Any = sys._getframe()
     level, package = 1, str(Path(__file__).parent)
     while frame.f_back and frame.f_code.co_filename.startswith(package):

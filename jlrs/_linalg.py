@@ -75,7 +75,9 @@ class Solve(NamedTuple):
     steps: Array
 
 
-def conjugate_gradients(operator: Operator, b: Array, precondition: Operator, rtol: ArrayLike, limit: int) -> Solve:
+def conjugate_gradients(
+    operator: Operator, b: Array, precondition: Operator, rtol: ArrayLike, limit: int
+) -> Solve:
     """Solve `operator(x) = b`, stopping early at a direction of non-positive curvature.
 
     Such a direction is added as if its curvature had the other sign, so `b @ x` is always positive.

@@ -21,7 +21,9 @@ class Cells(eqx.Module):
     def columns(self) -> dict[str, Any]:
         positions = [np.asarray(self.rows), np.asarray(self.cols)]
         if self.labels is not None:
-            positions = [[side[i] for i in at.ravel()] for side, at in zip(self.labels, positions, strict=True)]
+            positions = [
+                [side[i] for i in at.ravel()] for side, at in zip(self.labels, positions, strict=True)
+            ]
         return {"row": positions[0], "col": positions[1]}
 
 

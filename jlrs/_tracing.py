@@ -47,7 +47,9 @@ def select(condition: Array, yes: T, no: T) -> T:
 
 def when(condition: Array, update: Callable[[T], T], value: T) -> T:
     """`update(value)` if the condition holds. Unlike `cond`, a batch skips it when no member needs it."""
-    return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), update(s[1])), (condition, value))[1]
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), update(s[1])), (condition, value))[
+        1
+    ]
 
 
 def cast_floats(tree: T, dtype: Any) -> T:

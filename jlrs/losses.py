@@ -249,7 +249,9 @@ class _Function(Loss):
     def __call__(self, z: Array, y: Array) -> Array:
         value = self.function(z, y)
         if jnp.shape(value) != jnp.broadcast_shapes(jnp.shape(z), jnp.shape(y)):
-            raise ValueError(f"loss must return one value for each measurement, not shape {jnp.shape(value)}.")
+            raise ValueError(
+                f"loss must return one value for each measurement, not shape {jnp.shape(value)}."
+            )
         return value.astype(jnp.result_type(z))
 
     @property

@@ -61,7 +61,9 @@ def fit(
     estimate, fitted_loss = solve(problem, solver, x, tol, limit)
 
     penalised = isinstance(ridge, str) or not concrete(ridge) or float(ridge) > 0
-    result = Fit(Solution(replace(problem, loss=fitted_loss), estimate), getattr(X, "labels", None), penalised)
+    result = Fit(
+        Solution(replace(problem, loss=fitted_loss), estimate), getattr(X, "labels", None), penalised
+    )
     if concrete(result):
         for message in warnings_for(result._solution, result._labels):
             warn(message)

@@ -38,7 +38,15 @@ def each(name: str, values: Any, n: int, dtype: Any, *, scalar: bool = True) -> 
 
 
 def build_problem(
-    X: Any, y: Any, rank: Any, loss: Any, structure: str, intercept: bool, offset: Any, weights: Any, ridge: Any
+    X: Any,
+    y: Any,
+    rank: Any,
+    loss: Any = "gaussian",
+    structure: str = "psd",
+    intercept: bool = False,
+    offset: Any = None,
+    weights: Any = None,
+    ridge: Any = 0.0,
 ) -> Problem:
     """The problem that the arguments describe. `ridge="auto"` is left as zero."""
     X, y, loss = measurements(X), numbers("y", y), losses._resolve(loss)
@@ -74,7 +82,9 @@ def non_negative(name: str, value: Any, dtype: Any) -> Any:
     """One finite number, 0 or more."""
     value = finite(name, value, dtype)
     if value.ndim:
-        raise ValueError(f"{name} must be one number, not of shape {value.shape}; to try several use jax.vmap.")
+        raise ValueError(
+            f"{name} must be one number, not of shape {value.shape}; to try several use jax.vmap."
+        )
     require(name, value, value >= 0, "it cannot be negative")
     return value
 

@@ -125,7 +125,9 @@ class Fit(eqx.Module):
         if X is None:
             return fitted
         if inputs.measurements(X).shape != fitted.X.shape:
-            raise ValueError(f"X measures a matrix of shape {X.shape}, but the fit has shape {fitted.X.shape}.")
+            raise ValueError(
+                f"X measures a matrix of shape {X.shape}, but the fit has shape {fitted.X.shape}."
+            )
         dtype = self._solution.estimate.x.dtype
         if offset is not None:
             offset = inputs.each("offset", offset, len(X), dtype)
@@ -133,7 +135,9 @@ class Fit(eqx.Module):
             offset = fitted.offset
         elif fitted.offset is not None and concrete(self):
             warn("The fit has an offset, which is taken as 0 here. Pass offset= to set it.")
-        return cast_floats(Predictor(X.as_target(self._layout.structure.symmetric), self._layout, None, offset), dtype)
+        return cast_floats(
+            Predictor(X.as_target(self._layout.structure.symmetric), self._layout, None, offset), dtype
+        )
 
     def predict(self, X: Measurements | None = None, *, scale: str = "link", offset: Any = None) -> Array:
         """z for the measurements, or the expected outcome with `scale="response"`.
@@ -153,7 +157,13 @@ class Fit(eqx.Module):
         return invert(self._solution, self.ridge * (method == "posterior")), method
 
     def interval(
-        self, target: Any, *, level: Any = 0.95, method: str = "auto", covariance: Any = "model", offset: Any = None
+        self,
+        target: Any,
+        *,
+        level: Any = 0.95,
+        method: str = "auto",
+        covariance: Any = "model",
+        offset: Any = None,
     ) -> Interval:
         """Confidence intervals.
 
@@ -177,7 +187,9 @@ class Fit(eqx.Module):
         elif callable(target):
             function = targets.OfMatrix(as_pytree(target), self._layout)
         else:
-            raise ValueError("target must be measurements or a function of M; for <C, M> use jlrs.Dense(C[None]).")
+            raise ValueError(
+                "target must be measurements or a function of M; for <C, M> use jlrs.Dense(C[None])."
+            )
         inverse, method = self._inverse(method)
         return Interval(*intervals.wald(self._solution, inverse, function, level), level, method, index)
 

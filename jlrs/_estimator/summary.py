@@ -30,5 +30,8 @@ def summarise(fit: Any, level: float) -> _tables.Report:
     parts = []
     if layout.size > layout.table_size:
         coefficients = fit.interval("coef", level=level)
-        parts += [f"Coefficients, with {100 * level:g}% intervals ({coefficients.method})", coefficients.to_frame()]
+        parts += [
+            f"Coefficients, with {100 * level:g}% intervals ({coefficients.method})",
+            coefficients.to_frame(),
+        ]
     return _tables.Report.of("Low-rank fit", facts, *parts, *warnings_for(solution, fit._labels))

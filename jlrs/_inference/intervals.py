@@ -53,7 +53,9 @@ def covariances(solution: Solution, inverse: Inverse, target: Target, separately
     covariance, determined = inverse.covariances(linear, workspace(target))
     determined &= (solution.estimate.status == _status.CONVERGED) & jnp.isfinite(solution.dispersion)
     unknown = jnp.where(jnp.eye(covariance.shape[-1], dtype=bool), jnp.inf, jnp.nan)
-    return jnp.where(determined[:, :, None] & determined[:, None, :], solution.dispersion * covariance, unknown)
+    return jnp.where(
+        determined[:, :, None] & determined[:, None, :], solution.dispersion * covariance, unknown
+    )
 
 
 @compiled()

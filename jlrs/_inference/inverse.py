@@ -19,7 +19,9 @@ _CG_STEPS = 1000
 
 def _scale(diagonal: Array) -> Array:
     """What makes a diagonal all ones. A coordinate with no information gets a typical scale."""
-    return 1 / root(jnp.where(diagonal > 0, diagonal, jnp.maximum(jnp.mean(diagonal), jnp.finfo(diagonal.dtype).tiny)))
+    return 1 / root(
+        jnp.where(diagonal > 0, diagonal, jnp.maximum(jnp.mean(diagonal), jnp.finfo(diagonal.dtype).tiny))
+    )
 
 
 class Inverse(eqx.Module):

@@ -46,7 +46,9 @@ class HorizontalChange(eqx.Module):
         gauge = layout.structure.gauge(layout.theta(estimate.x))[0]
         # Rows that the data leave free must not take part in fixing the gauge of the others.
         anchor = gauge * (estimate.counts >= layout.width)[:, None]
-        amounts = sweep_inverse(jnp.tensordot(anchor, gauge, ((1, 2), (1, 2)))) @ jnp.tensordot(anchor, change, 2)
+        amounts = sweep_inverse(jnp.tensordot(anchor, gauge, ((1, 2), (1, 2)))) @ jnp.tensordot(
+            anchor, change, 2
+        )
         return self.readout(change - jnp.tensordot(amounts, gauge, 1))
 
 
@@ -54,7 +56,11 @@ def workspace(target: Target) -> int:
     """About how many numbers one evaluation of a target holds."""
     if isinstance(target, Predictor):
         return target.X.workspace()
-    return target.layout.structure.shape[0] * target.layout.structure.shape[1] if isinstance(target, OfMatrix) else 0
+    return (
+        target.layout.structure.shape[0] * target.layout.structure.shape[1]
+        if isinstance(target, OfMatrix)
+        else 0
+    )
 
 
 def generic_point(solution: Solution) -> Array:

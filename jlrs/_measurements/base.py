@@ -97,4 +97,6 @@ class Measurements(eqx.Module):
         return scramble(jnp.arange(1, len(self) + 1, dtype=jnp.uint32))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self)} measurements of a {self.shape[0]} x {self.shape[1]} matrix)"
+        return (
+            f"{type(self).__name__}({len(self)} measurements of a {self.shape[0]} x {self.shape[1]} matrix)"
+        )

@@ -48,9 +48,9 @@ class _Explicit(Measurements):
         return len(self) + self.shape[0] * self.shape[1]
 
     def curvature(self, w: Array, L: Array, R: Array) -> Products:
-        table = self.table
-        block = max(16, _CACHE_BYTES // (table.shape[1] * table.dtype.itemsize))
-        blocks = len(self) // block
+        table, n = self.table, len(self)
+        most = _CACHE_BYTES // (table.shape[1] * table.dtype.itemsize)
+        block = next((size for size in range(min(most, n // 4), most // 4, -1) if n % size == 0), None)
 
         def product(dL: Array, dR: Array) -> Pair:
             change = self.coordinates(dL @ R.T + L @ dR.T)
@@ -58,17 +58,16 @@ class _Explicit(Measurements):
             def through(rows: Array, weights: Array) -> Array:
                 return (weights * (rows @ change)) @ rows
 
-            def add_block(j: Array, total: Array) -> Array:
-                return total + through(*(lax.dynamic_slice_in_dim(a, j * block, block) for a in (table, w)))
-
             def blocked() -> Array:  # both products use a block while it is in the cache
-                rest = through(table[blocks * block :], w[blocks * block :])
-                return lax.fori_loop(0, blocks, add_block, rest)
+                blocks = (table.reshape(-1, block, len(change)), w.reshape(-1, block))
+                return lax.scan(lambda total, b: (total + through(*b), None), jnp.zeros_like(change), blocks)[
+                    0
+                ]
 
             def whole() -> Array:
                 return through(table, w)
 
-            row = lax.platform_dependent(cpu=blocked, default=whole) if blocks > 4 else whole()
+            row = lax.platform_dependent(cpu=blocked, default=whole) if block else whole()
             return products(self.matrix(row))(L, R)
 
         return product

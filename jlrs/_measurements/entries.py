@@ -9,10 +9,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._checks import numbers, require, whole
-from jlrs._linalg import row_dot
 from jlrs._measurements.base import Lift, Measurements, Pair, Products, products, scramble
 from jlrs._measurements.labels import Labels
-from jlrs._measurements.segments import Segments, take
+from jlrs._measurements.segments import Segments, apart, take
 from jlrs._tracing import concrete, replace
 
 
@@ -26,6 +25,11 @@ def _positions(name: str, values: Any, axis: str, size: int) -> Any:
         rule = f"the matrix has {size} {axis}s, so positions run from 0 to {size - 1}"
         require(name, index, (index >= 0) & (index < size), rule)
     return (index if index.ndim else index[None]).astype(np.int32)
+
+
+def _products(L: Array, R: Array, rows: Array, cols: Array) -> Array:
+    # Column by column, each gather has one use and so fuses into one loop over the entries.
+    return sum((take(a, rows) * take(b, cols) for a, b in zip(L.T, R.T, strict=True)), jnp.zeros((), L.dtype))
 
 
 class Entries(Measurements):
@@ -70,7 +74,9 @@ class Entries(Measurements):
 
     def kernel(self, symmetric: bool) -> "Entries":
         needed = self._segments is None and not self._mostly_observed
-        return replace(self, labels=None, _segments=self._index(self.rows, self.cols) if needed else self._segments)
+        return replace(
+            self, labels=None, _segments=self._index(self.rows, self.cols) if needed else self._segments
+        )
 
     def as_target(self, symmetric: bool) -> "Entries":
         return replace(self, labels=None, _segments=None)
@@ -81,8 +87,8 @@ class Entries(Measurements):
 
     def apply(self, L: Array, R: Array) -> Array:
         if self._mostly_observed:
-            return take((L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
-        return row_dot(take(L, self.rows), take(R, self.cols))
+            return apart(take, (L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
+        return apart(_products, L, R, self.rows, self.cols)
 
     def _mask(self, w: Array) -> Array:
         flat = jnp.zeros(self.shape[0] * self.shape[1], w.dtype).at[self.rows * self.shape[1] + self.cols]
@@ -150,4 +156,6 @@ def observed(Y: Any) -> tuple[Entries, Array]:
         raise ValueError("Y has no observed cell.")
     labels = (Y.index, Y.columns) if hasattr(Y, "columns") else None
     y = values[rows, cols]
-    return Entries(rows, cols, values.shape, labels), jnp.asarray(y if y.dtype.kind == "f" else y.astype(float))
+    return Entries(rows, cols, values.shape, labels), jnp.asarray(
+        y if y.dtype.kind == "f" else y.astype(float)
+    )

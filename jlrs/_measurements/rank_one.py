@@ -50,7 +50,9 @@ class RankOne(Measurements):
         left, right = self.a @ L, self._right @ R
 
         def product(dL: Array, dR: Array) -> Pair:
-            return self._spread(w * (row_dot(self.a @ dL, right) + row_dot(left, self._right @ dR)), left, right)
+            return self._spread(
+                w * (row_dot(self.a @ dL, right) + row_dot(left, self._right @ dR)), left, right
+            )
 
         return product
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,6 +18,21 @@ _WIDTH = 8
 def take(array: Array, index: Array) -> Array:
     """`array[index]` for indices known to be in range."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def apart(kernel: Callable[..., Array], *arguments: Array) -> Array:
+    """Run a large gather kernel, whose last argument is an index, as a compilation unit of its own.
+
+    On a CPU, XLA otherwise fuses an operand's computation into the gather and repeats it for every read,
+    ten times slower. It ignores `optimization_barrier` there, but cannot fuse across a conditional.
+    """
+    index = arguments[-1]
+    if index.size < 2**15 or jax.default_backend() != "cpu":
+        return kernel(*arguments)
+    out = jax.eval_shape(kernel, *arguments)
+    return lax.cond(
+        index[(0,) * index.ndim] >= 0, kernel, lambda *_: jnp.zeros(out.shape, out.dtype), *arguments
+    )
 
 
 class Segments(eqx.Module):
@@ -48,14 +64,16 @@ class Segments(eqx.Module):
 
     def times(self, w: Array) -> Callable[[Array], Array]:
         """Multiplication by the sparse matrix whose entries are w."""
-        values = lax.optimization_barrier(take(jnp.append(w, 0), self.source))
+        values = apart(take, jnp.append(w, 0), self.source)
+
+        def slot_sums(values: Array, B: Array, partner: Array) -> Array:
+            return sum(
+                (values[j, :, None] * take(B, partner[j]) for j in range(_WIDTH)), jnp.zeros((), B.dtype)
+            )
 
         def multiply(B: Array) -> Array:
-            sums = sum(values[slot, :, None] * take(B, self.partner[slot]) for slot in range(_WIDTH))
-            empty = jnp.zeros((self.height, B.shape[1]), B.dtype)
-            # The barrier keeps the gathers out of the scatter, which runs on one thread.
-            return empty.at[self.owner].add(
-                lax.optimization_barrier(sums), mode="promise_in_bounds", wrap_negative_indices=False
-            )
+            rows = jnp.zeros((self.height, B.shape[1]), B.dtype).at[self.owner]
+            sums = apart(slot_sums, values, B, self.partner)
+            return rows.add(sums, mode="promise_in_bounds", wrap_negative_indices=False)
 
         return multiply

@@ -84,7 +84,9 @@ class Problem(Objective):
         return Point(x, jnp.sum(losses) + penalty, 8 * eps(x) * magnitude, z)
 
     def gradient(self, point: Point) -> Array:
-        return self.predictor.transpose(point.x, self.slope(point.z)) + self.ridge * self.layout.penalised(point.x)
+        return self.predictor.transpose(point.x, self.slope(point.z)) + self.ridge * self.layout.penalised(
+            point.x
+        )
 
     def curvature(self, point: Point, caution: ArrayLike = 0.0) -> "Information":
         exact = self.slope(point.z, 2)
@@ -136,7 +138,9 @@ class Problem(Objective):
             return self.row_totals(used)
         structure = self.layout.structure
         vectors = structure.split(probe((structure.height, 1), used.dtype))
-        touched = structure.join(*self.X.adjoint(used * probe(used.shape, used.dtype, 1))(*vectors))[:, 0] != 0
+        touched = (
+            structure.join(*self.X.adjoint(used * probe(used.shape, used.dtype, 1))(*vectors))[:, 0] != 0
+        )
         return touched * jnp.sum(used)
 
     def freedom(self, x: Array, z: Array, rank: Array) -> Array:
@@ -162,7 +166,9 @@ class Information(Curvature):
     `ridge` is a number, or a column with one for each row of the table.
     """
 
-    def __init__(self, predictor: Predictor, x: Array, w: Array, ridge: Array, slopes: Array | None = None) -> None:
+    def __init__(
+        self, predictor: Predictor, x: Array, w: Array, ridge: Array, slopes: Array | None = None
+    ) -> None:
         self.X, self.layout, self.x, self.w = predictor.X, predictor.layout, x, w
         self.L, self.R = self.layout.factors(x)
         self.penalty = self.layout.with_theta(jnp.zeros_like(x), ridge * jnp.ones_like(self.layout.theta(x)))
@@ -182,7 +188,9 @@ class Information(Curvature):
             change = layout.lift(v)
             table = layout.pull(*gauss_newton(*change))
             if (residual := self.residual) is not None:
-                table = when(jnp.asarray(share > 0), lambda t: t + share * layout.pull(*residual(*change)), table)
+                table = when(
+                    jnp.asarray(share > 0), lambda t: t + share * layout.pull(*residual(*change)), table
+                )
             table += v[layout.table_size :] @ self.border[:, : layout.table_size]
             return jnp.concatenate([table, self.border @ v]) + self.penalty * v
 
@@ -191,7 +199,9 @@ class Information(Curvature):
     def matrices(self) -> tuple[Array, Array]:
         layout, size = self.layout, self.layout.table_size
         gram = self.X.gram(self.w, self.L, self.R, layout.lift, size)
-        first = jnp.vstack([jnp.hstack([gram, self.border[:, :size].T]), self.border]) + jnp.diag(self.penalty)
+        first = jnp.vstack([jnp.hstack([gram, self.border[:, :size].T]), self.border]) + jnp.diag(
+            self.penalty
+        )
         if self.residual is None:
             return first, jnp.zeros_like(first)
         rows, columns = self.X.shape

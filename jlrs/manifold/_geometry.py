@@ -15,7 +15,9 @@ def floats(*arrays: Array) -> list[Array]:
     """Matrices of one shape (d, k), with k <= d, in one float dtype."""
     shapes = [jnp.shape(a) for a in arrays]
     if len(set(shapes)) > 1 or len(shapes[0]) != 2 or shapes[0][1] > shapes[0][0]:
-        raise ValueError(f"Expected matrices of one shape (d, k) with k <= d, not {', '.join(map(str, shapes))}.")
+        raise ValueError(
+            f"Expected matrices of one shape (d, k) with k <= d, not {', '.join(map(str, shapes))}."
+        )
     return [jnp.asarray(a, jnp.result_type(*arrays, 1.0)) for a in arrays]
 
 

@@ -20,7 +20,9 @@ class Structure(abc.ABC):
     signs: tuple[int, ...]
     name: ClassVar[str]
     symmetric: ClassVar[bool] = True
-    orthogonal: ClassVar[bool] = False  # whether M is theta @ theta.T, so that every gauge motion is a rotation
+    orthogonal: ClassVar[bool] = (
+        False  # whether M is theta @ theta.T, so that every gauge motion is a rotation
+    )
 
     @classmethod
     def checked(cls, shape: tuple[int, int], rank: Any) -> "Structure":
@@ -37,7 +39,9 @@ class Structure(abc.ABC):
                 'use structure="rectangular".'
             )
         if not 1 <= self.rank <= min(self.shape):
-            raise ValueError(f"rank is {self.rank}, but a {rows} x {columns} matrix allows 1 to {min(self.shape)}.")
+            raise ValueError(
+                f"rank is {self.rank}, but a {rows} x {columns} matrix allows 1 to {min(self.shape)}."
+            )
 
     @property
     def rank(self) -> int:

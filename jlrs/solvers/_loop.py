@@ -62,7 +62,9 @@ def default_tol(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) ** (2 / 3)
 
 
-def iterate(objective: Objective, solver: Solver, run: Run, tol: Array, limit: Array, slack: ArrayLike = 0.0) -> Run:
+def iterate(
+    objective: Objective, solver: Solver, run: Run, tol: Array, limit: Array, slack: ArrayLike = 0.0
+) -> Run:
     """Step until the error is below `tol` times the size of the data, or until `run.steps` reaches `limit`.
 
     A positive `slack` also accepts an error of that fraction of the residuals.
@@ -84,7 +86,9 @@ def iterate(objective: Objective, solver: Solver, run: Run, tol: Array, limit: A
         return Run(point, run.point, run.steps + 1, status.astype(jnp.int32)), state
 
     status = jnp.where(run.steps < limit, _status.RUNNING, _status.MAX_STEPS)
-    run = run._replace(status=jnp.where(jnp.isfinite(run.point.value), status, _status.NON_FINITE).astype(jnp.int32))
+    run = run._replace(
+        status=jnp.where(jnp.isfinite(run.point.value), status, _status.NON_FINITE).astype(jnp.int32)
+    )
     carry = (run, solver.init(objective, run.point))
     return lax.while_loop(lambda carry: carry[0].status == _status.RUNNING, advance, carry)[0]
 

@@ -57,7 +57,9 @@ def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _Stat
     factor, damping, _ = lax.while_loop(failed, attempt, untried)
     v = -scale * jax.scipy.linalg.cho_solve((factor, True), scale * g)
     solved = jnp.isfinite(factor[-1, -1])
-    return _Direction(jnp.where(solved, v, 0), damping, jnp.where(solved, 0, jnp.ones_like(damping)), state.gradient)
+    return _Direction(
+        jnp.where(solved, v, 0), damping, jnp.where(solved, 0, jnp.ones_like(damping)), state.gradient
+    )
 
 
 def _iterative(curvature: Curvature, gauge: Array, g: Array, state: _State, goal: Array) -> _Direction:

@@ -25,7 +25,9 @@ def fold_masks(problem: Problem, folds: int, most: int) -> Array:
     return keys % folds == jnp.arange(most, dtype=keys.dtype)[:, None]
 
 
-def fit_fold(problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True) -> tuple[Array, Array, Array]:
+def fit_fold(
+    problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True
+) -> tuple[Array, Array, Array]:
     """Fit roughly from x without the held measurements.
 
     Returns the parameters, each measurement's held-out loss, and the residuals' mean square in loss units.
@@ -33,7 +35,9 @@ def fit_fold(problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True
     training = replace(problem, weights=problem.weigh((~held).astype(x.dtype)))
     tol = jnp.asarray(default_tol(x.dtype), x.dtype)
     start = Run.start(training.evaluate(x))
-    run, loss, _ = solve_in_stages(training, Newton(), start, tol, jnp.int32(60), slack=2e-3, may_grow=may_grow)
+    run, loss, _ = solve_in_stages(
+        training, Newton(), start, tol, jnp.int32(60), slack=2e-3, may_grow=may_grow
+    )
     losses = jnp.where(held, problem.weigh(loss.held_out(run.point.z, problem.y)), 0)
     return run.point.x, losses, training.sizes(run.point)[1] ** 2 / len(held)
 
@@ -74,10 +78,14 @@ def choose_ridge(problem: Problem) -> Array:
         score = jnp.sum(scores)
         scores = path.scores.at[j].set(jnp.where((j > 0) & jnp.isfinite(score), score, jnp.inf))
         flat = jnp.abs(scores[j] - scores[j - 1]) < 0.01 * jnp.mean(units)
-        return _Path(xs, scores, top, j + 1, (j < 4) | ((j < _HALVINGS) & (j < jnp.argmin(scores) + 2) & ~flat))
+        return _Path(
+            xs, scores, top, j + 1, (j < 4) | ((j < _HALVINGS) & (j < jnp.argmin(scores) + 2) & ~flat)
+        )
 
     xs = jnp.zeros((len(masks), problem.layout.size), dtype)
-    start = _Path(xs, jnp.full(_HALVINGS + 2, jnp.inf, dtype), jnp.zeros((), dtype), jnp.int32(0), jnp.array(True))
+    start = _Path(
+        xs, jnp.full(_HALVINGS + 2, jnp.inf, dtype), jnp.zeros((), dtype), jnp.int32(0), jnp.array(True)
+    )
     path = lax.while_loop(lambda path: path.more, advance, start)
 
     best = jnp.argmin(path.scores)

@@ -19,7 +19,11 @@ def _valid(problem: Problem) -> Array:
     y, weights = problem.y, problem.weights
     good = jnp.all(jnp.isfinite(y) & problem.loss.accepts(y)) & problem.X.valid()
     good &= jnp.isfinite(problem.ridge) & (problem.ridge >= 0)
-    return good if weights is None else good & jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.any(weights > 0)
+    return (
+        good
+        if weights is None
+        else good & jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.any(weights > 0)
+    )
 
 
 def fix_signs(layout: Layout, x: Array) -> Array:
@@ -34,7 +38,9 @@ def _verdict(problem: Problem, run: Run, rank: Array, tol: Array) -> Array:
     status, saturated = run.status, problem.saturated(run.point.z) & (problem.used() > 0)
     still_moving = jnp.any(saturated & (problem.motion(run.previous, run.point) > 0.3))
     gave_up = (status == _status.MAX_STEPS) | (status == _status.STALLED)
-    ran_off = ((status == _status.CONVERGED) & still_moving) | (gave_up & jnp.any(saturated) & (problem.ridge == 0))
+    ran_off = ((status == _status.CONVERGED) & still_moving) | (
+        gave_up & jnp.any(saturated) & (problem.ridge == 0)
+    )
     # A lower rank is the right answer if it fits exactly, or if a ridge chose it.
     signal, residual = problem.sizes(run.point)
     inexact = residual > jnp.maximum(100 * tol, 100 * eps(tol)) * signal

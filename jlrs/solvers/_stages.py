@@ -79,7 +79,9 @@ def solve_in_stages(
         rough = (waits & may_grow) | (jnp.any(filled) & jnp.any(empty & ~filled))
         stop = jnp.where(rough, jnp.minimum(limit, run.steps + _STAGE_STEPS), limit if finish else run.steps)
         largest = jnp.maximum(largest, jnp.max(jnp.sum(layout.theta(point.x) ** 2, axis=0)))
-        run = iterate(current, solver, run._replace(point=point), tol, stop, jnp.where(rough, _STAGE_SLACK, slack))
+        run = iterate(
+            current, solver, run._replace(point=point), tol, stop, jnp.where(rough, _STAGE_SLACK, slack)
+        )
         run, now_empty, largest = tidy(current, run, largest)
 
         # A column that collapsed may have a better direction to take.

@@ -1,0 +1,5 @@
+"""`python -m jlrs`."""
+
+from jlrs._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,56 @@
+import contextlib
+import os
+
+# The suite's time goes into compiling small programs, so compile them without optimisation.
+if os.environ.get("JLRS_TEST_OPTIMISED") is None:
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A context manager that collects one item for each compilation inside it."""
+
+    @contextlib.contextmanager
+    def counting():
+        seen = []
+
+        def listener(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                seen.append(details)
+
+        jax.monitoring.register_event_duration_secs_listener(listener)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listener)
+
+    return counting
