@@ -1,9 +1,13 @@
 import contextlib
 import os
+from importlib.metadata import version
 
 # The suite's time goes into compiling small programs, so compile them without optimisation.
 if os.environ.get("JLRS_TEST_OPTIMISED") is None:
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+    flags = " --xla_backend_optimization_level=0"
+    if version("jaxlib").startswith("0.10."):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
