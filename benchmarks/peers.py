@@ -6,6 +6,7 @@ import numpy as np
 import scipy.optimize
 import scipy.sparse
 import scipy.sparse.linalg
+from scipy.special import expit
 
 ACCURACY = 1e-8
 
@@ -134,3 +135,52 @@ def scipy_fit(problem, truth, seconds):
 
 def pymanopt_fit(problem, truth, seconds):
     return _until_solved(problem, truth, seconds, lambda f, start: trust_regions(f, problem.hessian, start))
+
+
+class Logistic(Sensing):
+    """The mean logistic loss of dense measurements."""
+
+    def start(self):
+        values, vectors = np.linalg.eigh(self.combine(4 * self.y - 2) / 2)
+        return vectors[:, -self.shape[1] :] * np.sqrt(np.abs(values[-self.shape[1] :]))
+
+    def value_and_gradient(self, theta):
+        z = self.measure(theta, theta)
+        return np.mean(np.logaddexp(0, z) - self.y * z), self.combine(expit(z) - self.y) @ theta
+
+    def hessian(self, theta):
+        mean = expit(self.measure(theta, theta))
+        G, w = self.combine(mean - self.y), mean * (1 - mean)
+        return lambda v: (
+            self.combine(w * self.measure(np.hstack([v, theta]), np.hstack([theta, v]))) @ theta + G @ v
+        )
+
+    def covariance(self, theta):
+        d, k = self.shape
+        units = np.eye(d * k).reshape(-1, d, k) @ theta.T
+        J = self.table @ (units + units.transpose(0, 2, 1)).reshape(d * k, -1).T
+        mean = expit(self.measure(theta, theta))
+        return np.linalg.pinv(J.T * (mean * (1 - mean)) @ J, 1e-10, hermitian=True)
+
+
+STUDY_GRADIENT = 1e-8
+
+
+def scipy_replicate(problem):
+    return lbfgs(problem.value_and_gradient, problem.start(), STUDY_GRADIENT)
+
+
+def pymanopt_replicate(problem):
+    return trust_regions(problem.value_and_gradient, problem.hessian, problem.start(), STUDY_GRADIENT)
+
+
+def study_loop(minimise, truth, n, fixed, replicates):
+    """Draw, fit and invert the information, one replicate at a time. Returns the fitted factors."""
+    rng, (d, k), factors = np.random.default_rng(0), truth.shape, []
+    for _ in range(replicates):
+        A = rng.standard_normal((n, d, d)) if fixed is None else fixed
+        y = rng.random(n) < expit(A.reshape(n, -1) @ (truth @ truth.T).ravel())
+        problem = Logistic(A, y.astype(float), k)
+        factors.append(minimise(problem))
+        problem.covariance(factors[-1])
+    return factors

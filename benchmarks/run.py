@@ -32,3 +32,16 @@ for name, truth, X, y, problem in workloads(np.random.default_rng(0)):
         )
         error = peers.relative_error(theta, truth)
         print(f"{name:24}{solver:8}{time.perf_counter() - start:8.2f} s, error {error:.0e}")
+
+rng = np.random.default_rng(0)
+truth = np.linalg.qr(rng.normal(size=(10, 2)))[0] * [1.1, 0.8]
+for name, A in (("study, fresh design", None), ("study, fixed design", rng.normal(size=(2000, 10, 10)))):
+    design = "gaussian" if A is None else jlrs.Dense(A)
+    for _ in range(2):
+        start = time.perf_counter()
+        jlrs.simulate(truth, design, n=2000, loss="logistic", replicates=1000, key=0, progress=False)
+        middle = time.perf_counter()
+    peers.study_loop(peers.scipy_replicate, truth, 2000, A, 500)
+    print(
+        f"{name:24}jlrs {middle - start:.2f} ms, scipy {2 * (time.perf_counter() - middle):.2f} ms a replicate"
+    )

@@ -1,12 +1,14 @@
 """Fit a low-rank matrix from noisy measurements, and say how sure the fit is."""
 
-from jlrs import datasets, losses, manifold, solvers
+from jlrs import datasets, losses, manifold, plots, solvers
 from jlrs._checks import FitWarning
 from jlrs._estimator.fitting import fit
 from jlrs._estimator.result import Fit
 from jlrs._inference.intervals import Interval
 from jlrs._measurements import Dense, Entries, Measurements, RankOne, observed
 from jlrs._status import Status
+from jlrs._studies.simulate import simulate
+from jlrs._studies.study import Study
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,10 +20,13 @@ __all__ = [
     "Measurements",
     "RankOne",
     "Status",
+    "Study",
     "datasets",
     "fit",
     "losses",
     "manifold",
     "observed",
+    "plots",
+    "simulate",
     "solvers",
 ]

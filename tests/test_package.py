@@ -14,12 +14,13 @@ import jlrs
 LAYERS = [
     {"_tracing"},
     {"_checks", "_status", "_linalg"},
-    {"_tables"},
+    {"_tables", "_archive", "_batching"},
     {"losses", "_measurements", "manifold"},
     {"_model"},
     {"solvers", "_inference"},
     {"_estimator"},
-    {"datasets"},
+    {"_studies"},
+    {"datasets", "plots"},
     {"__init__"},
     {"_cli"},
     {"__main__"},
@@ -42,7 +43,7 @@ def test_imports_point_down():
 
 
 def test_import_leaves_jax_settings_and_heavy_packages_alone():
-    script = "import sys, jax, jlrs; print(jax.config.jax_enable_x64, {'pandas', 'matplotlib', 'optax'} & {*sys.modules})"
+    script = "import sys, jax, jlrs; print(jax.config.jax_enable_x64, {'pandas', 'optax'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False set()"
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import jax
 
-from jlrs._cli import fit
+from jlrs._cli import fit, simulate
 
-_COMMANDS = {"fit": fit}
+_COMMANDS = {"fit": fit, "simulate": simulate}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._checks import one_of, whole
-from jlrs.manifold._geometry import skew_basis
+from jlrs.manifold._geometry import align, skew_basis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +76,10 @@ class Structure(abc.ABC):
         """The directions that leave M unchanged, and which of them also keep the norm of theta."""
         skew = skew_basis(self.rank).astype(theta.dtype)
         return self.signed(theta @ skew), np.einsum("gab,a,b->g", np.abs(skew), self.signs, self.signs) > 0
+
+    def align(self, V: Array, theta: Array) -> Array:
+        """The equivalent of V that is closest to theta."""
+        return align(V, theta)
 
     @abc.abstractmethod
     def canonical(self, theta: Array) -> tuple[Array, Array]:

@@ -1,0 +1,61 @@
+"""Versioned files of arrays with a JSON header: NumPy's zip format, no pickle, written atomically."""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+VERSION = 1
+
+
+def write(
+    path: str | os.PathLike[str], kind: str, header: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> None:
+    """Replace the file in one step, so that a crash leaves the old one whole."""
+    path = Path(path)
+    if not path.parent.is_dir():
+        raise ValueError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    text = json.dumps({"format": f"jlrs {kind}", "version": VERSION, **header})
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The header and the arrays. A damaged, foreign or newer file raises `ValueError`."""
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            header = json.loads(arrays.pop("header").tobytes())
+            found, version = header["format"], int(header["version"])
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            OSError,
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+        ):
+            raise ValueError(f"{path} is not a jlrs {kind} file, or is truncated or damaged.") from None
+    if found != f"jlrs {kind}":
+        raise ValueError(f"{path} is a {found} file, not a jlrs {kind} file.")
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, newer than this jlrs reads ({VERSION}): upgrade jlrs."
+        )
+    return header, arrays

@@ -1,0 +1,19 @@
+"""How many fits to run at once on a device."""
+
+import jax
+
+_CPU_BYTES = 2**23  # a batch should stay in the cache
+_CPU_MOST = 32
+_COPIES = 6  # working memory of a fit, in multiples of its data and Jacobian
+
+
+def batch_size(count: int, numbers: int, itemsize: int, device: jax.Device | None = None) -> int:
+    """The batch for `count` fits that each hold about `numbers` numbers, evened out over the batches."""
+    device = device or jax.local_devices()[0]
+    if device.platform == "cpu":
+        most = min(_CPU_BYTES // (numbers * itemsize), _CPU_MOST)
+    else:
+        memory = (device.memory_stats() or {}).get("bytes_limit", 2**32)
+        most = min(memory // (3 * _COPIES * numbers * itemsize), 2**14)
+    batches = -(-count // max(most, 1))
+    return -(-count // batches)

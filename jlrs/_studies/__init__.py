@@ -1,0 +1,1 @@
+"""Replicate studies: many simulated fits, batched, sharded and checkpointed."""

@@ -1,0 +1,95 @@
+"""A study's results so far, on disk with the settings that made them."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jlrs import _archive
+from jlrs._linalg import probe
+from jlrs._studies.experiment import Experiment
+from jlrs._studies.runner import Results
+from jlrs._tracing import compiled, replace
+
+_SECONDS_APART = 2.0
+
+
+@compiled()
+def _behaviour(experiment: Experiment) -> dict[str, Any]:
+    """A few numbers from each setting that may be code, which cannot be compared or stored as it is."""
+
+    def digest(values: Any) -> Any:
+        values = jnp.nan_to_num(jnp.ravel(values))
+        return jnp.append(values[:16], values @ probe(values.shape, values.dtype) / len(values) ** 0.5)
+
+    key, x = jax.random.key(0), experiment.x
+    anywhere = probe(x.shape, x.dtype)
+    z = jnp.linspace(-3, 3, experiment.n, dtype=x.dtype)
+    return {
+        "design": digest(experiment.predictor(experiment.design.draw(key))(anywhere)),
+        "loss": digest(experiment.loss(z, (jnp.arange(experiment.n) % 2).astype(x.dtype))),
+        "sampler": digest(experiment.outcomes(key, z)),
+        "targets": digest(replace(experiment, x=anywhere).true_targets()),
+    }
+
+
+def settings_of(experiment: Experiment, replicates: int) -> dict[str, Any]:
+    """Whatever changes the results, by the name of its argument, as JSON values."""
+    layout, solver = experiment.layout, experiment.solver
+    return {
+        "theta": np.asarray(layout.theta(experiment.x), float).tolist(),
+        "dtype": str(experiment.x.dtype),
+        "structure": f"{layout.structure.name} {layout.structure.signs}",
+        "n": experiment.n,
+        "noise": float(experiment.noise),
+        "replicates": replicates,
+        "key": f"{experiment.generator} {np.asarray(experiment.key).tolist()}",
+        "method": experiment.method,
+        "ridge": experiment.ridge,
+        "solver": solver
+        and f"{type(solver).__name__} {[np.asarray(v).tolist() for v in jax.tree.leaves(solver)]}",
+        **{name: np.asarray(values, float).tolist() for name, values in _behaviour(experiment).items()},
+    }
+
+
+def _same(name: str, a: Any, b: Any) -> bool:
+    if not (isinstance(a, list) and isinstance(b, list)):
+        return bool(a == b)
+    # Computed values may be rounded differently on another device.
+    tolerance = 1e-4 if name in ("design", "loss", "sampler", "targets") else 1e-13
+    return np.shape(a) == np.shape(b) and np.allclose(a, b, 0, tolerance * np.max(np.abs(a), initial=0))
+
+
+class Checkpoint:
+    """Reads once, then writes often enough to lose little and seldom enough to cost little."""
+
+    def __init__(self, path: str | os.PathLike[str], settings: dict[str, Any]) -> None:
+        self.path, self.settings, self.due = Path(path), settings, 0.0
+
+    def read(self) -> Results:
+        """The finished replicates; none if there is no file yet."""
+        if not self.path.exists():
+            return {}
+        header, results = _archive.read(self.path, "study")
+        stored = header["settings"]
+        if changed := [
+            name for name, value in stored.items() if not _same(name, value, self.settings.get(name))
+        ]:
+            raise ValueError(
+                f"{self.path} holds a study with a different {', '.join(changed)}. "
+                "Nothing was overwritten: repeat its settings to resume it, or choose another out."
+            )
+        return results
+
+    def write(self, results: Results, done: int, *, now: bool = False) -> None:
+        """Store the first `done` replicates, if it is time to."""
+        start = time.monotonic()
+        if jax.process_index() == 0 and (now or start >= self.due):
+            _archive.write(
+                self.path, "study", {"settings": self.settings}, {k: v[:done] for k, v in results.items()}
+            )
+            self.due = time.monotonic() + max(_SECONDS_APART, 20 * (time.monotonic() - start))

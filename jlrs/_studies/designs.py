@@ -1,0 +1,183 @@
+"""Distributions of measurements, with their exact information where there is a formula."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs._checks import finite, one_of, require, whole
+from jlrs._measurements import Dense, Entries, Measurements, Packed, RankOne
+from jlrs._studies.normals import normals
+from jlrs._tracing import as_pytree, cast_floats
+from jlrs.manifold._structures import Structure
+
+Curvature = Callable[[np.ndarray], np.ndarray]
+
+
+class Design(eqx.Module):
+    """A way to draw n measurements."""
+
+    @abc.abstractmethod
+    def draw(self, key: Array) -> Measurements: ...
+
+    def support(self) -> tuple[Measurements, Array] | None:
+        """Every possible measurement and its probability, if there are finitely many."""
+        return None
+
+    def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray | None:
+        """`E[curvature(<X, M>) <X, B_a> <X, B_b>]` if it has a formula. A curvature of None stands for 1."""
+        return None
+
+
+class Fixed(Design):
+    X: Measurements
+
+    def draw(self, key: Array) -> Measurements:
+        return self.X
+
+    def support(self) -> tuple[Measurements, Array]:
+        return self.X, jnp.full(len(self.X), 1 / len(self.X))
+
+
+class Drawn(Design):
+    function: Callable[[Array], Any]
+
+    def draw(self, key: Array) -> Measurements:
+        X = self.function(key)
+        if not isinstance(X, Measurements):
+            raise ValueError(f"design must return measurements such as jlrs.Dense, not {type(X).__name__}.")
+        return X
+
+
+class _Named(Design):
+    n: int = eqx.field(static=True)
+    structure: Structure = eqx.field(static=True)
+
+
+def _inner_products(B: np.ndarray) -> np.ndarray:
+    return np.tensordot(B, B, ((1, 2), (1, 2)))
+
+
+class Gaussian(_Named):
+    """Standard normal entries; with `scale` sqrt(2) and a symmetric M, the same as (A + A') / sqrt(2)."""
+
+    scale: float = eqx.field(static=True, default=1.0)
+
+    def draw(self, key: Array) -> Measurements:
+        shape = self.structure.shape
+        if not self.structure.symmetric:
+            return Dense(normals(key, (self.n, *shape)))
+        rows, columns = np.triu_indices(shape[0])
+        deviations = self.scale * np.where(rows == columns, 1, 0.5**0.5)
+        return Packed(normals(key, (self.n, len(rows))) * deviations.astype(np.float32), shape)
+
+    def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray:
+        # Given z = <X, M>, the rest of X is independent of it, which leaves two integrals over z.
+        B, size = self.scale * B, np.linalg.norm(M)
+        along, u = np.tensordot(B, M / size), np.linspace(-16, 16, 6401)
+        mass = (
+            np.exp(-u * u / 2)
+            / np.sum(np.exp(-u * u / 2))
+            * (curvature(self.scale * size * u) if curvature else 1)
+        )
+        return mass.sum() * _inner_products(B) + (mass @ (u * u) - mass.sum()) * np.outer(along, along)
+
+
+class Rademacher(_Named):
+    def draw(self, key: Array) -> Measurements:
+        return Dense(jax.random.rademacher(key, (self.n, *self.structure.shape), jnp.float32))
+
+    def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray | None:
+        return None if curvature else _inner_products(B)
+
+
+class GaussianRankOne(_Named):
+    def draw(self, key: Array) -> Measurements:
+        vectors = normals(key, (self.structure.height, self.n))
+        a, b = self.structure.split(vectors)
+        return RankOne(a.T, None if self.structure.symmetric else b.T)
+
+    def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray | None:
+        if curvature:
+            return None
+        if not self.structure.symmetric:
+            return _inner_products(B)
+        traces = np.trace(B, axis1=1, axis2=2)
+        return 2 * _inner_products(B) + np.outer(traces, traces)
+
+
+class SampledEntries(_Named):
+    """Cells drawn with replacement, uniformly or with the given probabilities."""
+
+    probabilities: Any = None
+
+    def _at(self, cells: Any) -> Entries:
+        return Entries(*divmod(cells, self.structure.shape[1]), self.structure.shape)
+
+    def draw(self, key: Array) -> Measurements:
+        shape = self.structure.shape
+        if self.probabilities is None:
+            rows, cols = jax.random.randint(
+                key, (2, self.n), 0, np.array(shape, np.int32)[:, None], jnp.int32
+            )
+            return Entries(rows, cols, shape)
+        return self._at(jax.random.choice(key, shape[0] * shape[1], (self.n,), p=self.probabilities.ravel()))
+
+    def support(self) -> tuple[Measurements, Array]:
+        size = self.structure.shape[0] * self.structure.shape[1]
+        mass = jnp.full(size, 1 / size) if self.probabilities is None else self.probabilities.ravel()
+        return self._at(np.arange(size)), mass
+
+
+def _symmetric_gaussian(n: int, structure: Structure) -> Design:
+    if not structure.symmetric:
+        raise ValueError('design="symmetric_gaussian" cannot determine a rectangular matrix: use "gaussian".')
+    return Gaussian(n, structure, 2**0.5)
+
+
+def _uneven_entries(n: int, structure: Structure) -> Design:
+    rates = np.outer(*(np.linspace(1, 4, size) for size in structure.shape))
+    return SampledEntries(n, structure, rates / rates.sum())
+
+
+NAMED: dict[str, Callable[[int, Structure], Design]] = {
+    "gaussian": Gaussian,
+    "symmetric_gaussian": _symmetric_gaussian,
+    "rademacher": Rademacher,
+    "entries": SampledEntries,
+    "uneven_entries": _uneven_entries,
+    "rank_one": GaussianRankOne,
+}
+
+
+def resolve(design: Any, n: int | None, structure: Structure, dtype: Any) -> tuple[Design, int]:
+    """The design that the argument of `simulate` stands for, and its number of measurements."""
+    resolved: Design
+    if isinstance(design, Measurements):
+        resolved = Fixed(design.kernel(structure.symmetric))
+    elif callable(design):
+        resolved = Drawn(as_pytree(design))
+    elif isinstance(design, str):
+        one_of("design", design, NAMED)
+        resolved = NAMED[design](whole("n", n), structure)
+    else:
+        rates = np.asarray(finite("design", design))
+        require("design", rates, rates >= 0, "sampling rates cannot be negative")
+        if rates.shape != structure.shape or not rates.any():
+            raise ValueError(
+                f"design, as sampling rates, must have shape {structure.shape} and not be all zero."
+            )
+        resolved = SampledEntries(whole("n", n), structure, rates / rates.sum())
+    X = jax.eval_shape(resolved.draw, jax.random.key(0))
+    if X.shape != structure.shape:
+        raise ValueError(
+            f"design measures a matrix of shape {X.shape}, but theta gives shape {structure.shape}."
+        )
+    if n is not None and n != len(X):
+        raise ValueError(f"n is {n}, but the design has {len(X)} measurements; leave n out.")
+    return cast_floats(resolved, dtype), len(X)

@@ -1,0 +1,82 @@
+"""One replicate: draw, fit, align, and compute intervals."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jlrs._estimator.fitting import fit
+from jlrs._inference.inverse import DIRECT_SIZE
+from jlrs._inference.targets import OfMatrix
+from jlrs._measurements import Measurements
+from jlrs._model.layout import Layout
+from jlrs._model.problem import Predictor
+from jlrs._studies.designs import Design, Fixed
+from jlrs._tracing import cast_floats
+from jlrs.losses import Loss
+from jlrs.solvers import Solver
+
+
+class Experiment(eqx.Module):
+    """Everything that a replicate depends on, apart from its number."""
+
+    x: Array  # the true parameters
+    basis: Array  # of the horizontal space at the truth
+    design: Design
+    loss: Loss
+    noise: Array
+    sampler: Callable[[Array, Array], Array] | None
+    targets: Any
+    key: Array  # as raw data, which can be sent to several hosts
+    solver: Solver | None
+    layout: Layout = eqx.field(static=True)
+    n: int = eqx.field(static=True)
+    generator: str = eqx.field(static=True)
+    method: str = eqx.field(static=True)
+    ridge: float | str = eqx.field(static=True)
+
+    def predictor(self, X: Measurements) -> Predictor:
+        return Predictor(cast_floats(X, self.x.dtype), self.layout)
+
+    def true_targets(self) -> Array:
+        if isinstance(self.targets, Measurements):
+            return self.predictor(self.targets)(self.x)
+        return OfMatrix(self.targets, self.layout)(self.x).ravel()
+
+    def outcomes(self, key: Array, z: Array) -> Array:
+        y = self.loss.sample(key, z, self.noise) if self.sampler is None else self.sampler(key, z)
+        return jnp.asarray(y, z.dtype)
+
+    def draw(self, key: Array) -> tuple[Predictor, Array]:
+        """The measurements and outcomes of one replicate."""
+        for_design, for_outcomes = jax.random.split(key)
+        predictor = self.predictor(self.design.draw(for_design).kernel(self.layout.structure.symmetric))
+        return predictor, self.outcomes(for_outcomes, predictor(self.x))
+
+    def replicate(self, number: Array) -> dict[str, Array]:
+        """What is kept of one replicate. The fit sees only its own data, never the truth."""
+        predictor, y = self.draw(
+            jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
+        )
+        structure, theta = self.layout.structure, self.layout.theta(self.x)
+        options = {"loss": self.loss, "structure": structure.name, "ridge": self.ridge, "solver": self.solver}
+        result = fit(predictor.X, y, structure.rank, **options)
+        interval = result.interval(self.targets, method=self.method)
+        return {
+            "errors": self.n**0.5
+            * jnp.tensordot(self.basis, structure.align(result.factor, theta) - theta, 2),
+            "estimates": interval.estimate.ravel(),
+            "stderrs": interval.stderr.ravel(),
+            "status": result.status.code,
+            "steps": result.steps,
+        }
+
+    def numbers_held(self) -> int:
+        """About how many numbers a replicate holds while it runs."""
+        drawn = jax.eval_shape(self.design.draw, jax.random.key(0))
+        data = 0 if isinstance(self.design, Fixed) else sum(leaf.size for leaf in jax.tree.leaves(drawn))
+        size = self.layout.size
+        return data + self.n * (8 if drawn.cellwise else 8 + size) + 8 * size * min(size, DIRECT_SIZE)

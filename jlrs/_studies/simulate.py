@@ -1,0 +1,166 @@
+"""The `simulate` function."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs import losses
+from jlrs._batching import batch_size
+from jlrs._checks import finite, warn, whole
+from jlrs._estimator.inputs import non_negative
+from jlrs._measurements import Entries, Measurements
+from jlrs._model.layout import Layout
+from jlrs._studies import designs
+from jlrs._studies.checkpoint import Checkpoint, settings_of
+from jlrs._studies.experiment import Experiment
+from jlrs._studies.runner import Results, chunks
+from jlrs._studies.study import Study
+from jlrs._tracing import as_pytree, cast_floats
+from jlrs.manifold import horizontal_basis
+from jlrs.manifold._structures import structure_named
+from jlrs.solvers import Solver
+
+
+def _truth(theta: Any) -> tuple[Layout, Array]:
+    theta = jnp.asarray(finite("theta", theta))
+    if theta.ndim != 2 or np.linalg.matrix_rank(theta) < theta.shape[1]:
+        raise ValueError(
+            f"theta must be a (d, k) matrix with independent columns; it has shape {theta.shape}."
+        )
+    return Layout(structure_named("psd", (len(theta), len(theta)), theta.shape[1])), theta.ravel()
+
+
+def _key(key: Any) -> Array:
+    if np.ndim(key) == 0 and not isinstance(key, jax.Array):
+        return jax.random.key(whole("key", key, 0))
+    return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+
+
+def _collect(
+    experiment: Experiment,
+    replicates: int,
+    chunk: int,
+    devices: Sequence[Any],
+    out: Any,
+    progress: bool | None,
+) -> Results:
+    """Run what the checkpoint lacks."""
+    from tqdm import tqdm
+
+    checkpoint = None if out is None else Checkpoint(out, settings_of(experiment, replicates))
+    stored = checkpoint.read() if checkpoint else {}
+    done = resumed = len(stored.get("status", ()))
+    if checkpoint and jax.process_count() > 1:
+        from jax.experimental import multihost_utils
+
+        if np.ptp(multihost_utils.process_allgather(np.int32(done))):
+            raise ValueError(
+                f"The hosts see different files at {out}: put out on a file system that they share."
+            )
+    results: Results = {}
+
+    def keep(part: Results, start: int) -> None:
+        for name, values in part.items():
+            if name not in results:
+                results[name] = np.zeros((replicates, *values.shape[1:]), values.dtype)
+            results[name][start : start + len(values)] = values
+
+    keep(stored, 0)
+    hidden = progress is False or jax.process_index() > 0
+    with tqdm(
+        total=replicates, initial=done, unit=" fits", delay=0 if progress else 3, disable=hidden
+    ) as bar:
+        try:
+            for part in chunks(experiment, done, replicates, chunk, devices):
+                keep(part, done)
+                done += len(part["status"])
+                bar.update(len(part["status"]))
+                if checkpoint:
+                    checkpoint.write(results, done)
+        finally:
+            if checkpoint and done > resumed:
+                checkpoint.write(results, done, now=True)
+    return results
+
+
+def simulate(
+    theta: Any,
+    design: Any,
+    *,
+    n: int | None = None,
+    loss: Any = "gaussian",
+    noise: float = 1.0,
+    replicates: int,
+    key: Any,
+    targets: Any = None,
+    method: str = "auto",
+    out: str | os.PathLike[str] | None = None,
+    sampler: Callable[[Array, Array], Array] | None = None,
+    ridge: float | str = 0.0,
+    solver: Solver | None = None,
+    chunk: int | None = None,
+    devices: Sequence[Any] | None = None,
+    progress: bool | None = None,
+) -> Study:
+    """Draw data from a known truth many times, and fit each draw from its own spectral start.
+
+    Replicate i depends on the key and on i alone, whatever the chunks, devices and hosts.
+
+    Args:
+        theta: the true factor, of shape (d, k). Its dtype is the study's.
+        design: "gaussian", "symmetric_gaussian", "rademacher", "entries", "uneven_entries", "rank_one" or a
+            matrix of sampling rates for entries, each drawn afresh; a function from a key to measurements;
+            or measurements to hold fixed.
+        n: the number of measurements, for a design that does not fix it.
+        loss: as in `fit`.
+        noise: the standard deviation of Gaussian outcomes.
+        replicates: how many data sets to draw.
+        key: a JAX random key, or an integer seed.
+        targets: as in `Fit.interval`; by default the entries with i <= j.
+        method: as in `Fit.interval`.
+        out: a checkpoint file. The same call resumes from it; one with other settings is refused.
+        sampler: a function `(key, z) -> y` to draw outcomes in place of the loss's own family.
+        ridge, solver: as in `fit`.
+        chunk: how many replicates a device runs at once; by default it suits the device.
+        devices: where to run; by default every device of every host.
+        progress: whether to show a progress bar; by default it appears after three seconds.
+    """
+    (layout, x), replicates, key = _truth(theta), whole("replicates", replicates), _key(key)
+    structure = layout.structure
+    resolved, n = designs.resolve(design, n, structure, x.dtype)
+    if targets is None:
+        targets = Entries(*np.triu_indices(structure.shape[0]), structure.shape)
+    if not (isinstance(targets, Measurements) or callable(targets)):
+        raise ValueError("targets must be measurements or a function of M.")
+    experiment = Experiment(
+        x=x,
+        basis=horizontal_basis(layout.theta(x)),
+        design=resolved,
+        loss=losses._resolve(loss),
+        noise=non_negative("noise", noise, x.dtype),
+        sampler=sampler and as_pytree(sampler),
+        targets=targets.as_target(structure.symmetric)
+        if isinstance(targets, Measurements)
+        else as_pytree(targets),
+        key=jax.random.key_data(key),
+        solver=solver,
+        layout=layout,
+        n=n,
+        generator=str(jax.random.key_impl(key)),
+        method=method,
+        ridge=ridge if isinstance(ridge, str) else float(ridge),
+    )
+    experiment, devices = cast_floats(experiment, x.dtype), list(devices or jax.devices())
+    if chunk is None:
+        chunk = batch_size(-(-replicates // len(devices)), experiment.numbers_held(), x.dtype.itemsize)
+    study = Study(experiment, _collect(experiment, replicates, whole("chunk", chunk), devices, out, progress))
+    if failed := int(np.sum(~study.converged)):
+        warn(
+            f"{failed} of {replicates} replicates failed and are left out of the statistics: {study.counts}."
+        )
+    return study

@@ -1,0 +1,89 @@
+"""Plots. Each function draws on the given matplotlib axes, or on new ones, and returns them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jlrs._studies.study import Study
+
+__all__ = ["coverage", "error_against_n", "error_ellipses", "qq"]
+
+
+def _axes(ax: Any, **labels: str) -> Any:
+    if ax is None:
+        try:
+            from matplotlib import pyplot
+        except ImportError:
+            raise ImportError("Plots need matplotlib: pip install matplotlib") from None
+        ax = pyplot.subplots(figsize=(5, 4), layout="constrained")[1]
+    ax.set(**labels)
+    return ax
+
+
+def _study_axes(study: Study, ax: Any, **labels: str) -> Any:
+    failed = np.sum(~study.converged)
+    return _axes(ax, title=f"{len(study.converged):,} replicates, {failed:,} failed", **labels)
+
+
+def _ellipse(centre: np.ndarray, covariance: np.ndarray, level: float) -> np.ndarray:
+    """The x and y coordinates of the outline that holds `level` of a normal distribution."""
+    values, vectors = np.linalg.eigh(covariance)
+    angle = np.linspace(0, 2 * np.pi, 100)
+    radii = np.sqrt(np.maximum(values, 0) * -2 * np.log1p(-level))
+    return centre[:, None] + vectors * radii @ np.array([np.cos(angle), np.sin(angle)])
+
+
+def qq(study: Study, ax: Any = None) -> Any:
+    """Quantiles of the whitened errors, pooled over coordinates, against the standard normal's."""
+    from scipy.special import ndtr
+
+    ax = _study_axes(study, ax, xlabel="standard normal quantile", ylabel="quantile of whitened errors")
+    white = study.whitened().ravel()
+    normal = np.linspace(-4, 4, 81)
+    normal = normal[ndtr(-np.abs(normal)) * len(white) >= 1]
+    ax.axline((0, 0), slope=1, color="0.5", linewidth=1)
+    ax.plot(normal, np.quantile(white, ndtr(normal)), ".")
+    return ax
+
+
+def coverage(study: Study, ax: Any = None) -> Any:
+    """Coverage against the nominal level: the mean and range over targets, and the joint ellipsoid's."""
+    ax = _study_axes(study, ax, xlabel="nominal level", ylabel="coverage")
+    levels = np.append(np.linspace(0.5, 0.95, 10), 0.99)
+    covered = np.array([study.coverage(level) for level in levels])
+    ax.axline((0.5, 0.5), slope=1, color="0.5", linewidth=1)
+    ax.fill_between(levels, covered.min(1), covered.max(1), alpha=0.25, label="range over targets")
+    ax.plot(levels, covered.mean(1), "o-", label="intervals")
+    ax.plot(levels, [study.ellipsoid_coverage(level) for level in levels], "s--", label="joint ellipsoid")
+    ax.legend()
+    return ax
+
+
+def error_ellipses(
+    study: Study, coordinates: tuple[int, int] = (0, 1), level: float = 0.95, ax: Any = None
+) -> Any:
+    """Two coordinates of the errors, with their own ellipse and the one that theory predicts."""
+    pair = list(coordinates)
+    ax = _study_axes(study, ax, xlabel=f"√n × error, coordinate {pair[0]}", ylabel=f"coordinate {pair[1]}")
+    errors = study.errors[study.converged][:, pair]
+    theory = np.linalg.pinv(study.information)[np.ix_(pair, pair)]
+    ax.plot(*errors[:3000].T, ".", markersize=2, color="0.6")
+    ax.plot(*_ellipse(np.zeros(2), theory, level), label=f"theory, {100 * level:g}%")
+    ax.plot(*_ellipse(errors.mean(0), np.cov(errors.T), level), "--", label="observed")
+    ax.legend()
+    return ax
+
+
+def error_against_n(studies: Sequence[Study], ax: Any = None) -> Any:
+    """The distance from the truth in studies of different n, beside the theory's sqrt(trace(inv(H*)) / n)."""
+    failed = sum(np.sum(~study.converged) for study in studies)
+    ax = _axes(ax, xlabel="measurements, n", ylabel="root mean squared distance", title=f"{failed:,} failed")
+    studies = sorted(studies, key=lambda study: study.n)
+    sizes = [study.n for study in studies]
+    ax.loglog(
+        sizes, [np.sqrt(np.trace(np.linalg.pinv(s.information)) / s.n) for s in studies], label="theory"
+    )
+    ax.loglog(sizes, [study.distance for study in studies], "o", label="observed")
+    ax.legend()
+    return ax

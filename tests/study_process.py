@@ -1,0 +1,26 @@
+"""Run a small study in a process of its own: OUT REPLICATES [PORT PROCESS]."""
+
+import sys
+
+import jax
+import numpy as np
+
+import jlrs
+
+THETA = np.array([[1.0, 0.2], [0.3, -0.9], [-0.5, 0.4]])
+SETTINGS = {"n": 200, "noise": 0.3, "key": 7, "progress": False}
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    out, replicates, *cluster = sys.argv[1:]
+    if cluster:
+        address = f"127.0.0.1:{cluster[0]}"
+        jax.distributed.initialize(
+            address,
+            2,
+            int(cluster[1]),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    study = jlrs.simulate(THETA, "gaussian", replicates=int(replicates), out=out, chunk=3, **SETTINGS)
+    print(jax.device_count(), study.errors.sum())

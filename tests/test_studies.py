@@ -1,0 +1,104 @@
+"""Theorem 6 by simulation, and the study's own bookkeeping."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import jlrs
+from jlrs._cli import main
+from jlrs._studies import information
+from jlrs._studies.normals import normals
+
+THETA = oracle.factor(np.random.default_rng(1), 3, [1.0, 0.8])
+ALPHA = 1e-3  # the level of each test below
+
+
+@pytest.mark.parametrize("design", ["gaussian", "uneven_entries"])
+@pytest.mark.parametrize("loss", oracle.LOSSES)
+def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss, design):
+    small, large = (
+        jlrs.simulate(THETA, design, n=n, loss=loss, noise=0.5, replicates=400, key=n, method="wald")
+        for n in (3000, 12_000)
+    )
+    assert large.converged.all()
+    assert large.covariance_test().pvalue > ALPHA and large.normality_test().pvalue > ALPHA
+    assert abs(large.ellipsoid_coverage() - 0.95) < oracle.band(0.95, 400)
+    assert np.all(np.abs(large.coverage() - 0.95) < oracle.band(0.95, 400))
+    # The log of a root mean square has a variance of tr(V^2) / (2 R tr(V)^2).
+    V = np.linalg.inv(large.information)
+    error = np.sqrt(np.trace(V @ V) / 400) / np.trace(V)
+    assert abs(np.log(small.distance / large.distance) - np.log(2)) < 4 * error
+
+
+def test_the_check_rejects_the_unnormalised_squared_loss():
+    study = jlrs.simulate(
+        THETA,
+        "gaussian",
+        n=1000,
+        loss=lambda z, y: (z - y) ** 2,
+        sampler=lambda key, z: z + jax.random.normal(key, z.shape),
+        replicates=400,
+        key=0,
+    )
+    assert study.covariance_test().pvalue < 1e-12 and study.ellipsoid_coverage() < 0.8
+    assert abs(np.var(study.whitened()) - 2) < 4 * 2 * np.sqrt(2 / study.errors.size)
+    assert 0 < study.information_error.max() < 0.01 * study.information.max()
+
+
+@pytest.mark.parametrize(
+    ("design", "loss"),
+    [
+        ("gaussian", "logistic"),
+        ("symmetric_gaussian", "gaussian"),
+        ("rademacher", "gaussian"),
+        ("rank_one", "gaussian"),
+        ("entries", "poisson"),
+    ],
+)
+def test_exact_information_agrees_with_the_average_over_draws(design, loss, monkeypatch):
+    monkeypatch.setattr("jlrs._studies.simulate._collect", lambda *_: dict.fromkeys(FIELDS, np.zeros(1, int)))
+    exact, averaged = (jlrs.simulate(THETA, design, n=2000, loss=loss, replicates=1, key=0) for _ in "ab")
+    assert not exact.information_error.any()
+    monkeypatch.setattr(information, "_exact", lambda _: None)
+    assert np.all(np.abs(exact.information - averaged.information) <= 5 * averaged.information_error + 1e-12)
+
+
+FIELDS = ("errors", "estimates", "stderrs", "status", "steps", "freedom", "doubtful")
+
+
+def test_fixed_design_has_numpy_information_and_chunks_do_not_matter(rng):
+    X, A = oracle.design("dense", rng, 200, (3, 3))
+    studies = [
+        jlrs.simulate(THETA, X, noise=0.5, replicates=r, key=3, chunk=c) for r, c in ((23, 5), (30, 30))
+    ]
+    np.testing.assert_allclose(studies[0].errors, studies[1].errors[:23], atol=1e-9)
+    J = oracle.jacobian(A, THETA) @ np.reshape(jlrs.manifold.horizontal_basis(THETA), (5, 6)).T
+    np.testing.assert_allclose(studies[0].information, J.T @ J / 200 / 0.25, atol=1e-12)
+    frame = studies[1].to_frame()
+    np.testing.assert_allclose(frame.truth, (THETA @ THETA.T)[frame.row, frame.col])
+    np.testing.assert_allclose(frame.rmse**2, frame.bias**2 + studies[1].estimates.var(0))
+    for plot in (jlrs.plots.qq, jlrs.plots.coverage, jlrs.plots.error_ellipses):
+        assert plot(studies[1]).get_title() == "30 replicates, 0 failed"
+    assert jlrs.plots.error_against_n(studies).lines[1].get_ydata()[0] == studies[0].distance
+
+
+def test_failures_are_counted_and_shown():
+    def design(key):
+        return jlrs.Dense(jax.random.normal(key, (14, 3, 3)))
+
+    with pytest.warns(jlrs.FitWarning, match="of 40 replicates failed"):
+        study = jlrs.simulate(THETA, design, loss="logistic", replicates=40, key=0, targets=jnp.trace)
+    assert sum(study.counts.values()) == 40 and study.counts["diverged"] > 0
+    assert f"{study.counts['diverged']} diverged" in repr(study)
+
+
+def test_command_line(capsys):
+    assert main(["simulate", "--d", "3", "--n", "300", "--replicates", "50"]) == 0
+    assert "50 converged" in capsys.readouterr().out
+
+
+def test_fused_normals_are_those_of_jax():
+    key = jax.random.key(5)
+    np.testing.assert_allclose(normals(key, (70, 9)), jax.random.normal(key, (70, 9), jnp.float32), atol=1e-6)

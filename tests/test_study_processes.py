@@ -1,0 +1,83 @@
+"""Studies across devices, hosts and crashes, in real processes."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import study_process
+from study_process import SETTINGS, THETA
+
+import jlrs
+from jlrs import _archive
+
+
+def launch(*arguments, devices=1):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, study_process.__file__, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def simulate(replicates, **changes):
+    return jlrs.simulate(
+        changes.pop("theta", THETA),
+        changes.pop("design", "gaussian"),
+        **SETTINGS | changes,
+        replicates=replicates,
+        chunk=25,
+    )
+
+
+def finish(process):
+    try:
+        devices, total = process.communicate(timeout=240)[0].split()[-2:]
+    finally:
+        process.kill()
+    return int(devices), float(total)
+
+
+def test_four_devices_agree_with_one(tmp_path):
+    assert finish(launch(tmp_path / "study", 50, devices=4))[0] == 4
+    np.testing.assert_allclose(simulate(50, out=tmp_path / "study").errors, simulate(50).errors, atol=1e-9)
+
+
+def test_two_hosts_agree_with_one(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    first, second = map(finish, [launch(tmp_path / "study", 50, port, process) for process in (0, 1)])
+    assert first == second and first[0] == 2
+    np.testing.assert_allclose(simulate(50, out=tmp_path / "study").errors, simulate(50).errors, atol=1e-9)
+
+
+def test_a_killed_study_resumes_to_the_same_result(tmp_path):
+    out, process = tmp_path / "study", launch(tmp_path / "study", 1500)
+    while not out.exists() and process.poll() is None:
+        time.sleep(0.005)
+    process.kill()
+    process.communicate()
+    assert 0 < len(_archive.read(out, "study")[1]["status"]) < 1500
+    np.testing.assert_allclose(simulate(1500, out=out).errors, simulate(1500).errors, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"noise": 0.31},
+        {"key": 8},
+        {"n": 201},
+        {"design": "rademacher"},
+        {"loss": "poisson"},
+        {"theta": THETA + 1e-9},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_other_settings_are_refused_by_name(change, tmp_path):
+    simulate(25, out=tmp_path / "study")
+    before = (tmp_path / "study").read_bytes()
+    with pytest.raises(ValueError, match=rf"different .*\b{next(iter(change))}\b"):
+        simulate(25, out=tmp_path / "study", **change)
+    assert (tmp_path / "study").read_bytes() == before and len(list(tmp_path.iterdir())) == 1
