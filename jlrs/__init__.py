@@ -3,6 +3,7 @@
 from jlrs import datasets, losses, manifold, plots, solvers
 from jlrs._checks import FitWarning
 from jlrs._estimator.fitting import fit
+from jlrs._estimator.minimize import minimize
 from jlrs._estimator.result import Fit
 from jlrs._inference.intervals import Interval
 from jlrs._measurements import Dense, Entries, Measurements, RankOne, observed
@@ -25,6 +26,7 @@ __all__ = [
     "fit",
     "losses",
     "manifold",
+    "minimize",
     "observed",
     "plots",
     "simulate",

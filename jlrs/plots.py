@@ -1,13 +1,14 @@
 """Plots. Each function draws on the given matplotlib axes, or on new ones, and returns them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jlrs._checks import one_of
 from jlrs._studies.study import Study
 
-__all__ = ["coverage", "error_against_n", "error_ellipses", "qq"]
+__all__ = ["convergence", "coverage", "error_against_n", "error_ellipses", "qq"]
 
 
 def _axes(ax: Any, **labels: str) -> Any:
@@ -85,5 +86,29 @@ def error_against_n(studies: Sequence[Study], ax: Any = None) -> Any:
         sizes, [np.sqrt(np.trace(np.linalg.pinv(s.information)) / s.n) for s in studies], label="theory"
     )
     ax.loglog(sizes, [study.distance for study in studies], "o", label="observed")
+    ax.legend()
+    return ax
+
+
+def convergence(results: Mapping[str, Any], quantity: str = "gradient_norm", ax: Any = None) -> Any:
+    """The histories of named results of `fit` or `minimize`, on a log scale.
+
+    `quantity` is "gradient_norm", "metric", or "objective" for the gap to the lowest value reached.
+    """
+    one_of("quantity", quantity, ("gradient_norm", "metric", "objective"))
+    curves: dict[str, Any] = {
+        name: getattr(result.history, quantity, None) for name, result in results.items()
+    }
+    if any(curve is None for curve in curves.values()):
+        raise ValueError(
+            f"A result has no {quantity} in its history: fit with history=True, or with a function."
+        )
+    floor = min(np.nanmin(np.asarray(curve)) for curve in curves.values()) if quantity == "objective" else 0
+    ax = _axes(
+        ax, xlabel="step", ylabel="objective gap" if quantity == "objective" else quantity.replace("_", " ")
+    )
+    for name, curve in curves.items():
+        ax.plot(np.asarray(curve) - floor, label=name)
+    ax.set_yscale("log", nonpositive="mask")
     ax.legend()
     return ax

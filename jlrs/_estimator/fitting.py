@@ -1,6 +1,9 @@
 """The `fit` function."""
 
+from collections.abc import Callable
 from typing import Any
+
+from jaxtyping import Array
 
 from jlrs._checks import warn
 from jlrs._estimator import inputs
@@ -9,9 +12,10 @@ from jlrs._estimator.result import Fit
 from jlrs._measurements import Measurements
 from jlrs._model.solution import Solution
 from jlrs._tracing import concrete, replace
+from jlrs.solvers._history import Recorder
 from jlrs.solvers._loop import Solver
 from jlrs.solvers._ridge import choose_ridge
-from jlrs.solvers._solve import solve
+from jlrs.solvers._solve import solve, spectral_start
 
 
 def fit(
@@ -29,6 +33,7 @@ def fit(
     init: Any = None,
     tol: Any = None,
     max_steps: int | None = None,
+    history: bool | Callable[[Array], Array] = False,
 ) -> Fit:
     """Fit a low-rank matrix M by minimising `sum(weights * loss(z, y)) + ridge / 2 * |factors|^2`.
 
@@ -47,23 +52,27 @@ def fit(
         weights: precision weights: a weight of 2 means half the variance, and 0 leaves a measurement out.
         ridge: the penalty on the factors, or "auto" to choose it by cross-validation.
         solver: one of `jlrs.solvers`; `Newton()` by default.
-        init: a starting factor. By default the start is spectral.
+        init: a starting factor, "gradient" or a `solvers.GradientStart`. By default the start is spectral.
         tol: the relative accuracy of the fitted values: 4e-11 in float64 and 2e-5 in float32 by default.
         max_steps: the step limit; each solver has its own default.
+        history: True keeps the objective and gradient norm of every step in `fit.history`; a function of
+            the factor keeps its values as well.
     """
     problem = inputs.build_problem(X, y, rank, loss, structure, intercept, offset, weights, ridge)
     dtype = problem.y.dtype
     solver, tol, limit = inputs.controls(solver, tol, max_steps, dtype)
     solver.check(problem)
-    x = inputs.start_from(init, problem.layout, dtype)
+    x = inputs.start_from(init, problem)
     if isinstance(ridge, str):
         problem = replace(problem, ridge=choose_ridge(problem))
-    estimate, fitted_loss = solve(problem, solver, x, tol, limit)
+    if init is None and not solver.builds_start:
+        x = spectral_start(problem, x, tol)
+    recorder = Recorder.asked_for(history, problem, limit, dtype)
+    estimate, fitted_loss, record = solve(problem, solver, x, tol, limit, recorder)
 
     penalised = isinstance(ridge, str) or not concrete(ridge) or float(ridge) > 0
-    result = Fit(
-        Solution(replace(problem, loss=fitted_loss), estimate), getattr(X, "labels", None), penalised
-    )
+    solution = Solution(replace(problem, loss=fitted_loss), estimate)
+    result = Fit(solution, getattr(X, "labels", None), penalised, record and record.trimmed(estimate.steps))
     if concrete(result):
         for message in warnings_for(result._solution, result._labels):
             warn(message)

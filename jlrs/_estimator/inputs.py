@@ -8,12 +8,13 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs import losses
-from jlrs._checks import finite, float_dtype, numbers, require, whole
+from jlrs._checks import finite, float_dtype, numbers, one_of, require, whole
 from jlrs._measurements import Measurements
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor, Problem
 from jlrs._tracing import cast_floats, concrete
 from jlrs.manifold._structures import structure_named
+from jlrs.solvers._gradient_start import GradientStart, gradient_start
 from jlrs.solvers._loop import Solver, default_tol
 from jlrs.solvers._newton import Newton
 
@@ -98,11 +99,17 @@ def controls(solver: Any, tol: Any, max_steps: Any, dtype: Any) -> tuple[Solver,
     if max_steps is None:
         max_steps = solver.default_steps
     limit = np.int32(min(whole("max_steps", max_steps, 0), 2**30)) if concrete(max_steps) else max_steps
-    return cast_floats(solver, dtype), tol, jnp.asarray(limit, jnp.int32)
+    return cast_floats(solver, dtype), tol, limit
 
 
-def start_from(init: Any, layout: Layout, dtype: Any) -> Any:
+def start_from(init: Any, problem: Problem) -> Any:
     """The flat parameters for a starting factor; zeros, which ask for the spectral start, if there is none."""
+    layout, dtype = problem.layout, problem.y.dtype
+    if isinstance(init, str):
+        one_of("init", init, ("gradient",))
+        init = GradientStart()
+    if isinstance(init, GradientStart):
+        return gradient_start(problem, init)
     if init is None:
         return np.zeros(layout.size, dtype)
     theta = finite("init", init, dtype)

@@ -23,6 +23,7 @@ from jlrs._status import Status
 from jlrs._tracing import as_pytree, cast_floats, compiled, concrete, precise
 from jlrs.losses import Loss
 from jlrs.manifold import horizontal_basis
+from jlrs.solvers._history import History
 
 
 @compiled()
@@ -48,6 +49,7 @@ class Fit(eqx.Module):
     _solution: Solution
     _labels: Labels | None = eqx.field(static=True)
     _penalised: bool = eqx.field(static=True)
+    history: History | None = None
 
     @property
     def _layout(self) -> Layout:

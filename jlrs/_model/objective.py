@@ -1,7 +1,7 @@
 """What a solver may ask of the function that it minimises."""
 
 import abc
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ class Point(NamedTuple):
     x: Array
     value: Array
     rounding: Array
-    z: Array
+    z: Any
 
 
 class Metric(eqx.Module):

@@ -17,7 +17,7 @@ def normals(key: Array, shape: tuple[int, ...]) -> Array:
     On a CPU, JAX runs the rounds of its Threefry generator as a loop over whole arrays. Written out as
     here they fuse into one vectorised pass, which gives the same numbers several times sooner.
     """
-    if jax.default_backend() != "cpu" or "threefry2x32" != str(jax.random.key_impl(key)):
+    if jax.default_backend() != "cpu" or str(jax.random.key_impl(key)) != "threefry2x32":
         return jax.random.normal(key, shape, jnp.float32)
     first, second = jax.random.key_data(key)
     keys = (first, second, first ^ second ^ np.uint32(0x1BD11BDA))

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike
 from jlrs import _status
 from jlrs._model.objective import Objective, Point
 from jlrs._tracing import select
+from jlrs.solvers._history import Recorder
 
 
 class Step(NamedTuple):
@@ -30,7 +31,8 @@ class Step(NamedTuple):
 class Solver(eqx.Module):
     """Base class of solvers: `init` and `step`."""
 
-    default_steps: ClassVar[int] = 10_000
+    default_steps: ClassVar[int] = 20_000
+    builds_start: ClassVar[bool] = False  # whether it runs the spectral start's stages itself
 
     def check(self, objective: Objective) -> None:
         """Raise `ValueError` if this solver is not defined for the objective."""
@@ -51,10 +53,16 @@ class Run(NamedTuple):
     previous: Point
     steps: Array
     status: Array
+    recorder: Recorder | None
 
     @classmethod
-    def start(cls, point: Point) -> "Run":
-        return cls(point, point, jnp.int32(0), jnp.int32(_status.RUNNING))
+    def start(cls, point: Point, recorder: Recorder | None = None) -> "Run":
+        return cls(point, point, jnp.int32(0), jnp.int32(_status.RUNNING), recorder)
+
+    def recorded(self, objective: Objective) -> "Run":
+        return self._replace(
+            recorder=self.recorder and self.recorder.record(objective, self.point, self.steps)
+        )
 
 
 def default_tol(dtype: Any) -> float:
@@ -83,13 +91,15 @@ def iterate(
             [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED, _status.MAX_STEPS],
             _status.RUNNING,
         )
-        return Run(point, run.point, run.steps + 1, status.astype(jnp.int32)), state
+        return Run(point, run.point, run.steps + 1, status.astype(jnp.int32), run.recorder).recorded(
+            objective
+        ), state
 
     status = jnp.where(run.steps < limit, _status.RUNNING, _status.MAX_STEPS)
     run = run._replace(
         status=jnp.where(jnp.isfinite(run.point.value), status, _status.NON_FINITE).astype(jnp.int32)
     )
-    carry = (run, solver.init(objective, run.point))
+    carry = (run.recorded(objective), solver.init(objective, run.point))
     return lax.while_loop(lambda carry: carry[0].status == _status.RUNNING, advance, carry)[0]
 
 

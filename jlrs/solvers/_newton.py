@@ -43,22 +43,29 @@ def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _Stat
     Q = gauge * root(diagonal)
     floor = jnp.where(scale > 0, 10 * len(x) ** 0.5 * eps(x), 1).astype(x.dtype)
     first = scale[:, None] * first * scale + Q.T @ sweep_inverse(Q @ Q.T) @ Q + jnp.diag(floor)
-    second = scale[:, None] * second * scale
+    second, identity = scale[:, None] * second * scale, jnp.eye(len(x), dtype=x.dtype)
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, _, damping = carry
-        factor = lax.linalg.cholesky(first + (1 - damping) * second, symmetrize_input=False)
-        return factor, damping, _more(damping)
+        factor = lax.linalg.cholesky(
+            first + jnp.where(damping > 1, damping / 4 * identity, (1 - damping) * second),
+            symmetrize_input=False,
+        )
+        # Past 1, the objective is not convex in M and a multiple of the identity is added.
+        return factor, damping, jnp.where(damping < 1, _more(damping), 2 * damping)
 
     def failed(carry: tuple[Array, Array, Array]) -> Array:
-        return jnp.isnan(carry[0][-1, -1]) & (carry[1] < 1)
+        return jnp.isnan(carry[0][-1, -1]) & (carry[1] < 1e6)
 
     untried = (jnp.full_like(first, jnp.nan), jnp.zeros_like(state.damping), state.damping)
     factor, damping, _ = lax.while_loop(failed, attempt, untried)
     v = -scale * jax.scipy.linalg.cho_solve((factor, True), scale * g)
     solved = jnp.isfinite(factor[-1, -1])
     return _Direction(
-        jnp.where(solved, v, 0), damping, jnp.where(solved, 0, jnp.ones_like(damping)), state.gradient
+        jnp.where(solved, v, 0),
+        jnp.minimum(damping, 1),
+        jnp.where(solved, 0, jnp.ones_like(damping)),
+        state.gradient,
     )
 
 
@@ -93,6 +100,7 @@ class Newton(Solver):
 
     direct: bool | None = eqx.field(static=True, default=None)
     default_steps = 500
+    builds_start = True
 
     def init(self, objective: Objective, point: Point) -> _State:
         one, zero = jnp.ones_like(point.value), jnp.zeros_like(point.value)

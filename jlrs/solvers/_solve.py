@@ -10,7 +10,9 @@ from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled, replace
 from jlrs.losses import Loss
+from jlrs.solvers._history import History, Recorder
 from jlrs.solvers._loop import Run, Solver
+from jlrs.solvers._newton import Newton
 from jlrs.solvers._stages import solve_in_stages
 
 
@@ -50,11 +52,29 @@ def _verdict(problem: Problem, run: Run, rank: Array, tol: Array) -> Array:
 
 
 @compiled()
-def solve(problem: Problem, solver: Solver, x: Array, tol: Array, limit: Array) -> tuple[Estimate, Loss]:
-    """Minimise from x, in which columns of zeros are left to the spectral start."""
+def spectral_start(problem: Problem, x: Array, tol: Array) -> Array:
+    """Fill the empty columns of x, with Newton steps between the stages but none after the last."""
+    limit = jnp.where(_valid(problem), Newton.default_steps, -1)
+    return solve_in_stages(
+        problem, Newton(), Run.start(problem.evaluate(x)), tol, limit, finish=False
+    ).run.point.x
+
+
+@compiled()
+def solve(
+    problem: Problem, solver: Solver, x: Array, tol: Array, limit: Array, recorder: Recorder | None = None
+) -> tuple[Estimate, Loss, History | None]:
+    """Minimise from x. A solver that builds its own start fills any columns of zeros."""
     start = problem.evaluate(x)
     valid = _valid(problem) & jnp.all(jnp.isfinite(start.z))
-    run, loss, empty = solve_in_stages(problem, solver, Run.start(start), tol, jnp.where(valid, limit, -1))
+    run, loss, empty = solve_in_stages(
+        problem,
+        solver,
+        Run.start(start, recorder),
+        tol,
+        jnp.where(valid, limit, -1),
+        may_grow=solver.builds_start,
+    )
     problem, rank = replace(problem, loss=loss), jnp.sum(~empty).astype(jnp.int32)
 
     x, z, used = run.point.x, run.point.z, problem.used()
@@ -71,4 +91,4 @@ def solve(problem: Problem, solver: Solver, x: Array, tol: Array, limit: Array) 
         freedom=freedom,
         score_ratio=ratio(squares, curvature * freedom / jnp.sum(used), jnp.inf),
     )
-    return estimate, loss
+    return estimate, loss, run.recorder.history if run.recorder else None

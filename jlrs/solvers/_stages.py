@@ -71,11 +71,10 @@ def solve_in_stages(
         current = replace(problem, loss=loss)
         # From nothing, the linear terms come first: their residuals are what the factor has to explain.
         waits = (stage == 0) & jnp.all(empty) & has_linear_terms
-        point, filled = when(
-            jnp.any(empty) & ~waits & may_grow,
-            lambda state: grow(current, state[0], empty, tol),
-            (run.point, jnp.zeros_like(empty)),
-        )
+        point, filled = run.point, jnp.zeros_like(empty)
+        if may_grow is not False:
+            wanted = jnp.any(empty) & ~waits & may_grow
+            point, filled = when(wanted, lambda state: grow(current, state[0], empty, tol), (point, filled))
         rough = (waits & may_grow) | (jnp.any(filled) & jnp.any(empty & ~filled))
         stop = jnp.where(rough, jnp.minimum(limit, run.steps + _STAGE_STEPS), limit if finish else run.steps)
         largest = jnp.maximum(largest, jnp.max(jnp.sum(layout.theta(point.x) ** 2, axis=0)))

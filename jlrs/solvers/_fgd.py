@@ -1,0 +1,31 @@
+"""Factored gradient descent."""
+
+from typing import Any
+
+from jaxtyping import Array
+
+from jlrs._model.objective import Objective, Point
+from jlrs.solvers._loop import Solver, Step
+from jlrs.solvers._tuning import Tuning, descend, positive
+
+
+class FGD(Solver):
+    """Gradient descent on the factor.
+
+    Args:
+        eta: the step size for the summed objective. By default it is the inverse of the horizontal
+            Hessian's largest eigenvalue, with backtracking.
+    """
+
+    eta: Any
+
+    def __init__(self, eta: Any = None) -> None:
+        self.eta = positive("eta", eta)
+
+    def init(self, objective: Objective, point: Point) -> Tuning:
+        return Tuning.unmeasured(objective, point)
+
+    def step(self, objective: Objective, point: Point, state: Tuning, goal: Array) -> Step:
+        tuning, gradient = state.refreshed(objective, point, self.eta, state.gamma), objective.gradient(point)
+        new, eta = descend(objective, point, gradient, tuning.eta, self.eta is None)
+        return Step(new, tuning._replace(eta=eta), tuning.error(gradient))

@@ -1,0 +1,54 @@
+"""Any optax optimiser as a solver."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jlrs._model.objective import Objective, Point
+from jlrs.solvers._loop import Solver, Step
+from jlrs.solvers._tuning import Tuning
+
+
+class Optax(Solver):
+    """An optax optimiser, line search included; `optax.lbfgs()` by default.
+
+    Each new optimiser object compiles anew, so make the solver once and reuse it.
+    """
+
+    optimizer: Any = eqx.field(static=True, default=None)
+
+    def _transformation(self) -> Any:
+        import optax  # slow to import
+
+        return optax.with_extra_args_support(optax.lbfgs() if self.optimizer is None else self.optimizer)
+
+    def init(self, objective: Objective, point: Point) -> Any:
+        state = self._transformation().init(point.x)
+        return state, objective.gradient(point), Tuning.unmeasured(objective, point)
+
+    def step(self, objective: Objective, point: Point, state: Any, goal: Array) -> Step:
+        import optax
+
+        @jax.custom_jvp
+        def value(x: Array) -> Array:
+            return objective.evaluate(x).value
+
+        @value.defjvp
+        def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+            at = objective.evaluate(primals[0])  # the objective's own gradient has the fast kernels
+            return at.value, objective.gradient(at) @ tangents[0]
+
+        before, gradient, tuning = state
+        update, after = self._transformation().update(
+            gradient, before, point.x, value=point.value, grad=gradient, value_fn=value
+        )
+        after = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), after, before)
+        new = objective.evaluate(point.x + update.astype(point.x.dtype))
+        known = optax.tree.get(after, "grad")  # a line search has computed it
+        gradient = objective.gradient(new) if known is None else known
+        tuning = tuning.refreshed(objective, new, tuning.eta, tuning.gamma)
+        stuck = (known is not None) & jnp.all(new.x == point.x)
+        return Step(new, (after, gradient, tuning), tuning.error(gradient), stuck)

@@ -1,0 +1,97 @@
+"""Step sizes for first-order solvers, from the extreme eigenvalues of the horizontal Hessian."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlrs._checks import finite, require
+from jlrs._linalg import eps, probe, ratio, ritz_pairs, root, sweep_inverse
+from jlrs._model.objective import Metric, Objective, Point
+from jlrs._tracing import when
+
+_LANCZOS_STEPS = 24
+
+
+def positive(name: str, value: Any) -> Any:
+    """None, or a checked positive number."""
+    if value is not None:
+        value = finite(name, value)
+        require(name, value, value > 0, "it must be positive")
+    return value
+
+
+def extreme_curvatures(objective: Objective, point: Point) -> tuple[Array, Array]:
+    """Lanczos estimates of the least positive and the greatest Gauss-Newton curvature off the gauge."""
+    multiply, gauge = objective.curvature(point, 0.01).operator(0.0), objective.gauge(point.x)
+    overlap = sweep_inverse(gauge @ gauge.T)
+
+    def horizontal(v: Array) -> Array:
+        return v - (overlap @ (gauge @ v)) @ gauge
+
+    start = horizontal(probe(point.x.shape, point.x.dtype))
+    middle = start @ multiply(start) / (start @ start)
+
+    def operator(v: Array) -> Array:  # the gauge directions sit in mid-spectrum, out of the way
+        u = horizontal(v)
+        return horizontal(multiply(u)) + middle * (v - u)
+
+    values = ritz_pairs(jax.vmap(operator, 1, 1), start[:, None], _LANCZOS_STEPS)[0]
+    return jnp.min(jnp.where(values > 100 * eps(values) * values[0], values, values[0])), values[0]
+
+
+class Tuning(NamedTuple):
+    """What was measured, and the extreme eigenvalues of the factor's Gram matrix when it was."""
+
+    eta: Array
+    gamma: Array
+    metric: Metric  # inverted
+    measured_at: Array
+
+    @classmethod
+    def unmeasured(cls, objective: Objective, point: Point) -> "Tuning":
+        shapes = jax.eval_shape(lambda: objective.curvature(point).metric())
+        one = jnp.ones_like(point.value)
+        metric = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+        return cls(one, one, metric, jnp.full(2, jnp.nan, one.dtype))
+
+    def refreshed(self, objective: Objective, point: Point, eta: Any, gamma: Any) -> "Tuning":
+        """Measure again if the factor has changed much. An eta or gamma that is not None is kept."""
+        theta = objective.layout.theta(point.x)
+        now = jnp.linalg.eigvalsh(theta.T @ theta)[jnp.array([0, -1])]
+        now = jnp.maximum(now, eps(now) ** 0.5 * now[1])
+
+        def measure(_: Tuning) -> Tuning:
+            least, most = (
+                extreme_curvatures(objective, point) if eta is None or gamma is None else (gamma, gamma)
+            )
+            step = ratio(1.0, most, 1.0) if eta is None else eta
+            modulus = jnp.minimum(least, 1 / step) if gamma is None else gamma
+            return Tuning(step, modulus, objective.curvature(point, 0.01).metric().inverse(), now)
+
+        return when(~jnp.all(jnp.abs(now - self.measured_at) <= 0.3 * self.measured_at), measure, self)
+
+    def error(self, gradient: Array) -> Array:
+        """About how far a point with this gradient is from the minimiser, in the information metric."""
+        return root(gradient @ self.metric(gradient))
+
+
+def descend(
+    objective: Objective, point: Point, gradient: Array, eta: Array, backtrack: bool
+) -> tuple[Point, Array]:
+    """A gradient step and its size. With `backtrack`, eta shrinks until the step does what 1/L would."""
+    promised = gradient @ gradient
+
+    def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
+        new, eta, tries = state
+        eta = jnp.where(tries == 0, eta, eta * jnp.where(jnp.isfinite(new.value), 0.6, 0.1))
+        return objective.evaluate(point.x - eta * gradient), eta, tries + 1
+
+    def poor(state: tuple[Point, Array, Array]) -> Array:
+        new, eta, tries = state
+        enough = new.value <= point.value - 0.4 * eta * promised + point.rounding
+        return (tries == 0) | (~enough & (tries < 60) & backtrack)
+
+    return lax.while_loop(poor, attempt, (point, eta, jnp.int32(0)))[:2]
