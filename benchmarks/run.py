@@ -1,5 +1,6 @@
 """Time jlrs beside SciPy's L-BFGS on noiseless sensing and completion."""
 
+import sys
 import time
 
 import jax
@@ -23,7 +24,7 @@ def workloads(rng):
         yield f"completion, kappa={kappa}", theta, X, y, peers.Completion(rows, cols, y, 5000, 5)
 
 
-for name, truth, X, y, problem in workloads(np.random.default_rng(0)):
+for name, truth, X, y, problem in workloads(np.random.default_rng(0)) if "--studies" not in sys.argv else []:
     jlrs.fit(X, y, truth.shape[1])
     for solver in ("jlrs", "scipy"):
         start = time.perf_counter()

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from jlrs._lapack import eigh, qr
+
 Operator = Callable[[Array], Array]
 
 
@@ -111,13 +113,13 @@ def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Arr
     """
     size, block = start.shape
     if size <= max(depth * block, 32):
-        values, vectors = jnp.linalg.eigh(operator(jnp.eye(size, dtype=start.dtype)))
+        values, vectors = eigh(operator(jnp.eye(size, dtype=start.dtype)))
         return values[::-1], vectors[:, ::-1]
 
     def extend(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         basis, projected, new = state
         # Twice, since a block that the basis already spans leaves only rounding error after one pass.
-        new = lax.fori_loop(0, 2, lambda _, v: jnp.linalg.qr(v - basis.T @ (basis @ v))[0], new)
+        new = lax.fori_loop(0, 2, lambda _, v: qr(v - basis.T @ (basis @ v))[0], new)
         basis = lax.dynamic_update_slice_in_dim(basis, new.T, j * block, 0)
         new = operator(new)
         return basis, lax.dynamic_update_slice_in_dim(projected, (basis @ new).T, j * block, 0), new
@@ -125,7 +127,7 @@ def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Arr
     width = depth * block
     empty = (jnp.zeros((width, size), start.dtype), jnp.zeros((width, width), start.dtype), start)
     basis, projected, _ = lax.fori_loop(0, depth, extend, empty)
-    values, vectors = jnp.linalg.eigh(projected, UPLO="L", symmetrize_input=False)
+    values, vectors = eigh(jnp.tril(projected) + jnp.tril(projected, -1).T)
     return values[::-1], basis.T @ vectors[:, ::-1]
 
 

@@ -12,7 +12,7 @@ import pytest
 import jlrs
 
 LAYERS = [
-    {"_tracing"},
+    {"_tracing", "_lapack"},
     {"_checks", "_status", "_linalg"},
     {"_tables", "_archive", "_batching"},
     {"losses", "_measurements", "manifold"},

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlrs._lapack import eigh
 from jlrs._linalg import Operator, conjugate_gradients, eps, map_in_batches, ratio, root, sum_in_batches
 from jlrs._model.objective import Metric
 from jlrs._model.problem import Information, Predictor
@@ -42,7 +43,7 @@ class Spectral(Inverse):
 
     def __init__(self, matrix: Array) -> None:
         scale = _scale(jnp.diagonal(matrix))
-        values, vectors = jnp.linalg.eigh(scale[:, None] * matrix * scale)
+        values, vectors = eigh(scale[:, None] * matrix * scale)
         self.null = ~(values > 10 * len(values) ** 0.5 * eps(values) * values[-1])
         self.variances = ratio(1.0, jnp.where(self.null, 0, values))
         self.basis = vectors.T * scale

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._lapack import eigh, svd
 from jlrs._linalg import eps, norm, ratio
 from jlrs._tracing import compiled
 
@@ -27,7 +28,7 @@ def sylvester(S: Array, B: Array) -> Array:
     It is differentiated implicitly, so tied eigenvalues of S do no harm.
     """
     chex.assert_equal_shape([S, B])
-    values, E = jnp.linalg.eigh(lax.stop_gradient(S))
+    values, E = eigh(lax.stop_gradient(S))
     sums = values[:, None] + values
     inverse = ratio(1.0, jnp.where(sums > eps(S) * values[-1], sums, 0))
 
@@ -57,7 +58,7 @@ def project_horizontal(theta: Array, Z: Array) -> Array:
 
 @jax.custom_jvp
 def _polar(A: Array) -> Array:
-    U, _, Vt = jnp.linalg.svd(A)
+    U, _, Vt = svd(A)
     return U @ Vt
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._checks import one_of, whole
+from jlrs._lapack import eigh
 from jlrs.manifold._geometry import align, skew_basis
 
 
@@ -96,7 +97,7 @@ class Psd(Structure):
     orthogonal = True
 
     def canonical(self, theta: Array) -> tuple[Array, Array]:
-        theta = theta @ jnp.linalg.eigh(theta.T @ theta)[1][:, ::-1]
+        theta = theta @ eigh(theta.T @ theta)[1][:, ::-1]
         return theta, jnp.sum(theta**2, axis=0)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._lapack import cholesky, cholesky_solve
 from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
 from jlrs._model.objective import Curvature, Objective, Point
 from jlrs.solvers._loop import Solver, Step, line_search
@@ -47,10 +48,7 @@ def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _Stat
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, _, damping = carry
-        factor = lax.linalg.cholesky(
-            first + jnp.where(damping > 1, damping / 4 * identity, (1 - damping) * second),
-            symmetrize_input=False,
-        )
+        factor = cholesky(first + jnp.where(damping > 1, damping / 4 * identity, (1 - damping) * second))
         # Past 1, the objective is not convex in M and a multiple of the identity is added.
         return factor, damping, jnp.where(damping < 1, _more(damping), 2 * damping)
 
@@ -59,7 +57,7 @@ def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _Stat
 
     untried = (jnp.full_like(first, jnp.nan), jnp.zeros_like(state.damping), state.damping)
     factor, damping, _ = lax.while_loop(failed, attempt, untried)
-    v = -scale * jax.scipy.linalg.cho_solve((factor, True), scale * g)
+    v = -scale * cholesky_solve(factor, scale * g)
     solved = jnp.isfinite(factor[-1, -1])
     return _Direction(
         jnp.where(solved, v, 0),

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from jlrs._lapack import eigh, svd
 from jlrs._linalg import eps, ratio
 from jlrs._tracing import compiled
 from jlrs.manifold._geometry import floats
@@ -26,21 +27,21 @@ def project_aligned(
             A small number leaves an error that stalls AFGD.
     """
     V, U0 = floats(V, U0)
-    A, D, Bt = jnp.linalg.svd(U0, full_matrices=False)
+    A, D, Bt = svd(U0)
     D = jnp.maximum(D, eps(D) * D[0])[:, None]
     Q, kappa = A.T @ V @ Bt.T, D[0, 0] / D[-1, 0]
     step, momentum = D[-1, 0] ** 2, (kappa - 1) / (kappa + 1)
 
     def advance(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         last, ahead = state
-        values, E = jnp.linalg.eigh(ahead - step * (ahead / D - Q) / D)  # of the symmetric part
+        values, E = eigh(ahead - step * (ahead / D - Q) / D)  # of the symmetric part
         new = (E * jnp.maximum(values, 0)) @ E.T
         return new, new + momentum * (new - last)
 
     start = jnp.zeros_like(Q)
     if steps is None:
         symmetric = ratio(D * D.T * (Q * D.T + Q.T * D), D**2 + D.T**2)
-        slack = jnp.linalg.eigvalsh(symmetric)[0] >= 0
+        slack = eigh(symmetric)[0][0] >= 0
         needed = jnp.ceil(2 * kappa * jnp.log(2**0.5 / (100 * eps(V) if tol is None else tol)))
         steps = jnp.where(slack | jnp.isnan(needed), 0, jnp.minimum(needed, _MOST_STEPS)).astype(jnp.int32)
         start = jnp.where(slack, symmetric, start)

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs._checks import finite, require
+from jlrs._lapack import eigh
 from jlrs._linalg import eps, probe, ratio, ritz_pairs, root, sweep_inverse
 from jlrs._model.objective import Metric, Objective, Point
 from jlrs._tracing import when
@@ -60,7 +61,7 @@ class Tuning(NamedTuple):
     def refreshed(self, objective: Objective, point: Point, eta: Any, gamma: Any) -> "Tuning":
         """Measure again if the factor has changed much. An eta or gamma that is not None is kept."""
         theta = objective.layout.theta(point.x)
-        now = jnp.linalg.eigvalsh(theta.T @ theta)[jnp.array([0, -1])]
+        now = eigh(theta.T @ theta)[0][jnp.array([0, -1])]
         now = jnp.maximum(now, eps(now) ** 0.5 * now[1])
 
         def measure(_: Tuning) -> Tuning:
