@@ -1,6 +1,6 @@
 """Fit a low-rank matrix from noisy measurements, and say how sure the fit is."""
 
-from jlrs import datasets, losses, manifold, plots, solvers
+from jlrs import datasets, losses, manifold, plots, solvers, theory
 from jlrs._checks import FitWarning
 from jlrs._estimator.fitting import fit
 from jlrs._estimator.minimize import minimize
@@ -31,4 +31,5 @@ __all__ = [
     "plots",
     "simulate",
     "solvers",
+    "theory",
 ]

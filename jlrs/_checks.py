@@ -48,7 +48,7 @@ def numbers(name: str, values: Any) -> Any:
     else:
         try:
             if isinstance(values, np.ma.MaskedArray):
-                values = values.astype(float).filled(np.nan)
+                values = np.ma.filled(values.astype(float), np.nan)
             array = np.asarray(values)
             if array.dtype.kind not in "biufc":
                 is_pandas = hasattr(values, "to_numpy")

@@ -101,7 +101,7 @@ def conjugate_gradients(
         new = residual @ z
         return x + length * direction, residual, z + new / size * direction, new, ~(curvature > 0), steps + 1
 
-    state = (jnp.zeros_like(b), b, first, start, jnp.array(False), jnp.int32(0))
+    state: tuple[Array, ...] = (jnp.zeros_like(b), b, first, start, jnp.array(False), jnp.int32(0))
     x, _, _, size, indefinite, steps = lax.while_loop(unfinished, step, state)
     return Solve(x, root(ratio(size, start)), indefinite, steps)
 
@@ -154,3 +154,24 @@ def sum_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> An
     shapes = jax.eval_shape(total, jax.tree.map(lambda a: a[0], batches))
     zero = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
     return lax.scan(lambda sums, some: (jax.tree.map(jnp.add, sums, total(some)), None), zero, batches)[0]
+
+
+def extreme_eigenvalues(
+    operator: Operator, size: int, dtype: Any, exact_up_to: int = 300
+) -> tuple[Array, Array]:
+    """The least and greatest eigenvalues of a symmetric operator on vectors; by restarted Lanczos if large."""
+    if size <= exact_up_to:
+        values = eigh(map_in_batches(operator, jnp.eye(size, dtype=dtype), 2**16))[0]
+        return values[0], values[-1]
+    block = jax.vmap(operator, 1, 1)
+
+    def restart(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        values, vectors = ritz_pairs(block, state[1], 30)
+        ends = np.array([-1, 0])
+        values, vectors = values[ends], vectors[:, ends]
+        residual = norm(block(vectors) - vectors * values)
+        return values, vectors, residual > eps(values) ** 0.5 * norm(values), state[3] + 1
+
+    start = (jnp.zeros(2, dtype), probe((size, 2), dtype), jnp.array(True), jnp.int32(0))
+    least, greatest = lax.while_loop(lambda state: state[2] & (state[3] < 100), restart, start)[0]
+    return least, greatest

@@ -19,7 +19,7 @@ class Cells(eqx.Module):
     labels: Any = eqx.field(static=True)
 
     def columns(self) -> dict[str, Any]:
-        positions = [np.asarray(self.rows), np.asarray(self.cols)]
+        positions: list[Any] = [np.asarray(self.rows), np.asarray(self.cols)]
         if self.labels is not None:
             positions = [
                 [side[i] for i in at.ravel()] for side, at in zip(self.labels, positions, strict=True)

@@ -26,7 +26,11 @@ def precise(function: F) -> F:
 
 def compiled(*static: str) -> Callable[[F], F]:
     """`jax.jit` with full-precision products and the named arguments static."""
-    return lambda function: cast(F, jax.jit(precise(function), static_argnames=static))
+
+    def decorate(function: F) -> F:
+        return cast(F, jax.jit(precise(function), static_argnames=static))
+
+    return decorate
 
 
 def concrete(*trees: Any) -> bool:

@@ -26,12 +26,14 @@ class Loss(eqx.Module):
 
     Class attributes: `outcomes` words the accepted values of y for error messages; `estimates_dispersion`
     says that the noise variance is a free parameter; `likelihood` is True for a normalised negative
-    log-likelihood, False for a loss that is none, and None to have the data checked for it.
+    log-likelihood, False for a loss that is none, and None to have the data checked for it;
+    `concordance` is a C with `|third derivative| <= C * second derivative`, which certificates need.
     """
 
     outcomes: ClassVar[str] = "finite numbers"
     estimates_dispersion: ClassVar[bool] = False
     likelihood: ClassVar[bool | None] = None
+    concordance: ClassVar[float | None] = None
 
     @abc.abstractmethod
     def __call__(self, z: Array, y: Array) -> Array:
@@ -84,6 +86,7 @@ class Gaussian(Loss):
     """`(z - y)**2 / 2`, with the noise variance estimated from the residuals."""
 
     estimates_dispersion = True
+    concordance = 0.0
     likelihood = True
 
     def __call__(self, z: Array, y: Array) -> Array:
@@ -131,6 +134,7 @@ def _binary(z: Array, successes: ArrayLike, failures: ArrayLike) -> Array:
 class _Canonical(Loss):
     """A likelihood on its canonical link: its curvature is positive and free of y."""
 
+    concordance = 1.0
     likelihood = True
 
     def safe_curvature(self, z: Array, y: Array) -> Array:
@@ -213,6 +217,7 @@ class Huber(Gaussian):
     delta: Any
     adaptive: bool = eqx.field(static=True)
     likelihood = False
+    concordance = None
 
     def __init__(self, delta: Any = None) -> None:
         self.adaptive = delta is None

@@ -19,7 +19,7 @@ LAYERS = [
     {"_model"},
     {"solvers", "_inference"},
     {"_estimator"},
-    {"_studies"},
+    {"_studies", "theory"},
     {"datasets", "plots"},
     {"__init__"},
     {"_cli"},

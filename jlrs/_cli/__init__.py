@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import jax
 
-from jlrs._cli import fit, simulate
+from jlrs._cli import check, fit, simulate
 
-_COMMANDS = {"fit": fit, "simulate": simulate}
+_COMMANDS = {"fit": fit, "simulate": simulate, "check": check}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

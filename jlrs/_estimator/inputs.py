@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from jlrs import losses
 from jlrs._checks import finite, float_dtype, numbers, one_of, require, whole
@@ -90,7 +89,7 @@ def non_negative(name: str, value: Any, dtype: Any) -> Any:
     return value
 
 
-def controls(solver: Any, tol: Any, max_steps: Any, dtype: Any) -> tuple[Solver, Array, Array]:
+def controls(solver: Any, tol: Any, max_steps: Any, dtype: Any) -> tuple[Solver, Any, Any]:
     """The solver, the tolerance and the step limit, as arrays so that new values compile nothing."""
     solver = Newton() if solver is None else solver
     if not isinstance(solver, Solver):

@@ -64,7 +64,7 @@ def minimize(
     smooth = Smooth(as_pytree(objective), Layout(structure_named("psd", (d, d), k)))
     solver, tol, limit = controls(solver, tol, max_steps, dtype)
     run = _run(smooth, solver, theta.ravel(), tol, limit, Recorder.asked_for(history, smooth, limit, dtype))
-    status, record = Status(run.status), run.recorder and run.recorder.history.trimmed(run.steps)
+    status, record = Status(run.status), run.recorder.history.trimmed(run.steps) if run.recorder else None
     if concrete(status) and status != "converged":
         warn(f"Not converged ({status.name}): {status.message}.")
     return Minimum(run.point.x.reshape(d, k), run.point.value, run.steps, status, record)

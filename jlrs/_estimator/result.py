@@ -13,6 +13,7 @@ from jlrs._checks import one_of, require, warn
 from jlrs._estimator import inputs
 from jlrs._estimator.summary import summarise
 from jlrs._inference import intervals, targets
+from jlrs._inference.certificate import Certificate, certify
 from jlrs._inference.intervals import Interval
 from jlrs._inference.inverse import Inverse, invert
 from jlrs._measurements import Entries, Labels, Measurements
@@ -210,6 +211,10 @@ class Fit(eqx.Module):
         """The (d', d') covariance of the factor's coordinates in `manifold.horizontal_basis(fit.factor)`."""
         readout = jax.tree_util.Partial(_coordinates, horizontal_basis(self.factor))
         return self._factor_covariance(readout, method)[0]
+
+    def certify(self) -> Certificate:
+        """What can be proved about the estimate: that a local minimiser is near, and that it is global."""
+        return certify(self._solution)
 
     def summary(self, level: float = 0.95) -> _tables.Report:
         """The model, how the fit went, and its main estimates, as text that also displays in a notebook."""

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
 import jax
@@ -36,7 +36,13 @@ class Measurements(eqx.Module):
     and are overridden only for speed.
     """
 
-    shape: eqx.AbstractVar[tuple[int, int]]
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[int, int]: ...
+
+    else:
+        shape: eqx.AbstractVar[tuple[int, int]]
     cellwise: ClassVar[bool] = False  # whether each measurement is one entry of M
 
     @abc.abstractmethod
@@ -87,6 +93,10 @@ class Measurements(eqx.Module):
         basis = jnp.eye(size, dtype=w.dtype)
         J = map_in_batches(lambda v: self.tangent(L, R, *lift(v)), basis, self.workspace())
         return (J * w) @ J.T
+
+    def norms(self) -> Array | None:
+        """Upper bounds on the Frobenius norms of the X_i, which certificates need; None if unknown."""
+        return None
 
     def workspace(self) -> int:
         """About how many numbers one `apply` holds at a time, which sizes batches."""

@@ -44,6 +44,10 @@ class _Explicit(Measurements):
         squares = jnp.mean(self.table[:: -(-len(self) // 256)] ** 2, axis=0)
         return products(self.matrix(jnp.sum(w) * (squares + 0.01 * jnp.mean(squares))))
 
+    def norms(self) -> Array:
+        copies = self.coordinates(jnp.ones(self.shape, self.table.dtype))
+        return jnp.sqrt(self.table**2 @ copies)
+
     def workspace(self) -> int:
         return len(self) + self.shape[0] * self.shape[1]
 
@@ -127,7 +131,7 @@ class Dense(_Explicit):
         self._upper = _pack(self.A) if A.shape[-1] == A.shape[-2] else None
 
     @property
-    def shape(self) -> tuple[int, int]:  # type: ignore[override]
+    def shape(self) -> tuple[int, int]:
         """The shape of M."""
         return self.A.shape[-2], self.A.shape[-1]
 

@@ -129,6 +129,9 @@ class Entries(Measurements):
         bottom = pull_last(across.transpose(2, 3, 0, 1), within(L, mask.T))
         return jax.vmap(lambda *pair: pull(pair)[0], in_axes=2)(top, bottom)
 
+    def norms(self) -> Array:
+        return jnp.ones(len(self))
+
     def workspace(self) -> int:
         return len(self) + self._mostly_observed * self.shape[0] * self.shape[1]
 

@@ -33,7 +33,7 @@ class RankOne(Measurements):
         return self.a if self.b is None else self.b
 
     @property
-    def shape(self) -> tuple[int, int]:  # type: ignore[override]
+    def shape(self) -> tuple[int, int]:
         """The shape of M."""
         return self.a.shape[-1], self._right.shape[-1]
 
@@ -63,6 +63,9 @@ class RankOne(Measurements):
         # As if the squares of a and of b were uncorrelated.
         left, right = w @ self.a**2, jnp.mean(self._right**2, axis=0)
         return lambda L, R: (jnp.outer(left, right @ R), jnp.outer(right, left @ L))
+
+    def norms(self) -> Array:
+        return jnp.linalg.norm(self.a, axis=1) * jnp.linalg.norm(self._right, axis=1)
 
     def workspace(self) -> int:
         return 8 * len(self)

@@ -106,6 +106,13 @@ class Layout:
             return np.full(self.structure.height, self.effects)
         return np.repeat([self.row_effects, self.column_effects], self.structure.shape)
 
+    @property
+    def in_use(self) -> np.ndarray:
+        """Which flat coordinates are parameters: all but the effect slots of rows that have no effect."""
+        table = np.ones((self.structure.height, self.width), bool)
+        table[:, self.rank :] = self.has_effect[:, None]
+        return np.append(table, np.ones(self.size - self.table_size, bool))
+
     def gauge_size(self, rank: Any) -> Any:
         """How many directions leave every z unchanged at the given rank."""
         kinds = self.effects if self.structure.symmetric else self.row_effects + self.column_effects

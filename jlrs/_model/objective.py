@@ -1,7 +1,7 @@
 """What a solver may ask of the function that it minimises."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -57,7 +57,13 @@ class Curvature(abc.ABC):
 class Objective(eqx.Module):
     """A smooth function of the flat parameters that is constant along the gauge directions."""
 
-    layout: eqx.AbstractVar[Layout]
+    if TYPE_CHECKING:
+
+        @property
+        def layout(self) -> Layout: ...
+
+    else:
+        layout: eqx.AbstractVar[Layout]
 
     @abc.abstractmethod
     def evaluate(self, x: Array) -> Point: ...

@@ -50,7 +50,7 @@ class Problem(Objective):
     ridge: Array
 
     @property
-    def layout(self) -> Layout:  # type: ignore[override]
+    def layout(self) -> Layout:
         return self.predictor.layout
 
     @property
@@ -189,7 +189,7 @@ class Information(Curvature):
             table = layout.pull(*gauss_newton(*change))
             if (residual := self.residual) is not None:
                 table = when(
-                    jnp.asarray(share > 0), lambda t: t + share * layout.pull(*residual(*change)), table
+                    jnp.asarray(share) > 0, lambda t: t + share * layout.pull(*residual(*change)), table
                 )
             table += v[layout.table_size :] @ self.border[:, : layout.table_size]
             return jnp.concatenate([table, self.border @ v]) + self.penalty * v

@@ -117,7 +117,8 @@ class SampledEntries(_Named):
     probabilities: Any = None
 
     def _at(self, cells: Any) -> Entries:
-        return Entries(*divmod(cells, self.structure.shape[1]), self.structure.shape)
+        rows, cols = divmod(cells, self.structure.shape[1])
+        return Entries(rows, cols, self.structure.shape)
 
     def draw(self, key: Array) -> Measurements:
         shape = self.structure.shape

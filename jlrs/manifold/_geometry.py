@@ -95,20 +95,34 @@ def skew_basis(k: int) -> np.ndarray:
     return upper - upper.transpose(0, 2, 1)
 
 
-def _frame(theta: Array) -> Array:
-    """An orthonormal basis of all d x k matrices, flattened, with the vertical ones first."""
-    vertical = theta @ skew_basis(theta.shape[1]).astype(theta.dtype)
-    if len(vertical) == 0:
-        return jnp.eye(theta.size, dtype=theta.dtype)
-    return jnp.linalg.qr(vertical.reshape(-1, theta.size).T, mode="complete")[0].T
+@compiled()
+def exp(theta: Array, w: Array) -> Array:
+    """The end of the geodesic that leaves theta with velocity w, of which the horizontal part is used."""
+    return theta + project_horizontal(theta, w)
 
 
 @compiled()
-def horizontal_basis(theta: Array) -> Array:
-    """An orthonormal basis of the horizontal space: shape (d', d, k), with d' = dk - k(k-1)/2.
+def injectivity_radius(theta: Array) -> Array:
+    """The smallest singular value: `log` undoes `exp` for vectors shorter than this."""
+    return jnp.linalg.svd(floats(theta)[0], compute_uv=False)[-1]
 
-    For the same coordinates at `theta @ Q`, use this basis times Q: a basis computed there is another one.
+
+@compiled("steps")
+def transport(theta: Array, w: Array, v: Array, steps: int = 256) -> Array:
+    """The parallel transport of v along the geodesic from theta to `exp(theta, w)`.
+
+    It integrates the transport equation by Runge-Kutta steps; close to the injectivity radius use more.
     """
-    (theta,) = floats(theta)
-    d, k = theta.shape
-    return _frame(theta)[k * (k - 1) // 2 :].reshape(-1, d, k)
+    theta, w, v = floats(theta, w, v)
+    w, h = project_horizontal(theta, w), 1 / steps
+    weights, nodes = np.array([[1 / 6, 1 / 3, 1 / 3, 1 / 6], [0, 0.5, 0.5, 1]], theta.dtype)
+
+    def advance(v: Array, t: Array) -> tuple[Array, None]:
+        def stage(rate: Array, node: Array) -> tuple[Array, Array]:
+            here = theta + (t + node * h) * w
+            rate = -here @ omega(here, w, v + node * h * rate)
+            return rate, rate
+
+        return v + h * jnp.tensordot(weights, lax.scan(stage, jnp.zeros_like(v), nodes)[1], 1), None
+
+    return lax.scan(advance, project_horizontal(theta, v), h * jnp.arange(steps, dtype=theta.dtype))[0]

@@ -37,7 +37,7 @@ def gradient_start(problem: Problem, start: GradientStart) -> Array:
     z, k = problem.predictor(x), layout.rank
     gradient = problem.X.adjoint(problem.slope(z))
     block = probe((layout.structure.height, k + 1), x.dtype)
-    values, vectors = ritz_pairs(lambda V: -sum(gradient(V, V)) / 2, block, 30)
+    values, vectors = ritz_pairs(lambda V: -jnp.add(*gradient(V, V)) / 2, block, 30)
     values = jnp.maximum(values[:k], 1e-3 * jnp.max(jnp.abs(values)))
     U, smoothness = vectors[:, :k] * root(values), start.smoothness
     if smoothness is None:

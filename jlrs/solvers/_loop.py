@@ -85,7 +85,7 @@ def iterate(
         point, state, error, stuck = solver.step(objective, run.point, state, goal)
         broken = ~jnp.isfinite(point.value) | jnp.isnan(error)
         point = select(broken, run.point, point)
-        converged = (error <= goal) & ((slack > 0) | objective.settled(run.point, point, tol))
+        converged = (error <= goal) & ((jnp.asarray(slack) > 0) | objective.settled(run.point, point, tol))
         status = jnp.select(
             [broken, objective.escaped(point), converged, jnp.asarray(stuck), run.steps + 1 >= limit],
             [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED, _status.MAX_STEPS],

@@ -1,0 +1,71 @@
+"""Orthonormal coordinates on the horizontal space, by Householder reflections of the vertical directions."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlrs._linalg import norm, ratio
+from jlrs._tracing import compiled
+from jlrs.manifold._geometry import floats, skew_basis
+
+
+class Complement:
+    """Orthonormal coordinates on the orthogonal complement of some independent flat directions."""
+
+    def __init__(self, directions: Array) -> None:
+        self.count, size = directions.shape
+        self.size = size - self.count
+
+        def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
+            u = jnp.where(jnp.arange(size) >= j, rest[j], 0)
+            u = u.at[j].add(jnp.where(u[j] < 0, -1, 1) * norm(u))
+            u = u * ratio(2**0.5, norm(u))
+            return rest - jnp.outer(rest @ u, u), u
+
+        self.mirrors = (
+            lax.scan(eliminate, directions, jnp.arange(self.count))[1] if self.count else directions
+        )
+
+    def _reflect(self, z: Array, reverse: bool) -> Array:
+        return lax.scan(lambda z, u: (z - (z @ u) * u, None), z, self.mirrors, reverse=reverse)[0]
+
+    def coordinates(self, z: Array) -> Array:
+        return self._reflect(z.ravel(), False)[self.count :]
+
+    def vector(self, coordinates: Array) -> Array:
+        return self._reflect(jnp.pad(coordinates, (self.count, 0)), True)
+
+    def basis(self) -> Array:
+        return jax.vmap(self.vector)(jnp.eye(self.size, dtype=self.mirrors.dtype))
+
+
+def horizontal_frame(theta: Array) -> Complement:
+    return Complement((theta @ skew_basis(theta.shape[1]).astype(theta.dtype)).reshape(-1, theta.size))
+
+
+@compiled()
+def horizontal_basis(theta: Array) -> Array:
+    """An orthonormal basis of the horizontal space: shape (d', d, k), with d' = dk - k(k-1)/2.
+
+    For the same coordinates at `theta @ Q`, use this basis times Q: a basis computed there is another one.
+    """
+    (theta,) = floats(theta)
+    return horizontal_frame(theta).basis().reshape(-1, *theta.shape)
+
+
+@compiled()
+def coordinates(theta: Array, Z: Array) -> Array:
+    """The d' inner products of Z with `horizontal_basis(theta)`, without forming the basis."""
+    theta, Z = floats(theta, Z)
+    return horizontal_frame(theta).coordinates(Z)
+
+
+@compiled()
+def from_coordinates(theta: Array, coordinates: Array) -> Array:
+    """The horizontal vector with the given coordinates, without forming the basis."""
+    (theta,) = floats(theta)
+    frame = horizontal_frame(theta)
+    if jnp.shape(coordinates) != (frame.size,):
+        raise ValueError(f"coordinates must have shape ({frame.size},), not {jnp.shape(coordinates)}.")
+    return frame.vector(jnp.asarray(coordinates, theta.dtype)).reshape(theta.shape)

@@ -1,0 +1,158 @@
+"""Lipschitz constants, which are norms of trilinear forms."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlrs._checks import finite, require
+from jlrs._lapack import eigh, svd
+from jlrs._linalg import eps, norm, probe, ratio, root
+from jlrs._tracing import as_pytree, compiled, concrete
+from jlrs.manifold._coordinates import horizontal_basis
+from jlrs.manifold._derivatives import Function, unprojected_derivative
+from jlrs.manifold._geometry import floats, injectivity_radius, project_horizontal
+
+_TENSOR_SIZE = 100  # the largest dk at which the upper bound forms the tensor
+_PROBES = 512
+
+
+class Lipschitz(eqx.Module):
+    """Bounds on K, the largest norm of `hessian_derivative(f, point, w, v)` over unit w and v.
+
+    Attributes:
+        lower: a value that is attained, at `point`, `w` and `v`, and so always a proved lower bound.
+        upper: an upper bound.
+        upper_is: "proved" (the norm of an unfolding of the tensor); "probable" (for dk above 100: a
+            randomised bound that fails with probability under 2e-7); or "searched" (over a radius: the
+            largest such bound at the points visited, which is no proof for the points between them).
+    """
+
+    lower: Array
+    upper: Array
+    point: Array
+    w: Array
+    v: Array
+    upper_is: str = eqx.field(static=True)
+
+
+def _unit(Z: Array) -> Array:
+    return Z * ratio(1.0, norm(Z))
+
+
+def _maximise(form: Callable[[Array], Array], starts: Array) -> tuple[Array, Array]:
+    """The best value of a trilinear form of three stacked unit matrices, by turns from each start."""
+
+    def turn(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        vectors, values, step = state
+        slope = jax.grad(form)(vectors)[step % 3]
+        return vectors.at[step % 3].set(_unit(slope)), jnp.append(values[1:], norm(slope)), step + 1
+
+    def rising(state: tuple[Array, Array, Array]) -> Array:
+        _, values, step = state
+        return (step < 4) | ((step < 1500) & (values[-1] > values[0] * (1 + eps(values) ** 0.6)))
+
+    def climb(start: Array) -> tuple[Array, Array]:
+        vectors, values, _ = lax.while_loop(rising, turn, (start, jnp.zeros(4, start.dtype), jnp.int32(0)))
+        return values[-1], vectors
+
+    values, vectors = lax.map(climb, starts)
+    return jnp.max(values), vectors[jnp.argmax(values)]
+
+
+def _starts(theta: Array) -> Array:
+    return probe((48 if theta.size <= _TENSOR_SIZE else 4, 3, *theta.shape), theta.dtype)
+
+
+def _form(f: Function, theta: Array, vectors: Array) -> Array:
+    w, v, u = jax.vmap(project_horizontal, (None, 0))(theta, vectors)
+    return jnp.sum(u * unprojected_derivative(f, theta, w, v))
+
+
+def _upper(f: Function, theta: Array) -> Array:
+    derivative = functools.partial(unprojected_derivative, f, theta)
+    if theta.size <= _TENSOR_SIZE:
+        E = horizontal_basis(theta)
+        T = lax.map(lambda w: jnp.tensordot(jax.vmap(derivative, (None, 0))(w, E), E, ((1, 2), (1, 2))), E)
+        unfoldings = jnp.stack([T, T.swapaxes(0, 1)]).reshape(2, len(E), -1)
+        return root(jnp.min(jax.vmap(eigh)(unfoldings @ unfoldings.mT)[0][:, -1]))
+
+    # For normal w and v the squared norm is at least K^2 a^2 b^2, with a and b independent standard normals.
+    # The mean of 512 such products is under 1/4 with probability at most exp(-512 (3/4)^2 / 18).
+    def square(key: Array) -> Array:
+        pair = jax.random.normal(key, (2, *theta.shape), theta.dtype)
+        return jnp.sum(
+            project_horizontal(theta, derivative(*(project_horizontal(theta, Z) for Z in pair))) ** 2
+        )
+
+    return 2 * root(jnp.mean(lax.map(square, jax.random.split(jax.random.key(0), _PROBES))))
+
+
+@compiled()
+def _at_point(f: Function, theta: Array, hint: Array) -> tuple[Array, Array, Array]:
+    lower, vectors = _maximise(functools.partial(_form, f, theta), _starts(theta).at[0].set(hint))
+    return lower, _upper(f, theta) * (1 + 100 * eps(theta)), vectors
+
+
+@compiled()
+def _search_ball(f: Function, theta: Array, radius: Array, vectors: Array) -> tuple[Array, Array]:
+    """A point of the ball, and vectors there, at which the form is large."""
+
+    def climb(shift: Array) -> tuple[Array, Array, Array]:
+        def turn(state: tuple[Array, Array], step: Array) -> Any:
+            shift, vectors = state
+            slopes = jax.grad(lambda s, vectors: _form(f, theta + s, vectors), (0, 1))(shift, vectors)
+            best = vectors.at[step % 3].set(_unit(slopes[1][step % 3]))
+            uphill = jnp.sign(jnp.sum(slopes[1][0] * vectors[0])) * _unit(
+                project_horizontal(theta, slopes[0])
+            )
+            moved = shift + radius * uphill / (1 + step.astype(theta.dtype) / 10)
+            value = jnp.where(step < 3, 0, jnp.nan_to_num(norm(slopes[1][step % 3])))
+            return (moved * jnp.minimum(1, ratio(radius, norm(moved))), best), (value, shift, best)
+
+        values, shifts, found = lax.scan(turn, (shift, vectors), jnp.arange(120))[1]
+        return jnp.max(values), shifts[jnp.argmax(values)], found[jnp.argmax(values)]
+
+    # The curvature terms grow toward lower rank, and the third derivative usually grows outward.
+    U, _, Vt = svd(theta)
+    ways = jnp.stack([-jnp.outer(U[:, -1], Vt[-1]), -U[:, -2:] @ Vt[-2:], jnp.outer(U[:, 0], Vt[0])])
+    ways = jnp.concatenate([ways, probe((5, *theta.shape), theta.dtype)])
+    values, shifts, found = lax.map(lambda way: climb(radius * _unit(project_horizontal(theta, way))), ways)
+    return theta + shifts[jnp.argmax(values)], found[jnp.argmax(values)]
+
+
+def hessian_lipschitz(f: Function, theta: Array, radius: Any = 0.0) -> Lipschitz:
+    """Bounds on the Lipschitz constant of the Riemannian Hessian of f, at theta or within a radius of it.
+
+    f is a rotation-invariant function of the factor. The lower bound uses third-derivative products only,
+    never the tensor. A ball that reaches a matrix of lower rank has an infinite upper bound.
+    """
+    f, (theta,) = as_pytree(f), floats(finite("theta", theta))
+    radius = finite("radius", radius, theta.dtype)
+    require("radius", radius, radius >= 0, "it cannot be negative")
+    point, kind = theta, "proved" if theta.size <= _TENSOR_SIZE else "probable"
+    lower, upper, vectors = _at_point(f, theta, _starts(theta)[0])
+    if not (concrete(radius) and radius == 0):
+        other, hint = _search_ball(f, theta, radius, vectors)
+        there, bound, found = _at_point(f, other, hint)
+        point, vectors = jnp.where(there > lower, other, theta), jnp.where(there > lower, found, vectors)
+        lower, upper, kind = jnp.fmax(lower, there), jnp.maximum(upper, bound), "searched"
+    upper = jnp.where(radius < injectivity_radius(theta), upper, jnp.inf)
+    return Lipschitz(lower, upper, point, vectors[0], vectors[1], kind)
+
+
+@compiled()
+def projection_lipschitz(theta: Array) -> Array:
+    """The largest rate at which `project_horizontal(theta, Z)` changes with theta, found by search."""
+    (theta,) = floats(theta)
+
+    def form(vectors: Array) -> Array:
+        W, Z, U = vectors
+        return jnp.sum(U * jax.jvp(lambda at: project_horizontal(at, Z), (theta,), (W,))[1])
+
+    return _maximise(form, _starts(theta))[0]

@@ -1,0 +1,46 @@
+"""A small problem written out in full."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs._checks import finite
+from jlrs._estimator.inputs import build_problem
+from jlrs._tracing import cast_floats
+from jlrs.manifold import horizontal_basis
+
+_LARGEST = 40
+
+
+class Instance:
+    """The truth, the explicit measurement matrices, and the loss's derivatives at the truth."""
+
+    def __init__(self, theta: Any, X: Any, y: Any, loss: Any) -> None:
+        self.theta = np.asarray(finite("theta", theta), float)
+        problem = cast_floats(build_problem(X, y, self.theta.shape[-1], loss), float)
+        if self.theta.shape != (X.shape[0], problem.layout.rank) or X.shape[0] > _LARGEST:
+            raise ValueError(
+                f"theta must have shape (d, k) with d = {X.shape[0]}, and d can be at most {_LARGEST}."
+            )
+        self.X, self.y, self.loss, self.n = cast_floats(X, float), problem.y, problem.loss, len(X)
+        (self.d, self.k), self.sigma = self.theta.shape, np.linalg.svd(self.theta, compute_uv=False)
+        units = jnp.eye(self.d)[:, :, None]
+        self.A = np.moveaxis(jax.vmap(jax.vmap(self.X.apply, (None, 0)), (0, None))(units, units), 2, 0)
+        self.S = self.A + self.A.transpose(0, 2, 1)
+        self.z = np.tensordot(self.A, self.theta @ self.theta.T)
+        self.slopes = [self.derivative(self.z, order) for order in (1, 2, 3)]
+        self.basis = np.asarray(horizontal_basis(self.theta))
+        self.J = np.tensordot(self.S @ self.theta, self.basis, ((1, 2), (1, 2)))
+        rows, columns = np.triu_indices(self.d)
+        table = self.S[:, rows, columns] * np.where(rows == columns, 0.5, 0.5**0.5)
+        # The extremes of mean(<X, M>^2) over symmetric M of unit norm.
+        self.design_spectrum = np.maximum(np.linalg.eigvalsh(table.T @ table / self.n)[[0, -1]], 0)
+
+    def derivative(self, z: np.ndarray, order: int) -> np.ndarray:
+        return np.asarray(self.loss.derivative(jnp.asarray(z), self.y, order))
+
+    def mean_loss(self, theta: Array) -> Array:
+        return jnp.mean(self.loss(jnp.tensordot(self.A, theta @ theta.T), self.y))

@@ -1,0 +1,31 @@
+"""One table of both papers' statements."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from jlrs.theory import _bastani, _zhou_cao_gu
+from jlrs.theory._instance import Instance
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def check(theta: Any, X: Any, y: Any, *, loss: Any = "gaussian", delta: float = 0.05) -> "pd.DataFrame":
+    """Measure each checkable statement on data with true factor theta, and on its counterexample if any.
+
+    Each row sets the measured value against the printed bound and the repaired one. `slack` is how far
+    inside the printed bound it lies, `verdict` judges the printed statement and `repair` the repaired one.
+    "holds" speaks for that case only. delta is the failure probability of the probabilistic statements.
+    """
+    import pandas as pd
+
+    with jax.enable_x64(True):
+        problem = Instance(theta, X, y, loss)
+        papers = {
+            "Bastani": [*_bastani.on_problem(problem, delta), *_bastani.counterexamples()],
+            "Zhou-Cao-Gu": [*_zhou_cao_gu.on_problem(problem), *_zhou_cao_gu.counterexamples()],
+        }
+        return pd.DataFrame(
+            [{"paper": paper} | claim.row() for paper, claims in papers.items() for claim in claims]
+        )
