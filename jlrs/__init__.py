@@ -5,8 +5,10 @@ from jlrs._checks import FitWarning
 from jlrs._estimator.fitting import fit
 from jlrs._estimator.minimize import minimize
 from jlrs._estimator.result import Fit
+from jlrs._estimator.selection import select_rank
 from jlrs._inference.intervals import Interval
 from jlrs._measurements import Dense, Entries, Measurements, RankOne, observed
+from jlrs._readers import from_frame, from_networkx, from_sparse
 from jlrs._status import Status
 from jlrs._studies.simulate import simulate
 from jlrs._studies.study import Study
@@ -24,11 +26,15 @@ __all__ = [
     "Study",
     "datasets",
     "fit",
+    "from_frame",
+    "from_networkx",
+    "from_sparse",
     "losses",
     "manifold",
     "minimize",
     "observed",
     "plots",
+    "select_rank",
     "simulate",
     "solvers",
     "theory",

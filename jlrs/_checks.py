@@ -1,6 +1,7 @@
 """The wording of errors about bad input, and the conversion of users' arrays."""
 
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Collection
@@ -94,3 +95,14 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     """Raise unless the value is among the named choices."""
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def require_memory(what: str, size: float, alternative: str) -> None:
+    """Refuse at once something whose bytes are more than half of the device's memory."""
+    total = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if total is None:
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**35
+    if size > total / 2:
+        raise ValueError(
+            f"{what} needs about {size / 1e9:,.0f} GB, and there are {total / 1e9:,.0f} GB: {alternative}."
+        )

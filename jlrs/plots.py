@@ -8,7 +8,7 @@ import numpy as np
 from jlrs._checks import one_of
 from jlrs._studies.study import Study
 
-__all__ = ["convergence", "coverage", "error_against_n", "error_ellipses", "qq"]
+__all__ = ["convergence", "coverage", "error_against_n", "error_ellipses", "qq", "rank_selection"]
 
 
 def _axes(ax: Any, **labels: str) -> Any:
@@ -111,4 +111,18 @@ def convergence(results: Mapping[str, Any], quantity: str = "gradient_norm", ax:
         ax.plot(np.asarray(curve) - floor, label=name)
     ax.set_yscale("log", nonpositive="mask")
     ax.legend()
+    return ax
+
+
+def rank_selection(selection: Any, ax: Any = None) -> Any:
+    """The held-out loss of each rank from `select_rank`, with its error beside the best, and the BIC."""
+    table, ax = (
+        selection.table,
+        _axes(ax, xlabel="rank", ylabel="held-out loss", title=f"chosen: {selection.rank}"),
+    )
+    ranks = list(map(str, table["rank"]))
+    ax.errorbar(ranks, table.held_out_loss, table.stderr, marker="o", capsize=3)
+    other = ax.twinx()
+    other.plot(ranks, table.bic, "s--", color="C1")
+    other.set_ylabel("BIC", color="C1")
     return ax

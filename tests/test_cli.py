@@ -1,3 +1,10 @@
+import io
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+
 from jlrs._cli import main
 
 
@@ -10,3 +17,57 @@ def test_fit_prints_the_summary_and_named_pairs(capsys):
 def test_bad_input_is_one_line(capsys):
     assert main(["fit", "karate", "--rank", "99"]) == 2
     assert capsys.readouterr().err.startswith("jlrs: rank is 99")
+
+
+NAMES = ["Côte d'Ivoire", "NA", "=1+1", "Türkiye"]
+VALUES = np.outer([1, 2, 3, 4], [1.5, 2, 3]) + np.random.default_rng(0).normal(size=(4, 3)).round(2) / 10
+CLEAN = "row,col,value\n" + "".join(
+    f"{NAMES[i]},{j:02},{VALUES[i, j]:.3f}\n" for i in range(4) for j in range(3)
+)
+
+
+def fit_text(text, folder, *flags):
+    (folder / "in.csv").write_bytes(text.encode())
+    model = ["--rank", "1", "--absent", "missing", "--ridge", "0", "--no-intercept", "--top", "0"]
+    code = main(["fit", str(folder / "in.csv"), *model, "--out", str(folder / "out.csv"), *flags])
+    return (folder / "out.csv").read_text(encoding="utf-8-sig") if code == 0 else None
+
+
+def test_csv_output_is_the_truncated_svd_and_its_labels_stay_text(tmp_path):
+    table = pd.read_csv(io.StringIO(fit_text(CLEAN, tmp_path)), keep_default_na=False, dtype={"col": str})
+    U, s, Vt = np.linalg.svd(VALUES)
+    found = table.pivot(index="row", columns="col", values="estimate")
+    expected = s[0] * np.outer(U[:, 0], Vt[0])
+    np.testing.assert_allclose(
+        found.loc[["Côte d'Ivoire", "NA", "'=1+1", "Türkiye"], ["00", "01", "02"]], expected
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\nNA", "\n\n,,\nNA") + "\n\n",
+        CLEAN.replace(",", ", "),
+        unicodedata.normalize("NFD", CLEAN),
+    ],
+    ids=["semicolons", "tabs", "bom", "crlf", "blank rows", "spaces", "decomposed accents"],
+)
+def test_files_as_people_save_them(text, tmp_path):
+    assert fit_text(text, tmp_path) == fit_text(CLEAN, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "flags"),
+    [
+        (CLEAN.replace(",", ";").replace(".", ","), "--decimal", ["--decimal", ","]),
+        ("Survey of 2020\n" + CLEAN, "title", ["--skip-rows", "1"]),
+    ],
+    ids=["decimal commas", "title"],
+)
+def test_ambiguous_files_name_the_cause_and_the_flag_mends_them(text, cause, flags, tmp_path, capsys):
+    assert fit_text(text, tmp_path) is None and cause in capsys.readouterr().err
+    assert fit_text(text, tmp_path, *flags) == fit_text(CLEAN, tmp_path)

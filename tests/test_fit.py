@@ -108,7 +108,7 @@ def test_one_by_one_matrix_matches_a_statsmodels_glm(loss, rng):
         ]
     expected = sm.GLM(endog, sm.add_constant(x), family()).fit(tol=1e-13).conf_int()
     fit = jlrs.fit(jlrs.Dense(x[:, None, None]), y, 1, loss=loss, intercept=True)
-    for target, ends in zip(("coef", jnp.trace), expected, strict=True):
+    for target, ends in zip(("intercept", jnp.trace), expected, strict=True):
         interval = fit.interval(target, method="wald")
         close(np.ravel([interval.lower, interval.upper]), ends, 1e-6)
 

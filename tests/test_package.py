@@ -16,7 +16,7 @@ LAYERS = [
     {"_checks", "_status", "_linalg"},
     {"_tables", "_archive", "_batching"},
     {"losses", "_measurements", "manifold"},
-    {"_model"},
+    {"_model", "_readers"},
     {"solvers", "_inference"},
     {"_estimator"},
     {"_studies", "theory"},

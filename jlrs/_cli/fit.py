@@ -1,26 +1,94 @@
-"""Fit a bundled data set and print the summary and the strongest pairs."""
+"""Fit a bundled data set or a long CSV table, and print the summary and the strongest pairs."""
 
 import argparse
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import jlrs
+from jlrs._checks import require_memory
+from jlrs._cli import csv_files
+from jlrs.losses import _NAMED
+from jlrs.manifold._structures import STRUCTURES
+
+_BUNDLED = ("karate", "lesmis", "fertility")
+
+
+def _ridge(text: str) -> float | str:
+    return text if text == "auto" else float(text)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", choices=("karate", "lesmis"))
-    parser.add_argument("--rank", type=int, required=True)
-    parser.add_argument("--level", type=float, default=0.95, help="the confidence level (0.95)")
-    parser.add_argument("--top", type=int, default=10, help="how many pairs to print (10)")
+    parser.add_argument(
+        "data", help=f"{', '.join(_BUNDLED)}, or a CSV file with one line for each measurement"
+    )
+    model = parser.add_argument_group("model", "A bundled data set has its own defaults.")
+    model.add_argument("--rank", type=int, nargs="+", required=True, help="one number, or two for indefinite")
+    model.add_argument("--structure", choices=STRUCTURES, help="(rectangular)")
+    model.add_argument("--loss", choices=_NAMED, help="(gaussian)")
+    model.add_argument("--intercept", action=argparse.BooleanOptionalAction, help="(yes)")
+    model.add_argument("--effects", choices=("rows", "columns", "both", "none"), help="(none)")
+    model.add_argument("--ridge", type=_ridge, help="a number or auto (auto)")
+    table = parser.add_argument_group("CSV input")
+    table.add_argument(
+        "--absent", choices=("zero", "missing"), help="what a pair with no line means; required"
+    )
+    for name, meaning in (("row", "row labels"), ("col", "column labels"), ("value", "outcomes")):
+        table.add_argument(f"--{name}", default=name, help=f"the column of {meaning} ({name})")
+    table.add_argument("--sep", help="the separator (detected)")
+    table.add_argument(
+        "--decimal", choices=(".", ","), default=".", metavar="MARK", help="the decimal mark (.)"
+    )
+    table.add_argument("--skip-rows", type=int, default=0, help="lines above the header (0)")
+    table.add_argument("--encoding", default="utf-8-sig", help="(UTF-8)")
+    output = parser.add_argument_group("output")
+    output.add_argument("--level", type=float, default=0.95, help="the confidence level (0.95)")
+    output.add_argument("--top", type=int, default=10, help="how many pairs to print (10)")
+    output.add_argument("--out", help="write intervals to this CSV file")
+    output.add_argument("--cells", choices=("all", "observed"), default="all", help="which to write (all)")
+
+
+def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, dict[str, Any]]:
+    given = {name: getattr(options, name) for name in ("structure", "loss", "intercept", "effects", "ridge")}
+    given = {name: None if value == "none" else value for name, value in given.items() if value is not None}
+    if options.data in _BUNDLED:
+        data = getattr(jlrs.datasets, options.data)()
+        return data.X, data.y, data.defaults | given
+    if not Path(options.data).is_file():
+        raise ValueError(f"{options.data} is neither a file nor one of {', '.join(_BUNDLED)}.")
+    if options.out and Path(options.out).resolve() == Path(options.data).resolve():
+        raise ValueError("--out would overwrite the input file.")
+    if options.absent is None:
+        raise ValueError("Say what a pair with no line means: --absent zero or --absent missing.")
+    model = {"structure": "rectangular", "intercept": True, "ridge": "auto"} | given
+    table = csv_files.read(options, [options.row, options.col], [options.value])
+    symmetric = STRUCTURES[model["structure"]].symmetric
+    X, y = jlrs.from_frame(
+        table, options.row, options.col, options.value, absent=options.absent, symmetric=symmetric
+    )
+    return X, y, model
+
+
+def _cells(X: jlrs.Entries, symmetric: bool) -> jlrs.Entries:
+    require_memory("Writing every cell", 400 * X.shape[0] * X.shape[1], "pass --cells observed")
+    cells = np.ones(X.shape, bool)
+    rows, cols = np.nonzero(np.triu(cells) if symmetric else cells)
+    return jlrs.Entries(rows, cols, X.shape)
 
 
 def run(options: argparse.Namespace) -> int:
-    data = getattr(jlrs.datasets, options.data)()
-    fit = jlrs.fit(data.X, data.y, options.rank, **data.defaults)
+    X, y, model = _load(options)
+    if options.out and options.cells == "all":
+        written = _cells(X, STRUCTURES[model.get("structure", "psd")].symmetric)
+    else:
+        written = X
+    fit = jlrs.fit(X, y, options.rank[0] if len(options.rank) == 1 else tuple(options.rank), **model)
     print(fit.summary(options.level))
-    top = np.argsort(-np.asarray(fit.predict()))[: options.top]
-    interval = fit.interval(
-        jlrs.Entries(data.X.rows[top], data.X.cols[top], data.X.shape), level=options.level
-    )
-    print(f"\nStrongest pairs, on the scale of z\n{interval}")
+    if options.top > 0:
+        top = np.argsort(-np.asarray(fit.predict()), stable=True)[: options.top]
+        interval = fit.interval(jlrs.Entries(X.rows[top], X.cols[top], X.shape), level=options.level)
+        print(f"\nStrongest pairs, on the scale of z\n{interval}")
+    if options.out:
+        csv_files.write(fit.interval(written, level=options.level).to_frame(), options.out)
     return 0 if fit.converged else 1

@@ -12,7 +12,7 @@ from jlrs._measurements import Measurements
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor, Problem
 from jlrs._tracing import cast_floats, concrete
-from jlrs.manifold._structures import structure_named
+from jlrs.manifold._structures import Structure, structure_named
 from jlrs.solvers._gradient_start import GradientStart, gradient_start
 from jlrs.solvers._loop import Solver, default_tol
 from jlrs.solvers._newton import Newton
@@ -37,6 +37,43 @@ def each(name: str, values: Any, n: int, dtype: Any, *, scalar: bool = True) -> 
     return array
 
 
+def covariate_table(covariates: Any, n: int, dtype: Any) -> Any:
+    """Covariates as an (n, m) array, or None."""
+    if covariates is None:
+        return None
+    table = finite("covariates", covariates, dtype)
+    if table.ndim not in (1, 2) or len(table) != n:
+        raise ValueError(
+            f"covariates has shape {table.shape}, but it needs one row for each of {n} measurements."
+        )
+    return table.reshape(n, -1)
+
+
+def layout_for(
+    structure: Structure, X: Measurements, intercept: Any, effects: Any, covariates: Any
+) -> Layout:
+    """The layout of a model with these linear terms."""
+    one_of("effects", effects, (None, "rows", "columns", "both"))
+    if structure.symmetric and effects in ("rows", "columns"):
+        raise ValueError(
+            f'In a symmetric matrix row i and column i share one effect: use effects="both", or '
+            f'structure="rectangular" for effects="{effects}" alone.'
+        )
+    if not isinstance(intercept, bool | np.bool_):
+        raise ValueError(
+            f"intercept must be True or False, not {intercept!r}; a known constant is an offset."
+        )
+    count = 0 if covariates is None else covariates.shape[1]
+    return Layout(
+        structure,
+        effects in ("rows", "both"),
+        effects in ("columns", "both"),
+        bool(intercept),
+        count,
+        X.cellwise,
+    )
+
+
 def build_problem(
     X: Any,
     y: Any,
@@ -44,14 +81,17 @@ def build_problem(
     loss: Any = "gaussian",
     structure: str = "psd",
     intercept: bool = False,
+    effects: str | None = None,
+    covariates: Any = None,
     offset: Any = None,
     weights: Any = None,
     ridge: Any = 0.0,
 ) -> Problem:
-    """The problem that the arguments describe. `ridge="auto"` is left as zero."""
+    """The problem that the arguments of `fit` describe. `ridge="auto"` is left as zero."""
     X, y, loss = measurements(X), numbers("y", y), losses._resolve(loss)
     n, dtype = len(X), float_dtype(X, y)
-    layout = Layout(structure_named(structure, X.shape, rank), intercept=bool(intercept))
+    covariates = covariate_table(covariates, n, dtype)
+    layout = layout_for(structure_named(structure, X.shape, rank), X, intercept, effects, covariates)
     y = each("y", y, n, dtype, scalar=False)
     for leaf in jax.tree.leaves(loss) if isinstance(loss, losses.Binomial | losses.Huber) else []:
         each(f"The {loss.name} loss's parameter", leaf, n, dtype)
@@ -69,7 +109,7 @@ def build_problem(
             raise ValueError(f'ridge must be a number or "auto", not {ridge!r}.')
         ridge = 0.0
     problem = Problem(
-        Predictor(X.kernel(layout.structure.symmetric), layout, None, offset),
+        Predictor(X.kernel(layout.structure.symmetric), layout, covariates, offset),
         y,
         loss,
         weights,
@@ -111,7 +151,12 @@ def start_from(init: Any, problem: Problem) -> Any:
         return gradient_start(problem, init)
     if init is None:
         return np.zeros(layout.size, dtype)
-    theta = finite("init", init, dtype)
+    pair = isinstance(init, tuple) and not layout.structure.symmetric
+    theta = (
+        jnp.concatenate([finite("init", side, dtype) for side in init])
+        if pair
+        else finite("init", init, dtype)
+    )
     if theta.shape != (shape := (layout.structure.height, layout.rank)):
         raise ValueError(f"init has shape {theta.shape}, but the factor has shape {shape}.")
     return layout.with_theta(jnp.zeros(layout.size, dtype), theta)
@@ -122,3 +167,10 @@ def confidence(level: Any, dtype: Any) -> Any:
     level = non_negative("level", level, dtype)
     require("level", level, (level > 0) & (level < 1), "it must lie between 0 and 1, as 0.95 does")
     return level
+
+
+def coefficient_names(layout: Layout, covariates: Any) -> tuple[str, ...]:
+    """The names of the intercept and the covariates: a DataFrame's or a Series's own, else x0, x1, ..."""
+    given = getattr(covariates, "columns", [name] if (name := getattr(covariates, "name", None)) else None)
+    names = [f"x{j}" for j in range(layout.covariates)] if given is None else map(str, given)
+    return ("intercept",) * layout.intercept + tuple(names)

@@ -1,45 +1,89 @@
 """What a user should be told about a finished fit, in words."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import numpy as np
 
-from jlrs import _status
-from jlrs._measurements import Labels
-from jlrs._model.solution import Solution
+from jlrs.losses import Binomial, Poisson
+
+_SHOWN = 8
 
 
-def _named(solution: Solution, labels: Labels | None, rows: np.ndarray) -> list[str]:
-    """Rows of the table as "row 3" or "column 'Chad'"."""
-    height = solution.problem.layout.structure.shape[0]
-    places = [(0, row) if row < height else (1, row - height) for row in map(int, rows)]
-    return [f"{('row', 'column')[axis]} {tuple(labels)[axis][i] if labels else i!r}" for axis, i in places]
+def _listed(fit: Any, rows: np.ndarray, detail: Callable[[int], str]) -> str:
+    """Rows of the table as "row 3" or "column 'Chad'", each with a detail."""
+    height, items = fit._layout.structure.shape[0], []
+    for row in map(int, rows[:_SHOWN]):
+        axis, i = (0, row) if row < height else (1, row - height)
+        label = tuple(fit._labels)[axis][i] if fit._labels else i
+        items.append(f"{('row', 'column')[axis]} {label!r} {detail(row)}")
+    return "; ".join(items) + (f"; and {len(rows) - _SHOWN} more" if len(rows) > _SHOWN else "")
 
 
-def _listed(items: list[str], total: int) -> str:
-    return "; ".join(items) + (f"; and {total - len(items)} more" if total > len(items) else "")
+def _failure(fit: Any) -> Iterator[str]:
+    y = np.asarray(fit._solution.problem.y)
+    if not fit.converged:
+        alike = f' The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, pass absent="zero".'
+        yield f"Not converged ({fit.status.name}): {fit.status.message}." + alike * (
+            len(y) > 1 and not np.ptp(y)
+        )
 
 
-def _undetermined(solution: Solution, labels: Labels | None) -> list[str]:
-    problem, counts = solution.problem, np.asarray(solution.estimate.counts).astype(int)
-    needed = int(solution.estimate.effective_rank) + problem.layout.has_effect
-    thin = np.flatnonzero(counts < np.maximum(needed * (float(problem.ridge) == 0), 1))
-    if len(thin) == 0:
-        return []
-    items = [
-        f"{name} has {counts[row]} observation{'s' * (counts[row] != 1)} and needs {max(needed[row], 1)}"
-        for name, row in zip(_named(solution, labels, thin[:8]), thin, strict=False)
-    ]
-    return [f"Undetermined, so without finite intervals: {_listed(items, len(thin))}."]
+def _rows(fit: Any) -> Iterator[str]:
+    counts, separated = (
+        np.asarray(fit._solution.problem.counts).astype(int),
+        np.asarray(fit._solution.estimate.separated),
+    )
+    if separated.any():
+        rows = _listed(
+            fit, np.flatnonzero(separated), lambda row: "(high)" if separated[row] > 0 else "(low)"
+        )
+        yield f"The effect is infinite, and has no finite interval, where the outcomes are all at one end: {rows}."
+    needed = np.maximum((int(fit.effective_rank) + fit._layout.has_effect) * (float(fit.ridge) == 0), 1)
+    if len(thin := np.flatnonzero((counts < needed) & (separated == 0))):
+        rows = _listed(
+            fit, thin, lambda i: f"has {counts[i]} observation{'s' * (counts[i] != 1)} and needs {needed[i]}"
+        )
+        yield f"Undetermined, so without finite intervals: {rows}."
 
 
-def warnings_for(solution: Solution, labels: Labels | None) -> list[str]:
-    """The notes that deserve a warning."""
-    status, notes = _status.Status(solution.estimate.status), []
-    if status != "converged":
-        notes.append(f"Not converged ({status.name}): {status.message}.")
-        y = np.asarray(solution.problem.y)
-        if len(y) > 1 and np.all(y == y[0]):
-            notes[0] += (
-                f" The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, "
-                'include them, as absent="zero" does.'
-            )
-    return notes + _undetermined(solution, labels)
+def _overdispersion(fit: Any) -> Iterator[str]:
+    ratio, freedom = float(fit._solution.estimate.score_ratio), float(fit._solution.estimate.freedom)
+    counts = isinstance(fit.loss, Poisson) or (isinstance(fit.loss, Binomial) and np.max(fit.loss.trials) > 1)
+    if counts and fit.converged and freedom > 0 and ratio > max(1.5, 1 + 6 * (2 / freedom) ** 0.5):
+        mend = 'loss="negative_binomial" or ' * isinstance(fit.loss, Poisson)
+        yield (
+            f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {fit.loss.name} model's, so "
+            f'its intervals are too narrow. Use {mend}covariance="sandwich".'
+        )
+
+
+def _mirrored(fit: Any) -> Iterator[str]:
+    problem = fit._solution.problem
+    if not (problem.layout.structure.symmetric and problem.X.cellwise):
+        return
+    rows, cols = np.asarray(problem.X.rows), np.asarray(problem.X.cols)
+    if np.count_nonzero(rows < cols) != np.count_nonzero(rows > cols) or not fit.converged:
+        return
+    y = np.asarray(problem.weigh(problem.y), float)
+    terms = np.sin(np.minimum(rows, cols) + 2**0.5 * np.maximum(rows, cols)) * y * np.sign(rows - cols)
+    exact = np.allclose(np.asarray(problem.weigh(fit.predict())), y, 0, 1e-4 * np.abs(y).max())
+    if not exact and abs(terms.sum()) < 1e-12 * np.abs(terms).sum():
+        yield (
+            "Every entry comes with a mirror image of the same value. Copies count as independent measurements, "
+            "which makes intervals too narrow: keep one triangle."
+        )
+
+
+def _absorbed(fit: Any) -> Iterator[str]:
+    if fit._layout.covariates and fit.converged and (absorbed := np.asarray(fit.absorbed)).any():
+        names = ", ".join(map(repr, np.array(fit._names[fit._layout.intercept :], object)[absorbed]))
+        yield (
+            f"The low-rank term or the other terms can absorb {names}, wholly or nearly: the data say little "
+            "about such a coefficient. Drop the covariate, or lower the rank."
+        )
+
+
+def warnings_for(fit: Any) -> list[str]:
+    """The notes on a `Fit` that deserve a warning."""
+    return [note for check in (_failure, _rows, _overdispersion, _mirrored, _absorbed) for note in check(fit)]

@@ -1,30 +1,32 @@
 """The result of a fit."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from jlrs import _status, _tables
-from jlrs._checks import one_of, require, warn
-from jlrs._estimator import inputs
-from jlrs._estimator.summary import summarise
+from jlrs._checks import one_of
+from jlrs._estimator import inputs, queries
+from jlrs._estimator.new_row import score_row
+from jlrs._estimator.summary import factor_table, summarise
 from jlrs._inference import intervals, targets
 from jlrs._inference.certificate import Certificate, certify
-from jlrs._inference.intervals import Interval
+from jlrs._inference.intervals import Interval, absorbed
 from jlrs._inference.inverse import Inverse, invert
 from jlrs._measurements import Entries, Labels, Measurements
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor
 from jlrs._model.solution import Solution
 from jlrs._status import Status
-from jlrs._tracing import as_pytree, cast_floats, compiled, concrete, precise
+from jlrs._tracing import compiled, precise
 from jlrs.losses import Loss
-from jlrs.manifold import horizontal_basis
 from jlrs.solvers._history import History
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @compiled()
@@ -32,23 +34,18 @@ def _predict(predictor: Predictor, x: Array) -> Array:
     return jnp.where(predictor.X.valid(), predictor(x), jnp.nan)
 
 
-def _take_rows(rows: Array, change: Array) -> Array:
-    return change[rows]
-
-
-def _coordinates(basis: Array, change: Array) -> Array:
-    return jnp.tensordot(basis, change, 2)[None]
-
-
 class Fit(eqx.Module):
     """A fitted model. It is a pytree, and keeps its data so that intervals can be asked for later.
 
     The factor's columns are orthogonal and in order of falling norm, and each has its largest entry
-    positive (the first, among ties).
+    positive (the first, among ties). With effects, the factors are centred so that M holds no part of them;
+    with an intercept too, the effects have mean zero. For entry (i, j), z is
+    `offset + intercept + row_effects[i] + column_effects[j] + covariates @ coef + matrix()[i, j]`.
     """
 
     _solution: Solution
     _labels: Labels | None = eqx.field(static=True)
+    _names: tuple[str, ...] = eqx.field(static=True)  # of the intercept and the covariates
     _penalised: bool = eqx.field(static=True)
     history: History | None = None
 
@@ -58,7 +55,7 @@ class Fit(eqx.Module):
 
     @property
     def factor(self) -> Array:
-        """theta, of shape (d, k)."""
+        """theta, of shape (d, k); for a rectangular matrix, A stacked on B."""
         return self._layout.theta(self._solution.estimate.x)
 
     @property
@@ -68,7 +65,7 @@ class Fit(eqx.Module):
 
     @precise
     def matrix(self) -> Array:
-        """The low-rank matrix M, without the intercept."""
+        """The low-rank matrix M, without the intercept, effects and covariates."""
         L, R = self.factors
         return L @ R.mT
 
@@ -82,6 +79,28 @@ class Fit(eqx.Module):
     def coef(self) -> Array:
         """The coefficients of the covariates."""
         return self._layout.split(self._solution.estimate.x)[1][..., int(self._layout.intercept) :]
+
+    @property
+    def row_effects(self) -> Array:
+        """The effect of each row; zeros if the model has none."""
+        return (
+            self._solution.estimate.x[..., queries.effect_positions(self._layout, 0)]
+            * self._layout.row_effects
+        )
+
+    @property
+    def column_effects(self) -> Array:
+        """The effect of each column; zeros if the model has none."""
+        return (
+            self._solution.estimate.x[..., queries.effect_positions(self._layout, 1)]
+            * self._layout.column_effects
+        )
+
+    @property
+    def absorbed(self) -> Array:
+        """For each covariate, whether the rest of the model can imitate it: whether its coefficient's
+        variance is over 25 times what it would be if the factors and effects were known."""
+        return absorbed(self._solution)[self._layout.intercept :]
 
     @property
     def ridge(self) -> Array:
@@ -123,34 +142,32 @@ class Fit(eqx.Module):
         """Whether the estimate is a finite local minimiser to the tolerance."""
         return self._solution.estimate.status == _status.CONVERGED
 
-    def _predictor(self, X: Measurements | None, offset: Any) -> Predictor:
-        fitted = self._solution.problem.predictor
-        if X is None:
-            return fitted
-        if inputs.measurements(X).shape != fitted.X.shape:
-            raise ValueError(
-                f"X measures a matrix of shape {X.shape}, but the fit has shape {fitted.X.shape}."
-            )
-        dtype = self._solution.estimate.x.dtype
-        if offset is not None:
-            offset = inputs.each("offset", offset, len(X), dtype)
-        elif fitted.offset is not None and fitted.offset.ndim == 0:
-            offset = fitted.offset
-        elif fitted.offset is not None and concrete(self):
-            warn("The fit has an offset, which is taken as 0 here. Pass offset= to set it.")
-        return cast_floats(
-            Predictor(X.as_target(self._layout.structure.symmetric), self._layout, None, offset), dtype
-        )
+    def cells(self, rows: Any, cols: Any) -> Entries:
+        """The entries with the given labels, as measurements for `predict` and `interval`.
 
-    def predict(self, X: Measurements | None = None, *, scale: str = "link", offset: Any = None) -> Array:
+        Give two lists of one length, or one label and a list. If the data had no labels, give positions.
+        """
+        return queries.cells(self, rows, cols)
+
+    def predict(
+        self,
+        X: Measurements | None = None,
+        *,
+        scale: str = "link",
+        covariates: Any = None,
+        offset: Any = None,
+    ) -> Array:
         """z for the measurements, or the expected outcome with `scale="response"`.
 
-        Without X it gives the fitted values. An offset that was one number carries over to new measurements.
+        Without X it gives the fitted values. Covariates and an offset that the fit had are taken as 0, with
+        a warning, unless they are given; an offset that was one number carries over.
         """
         one_of("scale", scale, ("link", "response"))
         if self.steps.ndim:
-            return jax.vmap(lambda fit: fit.predict(X, scale=scale, offset=offset))(self)
-        z = _predict(self._predictor(X, offset), self._solution.estimate.x)
+            return jax.vmap(lambda fit: fit.predict(X, scale=scale, covariates=covariates, offset=offset))(
+                self
+            )
+        z = _predict(queries.predictor(self, X, covariates, offset), self._solution.estimate.x)
         return self.loss.mean(z) if scale == "response" else z
 
     def _inverse(self, method: str) -> tuple[Inverse, str]:
@@ -166,33 +183,23 @@ class Fit(eqx.Module):
         level: Any = 0.95,
         method: str = "auto",
         covariance: Any = "model",
+        covariates: Any = None,
         offset: Any = None,
     ) -> Interval:
         """Confidence intervals.
 
         Args:
             target: measurements, for their z as in `predict`; a JAX function of M, such as `jnp.trace`; or
-                "coef", for the intercept.
+                "coef", "intercept", "row_effects" or "column_effects".
             level: the confidence level.
             method: "wald" inverts the expected information at the estimate; "posterior" adds the ridge to
                 it first; "auto" is "posterior" for a fit with a ridge and "wald" otherwise.
             covariance: "model".
-            offset: the offset of the target measurements.
+            covariates, offset: those of the target measurements.
         """
         one_of("covariance", covariance, ("model",))
-        level, index = inputs.confidence(level, self.factor.dtype), None
-        if isinstance(target, Measurements):
-            function: Any = self._predictor(target, offset)
-            if isinstance(target, Entries):
-                index = _tables.Cells(target.rows, target.cols, self._labels)
-        elif isinstance(target, str) and target == "coef":
-            function, index = targets.Coefficients(self._layout), _tables.Names(("intercept",))
-        elif callable(target):
-            function = targets.OfMatrix(as_pytree(target), self._layout)
-        else:
-            raise ValueError(
-                "target must be measurements or a function of M; for <C, M> use jlrs.Dense(C[None])."
-            )
+        level = inputs.confidence(level, self.factor.dtype)
+        function, index = queries.target(self, target, covariates, offset)
         inverse, method = self._inverse(method)
         return Interval(*intervals.wald(self._solution, inverse, function, level), level, method, index)
 
@@ -201,16 +208,37 @@ class Fit(eqx.Module):
         return intervals.covariances(self._solution, self._inverse(method)[0], target)
 
     def row_covariance(self, rows: Any = None, *, method: str = "auto") -> Array:
-        """The (k, k) covariance of each row of the aligned factor, or of the rows at the given positions."""
-        height = self._layout.structure.height
-        rows = np.arange(height) if rows is None else jnp.atleast_1d(jnp.asarray(rows))
-        require("rows", rows, (rows >= 0) & (rows < height), f"the factor has {height} rows")
-        return self._factor_covariance(jax.tree_util.Partial(_take_rows, rows), method)
+        """The (k, k) covariance of each row of the aligned `factor`, or of the rows at the given positions."""
+        return self._factor_covariance(queries.factor_rows(self._layout, rows), method)
 
     def covariance(self, *, method: str = "auto") -> Array:
-        """The (d', d') covariance of the factor's coordinates in `manifold.horizontal_basis(fit.factor)`."""
-        readout = jax.tree_util.Partial(_coordinates, horizontal_basis(self.factor))
-        return self._factor_covariance(readout, method)[0]
+        """The (d', d') covariance of the factor's horizontal coordinates.
+
+        For "psd" without effects they are those of `manifold.horizontal_basis(fit.factor)`.
+        """
+        return self._factor_covariance(queries.factor_coordinates(self._layout, self.factor), method)[0]
+
+    def new_row(
+        self,
+        cols: Any,
+        y: Any,
+        *,
+        level: Any = 0.95,
+        loss: Any = None,
+        covariates: Any = None,
+        offset: Any = None,
+        weights: Any = None,
+    ) -> Interval:
+        """The scores of a new row, and its effect if rows have them, from its outcomes y in the given columns.
+
+        Nothing else is refitted. The intervals allow for the new outcomes' noise and for the error in the
+        fitted columns. `cols` holds labels if the data had them. Give `loss` for new binomial trials.
+        """
+        return score_row(self, cols, y, level, loss, covariates, offset, weights)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The factor and the effects, with one line for each row of M and, unless it is symmetric, each column."""
+        return factor_table(self)
 
     def certify(self) -> Certificate:
         """What can be proved about the estimate: that a local minimiser is near, and that it is global."""

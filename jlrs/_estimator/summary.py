@@ -1,20 +1,24 @@
 """The summary of a fit."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jlrs import _tables
 from jlrs._estimator.notes import warnings_for
+from jlrs.losses import NegativeBinomial
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def summarise(fit: Any, level: float) -> _tables.Report:
     """The facts of a `Fit`, then its tables, then its notes."""
     solution = fit._solution
     problem, layout = solution.problem, solution.problem.layout
-    n, (rows, columns) = int(np.sum(problem.used())), layout.structure.shape
+    n = int(np.sum(problem.used()))
     facts = {
-        "matrix": f"{rows} x {columns}, {layout.structure.name}, rank {layout.rank}",
+        "matrix": str(layout.structure),
         "loss": fit.loss.name,
         "measurements": f"{n:,}",
         "free parameters": f"{n - float(solution.estimate.freedom):,.0f}",
@@ -26,12 +30,32 @@ def summarise(fit: Any, level: float) -> _tables.Report:
         facts["noise s.d."] = f"{float(fit.dispersion) ** 0.5:.4g}"
     if fit.effective_rank < layout.rank:
         facts["matrix"] += f" (effective rank {int(fit.effective_rank)})"
-    facts["eigenvalues"] = ", ".join(f"{value:.4g}" for value in np.sum(np.asarray(fit.factor) ** 2, axis=0))
+    if isinstance(fit.loss, NegativeBinomial):
+        facts["dispersion"] = f"{float(fit.loss.dispersion):.4g}"
+    if layout.effects:
+        facts["effects"] = " and ".join(["rows"] * layout.row_effects + ["columns"] * layout.column_effects)
+    values = np.sum(np.asarray(fit.factors[0]) ** 2, axis=0) * layout.structure.signs
+    facts["eigenvalues" if layout.structure.symmetric else "singular values"] = ", ".join(
+        f"{v:.4g}" for v in values
+    )
     parts = []
-    if layout.size > layout.table_size:
-        coefficients = fit.interval("coef", level=level)
-        parts += [
-            f"Coefficients, with {100 * level:g}% intervals ({coefficients.method})",
-            coefficients.to_frame(),
-        ]
-    return _tables.Report.of("Low-rank fit", facts, *parts, *warnings_for(solution, fit._labels))
+    if kinds := ["intercept"] * layout.intercept + ["coef"] * bool(layout.covariates):
+        import pandas as pd
+
+        found = [fit.interval(kind, level=level) for kind in kinds]
+        parts.append(f"Coefficients, with {100 * level:g}% intervals ({found[0].method})")
+        parts.append(pd.concat([interval.to_frame() for interval in found]))
+    return _tables.Report.of("Low-rank fit", facts, *parts, *warnings_for(fit))
+
+
+def factor_table(fit: Any) -> "pd.DataFrame":
+    """`Fit.to_frame`."""
+    layout = fit._layout
+    sides = list(fit._labels or map(range, layout.structure.shape))[: 2 - layout.structure.symmetric]
+    table = np.asarray(layout.split(fit._solution.estimate.x)[0])
+    names = [f"factor {j + 1}" for j in range(layout.rank)] + ["effect"] * layout.effects
+    frame = _tables.frame(
+        dict(zip(names, table.T, strict=True)), _tables.Names((*sides[0], *sum(map(tuple, sides[1:]), ())))
+    )
+    frame.insert(0, "axis", np.repeat(["row", "column"][: len(sides)], list(map(len, sides))))
+    return frame

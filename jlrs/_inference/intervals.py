@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import _status, _tables
-from jlrs._inference.inverse import Inverse
+from jlrs._inference.inverse import Inverse, invert
 from jlrs._inference.targets import Target, generic_point, workspace
-from jlrs._linalg import root
+from jlrs._linalg import root, sweep_inverse
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled
 
@@ -65,3 +65,15 @@ def wald(solution: Solution, inverse: Inverse, target: Target, level: Array) -> 
     stderr = root(covariances(solution, inverse, target, True)).reshape(estimate.shape)
     half = stderr * jax.scipy.special.ndtri((1 + level) / 2)
     return estimate, stderr, estimate - half, estimate + half
+
+
+@compiled()
+def absorbed(solution: Solution) -> Array:
+    """Which coefficients have their variance inflated over 25 times by the factors and effects, ridge aside."""
+    problem, x = solution.problem, solution.estimate.x
+    layout, columns = problem.layout, problem.predictor.columns(x.dtype)
+    w = problem.weigh(problem.loss.information(problem.predictor(x), problem.y))
+    known = jnp.diagonal(sweep_inverse(columns * w @ columns.T))
+    inverse = invert(solution, jnp.zeros_like(problem.ridge))
+    variances, determined = inverse.covariances(lambda v: layout.split(v)[1][:, None], 0)
+    return ~determined[:, 0] | (variances[:, 0, 0] > 25 * known)

@@ -100,7 +100,7 @@ def invert(solution: Solution, ridge: Array, direct: bool | None = None) -> Inve
     problem, x = solution.problem, solution.estimate.x
     w = problem.weigh(problem.loss.information(problem.predictor(x), problem.y))
     # A row that was never measured would get the prior's variance, which the data do not back.
-    ridges = jnp.where(solution.estimate.counts > 0, ridge, 0)[:, None]
+    ridges = jnp.where(solution.measured, ridge, 0)[:, None]
     if len(x) <= DIRECT_SIZE and problem.fits_in_full if direct is None else direct:
         return Spectral(Information(problem.predictor, x, w, ridges).matrices()[0])
     return Iterative(problem.predictor, x, w, ridges)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -15,41 +16,45 @@ Target = Callable[[Array], Array]
 
 
 class OfMatrix(eqx.Module):
-    """A user's function of M."""
+    """A user's function of M, which is centred over the anchor rows if the model has effects."""
 
     function: Callable[[Array], Array]
     layout: Layout = eqx.field(static=True)
+    anchors: Array | None
 
     def __call__(self, x: Array) -> Array:
-        L, R = self.layout.structure.factors(self.layout.theta(x))
+        L, R = self.layout.structure.factors(self.layout.theta(self.layout.centred(x, self.anchors)))
         return jnp.asarray(self.function(L @ R.T), x.dtype)
 
 
-class Coefficients(eqx.Module):
-    """The intercept and the covariates' coefficients."""
+class LinearTerms(eqx.Module):
+    """Coefficients or effects, by their positions in the flat parameters."""
 
+    positions: Array
     layout: Layout = eqx.field(static=True)
+    anchors: Array | None
 
     def __call__(self, x: Array) -> Array:
-        return self.layout.split(x)[1]
+        return self.layout.centred(x, self.anchors)[self.positions]
 
 
 class HorizontalChange(eqx.Module):
-    """A change in the factor with its gauge motion removed, then put through `readout`."""
+    """A change in the parameters with its gauge motion removed, then put through the linear `readout`."""
 
     solution: Solution
     readout: Callable[[Array], Array]
 
     def __call__(self, v: Array) -> Array:
-        layout, estimate = self.solution.problem.layout, self.solution.estimate
-        change = layout.theta(v)
-        gauge = layout.structure.gauge(layout.theta(estimate.x))[0]
+        problem, x = self.solution.problem, self.solution.estimate.x
+        layout = problem.layout
+        v = jax.jvp(lambda x: layout.centred(x, problem.anchors), (x,), (v,))[1]
+        change, gauge = layout.theta(v), layout.structure.gauge(layout.theta(x))[0]
         # Rows that the data leave free must not take part in fixing the gauge of the others.
-        anchor = gauge * (estimate.counts >= layout.width)[:, None]
+        anchor = gauge * jnp.asarray(problem.anchors)[:, None]
         amounts = sweep_inverse(jnp.tensordot(anchor, gauge, ((1, 2), (1, 2)))) @ jnp.tensordot(
             anchor, change, 2
         )
-        return self.readout(change - jnp.tensordot(amounts, gauge, 1))
+        return self.readout(layout.with_theta(v, change - jnp.tensordot(amounts, gauge, 1)))
 
 
 def workspace(target: Target) -> int:
@@ -71,4 +76,4 @@ def generic_point(solution: Solution) -> Array:
     layout, x = solution.problem.layout, solution.estimate.x
     theta = layout.theta(x)
     filler = probe(theta.shape, x.dtype) * root(jnp.mean(theta**2))
-    return layout.with_theta(x, jnp.where(solution.estimate.counts[:, None] > 0, theta, filler))
+    return layout.with_theta(x, jnp.where(solution.measured[:, None], theta, filler))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jlrs._linalg import ratio
+from jlrs.manifold._coordinates import Complement
 from jlrs.manifold._structures import Structure
 
 Pair = tuple[Array, Array]
@@ -26,6 +28,9 @@ class Layout:
     column_effects: bool = False
     intercept: bool = False
     covariates: int = 0
+    cellwise: bool = (
+        False  # whether the measurements are entries, so that effects can stand in for the intercept
+    )
 
     @property
     def rank(self) -> int:
@@ -116,15 +121,71 @@ class Layout:
     def gauge_size(self, rank: Any) -> Any:
         """How many directions leave every z unchanged at the given rank."""
         kinds = self.effects if self.structure.symmetric else self.row_effects + self.column_effects
-        return self.structure.gauge_size(rank) + kinds * rank + (kinds + self.intercept - 1) * self.effects
+        shifts = kinds + (self.intercept and self.cellwise) - 1 if self.effects else 0
+        return self.structure.gauge_size(rank) + kinds * rank + shifts
+
+    def _effect_sides(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each kind of effect: the rows of the table that have it, and those that they are paired with."""
+        is_row = np.arange(self.structure.height) < self.structure.shape[0]
+        if self.structure.symmetric:
+            return [(is_row, is_row)] * self.effects
+        return [(is_row, ~is_row)] * self.row_effects + [(~is_row, is_row)] * self.column_effects
+
+    def _shifts(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The constant trades between effects and the intercept, each with the rows whose effects rise by 1."""
+        sides, shifts = [own for own, _ in self._effect_sides()], []
+
+        def direction(effects: np.ndarray, intercept: float) -> np.ndarray:
+            table = np.pad(effects[:, None], ((0, 0), (self.rank, 0)))
+            return np.append(table, intercept * np.eye(1, self.size - self.table_size))
+
+        if len(sides) == 2:
+            shifts.append((direction(1.0 * sides[1] - sides[0], 0), sides[1]))
+        if sides and self.intercept and self.cellwise:
+            shifts.append((direction(1.0 * sides[0], -1 - self.structure.symmetric), sides[0]))
+        return shifts
+
+    def factor_gauge(self, theta: Array) -> Array:
+        """The factor's part of every gauge direction that moves it."""
+        units = np.eye(self.rank, dtype=theta.dtype)[:, None, :]
+        translations = [units * other[:, None] for _, other in self._effect_sides()]
+        return jnp.concatenate([self.structure.gauge(theta)[0], *translations])
 
     def gauge(self, x: Array, penalty: Array) -> Array:
         """The directions, one a row, along which the objective is constant. Some rows may be zero."""
-        directions, keeps_norm = self.structure.gauge(self.theta(x))
-        directions = jnp.where((keeps_norm | (penalty == 0))[:, None, None], directions, 0)
-        return self.join(directions, jnp.zeros((len(directions), self.size - self.table_size), x.dtype))
+        theta = self.theta(x)
+        tables, keeps_norm = self.factor_gauge(theta), self.structure.gauge(theta)[1]
+        if self.effects:  # adding a vector to all of one factor's rows is undone by the other side's effects
+            undo = [-self.structure.signed(theta).T * own for own, _ in self._effect_sides()]
+            effects = jnp.concatenate([jnp.zeros((len(keeps_norm), len(theta)), x.dtype), *undo])
+            tables = jnp.concatenate([tables, effects[:, :, None]], axis=2)
+        flat = np.append(keeps_norm, np.zeros(len(tables) - len(keeps_norm), bool)) | (penalty == 0)
+        directions = self.join(tables, jnp.zeros((len(tables), self.size - self.table_size), x.dtype))
+        return jnp.vstack(
+            [directions * flat[:, None], *(shift.astype(x.dtype) for shift, _ in self._shifts())]
+        )
 
-    def canonical(self, x: Array) -> Pair:
-        """The canonical parameters with the same z, and the absolute singular values of M."""
-        theta, strengths = self.structure.canonical(self.theta(x))
-        return self.with_theta(x, theta), strengths
+    def centred(self, x: Array, anchors: Array | None) -> Array:
+        """The parameters with the same z whose factors and effects have mean zero over the anchor rows,
+        wherever an effect or the intercept can take the mean."""
+        if anchors is None or not self.effects:
+            return x
+        table, coef = self.split(x)
+        theta, effects = table[:, :-1], table[:, -1]
+
+        def mean(rows: np.ndarray, values: Array) -> Array:
+            weights = (anchors & rows).astype(x.dtype)
+            return ratio(weights @ values, jnp.sum(weights))
+
+        for own, other in self._effect_sides():
+            centre = mean(other, theta)
+            theta -= other[:, None] * centre
+            effects += own * ((theta + self.structure.symmetric * centre / 2) @ self.structure.signed(centre))
+        x = self.join(jnp.column_stack([theta, effects]), coef)
+        for shift, rows in self._shifts():
+            x -= mean(rows, self.split(x)[0][:, -1]) * shift.astype(x.dtype)
+        return x
+
+    def horizontal_basis(self, theta: Array) -> Array:
+        """An orthonormal basis of the changes in the factor that are orthogonal to the gauge."""
+        return Complement(self.factor_gauge(theta).reshape(-1, theta.size)).basis().reshape(-1, *theta.shape)

@@ -48,6 +48,7 @@ class Problem(Objective):
     loss: Loss
     weights: Array | None
     ridge: Array
+    counts: Array | None = None  # measurements in each row of the table, once `prepare` has counted them
 
     @property
     def layout(self) -> Layout:
@@ -105,7 +106,19 @@ class Problem(Objective):
         return x if self.layout.structure.orthogonal and not self.layout.effects else self.canonical(x)[0]
 
     def canonical(self, x: Array) -> tuple[Array, Array]:
-        return self.layout.canonical(x)
+        """The centred, balanced parameters with the same z, and the absolute singular values of M."""
+        layout, x = self.layout, self.layout.centred(x, self.anchors)
+        if self.counts is not None:
+            table, coef = layout.split(x)
+            x = layout.join(table * (self.counts > 0)[:, None], coef)
+        theta, strengths = layout.structure.canonical(layout.theta(x))
+        return layout.with_theta(x, theta), strengths
+
+    @property
+    def anchors(self) -> Array | None:
+        """The rows that have enough measurements to take part in fixing the gauge."""
+        needed = jnp.where(self.ridge > 0, 1, self.layout.rank + self.layout.has_effect)
+        return None if self.counts is None else self.counts >= needed
 
     def saturated(self, z: Array) -> Array:
         """Which measurements sit where the loss has flattened out, as it does at a separated outcome."""
@@ -131,7 +144,7 @@ class Problem(Objective):
         ones = (jnp.ones((size, 1), w.dtype) for size in structure.shape)
         return structure.join(*self.X.squared(w)(*ones))[:, 0]
 
-    def counts(self) -> Array:
+    def count_rows(self) -> Array:
         """How many measurements each row of the table has."""
         used = self.used()
         if self.X.cellwise:
@@ -149,7 +162,7 @@ class Problem(Objective):
         Where a ridge lets the parameters outnumber the measurements, their effective number is used.
         """
         layout, n = self.layout, jnp.sum(self.used())
-        free = jnp.sum(jnp.minimum(self.counts(), rank + layout.has_effect))
+        free = jnp.sum(jnp.minimum(self.count_rows(), rank + layout.has_effect))
         free += layout.size - layout.table_size - layout.gauge_size(rank)
 
         def effective(_: Array) -> Array:

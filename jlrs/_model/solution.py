@@ -15,7 +15,7 @@ class Estimate(eqx.Module):
     steps: Array
     status: Array
     effective_rank: Array
-    counts: Array  # measurements in each row of the table
+    separated: Array  # +1 or -1 for each row of the table whose effect is infinite, else 0
     freedom: Array  # residual degrees of freedom
     score_ratio: Array  # variance of the loss's slope over its curvature: 1 for a true likelihood
 
@@ -31,3 +31,8 @@ class Solution(eqx.Module):
         """The noise variance where the loss estimates one, else 1."""
         ratio = self.estimate.score_ratio
         return ratio if self.problem.loss.estimates_dispersion else jnp.ones_like(ratio)
+
+    @property
+    def measured(self) -> Array:
+        """Which rows of the table have a measurement that counts."""
+        return jnp.asarray(self.problem.counts) > 0

@@ -31,6 +31,7 @@ def _behaviour(experiment: Experiment) -> dict[str, Any]:
     z = jnp.linspace(-3, 3, experiment.n, dtype=x.dtype)
     return {
         "design": digest(experiment.predictor(experiment.design.draw(key))(anywhere)),
+        "covariates": digest(x[:1] * 0 if experiment.covariates is None else experiment.covariates),
         "loss": digest(experiment.loss(z, (jnp.arange(experiment.n) % 2).astype(x.dtype))),
         "sampler": digest(experiment.outcomes(key, z)),
         "targets": digest(replace(experiment, x=anywhere).true_targets()),
@@ -40,8 +41,13 @@ def _behaviour(experiment: Experiment) -> dict[str, Any]:
 def settings_of(experiment: Experiment, replicates: int) -> dict[str, Any]:
     """Whatever changes the results, by the name of its argument, as JSON values."""
     layout, solver = experiment.layout, experiment.solver
+    table, coefficients = (np.asarray(part, float) for part in layout.split(experiment.x))
+    coefficients = coefficients.tolist()
     return {
-        "theta": np.asarray(layout.theta(experiment.x), float).tolist(),
+        "theta": table[:, : layout.rank].tolist(),
+        "intercept": layout.intercept and coefficients[:1],
+        "coef": coefficients[layout.intercept :],
+        "effects": table[:, layout.rank :].ravel().tolist(),
         "dtype": str(experiment.x.dtype),
         "structure": f"{layout.structure.name} {layout.structure.signs}",
         "n": experiment.n,
@@ -60,7 +66,7 @@ def _same(name: str, a: Any, b: Any) -> bool:
     if not (isinstance(a, list) and isinstance(b, list)):
         return bool(a == b)
     # Computed values may be rounded differently on another device.
-    tolerance = 1e-4 if name in ("design", "loss", "sampler", "targets") else 1e-13
+    tolerance = 1e-4 if name in ("design", "covariates", "loss", "sampler", "targets") else 1e-11
     return np.shape(a) == np.shape(b) and np.allclose(a, b, 0, tolerance * np.max(np.abs(a), initial=0))
 
 

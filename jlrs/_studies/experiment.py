@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlrs._estimator import queries
 from jlrs._estimator.fitting import fit
 from jlrs._inference.inverse import DIRECT_SIZE
-from jlrs._inference.targets import OfMatrix
 from jlrs._measurements import Measurements
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor
@@ -32,6 +32,7 @@ class Experiment(eqx.Module):
     targets: Any
     key: Array  # as raw data, which can be sent to several hosts
     solver: Solver | None
+    covariates: Array | None
     layout: Layout = eqx.field(static=True)
     n: int = eqx.field(static=True)
     generator: str = eqx.field(static=True)
@@ -39,12 +40,11 @@ class Experiment(eqx.Module):
     ridge: float | str = eqx.field(static=True)
 
     def predictor(self, X: Measurements) -> Predictor:
-        return Predictor(cast_floats(X, self.x.dtype), self.layout)
+        return Predictor(cast_floats(X, self.x.dtype), self.layout, self.covariates)
 
     def true_targets(self) -> Array:
-        if isinstance(self.targets, Measurements):
-            return self.predictor(self.targets)(self.x)
-        return OfMatrix(self.targets, self.layout)(self.x).ravel()
+        anchors = jnp.ones(self.layout.structure.height, bool)
+        return queries.function_for(self.layout, anchors, self.targets, self.x.dtype)(self.x).ravel()
 
     def outcomes(self, key: Array, z: Array) -> Array:
         y = self.loss.sample(key, z, self.noise) if self.sampler is None else self.sampler(key, z)
@@ -62,8 +62,20 @@ class Experiment(eqx.Module):
             jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
         )
         structure, theta = self.layout.structure, self.layout.theta(self.x)
-        options = {"loss": self.loss, "structure": structure.name, "ridge": self.ridge, "solver": self.solver}
-        result = fit(predictor.X, y, structure.rank, **options)
+        layout = self.layout
+        effects = (None, "rows", "columns", "both")[layout.row_effects + 2 * layout.column_effects]
+        result = fit(
+            predictor.X,
+            y,
+            structure.rank_argument,
+            loss=self.loss,
+            structure=structure.name,
+            intercept=layout.intercept,
+            effects=effects,
+            covariates=self.covariates,
+            ridge=self.ridge,
+            solver=self.solver,
+        )
         interval = result.interval(self.targets, method=self.method)
         return {
             "errors": self.n**0.5

@@ -11,28 +11,19 @@ from jaxtyping import Array
 
 from jlrs import losses
 from jlrs._batching import batch_size
-from jlrs._checks import finite, warn, whole
-from jlrs._estimator.inputs import non_negative
+from jlrs._checks import warn, whole
+from jlrs._estimator import queries
+from jlrs._estimator.inputs import covariate_table, non_negative
+from jlrs._estimator.queries import Named
 from jlrs._measurements import Entries, Measurements
-from jlrs._model.layout import Layout
 from jlrs._studies import designs
 from jlrs._studies.checkpoint import Checkpoint, settings_of
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.runner import Results, chunks
 from jlrs._studies.study import Study
+from jlrs._studies.truth import true_factor, true_parameters
 from jlrs._tracing import as_pytree, cast_floats
-from jlrs.manifold import horizontal_basis
-from jlrs.manifold._structures import structure_named
 from jlrs.solvers import Solver
-
-
-def _truth(theta: Any) -> tuple[Layout, Array]:
-    theta = jnp.asarray(finite("theta", theta))
-    if theta.ndim != 2 or np.linalg.matrix_rank(theta) < theta.shape[1]:
-        raise ValueError(
-            f"theta must be a (d, k) matrix with independent columns; it has shape {theta.shape}."
-        )
-    return Layout(structure_named("psd", (len(theta), len(theta)), theta.shape[1])), theta.ravel()
 
 
 def _key(key: Any) -> Array:
@@ -100,6 +91,12 @@ def simulate(
     targets: Any = None,
     method: str = "auto",
     out: str | os.PathLike[str] | None = None,
+    structure: str | None = None,
+    rank: tuple[int, int] | None = None,
+    intercept: float | None = None,
+    effects: Any = None,
+    covariates: Any = None,
+    coef: Any = None,
     sampler: Callable[[Array, Array], Array] | None = None,
     ridge: float | str = 0.0,
     solver: Solver | None = None,
@@ -112,7 +109,8 @@ def simulate(
     Replicate i depends on the key and on i alone, whatever the chunks, devices and hosts.
 
     Args:
-        theta: the true factor, of shape (d, k). Its dtype is the study's.
+        theta: the true factor, of shape (d, k), or a pair (A, B) for a rectangular matrix. Its dtype is the
+            study's. Unless it is a plain "psd" factor, it is first balanced and centred as a fit's would be.
         design: "gaussian", "symmetric_gaussian", "rademacher", "entries", "uneven_entries", "rank_one" or a
             matrix of sampling rates for entries, each drawn afresh; a function from a key to measurements;
             or measurements to hold fixed.
@@ -121,34 +119,40 @@ def simulate(
         noise: the standard deviation of Gaussian outcomes.
         replicates: how many data sets to draw.
         key: a JAX random key, or an integer seed.
-        targets: as in `Fit.interval`; by default the entries with i <= j.
+        targets: as in `Fit.interval`; by default the entries, with i <= j if M is symmetric.
         method: as in `Fit.interval`.
         out: a checkpoint file. The same call resumes from it; one with other settings is refused.
+        structure, rank: `structure="indefinite"` with `rank=(p, q)`; the others follow from theta.
+        intercept, effects, covariates, coef: true linear terms, which are then estimated too. `effects` is a
+            vector for a symmetric matrix, else a pair (rows, columns) of which one may be None.
         sampler: a function `(key, z) -> y` to draw outcomes in place of the loss's own family.
         ridge, solver: as in `fit`.
         chunk: how many replicates a device runs at once; by default it suits the device.
         devices: where to run; by default every device of every host.
         progress: whether to show a progress bar; by default it appears after three seconds.
     """
-    (layout, x), replicates, key = _truth(theta), whole("replicates", replicates), _key(key)
-    structure = layout.structure
-    resolved, n = designs.resolve(design, n, structure, x.dtype)
+    replicates, key = whole("replicates", replicates), _key(key)
+    kind, theta = true_factor(theta, structure, rank)
+    resolved, n = designs.resolve(design, n, kind, theta.dtype)
+    covariates = covariate_table(covariates, n, theta.dtype)
+    X = jax.eval_shape(resolved.draw, key)
+    layout, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef)
     if targets is None:
-        targets = Entries(*np.triu_indices(structure.shape[0]), structure.shape)
-    if not (isinstance(targets, Measurements) or callable(targets)):
-        raise ValueError("targets must be measurements or a function of M.")
+        cells = np.triu(np.ones(kind.shape, bool)) if kind.symmetric else np.ones(kind.shape, bool)
+        targets = Entries(*np.nonzero(cells), kind.shape)
+    if isinstance(targets, Measurements):
+        targets = targets.as_target(kind.symmetric)
     experiment = Experiment(
         x=x,
-        basis=horizontal_basis(layout.theta(x)),
+        basis=queries.horizontal_basis(layout, layout.theta(x)),
         design=resolved,
         loss=losses._resolve(loss),
         noise=non_negative("noise", noise, x.dtype),
         sampler=sampler and as_pytree(sampler),
-        targets=targets.as_target(structure.symmetric)
-        if isinstance(targets, Measurements)
-        else as_pytree(targets),
+        targets=Named(targets) if isinstance(targets, str) else as_pytree(targets),
         key=jax.random.key_data(key),
         solver=solver,
+        covariates=covariates,
         layout=layout,
         n=n,
         generator=str(jax.random.key_impl(key)),

@@ -178,7 +178,7 @@ class Study:
         """The counts by status, the checks against theory, and the table of targets."""
         structure, size = self._experiment.layout.structure, self.errors.shape[1]
         facts = {
-            "matrix": f"{structure.shape[0]} x {structure.shape[1]}, {structure.name}, rank {structure.rank}",
+            "matrix": str(structure),
             "loss": self._experiment.loss.name,
             "measurements": f"{self.n:,}",
             "replicates": ", ".join(f"{count:,} {name}" for name, count in self.counts.items()),

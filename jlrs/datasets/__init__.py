@@ -9,7 +9,7 @@ import numpy as np
 
 from jlrs._measurements import Entries
 
-__all__ = ["Dataset", "karate", "lesmis"]
+__all__ = ["Dataset", "fertility", "karate", "lesmis"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,3 +60,15 @@ def karate(counts: bool = False) -> Dataset:
 def lesmis(counts: bool = False) -> Dataset:
     """Whether each pair of 77 characters of Les Miserables appears together, or how often."""
     return _network("lesmis", counts, "D. E. Knuth, The Stanford GraphBase (1993), by way of NetworkX")
+
+
+def fertility() -> Dataset:
+    """Births per woman, by country and year from 1960 to 2011, with the table's real gaps."""
+    data = _read("fertility")
+    Y = np.array(data["values"], float)
+    rows, cols = np.nonzero(~np.isnan(Y))
+    X = Entries(rows, cols, Y.shape, (data["countries"], data["years"]))
+    defaults = {"structure": "rectangular", "intercept": True, "effects": "both", "ridge": "auto"}
+    return Dataset(
+        X, Y[rows, cols], defaults, "The World Bank, World Development Indicators, by way of statsmodels"
+    )

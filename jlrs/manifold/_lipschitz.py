@@ -66,7 +66,16 @@ def _maximise(form: Callable[[Array], Array], starts: Array) -> tuple[Array, Arr
 
 
 def _starts(theta: Array) -> Array:
-    return probe((48 if theta.size <= _TENSOR_SIZE else 4, 3, *theta.shape), theta.dtype)
+    """Generic starts, and ones inside and outside theta's column space, where maxima tend to lie.
+
+    In high dimensions a generic start is almost wholly outside, and misses the maxima inside.
+    """
+    U, _, Vt = svd(theta)
+    generic = probe((3, 16 if theta.size <= _TENSOR_SIZE else 3, 3, *theta.shape), theta.dtype)
+    inside = U @ (U.T @ generic)
+    outside = generic[2].at[:, :2].add(-inside[2, :, :2])
+    pairs = jnp.stack([jnp.outer(U[:, j], Vt[j]) for j in (0, -1)])[:, None].repeat(3, axis=1)
+    return jnp.concatenate([generic[0], inside[1], outside, pairs])
 
 
 def _form(f: Function, theta: Array, vectors: Array) -> Array:

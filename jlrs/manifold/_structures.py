@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._checks import one_of, whole
-from jlrs._lapack import eigh
+from jlrs._lapack import eigh, qr, svd
+from jlrs._linalg import eps, root
 from jlrs.manifold._geometry import align, skew_basis
 
 
@@ -44,9 +45,17 @@ class Structure(abc.ABC):
                 f"rank is {self.rank}, but a {rows} x {columns} matrix allows 1 to {min(self.shape)}."
             )
 
+    def __str__(self) -> str:
+        return f"{self.shape[0]} x {self.shape[1]}, {self.name}, rank {self.rank_argument}"
+
     @property
     def rank(self) -> int:
         return len(self.signs)
+
+    @property
+    def rank_argument(self) -> Any:
+        """The rank as `fit` takes it."""
+        return self.rank
 
     @property
     def height(self) -> int:
@@ -101,7 +110,70 @@ class Psd(Structure):
         return theta, jnp.sum(theta**2, axis=0)
 
 
-STRUCTURES: dict[str, type[Structure]] = {"psd": Psd}
+def _significant(values: Array) -> Array:
+    """Without rounding error, whose square root would be a column that is not zero."""
+    return jnp.where(values > 4 * eps(values) * jnp.max(values), values, 0)
+
+
+class Rectangular(Structure):
+    """`M = A @ B.T`, with A stacked on B and gauge group GL(k). Canonical factors have `A'A = B'B`."""
+
+    name = "rectangular"
+    symmetric = False
+
+    def split(self, theta: Any) -> tuple[Any, Any]:
+        return theta[: self.shape[0]], theta[self.shape[0] :]
+
+    def join(self, left: Array, right: Array) -> Array:
+        return jnp.concatenate([left, right])
+
+    def gauge_size(self, rank: Any) -> Any:
+        return rank * rank
+
+    def gauge(self, theta: Array) -> tuple[Array, np.ndarray]:
+        (A, B), skew = self.split(theta), skew_basis(self.rank)
+        stretches = np.concatenate([np.abs(skew), np.eye(self.rank)[:, :, None] * np.eye(self.rank)])
+        W = np.concatenate([skew, stretches]).astype(theta.dtype)
+        return jnp.concatenate([A @ W, -B @ W.mT], axis=1), np.arange(len(W)) < len(skew)
+
+    def canonical(self, theta: Array) -> tuple[Array, Array]:
+        (left, A), (right, B) = map(qr, self.split(theta))
+        U, values, Vt = svd(A @ B.T)
+        values = _significant(values)
+        return self.join(left @ U, right @ Vt.T) * root(values), values
+
+
+class Indefinite(Structure):
+    """`M = theta @ diag(+1 p times, -1 q times) @ theta.T`, with gauge group O(p, q)."""
+
+    name = "indefinite"
+
+    @classmethod
+    def checked(cls, shape: tuple[int, int], rank: Any) -> Structure:
+        if np.shape(rank) != (2,):
+            raise ValueError(
+                f'structure="indefinite" needs rank=(positive, negative) eigenvalues, not {rank!r}.'
+            )
+        return cls(shape, (1,) * whole("rank[0]", rank[0], 0) + (-1,) * whole("rank[1]", rank[1], 0))
+
+    @property
+    def rank_argument(self) -> tuple[int, int]:
+        return self.signs.count(1), self.signs.count(-1)
+
+    def align(self, V: Array, theta: Array) -> Array:
+        p, q = self.rank_argument
+        parts = [part for part, size in ((np.s_[:, :p], p), (np.s_[:, p:], q)) if size]
+        return jnp.hstack([align(V[part], theta[part]) for part in parts])
+
+    def canonical(self, theta: Array) -> tuple[Array, Array]:
+        (p, q), (Q, R) = self.rank_argument, qr(theta)
+        values, E = eigh(self.signed(R) @ R.T)
+        order = np.r_[p + q - 1 : q - 1 : -1, :q]
+        values = _significant(self.signed(values[order]))
+        return Q @ E[:, order] * root(values), values
+
+
+STRUCTURES: dict[str, type[Structure]] = {kind.name: kind for kind in (Psd, Rectangular, Indefinite)}
 
 
 def structure_named(name: str, shape: tuple[int, int], rank: Any) -> Structure:

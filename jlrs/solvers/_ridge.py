@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from jlrs._linalg import ratio
 from jlrs._model.problem import Problem
+from jlrs._model.separation import prepare, touching
 from jlrs._tracing import compiled, replace, when
 from jlrs.solvers._growth import descents
 from jlrs.solvers._loop import Run, default_tol
@@ -25,21 +26,30 @@ def fold_masks(problem: Problem, folds: int, most: int) -> Array:
     return keys % folds == jnp.arange(most, dtype=keys.dtype)[:, None]
 
 
-def fit_fold(
-    problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True
-) -> tuple[Array, Array, Array]:
-    """Fit roughly from x without the held measurements.
+class Fold(NamedTuple):
+    """A rough fit without some measurements."""
 
-    Returns the parameters, each measurement's held-out loss, and the residuals' mean square in loss units.
-    """
-    training = replace(problem, weights=problem.weigh((~held).astype(x.dtype)))
+    x: Array
+    losses: Array  # of every measurement, in a form that compares fits
+    unit: Array  # the residuals' mean square, in the loss's units
+    freedom: Array
+
+
+def fit_fold(problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True) -> Fold:
+    """Fit from x without the held measurements."""
+    training, push = prepare(replace(problem, weights=problem.weigh((~held).astype(x.dtype))))
     tol = jnp.asarray(default_tol(x.dtype), x.dtype)
     start = Run.start(training.evaluate(x))
-    run, loss, _ = solve_in_stages(
+    run, loss, empty = solve_in_stages(
         training, Newton(), start, tol, jnp.int32(60), slack=2e-3, may_grow=may_grow
     )
-    losses = jnp.where(held, problem.weigh(loss.held_out(run.point.z, problem.y)), 0)
-    return run.point.x, losses, training.sizes(run.point)[1] ** 2 / len(held)
+    x, z = run.point.x, run.point.z
+    losses = problem.weigh(loss.held_out(z, problem.y))
+    if problem.layout.effects and problem.layout.cellwise:  # an infinite effect predicts alike in every model
+        losses = jnp.where(touching(problem, push != 0), 0, losses)
+    return Fold(
+        x, losses, training.sizes(run.point)[1] ** 2 / len(held), training.freedom(x, z, jnp.sum(~empty))
+    )
 
 
 def _largest_useful(problem: Problem, x: Array) -> Array:
@@ -60,8 +70,11 @@ class _Path(NamedTuple):
 
 
 @compiled()
-def choose_ridge(problem: Problem) -> Array:
-    """Halve the ridge, with warm starts, until the held-out loss has risen twice or stopped changing."""
+def choose_ridge(problem: Problem, columns: ArrayLike = True) -> Array:
+    """Halve the ridge, with warm starts, until the held-out loss has risen twice or stopped changing.
+
+    `columns` says which columns of the factor the model may use.
+    """
     dtype, n = problem.y.dtype, len(problem.y)
     masks = fold_masks(problem, _FOLDS, min(_FOLDS, -(-_ENOUGH_HELD_OUT * _FOLDS // n)))
 
@@ -70,8 +83,8 @@ def choose_ridge(problem: Problem) -> Array:
         current = replace(problem, ridge=path.top * 0.5 ** j.astype(dtype))
 
         def fold(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-            x, losses, unit = fit_fold(current, *pair, may_grow=j > 0)
-            return x, jnp.sum(losses), unit
+            fit = fit_fold(current, *pair, may_grow=(j > 0) & columns)
+            return fit.x, jnp.sum(jnp.where(pair[0], fit.losses, 0)), fit.unit
 
         xs, scores, units = lax.map(fold, (masks, path.xs))
         top = when(j == 0, lambda _: _largest_useful(current, xs[0]), path.top)

@@ -1,5 +1,7 @@
 """From a problem to its estimate, in one compiled program."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -7,9 +9,9 @@ from jlrs import _status
 from jlrs._linalg import eps, ratio
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Problem
+from jlrs._model.separation import prepare
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled, replace
-from jlrs.losses import Loss
 from jlrs.solvers._history import History, Recorder
 from jlrs.solvers._loop import Run, Solver
 from jlrs.solvers._newton import Newton
@@ -54,7 +56,7 @@ def _verdict(problem: Problem, run: Run, rank: Array, tol: Array) -> Array:
 @compiled()
 def spectral_start(problem: Problem, x: Array, tol: Array) -> Array:
     """Fill the empty columns of x, with Newton steps between the stages but none after the last."""
-    limit = jnp.where(_valid(problem), Newton.default_steps, -1)
+    limit, problem = jnp.where(_valid(problem), Newton.default_steps, -1), prepare(problem)[0]
     return solve_in_stages(
         problem, Newton(), Run.start(problem.evaluate(x)), tol, limit, finish=False
     ).run.point.x
@@ -63,10 +65,14 @@ def spectral_start(problem: Problem, x: Array, tol: Array) -> Array:
 @compiled()
 def solve(
     problem: Problem, solver: Solver, x: Array, tol: Array, limit: Array, recorder: Recorder | None = None
-) -> tuple[Estimate, Loss, History | None]:
-    """Minimise from x. A solver that builds its own start fills any columns of zeros."""
+) -> tuple[Estimate, dict[str, Any], History | None]:
+    """Minimise from x. A solver that builds its own start fills any columns of zeros.
+
+    The dictionary holds the fields of the problem that changed, so that the data are not copied.
+    """
+    valid, (problem, push) = _valid(problem), prepare(problem)
     start = problem.evaluate(x)
-    valid = _valid(problem) & jnp.all(jnp.isfinite(start.z))
+    valid &= jnp.all(jnp.isfinite(start.z))
     run, loss, empty = solve_in_stages(
         problem,
         solver,
@@ -81,14 +87,18 @@ def solve(
     freedom = problem.freedom(x, z, rank)
     squares = jnp.sum(problem.weigh(loss.derivative(z, problem.y) ** 2))
     curvature = jnp.sum(jnp.where(used > 0, loss.information(z, problem.y), 0))
+    if problem.layout.effects:
+        table, coef = problem.layout.split(x)
+        x = problem.layout.join(table.at[:, -1].add(push), coef)
     estimate = Estimate(
         x=jnp.where(valid, fix_signs(problem.layout, x), jnp.nan),
         value=run.point.value,
         steps=run.steps,
         status=jnp.where(valid, _verdict(problem, run, rank, tol), _status.BAD_INPUT).astype(jnp.int32),
         effective_rank=rank,
-        counts=problem.counts(),
+        separated=jnp.sign(push),
         freedom=freedom,
         score_ratio=ratio(squares, curvature * freedom / jnp.sum(used), jnp.inf),
     )
-    return estimate, loss, run.recorder.history if run.recorder else None
+    changes = {"loss": loss, "counts": problem.counts, "weights": problem.weights}
+    return estimate, changes, run.recorder.history if run.recorder else None

@@ -17,6 +17,7 @@ from jlrs.solvers._loop import Run, Solver, iterate
 
 _STAGE_SLACK = 0.05  # a stage short of the full rank stops at this fraction of the residuals
 _STAGE_STEPS = 15
+_REFITS = 50
 
 
 class Staged(NamedTuple):
@@ -53,7 +54,8 @@ def solve_in_stages(
     """Alternate between filling empty columns and running the solver. Zeros are a valid start.
 
     One spectral start misses weak directions, since the strong ones' sampling noise hides them; they show
-    once the strong ones are fitted. With `finish=False` it stops as soon as every column is filled.
+    once the strong ones are fitted. `may_grow` says which columns may be filled.
+    With `finish=False` it stops as soon as every column is filled.
     """
     layout = problem.layout
     estimates_loss = type(problem.loss).refit is not Loss.refit and getattr(problem.loss, "adaptive", True)
@@ -73,9 +75,11 @@ def solve_in_stages(
         waits = (stage == 0) & jnp.all(empty) & has_linear_terms
         point, filled = run.point, jnp.zeros_like(empty)
         if may_grow is not False:
-            wanted = jnp.any(empty) & ~waits & may_grow
-            point, filled = when(wanted, lambda state: grow(current, state[0], empty, tol), (point, filled))
-        rough = (waits & may_grow) | (jnp.any(filled) & jnp.any(empty & ~filled))
+            wanted = jnp.any(empty & may_grow) & ~waits
+            point, filled = when(
+                wanted, lambda state: grow(current, state[0], empty & may_grow, tol), (point, filled)
+            )
+        rough = (waits & jnp.any(may_grow)) | (jnp.any(filled) & jnp.any(empty & ~filled & may_grow))
         stop = jnp.where(rough, jnp.minimum(limit, run.steps + _STAGE_STEPS), limit if finish else run.steps)
         largest = jnp.maximum(largest, jnp.max(jnp.sum(layout.theta(point.x) ** 2, axis=0)))
         run = iterate(
@@ -85,12 +89,14 @@ def solve_in_stages(
 
         # A column that collapsed may have a better direction to take.
         converged = run.status == _status.CONVERGED
-        more = rough | (converged & jnp.any(now_empty) & (jnp.any(filled) | ~jnp.any(empty)) & may_grow)
+        more = rough | (
+            converged & jnp.any(now_empty & may_grow) & (jnp.any(filled) | ~jnp.any(empty & may_grow))
+        )
         more &= stage < 2 * layout.rank + 2
         if estimates_loss:
             loss, changed = _refit(current, run, jnp.sum(~now_empty), jnp.maximum(tol**0.75, 10 * slack))
             run = run._replace(point=replace(current, loss=loss).evaluate(run.point.x))
-            more |= changed & converged
+            more |= changed & converged & (stage < 2 * layout.rank + _REFITS)
         more &= (run.steps < limit) & (run.status != _status.NON_FINITE)
         return _Carry(Staged(run, loss, now_empty), largest, stage + 1, more)
 

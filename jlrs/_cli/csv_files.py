@@ -1,0 +1,83 @@
+"""Reading a long table from a CSV file, and writing intervals to one."""
+
+import argparse
+import csv
+from typing import Any
+
+import numpy as np
+
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+
+
+def _numbers(column: Any, decimal: str, first_line: int) -> Any:
+    import pandas as pd
+
+    text = column.str.replace("\N{MINUS SIGN}", "-").str.lower().replace({"true": "1", "false": "0"})
+    other = "," if decimal == "." else "."
+    values = pd.to_numeric(text.str.replace(decimal, "."), errors="coerce").where(
+        ~text.str.contains(other, regex=False)
+    )
+    if len(bad := column[~np.isfinite(values) & ~text.isin(_MISSING)]):
+        found = bad.iloc[0]
+        mend = f'for a decimal "{other}" pass --decimal "{other}", and remove thousands separators'
+        raise ValueError(
+            f"Line {bad.index[0] + first_line} has {found!r} in column {column.name!r}, which is not a number: "
+            f"{mend if other in found else 'leave a missing value empty'}."
+        )
+    return values
+
+
+def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> Any:
+    """The named columns: labels as text, exactly as written but for outer spaces, and numbers as floats."""
+    import pandas as pd
+
+    path, hint = options.data, "If a title or blank lines stand above the header, pass --skip-rows"
+    try:
+        table = pd.read_csv(
+            path,
+            sep=options.sep,
+            engine="python",
+            encoding=options.encoding,
+            skiprows=options.skip_rows,
+            header=None,
+            dtype=str,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except UnicodeError:
+        raise ValueError(
+            f"{path} is not {options.encoding} text: pass --encoding, such as cp1252 or utf-16."
+        ) from None
+    except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
+        raise ValueError(f"Cannot read {path} ({error}). {hint}; or name the separator with --sep.") from None
+    table = table.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
+    table = table[(table != "").any(axis=1)]
+    header = list(table.iloc[0]) if len(table) else []
+    for name in labels + numbers:
+        if header.count(name) != 1:
+            raise ValueError(
+                f"{path} must have one column {name!r}, but its header reads {header}. "
+                f"{hint}; name the columns with --row, --col and --value."
+            )
+    table = table.iloc[1:].set_axis(header, axis=1)[list(dict.fromkeys(labels + numbers))]
+    first_line = options.skip_rows + 1
+    for name in labels:
+        if (table[name] == "").any():
+            raise ValueError(
+                f"Line {table.index[table[name] == ''][0] + first_line} has no label in column {name!r}."
+            )
+    return table.assign(**{name: _numbers(table[name], options.decimal, first_line) for name in numbers})
+
+
+def _as_text(label: Any) -> Any:
+    """A label that a spreadsheet would run as a formula, with an apostrophe before it."""
+    return (
+        f"'{label}" if isinstance(label, str) and label.lstrip().startswith(("=", "+", "-", "@")) else label
+    )
+
+
+def write(frame: Any, path: str) -> None:
+    """Write a table with the byte-order mark that spreadsheets need to show accents."""
+    labels = {name: frame[name].map(_as_text) for name in ("row", "col")}
+    frame.assign(**labels).to_csv(path, index=False, encoding="utf-8-sig")

@@ -1,0 +1,77 @@
+"""The true parameters of a study, from the arguments of `simulate`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs._checks import finite
+from jlrs._estimator.inputs import layout_for
+from jlrs._measurements import Measurements
+from jlrs._model.layout import Layout
+from jlrs._tracing import precise
+from jlrs.manifold._structures import Structure, structure_named
+
+
+def true_factor(theta: Any, structure: str | None, rank: Any) -> tuple[Structure, Array]:
+    """The structure and the stacked factor."""
+    pair = isinstance(theta, tuple) and len(theta) == 2 and np.ndim(theta[0]) == 2
+    sides = [jnp.asarray(finite("theta", side)) for side in (theta if pair else [theta])]
+    for side in sides:
+        if (
+            side.ndim != 2
+            or np.linalg.matrix_rank(side) != sides[0].shape[-1]
+            or side.shape[1] != sides[0].shape[1]
+        ):
+            raise ValueError(
+                f"theta must be a (d, k) matrix with independent columns, or two; not {side.shape}."
+            )
+    name = structure or ("rectangular" if pair else "psd")
+    kind = structure_named(name, (len(sides[0]), len(sides[-1])), sides[0].shape[1] if rank is None else rank)
+    if kind.symmetric == pair or kind.rank != sides[0].shape[1]:
+        raise ValueError(
+            f"theta must be {'one matrix' if kind.symmetric else 'a pair'} with {kind.rank} columns."
+        )
+    return kind, jnp.concatenate(sides)
+
+
+def _vector(name: str, values: Any, size: int, dtype: Any) -> Array:
+    vector = jnp.zeros(size, dtype) if values is None else jnp.atleast_1d(finite(name, values, dtype))
+    if vector.shape != (size,):
+        raise ValueError(f"{name} has shape {vector.shape}, but it needs {size} values.")
+    return vector
+
+
+@precise
+def true_parameters(
+    structure: Structure,
+    theta: Array,
+    X: Measurements,
+    intercept: Any,
+    effects: Any,
+    covariates: Any,
+    coef: Any,
+) -> tuple[Layout, Array]:
+    """The layout, and the flat truth in the form that a fit would give it."""
+    dtype, names = theta.dtype, None
+    if effects is not None:
+        sides = [effects] if structure.symmetric else list(effects)
+        if len(sides) != 2 - structure.symmetric:
+            raise ValueError(
+                "effects must be a pair (rows, columns) for a rectangular matrix; one may be None."
+            )
+        names = "columns" if sides[0] is None else "rows" if sides[-1] is None else "both"
+        effects = [
+            _vector("effects", side, size, dtype) for side, size in zip(sides, structure.shape, strict=False)
+        ]
+        theta = jnp.column_stack([theta, jnp.concatenate(effects)])
+    layout = layout_for(structure, X, intercept is not None, names, covariates)
+    linear = [
+        _vector("intercept", intercept, int(layout.intercept), dtype),
+        _vector("coef", coef, layout.covariates, dtype),
+    ]
+    x = layout.centred(layout.join(theta, jnp.concatenate(linear)), jnp.ones(len(theta), bool))
+    return layout, x if structure.orthogonal else layout.with_theta(
+        x, structure.canonical(layout.theta(x))[0]
+    )
