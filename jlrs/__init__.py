@@ -6,7 +6,8 @@ from jlrs._estimator.fitting import fit
 from jlrs._estimator.minimize import minimize
 from jlrs._estimator.result import Fit
 from jlrs._estimator.selection import select_rank
-from jlrs._inference.intervals import Interval
+from jlrs._inference.results import Interval
+from jlrs._inference.robust import Cluster
 from jlrs._measurements import Dense, Entries, Measurements, RankOne, observed
 from jlrs._readers import from_frame, from_networkx, from_sparse
 from jlrs._status import Status
@@ -15,6 +16,7 @@ from jlrs._studies.study import Study
 
 __version__ = "0.1.0"
 __all__ = [
+    "Cluster",
     "Dense",
     "Entries",
     "Fit",

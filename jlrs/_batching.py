@@ -1,10 +1,18 @@
 """How many fits to run at once on a device."""
 
+from typing import Any
+
 import jax
 
 _CPU_BYTES = 2**23  # a batch should stay in the cache
 _CPU_MOST = 32
 _COPIES = 6  # working memory of a fit, in multiples of its data and Jacobian
+
+
+def numbers_held(X: Any, parameters: int, shared: bool) -> int:
+    """About how many numbers a fit to these measurements holds. `shared` ones are held once for the batch."""
+    data = 0 if shared else sum(leaf.size for leaf in jax.tree.leaves(X))
+    return data + len(X) * (8 if X.cellwise else 8 + parameters) + 8 * parameters * min(parameters, 1500)
 
 
 def batch_size(count: int, numbers: int, itemsize: int, device: jax.Device | None = None) -> int:

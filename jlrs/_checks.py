@@ -106,3 +106,12 @@ def require_memory(what: str, size: float, alternative: str) -> None:
         raise ValueError(
             f"{what} needs about {size / 1e9:,.0f} GB, and there are {total / 1e9:,.0f} GB: {alternative}."
         )
+
+
+def random_key(key: Any) -> Any:
+    """A typed JAX key from a key of either style or an integer seed."""
+    if not isinstance(key, jax.Array):
+        return jax.random.key(whole("key", key, 0))
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key
+    return jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)

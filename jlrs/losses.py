@@ -54,6 +54,17 @@ class Loss(eqx.Module):
         """The expected second derivative; by default the observed one."""
         return self.derivative(z, y, 2)
 
+    def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
+        """What drives the bias: `E[l3] - 2 E[l1 l2] / dispersion`, where lj is the j-th derivative.
+
+        By default observed values stand in for expected ones. The product is left out if the curvature is
+        free of y, as it is on a canonical link, since its expectation is then zero.
+        """
+        first, second, third = (self.derivative(z, y, order) for order in (1, 2, 3))
+        other = self.derivative(z, jnp.roll(y, 1), 2)
+        canonical = jnp.all(jnp.abs(other - second) <= 1e-5 * jnp.mean(jnp.abs(second)))
+        return third - jnp.where(canonical, 0, 2 * ratio(first * second, dispersion))
+
     def safe_curvature(self, z: Array, y: Array) -> Array:
         """A non-negative curvature for the solver to use far from the optimum."""
         slope, curvature = self.derivative(z, y), self.derivative(z, y, 2)
@@ -94,6 +105,9 @@ class Gaussian(Loss):
 
     def safe_curvature(self, z: Array, y: Array) -> Array:
         return jnp.ones_like(z)
+
+    def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
+        return jnp.zeros_like(z)
 
     def mean(self, z: Array) -> Array:
         return z
@@ -139,6 +153,9 @@ class _Canonical(Loss):
 
     def safe_curvature(self, z: Array, y: Array) -> Array:
         return self.derivative(z, y, 2)
+
+    def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
+        return self.derivative(z, y, 3)
 
 
 class Logistic(_Canonical):
@@ -230,6 +247,9 @@ class NegativeBinomial(Loss):
 
     def information(self, z: Array, y: Array) -> Array:
         return _sigmoid(z + jnp.log(self.dispersion)) / self.dispersion
+
+    def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
+        return self.information(z, y)
 
     def safe_curvature(self, z: Array, y: Array) -> Array:
         return jnp.maximum(self.derivative(z, y, 2), jnp.abs(self.derivative(z, y)) / 2)

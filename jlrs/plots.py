@@ -8,7 +8,15 @@ import numpy as np
 from jlrs._checks import one_of
 from jlrs._studies.study import Study
 
-__all__ = ["convergence", "coverage", "error_against_n", "error_ellipses", "qq", "rank_selection"]
+__all__ = [
+    "convergence",
+    "coverage",
+    "embedding",
+    "error_against_n",
+    "error_ellipses",
+    "qq",
+    "rank_selection",
+]
 
 
 def _axes(ax: Any, **labels: str) -> Any:
@@ -125,4 +133,47 @@ def rank_selection(selection: Any, ax: Any = None) -> Any:
     other = ax.twinx()
     other.plot(ranks, table.bic, "s--", color="C1")
     other.set_ylabel("BIC", color="C1")
+    return ax
+
+
+def embedding(
+    fit: Any,
+    rows: Any = None,
+    *,
+    columns: tuple[int, int] = (0, 1),
+    level: float = 0.95,
+    groups: Any = None,
+    names: int = 10,
+    ax: Any = None,
+) -> Any:
+    """Rows of the factor in two of its columns, with confidence ellipses.
+
+    `rows` are positions, all by default; `groups` colours them; the `names` outermost ones are labelled.
+    """
+    if fit.factor.shape[1] <= max(columns):
+        raise ValueError(
+            f"The factor has {fit.factor.shape[1]} columns, so columns={columns} cannot be drawn."
+        )
+    pair, labels = list(columns), fit.to_frame()["name"].to_numpy()
+    ax = _axes(
+        ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=f"{100 * level:g}% ellipses"
+    )
+    ellipses, labels = fit.row_ellipses(rows), labels if rows is None else labels[np.asarray(rows)]
+    centres, covariances = (
+        np.asarray(ellipses.centres)[:, pair],
+        np.asarray(ellipses.covariances)[:, pair][:, :, pair],
+    )
+    membership = np.zeros(len(centres), int) if groups is None else np.asarray(groups)
+    for colour, group in enumerate(np.unique(membership)):
+        ax.plot(*centres[membership == group].T, ".", color=f"C{colour}", label=str(group))
+        for row in np.flatnonzero((membership == group) & np.isfinite(covariances).all(axis=(1, 2))):
+            ax.fill(
+                *_ellipse(centres[row], covariances[row], level), color=f"C{colour}", alpha=0.1, linewidth=0
+            )
+    for row in np.argsort(-np.linalg.norm(centres, axis=1))[:names]:
+        ax.annotate(
+            str(labels[row]), centres[row], (3, 3), textcoords="offset points", fontsize=8, parse_math=False
+        )
+    if groups is not None:
+        ax.legend()
     return ax

@@ -52,9 +52,10 @@ def test_csv_output_is_the_truncated_svd_and_its_labels_stay_text(tmp_path):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\nNA", "\n\n,,\nNA") + "\n\n",
         CLEAN.replace(",", ", "),
+        CLEAN.replace("row,col,value", "Row,Col,VALUE"),
         unicodedata.normalize("NFD", CLEAN),
     ],
-    ids=["semicolons", "tabs", "bom", "crlf", "blank rows", "spaces", "decomposed accents"],
+    ids=["semicolons", "tabs", "bom", "crlf", "blank rows", "spaces", "capitals", "decomposed accents"],
 )
 def test_files_as_people_save_them(text, tmp_path):
     assert fit_text(text, tmp_path) == fit_text(CLEAN, tmp_path)
@@ -71,3 +72,8 @@ def test_files_as_people_save_them(text, tmp_path):
 def test_ambiguous_files_name_the_cause_and_the_flag_mends_them(text, cause, flags, tmp_path, capsys):
     assert fit_text(text, tmp_path) is None and cause in capsys.readouterr().err
     assert fit_text(text, tmp_path, *flags) == fit_text(CLEAN, tmp_path)
+
+
+def test_a_total_line_is_refused(tmp_path, capsys):
+    assert fit_text(CLEAN + f"Total,all,{VALUES.sum():.3f}\n", tmp_path) is None
+    assert "Line 14 is the total" in capsys.readouterr().err

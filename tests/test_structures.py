@@ -176,4 +176,6 @@ def test_new_row_intervals_cover_and_need_the_columns_own_error(rng):
     close(
         np.var(scores, axis=0), 24 / 22, atol=4 * 1.2 * np.sqrt(2 / 800)
     )  # Student's t on 24 degrees of freedom
-    assert np.min(inflation) > 1.2
+    assert np.var(scores * inflation, axis=0).max() > 24 / 22 + 4 * 1.2 * np.sqrt(
+        2 / 800
+    )  # with the columns as known

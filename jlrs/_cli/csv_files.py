@@ -54,6 +54,8 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
     table = table.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
     table = table[(table != "").any(axis=1)]
     header = list(table.iloc[0]) if len(table) else []
+    asked = {name.casefold(): name for name in labels + numbers if name not in header}
+    header = [asked.get(name.casefold(), name) for name in header]
     for name in labels + numbers:
         if header.count(name) != 1:
             raise ValueError(
@@ -67,7 +69,12 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
             raise ValueError(
                 f"Line {table.index[table[name] == ''][0] + first_line} has no label in column {name!r}."
             )
-    return table.assign(**{name: _numbers(table[name], options.decimal, first_line) for name in numbers})
+    table = table.assign(**{name: _numbers(table[name], options.decimal, first_line) for name in numbers})
+    values = table[numbers[0]]
+    named_total = len(values) > 2 and any("total" in table[name].iloc[-1].lower() for name in labels)
+    if named_total and np.isclose(2 * values.iloc[-1], values.sum()):
+        raise ValueError(f"Line {table.index[-1] + first_line} is the total of the others: remove it.")
+    return table
 
 
 def _as_text(label: Any) -> Any:

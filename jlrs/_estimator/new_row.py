@@ -9,9 +9,10 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs import _tables
-from jlrs._estimator import inputs, queries
-from jlrs._inference.intervals import Interval
+from jlrs._estimator import asking, inputs, queries
+from jlrs._inference.intervals import ends
 from jlrs._inference.inverse import Spectral
+from jlrs._inference.results import Interval
 from jlrs._linalg import eps, root, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.objective import Point
@@ -104,13 +105,12 @@ def score_row(
     problem = cast_floats(inputs.build_problem(X, y, layout.structure.rank_argument, **given), x.dtype)
     row = NewRow(replace(problem, predictor=queries.predictor(fit, X, covariates, offset)), X.cols)
     scores, inverse, determined = fit_row(row, x)
-    inherited = fit._factor_covariance(ScoreChange(row, x, scores, inverse), "auto")[0]
+    method = "posterior" if fit._penalised else "wald"
+    inherited = asking.factor_covariance(fit, ScoreChange(row, x, scores, inverse), method, "model")[0]
     stderr = jnp.where(determined, root(jnp.diagonal(fit.dispersion * inverse + inherited)), jnp.inf)
-    level = inputs.confidence(level, x.dtype)
-    half = stderr * jax.scipy.special.ndtri((1 + level) / 2)
+    level, freedom = inputs.confidence(level, x.dtype), jnp.full((), jnp.inf, x.dtype)
+    lower, upper = ends(scores, stderr, 1 - level, freedom)
     names = _tables.Names(
         tuple(f"score {j + 1}" for j in range(layout.rank)) + ("effect",) * layout.row_effects
     )
-    return Interval(
-        scores, stderr, scores - half, scores + half, level, "posterior" if fit._penalised else "wald", names
-    )
+    return Interval(scores, stderr, lower, upper, level, freedom, jnp.int32(0), names, method, "model", False)

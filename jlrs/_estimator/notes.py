@@ -42,7 +42,9 @@ def _rows(fit: Any) -> Iterator[str]:
     needed = np.maximum((int(fit.effective_rank) + fit._layout.has_effect) * (float(fit.ridge) == 0), 1)
     if len(thin := np.flatnonzero((counts < needed) & (separated == 0))):
         rows = _listed(
-            fit, thin, lambda i: f"has {counts[i]} observation{'s' * (counts[i] != 1)} and needs {needed[i]}"
+            fit,
+            thin,
+            lambda i: f"has {counts[i]} observation{'s' * int(counts[i] != 1)} and needs {needed[i]}",
         )
         yield f"Undetermined, so without finite intervals: {rows}."
 

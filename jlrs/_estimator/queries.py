@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs import _tables
-from jlrs._checks import one_of, require, warn
+from jlrs._checks import one_of, require, require_memory, warn
 from jlrs._estimator import inputs
-from jlrs._inference.targets import LinearTerms, OfMatrix, Target
+from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
 from jlrs._measurements import Entries, Measurements
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor
@@ -98,7 +98,11 @@ def function_for(layout: Layout, anchors: Any, target: Any, dtype: Any) -> Targe
             "row_effects": effect_positions(layout, 0)[: None if layout.row_effects else 0],
             "column_effects": effect_positions(layout, 1)[: None if layout.column_effects else 0],
         }
-        one_of("target", name, places)
+        one_of("target", name, [*places, "eigenvalues", "singular_values"])
+        if name == "eigenvalues" and not layout.structure.symmetric:
+            raise ValueError('A rectangular matrix has no eigenvalues: ask for "singular_values".')
+        if name not in places:
+            return Spectrum(name == "eigenvalues", layout, anchors)
         if len(places[name]) == 0:
             raise ValueError(f"The model has no {name}.")
         return LinearTerms(jnp.asarray(places[name]), layout, anchors)
@@ -106,6 +110,8 @@ def function_for(layout: Layout, anchors: Any, target: Any, dtype: Any) -> Targe
         raise ValueError(
             "target must be measurements, a function of M or a name; for <C, M> use jlrs.Dense(C[None])."
         )
+    size = 6 * layout.structure.shape[0] * layout.structure.shape[1] * np.dtype(dtype).itemsize
+    require_memory("A function of M", size, 'give the target as measurements, or ask for "singular_values"')
     return OfMatrix(as_pytree(target), layout, anchors)
 
 
@@ -116,7 +122,7 @@ def target(fit: Any, target: Any, covariates: Any, offset: Any) -> tuple[Target,
         index = _tables.Cells(target.rows, target.cols, fit._labels) if isinstance(target, Entries) else None
         return predictor(fit, target, covariates, offset), index
     function = function_for(layout, fit._solution.problem.anchors, target, fit.objective.dtype)
-    if not isinstance(target, str):
+    if not isinstance(target, str) or isinstance(function, Spectrum):
         return function, None
     rows, columns = fit._labels or map(range, layout.structure.shape)
     names = {
@@ -141,7 +147,7 @@ class _Readout(eqx.Module):
         )
 
 
-def factor_rows(layout: Layout, rows: Any) -> Target:
+def factor_rows(layout: Layout, rows: Any) -> _Readout:
     height = layout.structure.height
     rows = jnp.arange(height) if rows is None else jnp.atleast_1d(jnp.asarray(rows))
     require("rows", rows, (rows >= 0) & (rows < height), f"the factor has {height} rows")
@@ -152,4 +158,5 @@ horizontal_basis = compiled("self")(Layout.horizontal_basis)
 
 
 def factor_coordinates(layout: Layout, theta: Array) -> Target:
+    require_memory("The factor's covariance", 4 * theta.size**2 * theta.dtype.itemsize, "use row_covariance")
     return _Readout(horizontal_basis(layout, theta), layout)

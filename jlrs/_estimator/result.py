@@ -1,5 +1,6 @@
 """The result of a fit."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -9,13 +10,12 @@ from jaxtyping import Array
 
 from jlrs import _status, _tables
 from jlrs._checks import one_of
-from jlrs._estimator import inputs, queries
+from jlrs._estimator import asking, inputs, queries
 from jlrs._estimator.new_row import score_row
 from jlrs._estimator.summary import factor_table, summarise
-from jlrs._inference import intervals, targets
 from jlrs._inference.certificate import Certificate, certify
-from jlrs._inference.intervals import Interval, absorbed
-from jlrs._inference.inverse import Inverse, invert
+from jlrs._inference.intervals import absorbed
+from jlrs._inference.results import Ellipses, Interval, TestResult
 from jlrs._measurements import Entries, Labels, Measurements
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor
@@ -52,6 +52,10 @@ class Fit(eqx.Module):
     @property
     def _layout(self) -> Layout:
         return self._solution.problem.layout
+
+    def _each(self, method: Callable[["Fit"], Any]) -> Any:
+        """Apply a function to this fit, or to each of the fits that `vmap` has stacked into it."""
+        return jax.vmap(lambda fit: fit._each(method))(self) if self.steps.ndim else method(self)
 
     @property
     def factor(self) -> Array:
@@ -163,18 +167,10 @@ class Fit(eqx.Module):
         a warning, unless they are given; an offset that was one number carries over.
         """
         one_of("scale", scale, ("link", "response"))
-        if self.steps.ndim:
-            return jax.vmap(lambda fit: fit.predict(X, scale=scale, covariates=covariates, offset=offset))(
-                self
-            )
-        z = _predict(queries.predictor(self, X, covariates, offset), self._solution.estimate.x)
+        z = self._each(
+            lambda fit: _predict(queries.predictor(fit, X, covariates, offset), fit._solution.estimate.x)
+        )
         return self.loss.mean(z) if scale == "response" else z
-
-    def _inverse(self, method: str) -> tuple[Inverse, str]:
-        one_of("method", method, ("auto", "wald", "posterior"))
-        if method == "auto":
-            method = "posterior" if self._penalised else "wald"
-        return invert(self._solution, self.ridge * (method == "posterior")), method
 
     def interval(
         self,
@@ -183,40 +179,118 @@ class Fit(eqx.Module):
         level: Any = 0.95,
         method: str = "auto",
         covariance: Any = "model",
+        scale: str = "link",
+        simultaneous: bool = False,
         covariates: Any = None,
         offset: Any = None,
+        exact: bool = False,
+        replicates: int = 400,
+        key: Any = 0,
     ) -> Interval:
         """Confidence intervals.
 
         Args:
             target: measurements, for their z as in `predict`; a JAX function of M, such as `jnp.trace`; or
-                "coef", "intercept", "row_effects" or "column_effects".
+                "coef", "intercept", "row_effects", "column_effects", "eigenvalues" or "singular_values".
             level: the confidence level.
-            method: "wald" inverts the expected information at the estimate; "posterior" adds the ridge to
-                it first; "auto" is "posterior" for a fit with a ridge and "wald" otherwise.
-            covariance: "model".
+            method: "wald" inverts the expected information at the estimate and uses normal quantiles.
+                "corrected" also removes the second-order bias, and uses Student's quantiles where the noise
+                is estimated. "posterior" adds the ridge to the information. "bootstrap" takes the bias and
+                the standard error from refits. "auto" is "corrected", or "posterior" if the fit has a
+                ridge or was given a traced one.
+            covariance: "model", "sandwich" for unequal noise or a loss that is no likelihood, or
+                `Cluster(groups)`. With the last two, a bootstrap reweights instead of simulating.
+            scale: "response" maps the intervals through the loss's mean.
+            simultaneous: whether the level is the chance that all the intervals hold together.
             covariates, offset: those of the target measurements.
+            exact: solve for every standard error, even for many entries of a large fit.
+            replicates, key: the bootstrap's number of refits and its random key or seed.
         """
-        one_of("covariance", covariance, ("model",))
-        level = inputs.confidence(level, self.factor.dtype)
-        function, index = queries.target(self, target, covariates, offset)
-        inverse, method = self._inverse(method)
-        return Interval(*intervals.wald(self._solution, inverse, function, level), level, method, index)
+        options = {
+            "scale": scale,
+            "simultaneous": simultaneous,
+            "exact": exact,
+            "replicates": replicates,
+            "key": key,
+        }
+        options |= {"covariates": covariates, "offset": offset}
+        return self._each(
+            lambda fit: asking.interval(
+                fit, target, level=level, method=method, covariance=covariance, **options
+            )
+        )
 
-    def _factor_covariance(self, readout: Any, method: str) -> Array:
-        target = targets.HorizontalChange(self._solution, readout)
-        return intervals.covariances(self._solution, self._inverse(method)[0], target)
+    def prediction_interval(
+        self,
+        X: Measurements,
+        *,
+        level: Any = 0.95,
+        weights: Any = None,
+        loss: Any = None,
+        key: Any = 0,
+        **options: Any,
+    ) -> Interval:
+        """Intervals for new outcomes of the measurements, allowing for their noise and for the error in z.
 
-    def row_covariance(self, rows: Any = None, *, method: str = "auto") -> Array:
-        """The (k, k) covariance of each row of the aligned `factor`, or of the rows at the given positions."""
-        return self._factor_covariance(queries.factor_rows(self._layout, rows), method)
+        They have a closed form for the Gaussian loss, and come from 4,000 draws otherwise. `weights` are the
+        new outcomes' precisions, `loss` gives new binomial trials, and `options` go to `interval`.
+        """
+        return self._each(
+            lambda fit: asking.prediction_interval(
+                fit, X, level=level, weights=weights, loss=loss, key=key, **options
+            )
+        )
 
-    def covariance(self, *, method: str = "auto") -> Array:
+    def wald_test(
+        self,
+        target: Any,
+        value: Any = 0.0,
+        *,
+        method: str = "auto",
+        covariance: Any = "model",
+        covariates: Any = None,
+        offset: Any = None,
+    ) -> TestResult:
+        """Test that every value of a target equals `value`. The arguments are those of `interval`.
+
+        Where that would use Student's quantiles, the p-value is from the F distribution.
+        """
+        return self._each(
+            lambda fit: asking.wald_test(
+                fit, target, value, method, covariance, covariates=covariates, offset=offset
+            )
+        )
+
+    def row_covariance(self, rows: Any = None, *, method: str = "auto", covariance: Any = "model") -> Array:
+        """The (k, k) covariance of each row of the aligned `factor`, or of the rows at the given positions.
+
+        For many rows of a large fit it is the checked approximation that `interval` uses for entries.
+        """
+        readout = queries.factor_rows(self._layout, rows)
+        return self._each(
+            lambda fit: asking.factor_covariance(fit, readout, method, covariance, readout.selector)
+        )
+
+    def row_ellipses(self, rows: Any = None, *, level: float = 0.95, **options: Any) -> Ellipses:
+        """Confidence ellipsoids for rows of the factor, up to its rotation. `options` go to `row_covariance`."""
+        from scipy.special import chdtri
+
+        radius = float(chdtri(self._layout.rank, 1 - inputs.confidence(level, float))) ** 0.5
+        centres = self.factor[..., queries.factor_rows(self._layout, rows).selector, :]
+        return Ellipses(centres, self.row_covariance(rows, **options), radius)
+
+    def covariance(self, *, method: str = "auto", covariance: Any = "model") -> Array:
         """The (d', d') covariance of the factor's horizontal coordinates.
 
         For "psd" without effects they are those of `manifold.horizontal_basis(fit.factor)`.
         """
-        return self._factor_covariance(queries.factor_coordinates(self._layout, self.factor), method)[0]
+
+        def one(fit: Fit) -> Array:
+            return asking.factor_covariance(
+                fit, queries.factor_coordinates(fit._layout, fit.factor), method, covariance
+            )[0]
+
+        return self._each(one)
 
     def new_row(
         self,
@@ -242,7 +316,7 @@ class Fit(eqx.Module):
 
     def certify(self) -> Certificate:
         """What can be proved about the estimate: that a local minimiser is near, and that it is global."""
-        return certify(self._solution)
+        return self._each(lambda fit: certify(fit._solution))
 
     def summary(self, level: float = 0.95) -> _tables.Report:
         """The model, how the fit went, and its main estimates, as text that also displays in a notebook."""

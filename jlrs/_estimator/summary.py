@@ -42,8 +42,11 @@ def summarise(fit: Any, level: float) -> _tables.Report:
     if kinds := ["intercept"] * layout.intercept + ["coef"] * bool(layout.covariates):
         import pandas as pd
 
-        found = [fit.interval(kind, level=level) for kind in kinds]
-        parts.append(f"Coefficients, with {100 * level:g}% intervals ({found[0].method})")
+        covariance = "model" if fit.loss.likelihood else "sandwich"
+        found = [fit.interval(kind, level=level, covariance=covariance) for kind in kinds]
+        parts.append(
+            f"Coefficients, with {100 * level:g}% intervals ({found[0].method}, {covariance} errors)"
+        )
         parts.append(pd.concat([interval.to_frame() for interval in found]))
     return _tables.Report.of("Low-rank fit", facts, *parts, *warnings_for(fit))
 

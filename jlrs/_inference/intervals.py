@@ -1,79 +1,165 @@
-"""Standard errors and confidence intervals."""
+"""Estimates, covariances, intervals and tests for a target."""
 
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs import _status, _tables
-from jlrs._inference.inverse import Inverse, invert
+from jlrs import _status
+from jlrs._inference import local, quantiles
+from jlrs._inference.analysis import Analysis, doubt
+from jlrs._inference.inverse import Iterative, invert
+from jlrs._inference.results import TestResult
 from jlrs._inference.targets import Target, generic_point, workspace
-from jlrs._linalg import root, sweep_inverse
+from jlrs._lapack import eigh
+from jlrs._linalg import Operator, eps, map_in_batches, ratio, root, sum_in_batches, sweep_inverse
+from jlrs._measurements import Entries
+from jlrs._model.problem import Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled
 
-if TYPE_CHECKING:
-    import pandas as pd
+_MOST_LOADINGS = 2**22
 
 
-class Interval(eqx.Module):
-    """Confidence intervals, each array in the shape of the target.
-
-    Where the data do not determine a value, or the fit did not converge, `stderr` is infinite and the
-    interval is the whole line.
-    """
+class Estimates(NamedTuple):
+    """Flat estimates and standard errors, and the two-sided tail that each interval leaves out."""
 
     estimate: Array
     stderr: Array
-    lower: Array
-    upper: Array
-    level: Array
-    method: str = eqx.field(static=True)
-    _index: Any = None
-
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each value, with the labels or positions of entries."""
-        columns = {name: getattr(self, name) for name in ("estimate", "stderr", "lower", "upper")}
-        return _tables.frame(columns, self._index)
-
-    def __repr__(self) -> str:
-        return f"{100 * float(self.level):g}% intervals ({self.method})\n{self.to_frame()}"
+    tail: Array
+    doubts: Array
 
 
-@compiled("separately")
-def covariances(solution: Solution, inverse: Inverse, target: Target, separately: bool = False) -> Array:
-    """The covariances along the last axis of a target of shape (groups, m).
+def is_local(analysis: Analysis, count: int) -> bool:
+    """Whether this many entries or rows may get the approximate covariances."""
+    inverse = analysis.inverse
+    sparse = (
+        isinstance(inverse, Iterative) and inverse.scores is None and isinstance(inverse.predictor.X, Entries)
+    )
+    return sparse and count > local.MANY
 
-    A value that is not determined has an infinite variance, and NaN for its covariances.
-    """
-    shaped = (lambda x: target(x).reshape(-1, 1)) if separately else target
-    linear = jax.linearize(shaped, generic_point(solution))[1]
-    covariance, determined = inverse.covariances(linear, workspace(target))
-    determined &= (solution.estimate.status == _status.CONVERGED) & jnp.isfinite(solution.dispersion)
+
+def _linearised(solution: Solution, target: Target, shape: tuple[int, ...] | None) -> Operator:
+    return jax.linearize(
+        lambda x: target(x) if shape is None else target(x).reshape(shape), generic_point(solution)
+    )[1]
+
+
+def _finish(solution: Solution, analysis: Analysis, covariance: Array, determined: Array) -> Array:
+    """A value that is not determined has an infinite variance, and NaN for its covariances."""
+    determined &= (solution.estimate.status == _status.CONVERGED) & jnp.isfinite(analysis.scale)
+    determined &= jnp.isfinite(jnp.diagonal(covariance, axis1=1, axis2=2))
     unknown = jnp.where(jnp.eye(covariance.shape[-1], dtype=bool), jnp.inf, jnp.nan)
-    return jnp.where(
-        determined[:, :, None] & determined[:, None, :], solution.dispersion * covariance, unknown
+    return jnp.where(determined[:, :, None] & determined[:, None, :], analysis.scale * covariance, unknown)
+
+
+@compiled("shape")
+def covariances(
+    solution: Solution, analysis: Analysis, target: Target, shape: tuple[int, int] | None = None
+) -> Array:
+    """The covariances along the last axis of a target of shape (groups, m)."""
+    found = analysis.inverse.covariances(_linearised(solution, target, shape), workspace(target))
+    return _finish(solution, analysis, *found)
+
+
+@compiled()
+def local_row_covariances(
+    solution: Solution, analysis: Analysis, target: Target, rows: Array
+) -> tuple[Array, Array]:
+    """`covariances` for rows of the factor, approximately, with any doubt about the approximation."""
+    assert isinstance(analysis.inverse, Iterative)
+    k = solution.problem.layout.rank
+    guess = local.row_blocks(analysis.inverse)[rows, :k, :k]
+    *found, failed = local.checked(analysis.inverse, _linearised(solution, target, None), 0, guess)
+    return _finish(solution, analysis, *found), doubt(3, failed)
+
+
+def _corrected(solution: Solution, analysis: Analysis, target: Target) -> Array:
+    """The estimate less its second-order bias, wherever that is finite."""
+    x = solution.estimate.x
+    if analysis.bias is None:
+        return target(x).ravel()
+
+    def bend(v: Array) -> Array:
+        return jax.jvp(lambda at: jax.jvp(target, (at,), (v,))[1], (x,), (v,))[1]
+
+    estimate, bias = jax.jvp(target, (x,), (analysis.bias,))
+    bias += sum_in_batches(bend, analysis.directions, workspace(target)) / 2
+    return (
+        estimate - jnp.where(jnp.isfinite(bias) & (solution.estimate.status == _status.CONVERGED), bias, 0)
+    ).ravel()
+
+
+@compiled("simultaneous", "approximate")
+def estimates(
+    solution: Solution,
+    analysis: Analysis,
+    target: Target,
+    level: Array,
+    simultaneous: bool,
+    approximate: bool,
+) -> Estimates:
+    """What intervals need. `approximate` is for entries when `is_local` holds."""
+    estimate, doubts, tail = _corrected(solution, analysis, target), analysis.doubts, 1 - level
+    linear, cost = _linearised(solution, target, (-1, 1)), workspace(target)
+    if approximate:
+        assert (
+            isinstance(analysis.inverse, Iterative)
+            and isinstance(target, Predictor)
+            and isinstance(target.X, Entries)
+        )
+        *found, failed = local.checked(
+            analysis.inverse, linear, cost, local.entry_variances(analysis.inverse, target.X)
+        )
+        doubts |= doubt(3, failed)
+    else:
+        found = list(analysis.inverse.covariances(linear, cost))
+    stderr = root(_finish(solution, analysis, *found)).ravel()
+    if isinstance(target, Predictor):
+        valid = target.X.valid()
+        estimate, stderr = jnp.where(valid, estimate, jnp.nan), jnp.where(valid, stderr, jnp.inf)
+    if simultaneous:
+        rows = analysis.inverse.root()
+        if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
+            tail = quantiles.sidak(tail, len(stderr))
+        else:
+            loadings = map_in_batches(linear, rows, cost)[:, :, 0]
+            tail = quantiles.tail_of_maximum(tail, jnp.where(jnp.isfinite(stderr), loadings, 0))
+    return Estimates(estimate, stderr, tail, doubts)
+
+
+@compiled()
+def ends(estimate: Array, stderr: Array, tail: Array, freedom: Array) -> tuple[Array, Array]:
+    """The lower and upper ends: the whole line where the standard error is infinite."""
+    half = stderr * quantiles.critical(tail, freedom)
+    return jnp.where(jnp.isinf(stderr), -jnp.inf, estimate - half), jnp.where(
+        jnp.isinf(stderr), jnp.inf, estimate + half
     )
 
 
 @compiled()
-def wald(solution: Solution, inverse: Inverse, target: Target, level: Array) -> tuple[Array, ...]:
-    """Estimates, standard errors and the ends of the normal intervals."""
-    estimate = target(solution.estimate.x)
-    stderr = root(covariances(solution, inverse, target, True)).reshape(estimate.shape)
-    half = stderr * jax.scipy.special.ndtri((1 + level) / 2)
-    return estimate, stderr, estimate - half, estimate + half
+def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Array) -> TestResult:
+    """Contrasts that follow from the others add nothing to the degrees of freedom."""
+    covariance = covariances(solution, analysis, target, (1, -1))[0]
+    scale, determined = ratio(1.0, root(jnp.diagonal(covariance))), jnp.all(jnp.isfinite(covariance))
+    values, vectors = eigh(jnp.nan_to_num(scale[:, None] * covariance * scale))
+    kept = values > eps(values) ** 0.5 * values[-1]
+    scores = (scale * (_corrected(solution, analysis, target) - value.ravel())) @ vectors
+    statistic = jnp.where(determined, jnp.sum(ratio(scores**2, jnp.where(kept, values, 0))), jnp.nan)
+    return TestResult(
+        statistic,
+        jnp.sum(kept),
+        quantiles.p_value(statistic, jnp.sum(kept, dtype=scores.dtype), analysis.freedom),
+    )
 
 
 @compiled()
 def absorbed(solution: Solution) -> Array:
     """Which coefficients have their variance inflated over 25 times by the factors and effects, ridge aside."""
-    problem, x = solution.problem, solution.estimate.x
-    layout, columns = problem.layout, problem.predictor.columns(x.dtype)
-    w = problem.weigh(problem.loss.information(problem.predictor(x), problem.y))
-    known = jnp.diagonal(sweep_inverse(columns * w @ columns.T))
+    problem = solution.problem
+    columns = problem.predictor.columns(problem.y.dtype)
+    known = jnp.diagonal(sweep_inverse(columns * solution.information_weights() @ columns.T))
     inverse = invert(solution, jnp.zeros_like(problem.ridge))
-    variances, determined = inverse.covariances(lambda v: layout.split(v)[1][:, None], 0)
+    variances, determined = inverse.covariances(lambda v: problem.layout.split(v)[1][:, None], 0)
     return ~determined[:, 0] | (variances[:, 0, 0] > 25 * known)

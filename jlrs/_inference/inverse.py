@@ -7,22 +7,32 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlrs._inference.robust import Scores
 from jlrs._lapack import eigh
-from jlrs._linalg import Operator, conjugate_gradients, eps, map_in_batches, ratio, root, sum_in_batches
+from jlrs._linalg import (
+    Operator,
+    conjugate_gradients,
+    eps,
+    map_in_batches,
+    probe,
+    ratio,
+    root,
+    sum_in_batches,
+)
 from jlrs._model.objective import Metric
 from jlrs._model.problem import Information, Predictor
 from jlrs._model.solution import Solution
-from jlrs._tracing import compiled
+from jlrs._tracing import replace
 
 DIRECT_SIZE = 1500
 _CG_STEPS = 1000
+_EXACT_WORK = 2**28  # parameters times measurements, above which sums over all directions are sampled
 
 
 def _scale(diagonal: Array) -> Array:
     """What makes a diagonal all ones. A coordinate with no information gets a typical scale."""
-    return 1 / root(
-        jnp.where(diagonal > 0, diagonal, jnp.maximum(jnp.mean(diagonal), jnp.finfo(diagonal.dtype).tiny))
-    )
+    typical = jnp.maximum(jnp.mean(diagonal), jnp.finfo(diagonal.dtype).tiny)
+    return 1 / root(jnp.where(diagonal > 0, diagonal, typical))
 
 
 class Inverse(eqx.Module):
@@ -33,31 +43,69 @@ class Inverse(eqx.Module):
         """For a linear map of the parameters to shape (groups, m): the (groups, m, m) covariances, and
         which of the (groups, m) values the data determine. `cost` is the map's working memory."""
 
+    @abc.abstractmethod
+    def solve(self, g: Array) -> Array:
+        """The inverse times g, to a few digits at least."""
+
+    @abc.abstractmethod
+    def directions(self, work: int) -> tuple[Array, bool]:
+        """Rows whose outer products sum to the inverse, and whether they do so only on average.
+
+        `work` is the cost of using one of them.
+        """
+
+    @abc.abstractmethod
+    def sandwich(self, scores: Scores) -> "Inverse":
+        """This with `covariances` giving inverse @ (covariance of the scores) @ inverse."""
+
+    def root(self) -> Array | None:
+        """Rows whose outer products sum to what `covariances` gives, if they are at hand."""
+        return None
+
 
 class Spectral(Inverse):
     """An eigendecomposition. The gauge, and whatever else the data leave free, is its null space."""
 
     basis: Array  # one direction a row
-    variances: Array  # along each direction; zero in the null space
+    deviations: Array  # along each direction; zero in the null space
     null: Array
+    robust_root: Array | None
 
     def __init__(self, matrix: Array) -> None:
         scale = _scale(jnp.diagonal(matrix))
         values, vectors = eigh(scale[:, None] * matrix * scale)
         self.null = ~(values > 10 * len(values) ** 0.5 * eps(values) * values[-1])
-        self.variances = ratio(1.0, jnp.where(self.null, 0, values))
-        self.basis = vectors.T * scale
+        self.deviations = ratio(1.0, root(jnp.where(self.null, 0, values)))
+        self.basis, self.robust_root = vectors.T * scale, None
+
+    def root(self) -> Array:
+        return self.deviations[:, None] * self.basis if self.robust_root is None else self.robust_root
 
     def covariances(self, linear: Operator, cost: int) -> tuple[Array, Array]:
-        def terms(item: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            direction, variance, null = item
+        def terms(item: tuple[Array, Array, Array, Array | None]) -> tuple[Array, Array, Array]:
+            direction, deviation, null, robust = item
             a = linear(direction)
-            return variance * a[:, :, None] * a[:, None, :], null * a * a, a * a
+            b = deviation * a if robust is None else linear(robust)
+            return b[:, :, None] * b[:, None, :], null * a * a, a * a
 
         groups, m = jax.eval_shape(linear, self.basis[0]).shape
-        items = (self.basis, self.variances, self.null.astype(self.basis.dtype))
+        items = (self.basis, self.deviations, self.null.astype(self.basis.dtype), self.robust_root)
         covariance, leak, total = sum_in_batches(terms, items, cost + groups * m * m)
-        return covariance, leak <= eps(leak) ** (2 / 3) * total
+        return covariance, leak < eps(leak) ** (2 / 3) * total
+
+    def solve(self, g: Array) -> Array:
+        return (self.deviations**2 * (self.basis @ g)) @ self.basis
+
+    def directions(self, work: int) -> tuple[Array, bool]:
+        rows = self.deviations[:, None] * self.basis
+        if len(rows) * work <= _EXACT_WORK:
+            return rows, False
+        return probe((32, len(rows)), rows.dtype) @ rows / 32**0.5, True
+
+    def sandwich(self, scores: Scores) -> Inverse:
+        rows = self.root()
+        values, vectors = eigh(scores.covariance(rows))
+        return replace(self, robust_root=(vectors * root(values)).T @ rows)
 
 
 class Iterative(Inverse):
@@ -69,38 +117,67 @@ class Iterative(Inverse):
     ridge: Array
     preconditioner: Metric
     scale: Array
+    scores: Scores | None
 
     def __init__(self, predictor: Predictor, x: Array, w: Array, ridge: Array) -> None:
-        self.predictor, self.x, self.w, self.ridge = predictor, x, w, ridge
-        metric = Information(predictor, x, w, ridge).metric()
+        self.predictor, self.x, self.w, self.ridge, self.scores = predictor, x, w, ridge, None
+        metric = self.information().metric()
         self.preconditioner, self.scale = metric.inverse(), _scale(metric.diagonal())
 
-    def covariances(self, linear: Operator, cost: int) -> tuple[Array, Array]:
-        operator = Information(self.predictor, self.x, self.w, self.ridge).operator()
+    def information(self) -> Information:
+        return Information(self.predictor, self.x, self.w, self.ridge)
+
+    def work(self) -> int:
+        """The memory of one solve."""
+        return 8 * self.predictor.X.workspace() + 8 * len(self.x)
+
+    def covariances(self, linear: Operator, cost: int, chosen: Array | None = None) -> tuple[Array, Array]:
+        operator, accuracy = self.information().operator(), eps(self.x) ** (1 / 3)
         transpose, (groups, m) = jax.linear_transpose(linear, self.x), jax.eval_shape(linear, self.x).shape
-        accuracy = eps(self.x) ** (1 / 3)
+        if chosen is not None:  # a check on an approximation; a variance's error is the square of the solve's
+            accuracy = max(accuracy, 0.03)
 
         def solve(index: Array) -> tuple[Array, Array, Array]:
             (g,) = transpose(jax.nn.one_hot(index, groups * m, dtype=self.x.dtype).reshape(groups, m))
-            v = conjugate_gradients(operator, g, self.preconditioner, accuracy / 30, _CG_STEPS).x
+            v = conjugate_gradients(operator, g, self.preconditioner, accuracy / 10, _CG_STEPS).x
             missed = jnp.linalg.norm(self.scale * (operator(v) - g))
-            return g, v, missed <= 3 * accuracy * jnp.linalg.norm(self.scale * g)
+            determined = missed < 3 * accuracy * jnp.linalg.norm(self.scale * g)
+            return (g, v, determined) if self.scores is None else (*[self.scores(v)] * 2, determined)  # type: ignore[return-value]
 
         def group(first: Array) -> tuple[Array, Array]:
-            g, v, determined = map_in_batches(solve, first + jnp.arange(m), work)
+            g, v, determined = map_in_batches(solve, first + jnp.arange(m), cost + self.work())
             return (g @ v.T + v @ g.T) / 2, determined
 
-        work = cost + 4 * self.predictor.X.workspace() + 8 * len(self.x)
-        return map_in_batches(group, m * jnp.arange(groups), m * work)
+        return map_in_batches(
+            group, m * (jnp.arange(groups) if chosen is None else chosen), m * (cost + self.work())
+        )
+
+    def solve(self, g: Array, accuracy: float = 1e-2) -> Array:
+        return conjugate_gradients(
+            self.information().operator(), g, self.preconditioner, accuracy, _CG_STEPS
+        ).x
+
+    def directions(self, work: int) -> tuple[Array, bool]:
+        penalty, count = self.information().penalty, 8
+
+        def draw(key: Array) -> Array:  # the estimate's response to simulated noise
+            signs = jax.random.rademacher(key, (len(self.w) + len(self.x),), jnp.int8)
+            g = self.predictor.transpose(self.x, root(self.w) * signs[: len(self.w)])
+            return self.solve(g + root(penalty) * signs[len(self.w) :], 0.03)
+
+        return map_in_batches(
+            draw, jax.random.split(jax.random.key(0), count), self.work()
+        ) / count**0.5, True
+
+    def sandwich(self, scores: Scores) -> Inverse:
+        return replace(self, scores=scores)
 
 
-@compiled("direct")
 def invert(solution: Solution, ridge: Array, direct: bool | None = None) -> Inverse:
     """Invert the expected information at the estimate plus a ridge; in full, by default, when it is small."""
     problem, x = solution.problem, solution.estimate.x
-    w = problem.weigh(problem.loss.information(problem.predictor(x), problem.y))
     # A row that was never measured would get the prior's variance, which the data do not back.
-    ridges = jnp.where(solution.measured, ridge, 0)[:, None]
+    w, ridges = solution.information_weights(), jnp.where(solution.measured, ridge, 0)[:, None]
     if len(x) <= DIRECT_SIZE and problem.fits_in_full if direct is None else direct:
         return Spectral(Information(problem.predictor, x, w, ridges).matrices()[0])
     return Iterative(problem.predictor, x, w, ridges)

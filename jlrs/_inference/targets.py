@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs._linalg import probe, root, sweep_inverse
+from jlrs._linalg import eps, probe, root, sweep_inverse
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor
 from jlrs._model.solution import Solution
@@ -77,3 +77,18 @@ def generic_point(solution: Solution) -> Array:
     theta = layout.theta(x)
     filler = probe(theta.shape, x.dtype) * root(jnp.mean(theta**2))
     return layout.with_theta(x, jnp.where(solution.measured[:, None], theta, filler))
+
+
+class Spectrum(eqx.Module):
+    """M's eigenvalues if it is symmetric and `signed`, else its singular values, largest first."""
+
+    signed: bool = eqx.field(static=True)
+    layout: Layout = eqx.field(static=True)
+    anchors: Array | None
+
+    def __call__(self, x: Array) -> Array:
+        structure, theta = self.layout.structure, self.layout.theta(self.layout.centred(x, self.anchors))
+        floor = eps(x) ** 2 * jnp.sum(theta**2) * jnp.eye(structure.rank, dtype=x.dtype)
+        left, right = (jnp.linalg.cholesky(side.T @ side + floor) for side in structure.split(theta))
+        core = structure.signed(left.T) @ right
+        return jnp.linalg.eigvalsh(core)[::-1] if self.signed else jnp.linalg.svd(core, compute_uv=False)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jlrs._linalg import map_in_batches, probe
+from jlrs._linalg import map_in_batches, probe, sum_in_batches
 
 Pair = tuple[Array, Array]
 Products = Callable[[Array, Array], Pair]
@@ -20,6 +20,11 @@ Lift = Callable[[Array], Pair]
 def products(G: Array) -> Products:
     """The products of an explicit matrix, in the form that `Measurements.adjoint` returns."""
     return lambda L, R: (G @ R, G.T @ L)
+
+
+def side_by_side(factors: Array) -> Array:
+    """A stack of factors as one wide factor."""
+    return factors.swapaxes(0, 1).reshape(factors.shape[1], -1)
 
 
 def scramble(integers: Array) -> Array:
@@ -68,6 +73,10 @@ class Measurements(eqx.Module):
     def tangent(self, L: Array, R: Array, dL: Array, dR: Array) -> Array:
         """The derivative of `apply` along (dL, dR)."""
         return self.apply(jnp.hstack([dL, L]), jnp.hstack([R, dR]))
+
+    def apply_sum(self, Ls: Array, Rs: Array) -> Array:
+        """The sum of `apply` over stacks of factors."""
+        return sum_in_batches(lambda pair: self.apply(*pair), (Ls, Rs), self.workspace())
 
     def adjoint(self, w: Array) -> Products:
         """The function `(L, R) -> (G @ R, G.T @ L)` for `G = sum(w_i X_i)`."""

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs._checks import finite
-from jlrs._measurements.base import Measurements, Pair, Products, products
+from jlrs._measurements.base import Measurements, Pair, Products, products, side_by_side
 from jlrs._tracing import compiled
 
 _CACHE_BYTES = 2**22
@@ -35,6 +35,9 @@ class _Explicit(Measurements):
 
     def apply(self, L: Array, R: Array) -> Array:
         return jnp.einsum("q,nq->n", self.coordinates(L @ R.T), self.table)
+
+    def apply_sum(self, Ls: Array, Rs: Array) -> Array:
+        return self.apply(side_by_side(Ls), side_by_side(Rs))
 
     def adjoint(self, w: Array) -> Products:
         return products(self.matrix(w @ self.table))

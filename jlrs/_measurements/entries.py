@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._checks import numbers, require, whole
-from jlrs._measurements.base import Lift, Measurements, Pair, Products, products, scramble
+from jlrs._measurements.base import Lift, Measurements, Pair, Products, products, scramble, side_by_side
 from jlrs._measurements.labels import Labels
 from jlrs._measurements.segments import Segments, apart, take
 from jlrs._tracing import concrete, replace
@@ -89,6 +89,13 @@ class Entries(Measurements):
         if self._mostly_observed:
             return apart(take, (L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
         return apart(_products, L, R, self.rows, self.cols)
+
+    def apply_sum(self, Ls: Array, Rs: Array) -> Array:
+        return (
+            self.apply(side_by_side(Ls), side_by_side(Rs))
+            if self._mostly_observed
+            else super().apply_sum(Ls, Rs)
+        )
 
     def _mask(self, w: Array) -> Array:
         flat = jnp.zeros(self.shape[0] * self.shape[1], w.dtype).at[self.rows * self.shape[1] + self.cols]

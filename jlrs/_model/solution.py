@@ -11,6 +11,7 @@ class Estimate(eqx.Module):
     """The minimiser and what was learned on the way to it."""
 
     x: Array
+    z: Array
     value: Array
     steps: Array
     status: Array
@@ -36,3 +37,7 @@ class Solution(eqx.Module):
     def measured(self) -> Array:
         """Which rows of the table have a measurement that counts."""
         return jnp.asarray(self.problem.counts) > 0
+
+    def information_weights(self) -> Array:
+        """Each measurement's expected curvature at the estimate."""
+        return self.problem.weigh(self.problem.loss.information(self.estimate.z, self.problem.y))

@@ -2,6 +2,7 @@
 
 import os
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def _behaviour(experiment: Experiment) -> dict[str, Any]:
 
 def settings_of(experiment: Experiment, replicates: int) -> dict[str, Any]:
     """Whatever changes the results, by the name of its argument, as JSON values."""
-    layout, solver = experiment.layout, experiment.solver
+    layout, solver, cluster = experiment.layout, experiment.solver, experiment.cluster
     table, coefficients = (np.asarray(part, float) for part in layout.split(experiment.x))
     coefficients = coefficients.tolist()
     return {
@@ -55,6 +56,7 @@ def settings_of(experiment: Experiment, replicates: int) -> dict[str, Any]:
         "replicates": replicates,
         "key": f"{experiment.generator} {np.asarray(experiment.key).tolist()}",
         "method": experiment.method,
+        "covariance": zlib.crc32(np.asarray(cluster.codes)) if cluster else experiment.covariance,
         "ridge": experiment.ridge,
         "solver": solver
         and f"{type(solver).__name__} {[np.asarray(v).tolist() for v in jax.tree.leaves(solver)]}",

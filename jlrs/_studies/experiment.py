@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlrs._batching import numbers_held
 from jlrs._estimator import queries
 from jlrs._estimator.fitting import fit
-from jlrs._inference.inverse import DIRECT_SIZE
+from jlrs._inference.robust import Cluster
 from jlrs._measurements import Measurements
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor
@@ -33,10 +34,12 @@ class Experiment(eqx.Module):
     key: Array  # as raw data, which can be sent to several hosts
     solver: Solver | None
     covariates: Array | None
+    cluster: Cluster | None
     layout: Layout = eqx.field(static=True)
     n: int = eqx.field(static=True)
     generator: str = eqx.field(static=True)
     method: str = eqx.field(static=True)
+    covariance: str = eqx.field(static=True)
     ridge: float | str = eqx.field(static=True)
 
     def predictor(self, X: Measurements) -> Predictor:
@@ -58,9 +61,8 @@ class Experiment(eqx.Module):
 
     def replicate(self, number: Array) -> dict[str, Array]:
         """What is kept of one replicate. The fit sees only its own data, never the truth."""
-        predictor, y = self.draw(
-            jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
-        )
+        key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
+        predictor, y = self.draw(key)
         structure, theta = self.layout.structure, self.layout.theta(self.x)
         layout = self.layout
         effects = (None, "rows", "columns", "both")[layout.row_effects + 2 * layout.column_effects]
@@ -76,12 +78,19 @@ class Experiment(eqx.Module):
             ridge=self.ridge,
             solver=self.solver,
         )
-        interval = result.interval(self.targets, method=self.method)
+        interval = result.interval(
+            self.targets,
+            method=self.method,
+            covariance=self.cluster or self.covariance,
+            key=jax.random.split(key, 3)[2],
+        )
         return {
             "errors": self.n**0.5
             * jnp.tensordot(self.basis, structure.align(result.factor, theta) - theta, 2),
             "estimates": interval.estimate.ravel(),
             "stderrs": interval.stderr.ravel(),
+            "freedom": interval.df,
+            "doubtful": interval.doubtful,
             "status": result.status.code,
             "steps": result.steps,
         }
@@ -89,6 +98,4 @@ class Experiment(eqx.Module):
     def numbers_held(self) -> int:
         """About how many numbers a replicate holds while it runs."""
         drawn = jax.eval_shape(self.design.draw, jax.random.key(0))
-        data = 0 if isinstance(self.design, Fixed) else sum(leaf.size for leaf in jax.tree.leaves(drawn))
-        size = self.layout.size
-        return data + self.n * (8 if drawn.cellwise else 8 + size) + 8 * size * min(size, DIRECT_SIZE)
+        return numbers_held(drawn, self.layout.size, isinstance(self.design, Fixed))

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jlrs import losses
 from jlrs._batching import batch_size
-from jlrs._checks import warn, whole
+from jlrs._checks import random_key, warn, whole
 from jlrs._estimator import queries
 from jlrs._estimator.inputs import covariate_table, non_negative
 from jlrs._estimator.queries import Named
+from jlrs._inference.robust import Cluster
 from jlrs._measurements import Entries, Measurements
 from jlrs._studies import designs
 from jlrs._studies.checkpoint import Checkpoint, settings_of
@@ -24,12 +24,6 @@ from jlrs._studies.study import Study
 from jlrs._studies.truth import true_factor, true_parameters
 from jlrs._tracing import as_pytree, cast_floats
 from jlrs.solvers import Solver
-
-
-def _key(key: Any) -> Array:
-    if np.ndim(key) == 0 and not isinstance(key, jax.Array):
-        return jax.random.key(whole("key", key, 0))
-    return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
 
 
 def _collect(
@@ -91,6 +85,7 @@ def simulate(
     targets: Any = None,
     method: str = "auto",
     out: str | os.PathLike[str] | None = None,
+    covariance: Any = "model",
     structure: str | None = None,
     rank: tuple[int, int] | None = None,
     intercept: float | None = None,
@@ -120,7 +115,7 @@ def simulate(
         replicates: how many data sets to draw.
         key: a JAX random key, or an integer seed.
         targets: as in `Fit.interval`; by default the entries, with i <= j if M is symmetric.
-        method: as in `Fit.interval`.
+        method, covariance: as in `Fit.interval`.
         out: a checkpoint file. The same call resumes from it; one with other settings is refused.
         structure, rank: `structure="indefinite"` with `rank=(p, q)`; the others follow from theta.
         intercept, effects, covariates, coef: true linear terms, which are then estimated too. `effects` is a
@@ -131,7 +126,7 @@ def simulate(
         devices: where to run; by default every device of every host.
         progress: whether to show a progress bar; by default it appears after three seconds.
     """
-    replicates, key = whole("replicates", replicates), _key(key)
+    replicates, key = whole("replicates", replicates), random_key(key)
     kind, theta = true_factor(theta, structure, rank)
     resolved, n = designs.resolve(design, n, kind, theta.dtype)
     covariates = covariate_table(covariates, n, theta.dtype)
@@ -157,6 +152,8 @@ def simulate(
         n=n,
         generator=str(jax.random.key_impl(key)),
         method=method,
+        cluster=covariance if isinstance(covariance, Cluster) else None,
+        covariance="cluster" if isinstance(covariance, Cluster) else covariance,
         ridge=ridge if isinstance(ridge, str) else float(ridge),
     )
     experiment, devices = cast_floats(experiment, x.dtype), list(devices or jax.devices())

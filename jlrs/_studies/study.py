@@ -1,12 +1,13 @@
 """The result of a study."""
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jlrs import _status, _tables
 from jlrs._estimator.inputs import confidence
+from jlrs._inference.results import TestResult
 from jlrs._measurements import Entries
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.information import expected_information
@@ -15,14 +16,6 @@ from jlrs._tracing import precise
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-class TestResult(NamedTuple):
-    """A chi-squared statistic, its degrees of freedom and its p-value."""
-
-    statistic: Any
-    df: Any
-    pvalue: Any
 
 
 def _stats() -> Any:
@@ -50,7 +43,7 @@ class Study:
         errors: (replicates, d'): sqrt(n) times the aligned error, in `manifold.horizontal_basis(theta)`.
         estimates, stderrs: (replicates, targets).
         truth: the true value of each target.
-        status, steps, converged: one for each replicate.
+        status, steps, converged, doubtful: one for each replicate; the last as in `Interval`.
     """
 
     def __init__(self, experiment: Experiment, results: Results) -> None:
@@ -61,6 +54,7 @@ class Study:
             results["stderrs"],
         )
         self.status, self.steps = _status.Status(results["status"]), results["steps"]
+        self.doubtful, self._freedom = results["doubtful"], results["freedom"]
         self.converged = results["status"] == _status.CONVERGED
 
     @functools.cached_property
@@ -90,7 +84,9 @@ class Study:
         return self.estimates[self.converged] - self.truth
 
     def _half_widths(self, level: float) -> np.ndarray:
-        return self.stderrs[self.converged] * _stats().norm.ppf((1 + confidence(level, float)) / 2)
+        freedoms, which = np.unique(self._freedom[self.converged], return_inverse=True)
+        quantiles = _stats().t.ppf((1 + confidence(level, float)) / 2, np.maximum(freedoms, 1))
+        return self.stderrs[self.converged] * quantiles[which, None]
 
     def _covered(self, level: float) -> np.ndarray:
         return np.abs(self._deviations()) <= self._half_widths(level)
@@ -182,6 +178,7 @@ class Study:
             "loss": self._experiment.loss.name,
             "measurements": f"{self.n:,}",
             "replicates": ", ".join(f"{count:,} {name}" for name, count in self.counts.items()),
+            "in doubt": f"{np.sum(self.doubtful & self.converged):,}",
             "distance": f"{self.distance:.4g}",
             f"{100 * level:g}% intervals cover": f"{self.coverage(level).mean():.3f} on average",
         }

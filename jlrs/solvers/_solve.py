@@ -92,6 +92,7 @@ def solve(
         x = problem.layout.join(table.at[:, -1].add(push), coef)
     estimate = Estimate(
         x=jnp.where(valid, fix_signs(problem.layout, x), jnp.nan),
+        z=z,
         value=run.point.value,
         steps=run.steps,
         status=jnp.where(valid, _verdict(problem, run, rank, tol), _status.BAD_INPUT).astype(jnp.int32),

@@ -1,0 +1,96 @@
+"""The coverage of 95% intervals over losses, designs, structures and sample sizes.
+
+Writes calibration.csv and calibration.png.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from matplotlib import pyplot
+
+import jlrs
+
+jax.config.update("jax_enable_x64", True)
+warnings.simplefilter("ignore", jlrs.FitWarning)  # failures are counted in the table
+
+D, LOSSES, DESIGNS = 8, ("gaussian", "logistic", "poisson"), ("gaussian", "entries")
+STRUCTURES, RATIOS = ("psd", "rectangular", "indefinite"), (10, 30, 100)
+TARGETS = ("entries", "linear form", "trace", "top value")
+FORM = np.random.default_rng(1).normal(size=(D, D))
+
+
+def targets(M):
+    """The top value is the largest singular value, which for a symmetric M here is its top eigenvalue."""
+    return jnp.append(
+        M.ravel(), jnp.array([jnp.sum(FORM * M), jnp.trace(M), jnp.linalg.eigvalsh(M @ M.T)[-1] ** 0.5])
+    )
+
+
+def cell(loss, design, structure, ratio, replicates):
+    """M has singular values in the ratio 3 to 2, scaled so that z has a root mean square of 1."""
+    rng = np.random.default_rng(0)
+    scale = np.sqrt(np.array([3, 2]) / 13**0.5 * (D if design == "entries" else 1))
+    A, B = (np.linalg.qr(rng.normal(size=(D, 2)))[0] * scale for _ in "AB")
+    theta, free = ((A, B), 4 * D - 4) if structure == "rectangular" else (A, 2 * D - 1)
+    model = {"structure": structure, "rank": (1, 1) if structure == "indefinite" else 2, "loss": loss}
+    rows = pd.DataFrame(
+        {"loss": loss, "design": design, "structure": structure, "ratio": ratio, "target": TARGETS}
+    )
+    for name, method in (("wald", "wald"), ("default", "auto")):
+        study = jlrs.simulate(
+            theta,
+            design,
+            n=ratio * free,
+            replicates=replicates,
+            key=ratio,
+            targets=targets,
+            method=method,
+            progress=False,
+            **model,
+        )
+        coverage = study.coverage()
+        rows[name] = [coverage[:-3].mean(), *coverage[-3:]]
+    jax.clear_caches()
+    return rows.assign(in_doubt=study.doubtful[study.converged].mean(), failed=np.sum(~study.converged))
+
+
+def draw(table, path):
+    figure, axes = pyplot.subplots(1, 4, figsize=(13, 3.6), sharey=True, layout="constrained")
+    for ax, target in zip(axes, TARGETS, strict=True):
+        rows = table[table.target == target].reset_index()
+        x = rows.ratio.map(RATIOS.index) + rows.index // 3 / len(rows) * 0.9
+        ax.axhspan(0.93, 0.97, color="0.9")
+        ax.plot(x - 0.35, rows.wald, "x", label="Wald")
+        ax.plot(x + 0.05, rows.default, ".", label="default")
+        ax.set(title=target, xlabel="measurements for each parameter", xticks=range(3), xticklabels=RATIOS)
+    axes[0].set_ylabel("coverage of 95% intervals")
+    axes[0].legend()
+    figure.savefig(path, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replicates", type=int, default=1000)
+    parser.add_argument("--out", type=Path, default=Path("."))
+    parser.add_argument("--processes", type=int, default=1, help="most of the time is compilation")
+    options = parser.parse_args()
+    cells = [(*c, options.replicates) for c in itertools.product(LOSSES, DESIGNS, STRUCTURES, RATIOS)]
+    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
+        table = pd.concat(pool.starmap(cell, cells, chunksize=1))
+    table.to_csv(options.out / "calibration.csv", index=False, float_format="%.3f")
+    draw(table, options.out / "calibration.png")
+    for name in ("wald", "default"):
+        good = table[name].round(6).between(0.93, 0.97)
+        print(name, "cells within 93% to 97%, by ratio:", good.groupby(table.ratio).mean().round(3).to_dict())
+    print("default below 90%:", table[table.default < 0.9].to_string(), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The part of inference that every target shares: the covariance, the bias and the diagnostic."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jlrs._inference.inverse import Inverse, invert
+from jlrs._inference.robust import Cluster, by_cluster_leverage, by_counts, by_leverage, scores_for
+from jlrs._inference.targets import HorizontalChange
+from jlrs._linalg import ratio, sum_in_batches
+from jlrs._model.solution import Solution
+from jlrs._tracing import compiled
+
+_FEWEST = 5  # measurements for each parameter
+_NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
+_LOOSEST = 0.5  # the mean variance of z, for a loss that bends on a scale of 1
+
+DOUBTS = (
+    "there are too few measurements for each parameter",
+    "the smallest singular value is within the noise, as when the rank is too high",
+    'the loss is no normalised likelihood, so model-based errors may be wrong: pass covariance="sandwich"',
+    "the fast approximation of the standard errors failed its check: ask for fewer targets, or pass exact=True",
+    "over 5% of the bootstrap's refits failed",
+)
+
+
+def doubt(index: int, condition: Array) -> Array:
+    """The bit that stands for `DOUBTS[index]`."""
+    return jnp.where(condition, 1 << index, 0).astype(jnp.int32)
+
+
+class Analysis(eqx.Module):
+    """`covariance = scale * inverse`. With a correction, the bias of a target f is
+    `f' bias + sum(f''[d, d] for d in directions) / 2`."""
+
+    inverse: Inverse
+    scale: Array
+    freedom: Array  # of the quantiles; infinite for normal ones
+    doubts: Array
+    bias: Array | None
+    directions: Array | None
+    sampled: bool = eqx.field(static=True)  # whether the directions are a random sample
+
+
+def _doubts(solution: Solution, directions: Array, robust: bool) -> Array:
+    problem, estimate, layout = solution.problem, solution.estimate, solution.problem.layout
+    n = jnp.sum(problem.used())
+    few = n < _FEWEST * (n - estimate.freedom)
+    if problem.loss.concordance:
+        few |= n - estimate.freedom > _LOOSEST * jnp.sum(solution.information_weights())
+    change = HorizontalChange(solution, layout.theta)
+    variances = sum_in_batches(lambda v: jnp.sum(change(v) ** 2, axis=0), directions, 4 * layout.size)
+    noisy = jnp.any(ratio(variances, jnp.sum(layout.theta(estimate.x) ** 2, axis=0)) > _NOISIEST)
+    unsound = jnp.asarray(not robust and problem.loss.likelihood is False)
+    if not robust and problem.loss.likelihood is None and not problem.loss.estimates_dispersion:
+        unsound = jnp.abs(jnp.log(estimate.score_ratio)) > jnp.maximum(0.1, 4 * (2 / estimate.freedom) ** 0.5)
+    return doubt(0, few & (problem.ridge == 0)) | doubt(1, noisy) | doubt(2, unsound)
+
+
+def _bias(
+    solution: Solution, inverse: Inverse, directions: Array, variances: Array, dispersion: Array
+) -> Array:
+    """Cox and Snell's second-order bias of the parameters, and the shrinkage of any ridge."""
+    problem, x, z = solution.problem, solution.estimate.x, solution.estimate.z
+    bend = problem.X.apply_sum(
+        *jax.vmap(problem.layout.lift)(directions)
+    )  # the mean second-order change in z
+    pull = solution.information_weights() * bend
+    if problem.loss.concordance != 0:
+        pull += problem.weigh(problem.loss.skewness(z, problem.y, dispersion)) * variances / 2
+    return -inverse.solve(problem.predictor.transpose(x, pull) + problem.ridge * problem.layout.penalised(x))
+
+
+@compiled("method", "robust", "direct")
+def analyse(
+    solution: Solution,
+    method: str,
+    robust: bool = False,
+    cluster: Cluster | None = None,
+    direct: bool | None = None,
+) -> Analysis:
+    """For `method` "wald", "posterior", "corrected" or "bootstrap"."""
+    problem, estimate = solution.problem, solution.estimate
+    ridge = problem.ridge * (method == "posterior" or method == "bootstrap")
+    inverse, work = invert(solution, ridge, direct), problem.X.workspace()
+    directions, sampled = inverse.directions(work)
+    tangent = jax.linearize(problem.predictor, estimate.x)[1]
+    variances = sum_in_batches(lambda v: tangent(v) ** 2, directions, work)
+
+    dispersion = estimate.score_ratio if robust else solution.dispersion
+    dispersion = jnp.where(jnp.isfinite(dispersion), dispersion, 0)
+    scaled = directions * jnp.sqrt(dispersion)
+    bias = (
+        _bias(solution, inverse, scaled, dispersion * variances, dispersion)
+        if method == "corrected"
+        else None
+    )
+
+    scale, freedom = solution.dispersion, jnp.full_like(dispersion, jnp.inf)
+    if method in ("corrected", "bootstrap") and (robust or problem.loss.estimates_dispersion):
+        freedom = cluster.count(problem.used()) - 1 if cluster else estimate.freedom
+    if robust:
+        if cluster is None:
+            leverage = solution.information_weights() * variances
+            residuals = by_leverage(solution, jnp.minimum(leverage, 0.5) if sampled else leverage)
+        elif method == "corrected":
+            residuals = by_cluster_leverage(solution, cluster, directions)
+        else:
+            residuals = by_counts(solution, cluster)
+        scale = jnp.where(estimate.freedom > 0, 1, jnp.full_like(scale, jnp.inf))
+        inverse = inverse.sandwich(scores_for(solution, ridge, cluster, residuals))
+    kept = None if bias is None else scaled
+    return Analysis(inverse, scale, freedom, _doubts(solution, scaled, robust), bias, kept, sampled)

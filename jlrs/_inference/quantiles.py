@@ -1,0 +1,57 @@
+"""Critical values, under `jit`."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import betainc, gammaincc, ndtr, ndtri
+from jaxtyping import Array
+
+from jlrs._linalg import map_in_batches, probe, ratio
+
+_NORMAL_DRAWS = 8000
+
+
+def critical(tail: Array, freedom: Array) -> Array:
+    """The t with `P(|T| > t) = tail` for Student's T. With infinite degrees of freedom it is normal."""
+    z, nu = -ndtri(tail / 2), jnp.clip(freedom, 1, 1000)
+    nodes, weights = np.array(np.polynomial.legendre.leggauss(48), tail.dtype)
+    end = jnp.minimum(jnp.pi / 2, (z + 8) / jnp.sqrt(nu))
+
+    # With t = sqrt(nu) tan(angle), the density is proportional to cos(angle)^(nu - 1).
+    def density(angle: Array) -> Array:
+        return jnp.abs(jnp.cos(angle)) ** (nu - 1)
+
+    def beyond(angle: Array) -> Array:
+        return (end - angle) / 2 * (weights @ density(angle + (end - angle) * (nodes + 1) / 2))
+
+    def newton(
+        _: Array, angle: Array
+    ) -> Array:  # the tail is convex, so from below the steps rise to the root
+        return angle + (beyond(angle) - tail * total) / density(angle)
+
+    total = beyond(jnp.zeros_like(z))
+    small = jnp.sqrt(nu) * jnp.tan(lax.fori_loop(0, 20, newton, jnp.arctan(z / jnp.sqrt(nu))))
+    large = z + z * (z * z + 1) / (4 * freedom) + z * (5 * z**4 + 16 * z * z + 3) / (96 * freedom**2)
+    return jnp.where(freedom < 1000, small, large)
+
+
+def sidak(tail: Array, count: int) -> Array:
+    """The tail for each of `count` normal intervals that keeps their joint one, whatever their correlation."""
+    return -jnp.expm1(jnp.log1p(-tail) / count)
+
+
+def tail_of_maximum(tail: Array, loadings: Array) -> Array:
+    """The same, exactly but for simulation error, for errors that are `standard normals @ loadings`."""
+    unit = loadings * ratio(1.0, jnp.linalg.norm(loadings, axis=0))
+    draws = probe((_NORMAL_DRAWS, len(unit)), unit.dtype)
+    largest = map_in_batches(lambda draw: jnp.max(jnp.abs(draw @ unit)), draws, unit.shape[1])
+    found = jnp.clip(2 * ndtr(-jnp.quantile(largest, 1 - tail)), sidak(tail, unit.shape[1]), tail)
+    return jnp.where(tail * _NORMAL_DRAWS >= 40, found, sidak(tail, unit.shape[1]))
+
+
+def p_value(statistic: Array, df: Array, freedom: Array) -> Array:
+    """For a Wald statistic: from F(df, freedom) for `statistic / df`, or chi-squared if freedom is large."""
+    nu = jnp.minimum(freedom, 1e5)
+    return jnp.where(
+        freedom < 1e5, betainc(nu / 2, df / 2, nu / (nu + statistic)), gammaincc(df / 2, statistic / 2)
+    )

@@ -1,0 +1,95 @@
+"""What inference returns."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array
+
+from jlrs import _tables
+from jlrs._inference.analysis import DOUBTS
+from jlrs._tracing import concrete
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def reasons(doubts: Any) -> list[str]:
+    """The doubts that any member of a batch has, in words."""
+    return [reason for index, reason in enumerate(DOUBTS) if np.any(np.asarray(doubts) >> index & 1)]
+
+
+class Interval(eqx.Module):
+    """Intervals, each array in the shape of the target.
+
+    Where the data do not determine a value, or the fit did not converge, `stderr` is infinite and the
+    interval is unbounded.
+
+    Attributes:
+        estimate, stderr, lower, upper, level: the intervals. A corrected estimate has its bias removed.
+        df: the degrees of freedom of the quantile; infinite for a normal one.
+        method, covariance: those that were used.
+        approximate: whether a large problem's randomised or local approximation was used.
+    """
+
+    estimate: Array
+    stderr: Array
+    lower: Array
+    upper: Array
+    level: Array
+    df: Array
+    _doubts: Array
+    _index: Any
+    method: str = eqx.field(static=True)
+    covariance: str = eqx.field(static=True)
+    approximate: bool = eqx.field(static=True)
+
+    @property
+    def doubtful(self) -> Array:
+        """Whether the diagnostic distrusts these intervals. On concrete arrays it also warns."""
+        return self._doubts != 0
+
+    @property
+    def doubts(self) -> list[str]:
+        """The diagnostic's reasons."""
+        return reasons(self._doubts)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each value, with its labels or positions."""
+        columns = {name: getattr(self, name) for name in ("estimate", "stderr", "lower", "upper")}
+        return _tables.frame(columns, self._index)
+
+    def _report(self) -> _tables.Report:
+        kind = ", ".join(
+            [
+                self.method,
+                *[self.covariance] * (self.covariance != "model"),
+                *["approximate"] * self.approximate,
+            ]
+        )
+        title = f"{100 * float(np.max(self.level)):g}% intervals ({kind})"
+        return _tables.Report.of(
+            title, {}, self.to_frame(), *(f"In doubt: {reason}." for reason in self.doubts)
+        )
+
+    def __repr__(self) -> str:
+        return self._report() if concrete(self) else "Interval(traced)"
+
+    def _repr_html_(self) -> str:
+        return self._report()._repr_html_()
+
+
+class TestResult(NamedTuple):
+    """A statistic on the chi-squared scale, its degrees of freedom and its p-value."""
+
+    statistic: Any
+    df: Any
+    pvalue: Any
+
+
+class Ellipses(NamedTuple):
+    """For each row, the region `(u - centre) @ inv(covariance) @ (u - centre) <= radius**2`."""
+
+    centres: Array
+    covariances: Array
+    radius: float

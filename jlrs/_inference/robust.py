@@ -1,0 +1,108 @@
+"""The covariance of the score, estimated from the residuals."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs._linalg import map_in_batches, ratio, root, sum_in_batches
+from jlrs._model.problem import Information, Predictor
+from jlrs._model.solution import Solution
+from jlrs._tracing import concrete
+
+
+class Cluster(eqx.Module):
+    """Cluster-robust covariance: noise may be dependent within a group, and is independent between groups.
+
+    `groups` has one label for each measurement. Corrected intervals adjust each group for its leverage, which
+    matters when there are many parameters; the others use the usual factor G/(G-1) (n-1)/(n-p).
+    """
+
+    codes: Array
+    slots: int = eqx.field(static=True)
+
+    def __init__(self, groups: Any) -> None:
+        if np.ndim(groups) != 1:
+            raise ValueError(
+                f"groups must hold one label for each measurement, not shape {np.shape(groups)}."
+            )
+        if not concrete(groups):
+            self.codes, self.slots = jnp.unique(groups, return_inverse=True, size=len(groups))[1], len(groups)
+            return
+        import pandas as pd
+
+        codes, labels = pd.factorize(np.asarray(groups))
+        if codes.min() < 0:
+            raise ValueError(f"groups[{np.argmin(codes)}] is missing: every measurement needs a group.")
+        if len(labels) < 2:
+            raise ValueError(
+                "groups has one label only: a cluster covariance needs two or more, and better 30."
+            )
+        self.codes, self.slots = jnp.asarray(codes, jnp.int32), len(labels)
+
+    def sums(self, values: Array) -> Array:
+        return jax.ops.segment_sum(values, self.codes, self.slots)
+
+    def count(self, used: Array) -> Array:
+        """The number of groups that have a measurement in use."""
+        return jnp.sum(self.sums(used) > 0).astype(used.dtype)
+
+
+class Scores(eqx.Module):
+    """A linear map whose squared norm at v estimates the variance of `v @ gradient`."""
+
+    predictor: Predictor
+    x: Array
+    residuals: Array
+    prior: Array  # the ridge's share, on each coordinate, which keeps posterior intervals posterior
+    cluster: Cluster | None
+
+    def __call__(self, v: Array) -> Array:
+        parts = self.residuals * jax.jvp(self.predictor, (self.x,), (v,))[1]
+        return jnp.concatenate([self.cluster.sums(parts) if self.cluster else parts, root(self.prior) * v])
+
+    def covariance(self, rows: Array) -> Array:
+        """The estimate in the coordinates that the rows span."""
+        if self.cluster:
+            images = map_in_batches(self, rows, self.predictor.X.workspace())
+            return images @ images.T
+        meat = Information(self.predictor, self.x, self.residuals**2, jnp.zeros((), rows.dtype)).matrices()[0]
+        return rows @ (meat + jnp.diag(self.prior)) @ rows.T
+
+
+def scores_for(solution: Solution, ridge: Array, cluster: Cluster | None, residuals: Array) -> Scores:
+    """From residuals that one of the functions below has adjusted."""
+    problem, x = solution.problem, solution.estimate.x
+    prior = solution.dispersion * ridge * problem.layout.penalised(jnp.ones_like(x))
+    return Scores(problem.predictor, x, residuals, prior, cluster)
+
+
+def by_leverage(solution: Solution, leverage: Array) -> Array:
+    """HC3. A measurement that is fitted exactly shows nothing of its noise, so it gets the model's."""
+    modelled = root(solution.estimate.score_ratio * solution.information_weights())
+    return jnp.where(leverage < 0.999, solution.problem.slope(solution.estimate.z) / (1 - leverage), modelled)
+
+
+def by_counts(solution: Solution, cluster: Cluster) -> Array:
+    """CR1, the usual factor for clusters."""
+    used, estimate = solution.problem.used(), solution.estimate
+    groups = cluster.count(used)
+    factor = ratio(groups * (jnp.sum(used) - 1), (groups - 1) * estimate.freedom, jnp.inf)
+    return solution.problem.slope(estimate.z) * root(factor)
+
+
+def by_cluster_leverage(solution: Solution, cluster: Cluster, directions: Array) -> Array:
+    """CR3 to first order: each residual with its own cluster's pull on the fit put back."""
+    problem, estimate = solution.problem, solution.estimate
+    residuals, tangent = problem.slope(estimate.z), jax.linearize(problem.predictor, estimate.x)[1]
+
+    def pull(direction: Array) -> Array:
+        change = tangent(direction)
+        return change * cluster.sums(residuals * change)[cluster.codes]
+
+    return residuals + solution.information_weights() * sum_in_batches(
+        pull, directions, problem.X.workspace()
+    )
