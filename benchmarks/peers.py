@@ -163,7 +163,7 @@ class Logistic(Sensing):
         return np.linalg.pinv(J.T * (mean * (1 - mean)) @ J, 1e-10, hermitian=True)
 
 
-STUDY_GRADIENT = 1e-8
+STUDY_GRADIENT = 1e-7
 
 
 def scipy_replicate(problem):

@@ -1,48 +1,134 @@
-"""Time jlrs beside SciPy's L-BFGS on noiseless sensing and completion."""
+"""Time jlrs, with its defaults, beside its peers on the same data. Writes speed-DEVICE-DTYPE.json and .png."""
 
-import sys
-import time
+import argparse
+import contextlib
+import json
+import os
+from pathlib import Path
+
+for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # these would hold the peers' BLAS back
+    os.environ.pop(variable, None)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import numpy as np
-import peers
+from matplotlib import pyplot
+from measure import limits, timed, with_peak
+from scaling import EXTRAS
+from threadpoolctl import threadpool_limits
+from workloads import WORKLOADS
 
-import jlrs
-
-jax.config.update("jax_enable_x64", True)
-
-
-def workloads(rng):
-    theta, A = rng.normal(size=(100, 3)), rng.normal(size=(3000, 100, 100))
-    y = np.einsum("nij,ij->n", A, theta @ theta.T)
-    yield "dense sensing", theta, jlrs.Dense(A), y, peers.Sensing(A, y, 3)
-    rows, cols = rng.integers(0, 5000, (2, 500_000))
-    for kappa in (1, 10):
-        theta = rng.normal(size=(5000, 5)) * np.geomspace(1, 1 / kappa, 5)
-        y = np.sum(theta[rows] * theta[cols], axis=1)
-        X = jlrs.Entries(rows, cols, (5000, 5000))
-        yield f"completion, kappa={kappa}", theta, X, y, peers.Completion(rows, cols, y, 5000, 5)
+_SLOW = 8  # seconds, above which a contender runs once
 
 
-for name, truth, X, y, problem in workloads(np.random.default_rng(0)) if "--studies" not in sys.argv else []:
-    jlrs.fit(X, y, truth.shape[1])
-    for solver in ("jlrs", "scipy"):
-        start = time.perf_counter()
-        theta = (
-            jlrs.fit(X, y, truth.shape[1]).factor if solver == "jlrs" else peers.scipy_fit(problem, truth, 40)
+def _warm(contender):
+    """Compile, or find the best number of BLAS threads. Returns the run to time and the first run's facts."""
+
+    def with_threads(threads):
+        def run():
+            with threadpool_limits(threads, "blas") if contender.blas else contextlib.nullcontext():
+                return contender.run()
+
+        return run
+
+    run = with_threads(1)
+    peak, (first, result) = with_peak(lambda: timed(run))
+    if contender.blas and first < _SLOW and timed(with_threads(None))[0] < first:
+        run = with_threads(None)
+    return run, {"first": first, "error": float(contender.error(result)), "peak bytes": peak}
+
+
+def compare(workload, rounds, machine):
+    warmed = {name: _warm(contender) for name, contender in workload.contenders.items()}
+    times = {name: [] for name in warmed}
+    for _ in range(rounds):  # interleaved, so that the machine's drift hits all alike
+        for name, (run, facts) in warmed.items():
+            if times[name] and times[name][0] > _SLOW:
+                continue
+            once = workload.contenders[name].blas and facts["first"] > _SLOW
+            times[name].append(facts["first"] if once else timed(run)[0])
+    rows = {}
+    for name, (_, facts) in warmed.items():
+        contender, seconds = workload.contenders[name], np.array(times[name])
+        compilation = 0 if contender.blas else max(facts.pop("first") - np.median(seconds), 0)
+        low, median, high = np.percentile(seconds / contender.count, [0, 50, 100])
+        solved = facts["error"] <= workload.accuracy
+        rows[name] = facts | {
+            "median": median,
+            "low": low,
+            "high": high,
+            "compilation": compilation,
+            "solved": solved,
+        }
+    floor = max(workload.bytes / machine["bytes a second"], workload.flops / machine["operations a second"])
+    report = {
+        "contenders": rows,
+        "build": workload.build_seconds,
+        "over the limit": rows["jlrs"]["median"] / floor,
+    }
+    if others := [row for name, row in rows.items() if name != "jlrs"]:
+        # If no peer solved it, the longest that one tried stands in, and the true ratio is larger.
+        best = min(
+            [row["median"] for row in others if row["solved"]] or [max(row["median"] for row in others)]
         )
-        error = peers.relative_error(theta, truth)
-        print(f"{name:24}{solver:8}{time.perf_counter() - start:8.2f} s, error {error:.0e}")
+        report["ratio"] = best / rows["jlrs"]["median"]
+    return report
 
-rng = np.random.default_rng(0)
-truth = np.linalg.qr(rng.normal(size=(10, 2)))[0] * [1.1, 0.8]
-for name, A in (("study, fresh design", None), ("study, fixed design", rng.normal(size=(2000, 10, 10)))):
-    design = "gaussian" if A is None else jlrs.Dense(A)
-    for _ in range(2):
-        start = time.perf_counter()
-        jlrs.simulate(truth, design, n=2000, loss="logistic", replicates=1000, key=0, progress=False)
-        middle = time.perf_counter()
-    peers.study_loop(peers.scipy_replicate, truth, 2000, A, 500)
-    print(
-        f"{name:24}jlrs {middle - start:.2f} ms, scipy {2 * (time.perf_counter() - middle):.2f} ms a replicate"
+
+def draw(reports, title, path):
+    figure, axes = pyplot.subplots(
+        1, len(reports), figsize=(2.6 * len(reports), 3), squeeze=False, layout="constrained"
     )
+    for ax, (name, report) in zip(axes[0], reports.items(), strict=True):
+        for place, (contender, row) in enumerate(report["contenders"].items()):
+            spread = [[row["median"] - row["low"]], [row["high"] - row["median"]]]
+            style = {
+                "color": "C1" if contender == "jlrs" else "0.6",
+                "hatch": None if row["solved"] else "//",
+            }
+            ax.bar(place, row["median"], yerr=spread, log=True, **style)
+        lowest = min(row["low"] for row in report["contenders"].values())
+        ax.set_xticks(range(len(report["contenders"])), report["contenders"], rotation=45, ha="right")
+        ax.set(title=f"{name}: {report['ratio']:.1f}x", ylim=(lowest / 3, None))
+    figure.supylabel("seconds")
+    figure.suptitle(f"{title}; hatched bars did not reach the accuracy")
+    figure.savefig(path, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=("float64", "float32"), default="float64")
+    parser.add_argument(
+        "--quick", action="store_true", help="3 rounds, 10 s for a peer, and only the comparisons"
+    )
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *EXTRAS])
+    parser.add_argument("--out", type=Path, default=Path("."))
+    options = parser.parse_args()
+    dtype, device = np.dtype(options.dtype).type, jax.devices()[0]
+    jax.config.update("jax_enable_x64", dtype == np.float64)
+    jax.config.update("jax_default_matmul_precision", "highest")  # for the peers, as jlrs asks for it
+    extras = (
+        [] if options.quick else [name for name in EXTRAS if name != "million" or device.platform != "cpu"]
+    )
+
+    machine = {"device": device.device_kind, "cores": os.cpu_count(), "jax": jax.__version__} | limits(dtype)
+    report, stem = {"machine": machine}, options.out / f"speed-{device.platform}-{options.dtype}"
+    for name in options.only or [*WORKLOADS, *extras]:
+        if name in WORKLOADS:
+            workload = WORKLOADS[name](dtype, 10 if options.quick else 40)
+            report[name] = compare(workload, 3 if options.quick else 5, machine)
+            rows = report[name]["contenders"].items()
+            times = ", ".join(
+                f"{who} {row['median']:.3g} s{'' if row['solved'] else ' (unsolved)'}" for who, row in rows
+            )
+            print(f"{name}: {times}; ratio {report[name].get('ratio', np.nan):.2f}", flush=True)
+        else:
+            report[name] = EXTRAS[name](dtype)
+            print(f"{name}: {report[name]}", flush=True)
+        stem.with_suffix(".json").write_text(json.dumps(report, indent=1) + "\n")
+    if compared := {name: row for name, row in report.items() if "ratio" in row}:
+        draw(compared, f"{device.device_kind}, {options.dtype}", stem.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -132,7 +132,12 @@ def _sigmoid(z: Array) -> Array:
 
 @jax.custom_jvp
 def _softplus(z: Array) -> Array:
-    return jnp.maximum(z, 0) + jnp.log1p(jnp.exp(-jnp.abs(z)))
+    # log(1 + t) = 2 atanh(t / (2 + t)), as a series: XLA vectorises that on a CPU, and not always log1p.
+    tail = jnp.exp(-jnp.abs(z))
+    s, series = tail / (2 + tail), jnp.zeros_like(z)
+    for power in range(33 if z.dtype == jnp.float64 else 15, 0, -2):
+        series = series * s * s + 2 / power
+    return jnp.maximum(z, 0) + s * series
 
 
 _softplus.defjvps(lambda dz, _, z: _sigmoid(z) * dz)

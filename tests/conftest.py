@@ -1,5 +1,6 @@
 import contextlib
 import os
+import tempfile
 from importlib.metadata import version
 
 # The suite's time goes into compiling small programs, so compile them without optimisation.
@@ -9,6 +10,8 @@ if os.environ.get("JLRS_TEST_OPTIMISED") is None:
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+_caches = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = _caches.name  # where the command line keeps compiled programs
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import hypothesis

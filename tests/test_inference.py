@@ -84,18 +84,16 @@ def test_matrix_free_inference_agrees_with_direct(rng):
     X, _, y = example("poisson", rng)
     fit, cluster = jlrs.fit(X, y, 2, loss="poisson"), jlrs.Cluster(np.arange(800) // 4)
     target = Predictor(jlrs.Dense(rng.normal(size=(3, 4, 4))), fit._layout)
-    exact, sampled = (
-        intervals.estimates(
-            fit._solution,
-            analyse(fit._solution, "corrected", True, cluster, direct),
-            target,
-            0.95,
-            False,
-            False,
-        )
-        for direct in (True, False)
-    )
-    close(sampled.stderr, exact.stderr, 1e-5)
+
+    def both(method):
+        analyses = (analyse(fit._solution, method, True, cluster, direct) for direct in (True, False))
+        return [
+            intervals.estimates(fit._solution, analysis, target, 0.95, False, False) for analysis in analyses
+        ]
+
+    exact, iterative = both("wald")
+    close(iterative.stderr, exact.stderr, 1e-5)
+    exact, sampled = both("corrected")  # its bias and leverages come from random solves
     assert np.all(np.abs(sampled.estimate - exact.estimate) < 0.05 * exact.stderr)
 
 

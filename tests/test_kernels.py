@@ -66,13 +66,13 @@ def test_large_skewed_entries_match_numpy_whether_indexed_on_the_host_or_traced(
             close(value, expected, atol=1e-9)
 
 
-def test_blocked_dense_product_matches_numpy(rng):
-    A, w = rng.normal(size=(2400, 48, 48)), rng.random(2400)
+def test_the_rough_dense_product_has_single_precision_in_any_units(rng):
+    A, w = 1e30 * rng.normal(size=(1000, 48, 48)), 1e-60 * rng.random(1000)
     L, R, dL, dR = rng.normal(size=(4, 48, 2))
     G = np.tensordot(w * oracle.measure(A, dL @ R.T + L @ dR.T), A, 1)
-    left, right = jax.jit(lambda X: X.curvature(jnp.asarray(w), L, R)(dL, dR))(jlrs.Dense(A))
-    close(left, G @ R, atol=1e-7)
-    close(right, G.T @ L, atol=1e-7)
+    left, right = jax.jit(lambda X: X.rough().curvature(jnp.asarray(w), L, R)(dL, dR))(jlrs.Dense(A))
+    close(left, G @ R, atol=1e-5 * np.abs(G).max())
+    close(right, G.T @ L, atol=1e-5 * np.abs(G).max())
 
 
 @pytest.mark.parametrize("kind", ["entries", "rank_one"])

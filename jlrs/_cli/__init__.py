@@ -1,9 +1,11 @@
 """The `jlrs` command. Each subcommand is a module with `configure` and `run`."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
@@ -21,10 +23,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
 
     jax.config.update("jax_enable_x64", True)
+    if jax.config.jax_compilation_cache_dir is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "jlrs"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"jlrs: {message}", file=sys.stderr)
         try:
             return _COMMANDS[options.command].run(options)
+        except BrokenPipeError:  # the reader, such as head, has seen enough
+            return 0
         except (ValueError, OSError) as error:
             print(f"jlrs: {error}", file=sys.stderr)
             return 2

@@ -8,7 +8,9 @@ from jaxtyping import Array
 from jlrs._inference.inverse import Inverse, invert
 from jlrs._inference.robust import Cluster, by_cluster_leverage, by_counts, by_leverage, scores_for
 from jlrs._inference.targets import HorizontalChange
+from jlrs._lapack import one_at_a_time
 from jlrs._linalg import ratio, sum_in_batches
+from jlrs._model.problem import Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled
 
@@ -58,6 +60,12 @@ def _doubts(solution: Solution, directions: Array, robust: bool) -> Array:
     return doubt(0, few & (problem.ridge == 0)) | doubt(1, noisy) | doubt(2, unsound)
 
 
+@one_at_a_time
+def _variances(predictor: Predictor, x: Array, directions: Array) -> Array:
+    """The variance of each measurement's z."""
+    return sum_in_batches(lambda v: predictor.change(x, v) ** 2, directions, predictor.X.workspace())
+
+
 def _bias(
     solution: Solution, inverse: Inverse, directions: Array, variances: Array, dispersion: Array
 ) -> Array:
@@ -85,8 +93,7 @@ def analyse(
     ridge = problem.ridge * (method == "posterior" or method == "bootstrap")
     inverse, work = invert(solution, ridge, direct), problem.X.workspace()
     directions, sampled = inverse.directions(work)
-    tangent = jax.linearize(problem.predictor, estimate.x)[1]
-    variances = sum_in_batches(lambda v: tangent(v) ** 2, directions, work)
+    variances = _variances(problem.predictor, estimate.x, directions)
 
     dispersion = estimate.score_ratio if robust else solution.dispersion
     dispersion = jnp.where(jnp.isfinite(dispersion), dispersion, 0)

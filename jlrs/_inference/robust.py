@@ -61,7 +61,7 @@ class Scores(eqx.Module):
     cluster: Cluster | None
 
     def __call__(self, v: Array) -> Array:
-        parts = self.residuals * jax.jvp(self.predictor, (self.x,), (v,))[1]
+        parts = self.residuals * self.predictor.change(self.x, v)
         return jnp.concatenate([self.cluster.sums(parts) if self.cluster else parts, root(self.prior) * v])
 
     def covariance(self, rows: Array) -> Array:
@@ -97,10 +97,10 @@ def by_counts(solution: Solution, cluster: Cluster) -> Array:
 def by_cluster_leverage(solution: Solution, cluster: Cluster, directions: Array) -> Array:
     """CR3 to first order: each residual with its own cluster's pull on the fit put back."""
     problem, estimate = solution.problem, solution.estimate
-    residuals, tangent = problem.slope(estimate.z), jax.linearize(problem.predictor, estimate.x)[1]
+    residuals = problem.slope(estimate.z)
 
     def pull(direction: Array) -> Array:
-        change = tangent(direction)
+        change = problem.predictor.change(estimate.x, direction)
         return change * cluster.sums(residuals * change)[cluster.codes]
 
     return residuals + solution.information_weights() * sum_in_batches(

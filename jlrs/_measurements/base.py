@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jlrs._lapack import one_at_a_time
 from jlrs._linalg import map_in_batches, probe, sum_in_batches
 
 Pair = tuple[Array, Array]
@@ -97,11 +98,21 @@ class Measurements(eqx.Module):
         """The Gauss-Newton product: (dL, dR) goes to the adjoint of `w * tangent`, at (L, R)."""
         return lambda dL, dR: self.adjoint(w * self.tangent(L, R, dL, dR))(L, R)
 
+    def rough(self) -> "Measurements | None":
+        """A version whose `curvature` is cheaper and good to float32's precision, if there is one."""
+        return None
+
     def gram(self, w: Array, L: Array, R: Array, lift: Lift, size: int) -> Array:
         """`J.T @ diag(w) @ J` in `size` coordinates, which the linear map `lift` takes to (dL, dR)."""
-        basis = jnp.eye(size, dtype=w.dtype)
-        J = map_in_batches(lambda v: self.tangent(L, R, *lift(v)), basis, self.workspace())
-        return (J * w) @ J.T
+
+        @one_at_a_time
+        def product(X: Measurements, w: Array, L: Array, R: Array) -> Array:
+            J = map_in_batches(
+                lambda v: X.tangent(L, R, *lift(v)), jnp.eye(size, dtype=w.dtype), X.workspace()
+            )
+            return (J * w) @ J.T
+
+        return product(self, w, L, R)
 
     def norms(self) -> Array | None:
         """Upper bounds on the Frobenius norms of the X_i, which certificates need; None if unknown."""

@@ -7,14 +7,12 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jlrs._checks import finite
+from jlrs._linalg import ratio
 from jlrs._measurements.base import Measurements, Pair, Products, products, side_by_side
 from jlrs._tracing import compiled
-
-_CACHE_BYTES = 2**22
 
 
 class _Explicit(Measurements):
@@ -33,14 +31,18 @@ class _Explicit(Measurements):
     def matrix(self, row: Array) -> Array:
         """The measurement matrix that a row of the table stands for."""
 
+    def _along(self, vector: Array) -> Array:
+        """The vector, batched if the table is: XLA would transpose a batch of tables to meet a shared one."""
+        return vector + 0 * self.table[0, 0]
+
     def apply(self, L: Array, R: Array) -> Array:
-        return jnp.einsum("q,nq->n", self.coordinates(L @ R.T), self.table)
+        return jnp.einsum("q,nq->n", self._along(self.coordinates(L @ R.T)), self.table)
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return self.apply(side_by_side(Ls), side_by_side(Rs))
 
     def adjoint(self, w: Array) -> Products:
-        return products(self.matrix(w @ self.table))
+        return products(self.matrix(self._along(w) @ self.table))
 
     def squared(self, w: Array) -> Products:
         # A sample of the rows will do. The added mean keeps a cell that the sample misses from dropping out.
@@ -55,29 +57,53 @@ class _Explicit(Measurements):
         return len(self) + self.shape[0] * self.shape[1]
 
     def curvature(self, w: Array, L: Array, R: Array) -> Products:
-        table, n = self.table, len(self)
-        most = _CACHE_BYTES // (table.shape[1] * table.dtype.itemsize)
-        block = next((size for size in range(min(most, n // 4), most // 4, -1) if n % size == 0), None)
-
         def product(dL: Array, dR: Array) -> Pair:
             change = self.coordinates(dL @ R.T + L @ dR.T)
-
-            def through(rows: Array, weights: Array) -> Array:
-                return (weights * (rows @ change)) @ rows
-
-            def blocked() -> Array:  # both products use a block while it is in the cache
-                blocks = (table.reshape(-1, block, len(change)), w.reshape(-1, block))
-                return lax.scan(lambda total, b: (total + through(*b), None), jnp.zeros_like(change), blocks)[
-                    0
-                ]
-
-            def whole() -> Array:
-                return through(table, w)
-
-            row = lax.platform_dependent(cpu=blocked, default=whole) if block else whole()
-            return products(self.matrix(row))(L, R)
+            return products(self.matrix(self._there_and_back(w, change)))(L, R)
 
         return product
+
+    def _there_and_back(self, w: Array, change: Array) -> Array:
+        return (w * (self.table @ change)) @ self.table
+
+    def rough(self) -> Measurements | None:
+        worthwhile = self.table.dtype == jnp.float64 and self.table.size >= 2**16
+        return _Single(self) if worthwhile else None
+
+
+class _Single(_Explicit):
+    """Measurements with a float32 copy for curvature products, which are bound by the bytes that they read."""
+
+    exact: _Explicit
+    single: Array
+    unit: Array
+
+    def __init__(self, exact: _Explicit) -> None:
+        self.exact, self.unit = exact, jnp.max(jnp.abs(exact.table[:64]), initial=1e-10)
+        self.single = (exact.table * (1 / self.unit)).astype(jnp.float32)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.exact.shape
+
+    def __len__(self) -> int:
+        return len(self.exact)
+
+    @property
+    def table(self) -> Array:
+        return self.exact.table
+
+    def coordinates(self, M: Array) -> Array:
+        return self.exact.coordinates(M)
+
+    def matrix(self, row: Array) -> Array:
+        return self.exact.matrix(row)
+
+    def _there_and_back(self, w: Array, change: Array) -> Array:
+        # Both vectors are scaled into float32's range, and so then is their product with a scaled table.
+        heaviest, largest = jnp.max(jnp.abs(w)), jnp.max(jnp.abs(change))
+        weights, change = ratio(w, heaviest).astype(jnp.float32), ratio(change, largest).astype(jnp.float32)
+        return heaviest * self.unit * largest * self.unit * ((weights * (self.single @ change)) @ self.single)
 
 
 @functools.cache

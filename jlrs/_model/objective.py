@@ -26,6 +26,12 @@ class Metric(eqx.Module):
     rows: Array
     coef: Array
 
+    @classmethod
+    def blank(cls, layout: Layout, dtype: Any) -> "Metric":
+        """Zeros, for a state that has yet to measure one."""
+        rows, coef = (layout.structure.height, layout.width, layout.width), layout.size - layout.table_size
+        return cls(jnp.zeros(rows, dtype), jnp.zeros((coef, coef), dtype))
+
     def inverse(self) -> "Metric":
         return Metric(sweep_inverse(self.rows), sweep_inverse(self.coef))
 
@@ -40,6 +46,10 @@ class Metric(eqx.Module):
 
 class Curvature(abc.ABC):
     """The Hessian at a point in two parts: Gauss-Newton with the ridge, and the term in the residuals."""
+
+    @abc.abstractmethod
+    def gradient(self) -> Array:
+        """The gradient at the same point, which shares its work."""
 
     @abc.abstractmethod
     def operator(self, share: ArrayLike) -> Operator:
@@ -88,6 +98,11 @@ class Objective(eqx.Module):
         """Whether the Hessian's matrices can be formed in modest memory, given few parameters."""
         return True
 
+    @property
+    def well_sampled(self) -> bool:
+        """Whether a few Hessian products are likely to solve a step, for less than the Hessian's own cost."""
+        return False
+
     def retract(self, x: Array) -> Array:
         """An equivalent of x that is at least as good and better conditioned."""
         return x
@@ -96,6 +111,11 @@ class Objective(eqx.Module):
         """False if a step that the solver thinks small still moved something that matters."""
         return jnp.array(True)
 
-    def escaped(self, point: Point) -> Array:
-        """True once it is plain that the infimum lies at infinity."""
+    def moved_far(self, before: Point, after: Point) -> Array:
+        """Whether a step has outdated the blocks that precondition."""
+        old, new = self.layout.theta(before.x), self.layout.theta(after.x)
+        return jnp.any(jnp.sum((new - old) ** 2, axis=0) > 0.01 * jnp.sum(new**2, axis=0))
+
+    def escaped(self, point: Point, overdue: Array) -> Array:
+        """True once it is plain that the infimum lies at infinity. `overdue`: a finite one takes fewer steps."""
         return jnp.array(False)

@@ -34,6 +34,11 @@ class Predictor(eqx.Module):
             z += self.layout.split(x)[1] @ self.columns(x.dtype)
         return z if self.offset is None else z + self.offset
 
+    def change(self, x: Array, v: Array) -> Array:
+        """`J @ v`, for the Jacobian J at x."""
+        dz = self.X.tangent(*self.layout.factors(x), *self.layout.lift(v))
+        return dz + self.layout.split(v)[1] @ self.columns(x.dtype) if len(v) > self.layout.table_size else dz
+
     def transpose(self, x: Array, w: Array) -> Array:
         """`J.T @ w`, for the Jacobian J at x."""
         table = self.layout.pull(*self.X.adjoint(w)(*self.layout.factors(x)))
@@ -48,6 +53,7 @@ class Problem(Objective):
     loss: Loss
     weights: Array | None
     ridge: Array
+    rough: Measurements | None = None  # a cheaper X for Newton's inner iterations, from `prepare`
     counts: Array | None = None  # measurements in each row of the table, once `prepare` has counted them
 
     @property
@@ -57,6 +63,10 @@ class Problem(Objective):
     @property
     def X(self) -> Measurements:
         return self.predictor.X
+
+    @property
+    def well_sampled(self) -> bool:
+        return not self.X.cellwise and len(self.X) >= 20 * self.layout.size
 
     @property
     def fits_in_full(self) -> bool:
@@ -92,7 +102,7 @@ class Problem(Objective):
     def curvature(self, point: Point, caution: ArrayLike = 0.0) -> "Information":
         exact = self.slope(point.z, 2)
         w = exact + caution * (self.safe_curvature(point.z) - exact)
-        return Information(self.predictor, point.x, w, self.ridge, self.slope(point.z))
+        return Information(self.predictor, point.x, w, self.ridge, self.slope(point.z), self.rough)
 
     def sizes(self, point: Point) -> tuple[Array, Array]:
         w, offset = self.safe_curvature(point.z), self.predictor.offset
@@ -135,8 +145,13 @@ class Problem(Objective):
         unit = ratio(self.sizes(after)[1], root(jnp.sum(self.safe_curvature(after.z))))
         return jnp.max(moved) <= jnp.sqrt(tol) * (jnp.max(jnp.abs(after.z) * self.used()) + unit)
 
-    def escaped(self, point: Point) -> Array:
-        return jnp.all(self.saturated(point.z) | (self.used() == 0))
+    def moved_far(self, before: Point, after: Point) -> Array:
+        old, new = self.safe_curvature(before.z), self.safe_curvature(after.z)
+        return super().moved_far(before, after) | jnp.any(jnp.abs(new - old) > 0.5 * old)
+
+    def escaped(self, point: Point, overdue: Array) -> Array:
+        saturated = jnp.sum(self.saturated(point.z) * self.used())
+        return (saturated == jnp.sum(self.used())) | (overdue & (saturated > 0) & (self.ridge == 0))
 
     def row_totals(self, w: Array) -> Array:
         """The sum of w over the measurements that touch each row of the table; exact for entries."""
@@ -162,7 +177,9 @@ class Problem(Objective):
         Where a ridge lets the parameters outnumber the measurements, their effective number is used.
         """
         layout, n = self.layout, jnp.sum(self.used())
-        free = jnp.sum(jnp.minimum(self.count_rows(), rank + layout.has_effect))
+        free = jnp.sum(
+            jnp.minimum(self.count_rows() if self.counts is None else self.counts, rank + layout.has_effect)
+        )
         free += layout.size - layout.table_size - layout.gauge_size(rank)
 
         def effective(_: Array) -> Array:
@@ -180,13 +197,20 @@ class Information(Curvature):
     """
 
     def __init__(
-        self, predictor: Predictor, x: Array, w: Array, ridge: Array, slopes: Array | None = None
+        self,
+        predictor: Predictor,
+        x: Array,
+        w: Array,
+        ridge: Array,
+        slopes: Array | None = None,
+        rough: Measurements | None = None,
     ) -> None:
         self.X, self.layout, self.x, self.w = predictor.X, predictor.layout, x, w
         self.L, self.R = self.layout.factors(x)
         self.penalty = self.layout.with_theta(jnp.zeros_like(x), ridge * jnp.ones_like(self.layout.theta(x)))
         self.residual = None if slopes is None else self.X.adjoint(slopes)
-        columns = predictor.columns(x.dtype)
+        columns, self.rough = predictor.columns(x.dtype), rough
+        self.coef_gradient = None if slopes is None else columns @ slopes
         # The coefficients' rows of the matrix, formed once so that products need no pass for them.
         self.border = (
             jax.lax.map(lambda column: predictor.transpose(x, w * column), columns)
@@ -194,8 +218,16 @@ class Information(Curvature):
             else jnp.zeros((0, len(x)), x.dtype)
         )
 
+    def gradient(self) -> Array:
+        assert self.residual is not None and self.coef_gradient is not None
+        table = self.layout.pull(*self.residual(self.L, self.R))
+        return jnp.concatenate([table, self.coef_gradient]) + self.penalty * self.x
+
     def operator(self, share: ArrayLike = 0.0) -> Operator:
-        layout, gauss_newton = self.layout, self.X.curvature(self.w, self.L, self.R)
+        layout, gauss_newton = (
+            self.layout,
+            (self.X if self.rough is None else self.rough).curvature(self.w, self.L, self.R),
+        )
 
         def multiply(v: Array) -> Array:
             change = layout.lift(v)

@@ -32,7 +32,7 @@ def prepare(problem: Problem) -> tuple[Problem, Array]:
         start = (problem.weigh(jnp.ones_like(y)), push, jnp.array(True))
         weights, push, _ = lax.while_loop(lambda state: state[2], remove, start)
         problem = replace(problem, weights=weights)
-    return replace(problem, counts=problem.count_rows()), push
+    return replace(problem, counts=problem.count_rows(), rough=problem.X.rough()), push
 
 
 def touching(problem: Problem, rows: Array) -> Array:

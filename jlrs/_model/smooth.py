@@ -49,6 +49,9 @@ class _Curvature(Curvature):
         # The function may be flat or concave in M, so caution adds curvature of the gradient's own size.
         self.shift = caution * ratio(norm(self.S @ self.theta), norm(self.theta))
 
+    def gradient(self) -> Array:
+        return (self.S @ self.theta).ravel()
+
     def operator(self, share: ArrayLike) -> Operator:
         def multiply(v: Array) -> Array:
             V = v.reshape(self.theta.shape)

@@ -57,6 +57,7 @@ def settings_of(experiment: Experiment, replicates: int) -> dict[str, Any]:
         "key": f"{experiment.generator} {np.asarray(experiment.key).tolist()}",
         "method": experiment.method,
         "covariance": zlib.crc32(np.asarray(cluster.codes)) if cluster else experiment.covariance,
+        "tol": float(experiment.tol),
         "ridge": experiment.ridge,
         "solver": solver
         and f"{type(solver).__name__} {[np.asarray(v).tolist() for v in jax.tree.leaves(solver)]}",

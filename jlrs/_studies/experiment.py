@@ -33,6 +33,7 @@ class Experiment(eqx.Module):
     targets: Any
     key: Array  # as raw data, which can be sent to several hosts
     solver: Solver | None
+    tol: Array
     covariates: Array | None
     cluster: Cluster | None
     layout: Layout = eqx.field(static=True)
@@ -77,6 +78,7 @@ class Experiment(eqx.Module):
             covariates=self.covariates,
             ridge=self.ridge,
             solver=self.solver,
+            tol=self.tol,
         )
         interval = result.interval(
             self.targets,

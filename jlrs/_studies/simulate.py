@@ -24,6 +24,7 @@ from jlrs._studies.study import Study
 from jlrs._studies.truth import true_factor, true_parameters
 from jlrs._tracing import as_pytree, cast_floats
 from jlrs.solvers import Solver
+from jlrs.solvers._loop import default_tol
 
 
 def _collect(
@@ -95,6 +96,7 @@ def simulate(
     sampler: Callable[[Array, Array], Array] | None = None,
     ridge: float | str = 0.0,
     solver: Solver | None = None,
+    tol: float | None = None,
     chunk: int | None = None,
     devices: Sequence[Any] | None = None,
     progress: bool | None = None,
@@ -122,6 +124,7 @@ def simulate(
             vector for a symmetric matrix, else a pair (rows, columns) of which one may be None.
         sampler: a function `(key, z) -> y` to draw outcomes in place of the loss's own family.
         ridge, solver: as in `fit`.
+        tol: as in `fit`, but by default no finer than 1e-7, which is far below any statistical error.
         chunk: how many replicates a device runs at once; by default it suits the device.
         devices: where to run; by default every device of every host.
         progress: whether to show a progress bar; by default it appears after three seconds.
@@ -147,6 +150,7 @@ def simulate(
         targets=Named(targets) if isinstance(targets, str) else as_pytree(targets),
         key=jax.random.key_data(key),
         solver=solver,
+        tol=non_negative("tol", max(default_tol(x.dtype), 1e-7) if tol is None else tol, x.dtype),
         covariates=covariates,
         layout=layout,
         n=n,

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from jlrs import _status
 from jlrs._model.objective import Objective, Point
-from jlrs._tracing import select
+from jlrs._tracing import select, when
 from jlrs.solvers._history import Recorder
 
 
@@ -85,9 +85,15 @@ def iterate(
         point, state, error, stuck = solver.step(objective, run.point, state, goal)
         broken = ~jnp.isfinite(point.value) | jnp.isnan(error)
         point = select(broken, run.point, point)
-        converged = (error <= goal) & ((jnp.asarray(slack) > 0) | objective.settled(run.point, point, tol))
+        close, overdue = error <= goal, run.steps >= jnp.maximum(limit, solver.default_steps) // 8
+
+        def inspect(_: tuple[Array, Array]) -> tuple[Array, Array]:
+            converged = close & ((jnp.asarray(slack) > 0) | objective.settled(run.point, point, tol))
+            return converged, objective.escaped(point, overdue & ~converged)
+
+        converged, escaped = when(close | (run.steps >= 8), inspect, (close, close))
         status = jnp.select(
-            [broken, objective.escaped(point), converged, jnp.asarray(stuck), run.steps + 1 >= limit],
+            [broken, escaped, converged, jnp.asarray(stuck), run.steps + 1 >= limit],
             [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED, _status.MAX_STEPS],
             _status.RUNNING,
         )

@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from jlrs._lapack import cholesky, cholesky_solve
 from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
-from jlrs._model.objective import Curvature, Objective, Point
+from jlrs._model.objective import Curvature, Metric, Objective, Point
+from jlrs._tracing import when
 from jlrs.solvers._loop import Solver, Step, line_search
 
 _DIRECT_SIZE = 160
@@ -22,6 +23,8 @@ class _State(NamedTuple):
     caution: Array  # how far the loss's curvature is moved toward its safe one
     decrement: Array  # the last step's length in the Hessian's metric
     gradient: Array  # the last gradient's norm in the preconditioner's
+    metrics: tuple[Metric, Metric] | None  # the preconditioner and its inverse, kept while steps are short
+    stale: Array
 
 
 class _Direction(NamedTuple):
@@ -69,8 +72,9 @@ def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _Stat
 
 def _iterative(curvature: Curvature, gauge: Array, g: Array, state: _State, goal: Array) -> _Direction:
     """Solve by truncated CG, among the directions orthogonal to the gauge in the preconditioner's metric."""
-    metric = curvature.metric()
-    inverse, overlap = metric.inverse(), sweep_inverse(gauge @ jax.vmap(metric)(gauge).T)
+    assert state.metrics is not None
+    metric, inverse = state.metrics
+    overlap = sweep_inverse(gauge @ jax.vmap(metric)(gauge).T)
 
     def precondition(r: Array) -> Array:
         z = inverse(r)
@@ -93,7 +97,7 @@ class Newton(Solver):
 
     Args:
         direct: True solves each step by Cholesky and False by preconditioned truncated CG. By default
-            Cholesky is used up to 160 parameters.
+            Cholesky is used up to 160 parameters, except on a CPU with 20 or more dense measurements for each.
     """
 
     direct: bool | None = eqx.field(static=True, default=None)
@@ -102,15 +106,20 @@ class Newton(Solver):
 
     def init(self, objective: Objective, point: Point) -> _State:
         one, zero = jnp.ones_like(point.value), jnp.zeros_like(point.value)
-        return _State(one, one, zero, zero)
+        small = len(point.x) <= _DIRECT_SIZE and objective.fits_in_full
+        small &= not (objective.well_sampled and jax.default_backend() == "cpu")
+        blank = Metric.blank(objective.layout, point.x.dtype)
+        metrics = None if (small if self.direct is None else self.direct) else (blank, blank)
+        return _State(one, one, zero, zero, metrics, jnp.array(True))
 
     def step(self, objective: Objective, point: Point, state: _State, goal: Array) -> Step:
-        x, g = point.x, objective.gradient(point)
-        curvature, gauge = objective.curvature(point, state.caution), objective.gauge(x)
-        small = len(x) <= _DIRECT_SIZE and objective.fits_in_full
-        if small if self.direct is None else self.direct:
+        curvature = objective.curvature(point, state.caution)
+        x, g, gauge = point.x, curvature.gradient(), objective.gauge(point.x)
+        if state.metrics is None:
             v, damping, inexactness, size = _direct(curvature, gauge, x, g, state)
         else:
+            metrics = when(state.stale, lambda _: ((m := curvature.metric()), m.inverse()), state.metrics)
+            state = state._replace(metrics=metrics)
             v, damping, inexactness, size = _iterative(curvature, gauge, g, state, goal)
 
         new, length = line_search(lambda t: objective.evaluate(objective.retract(x + t * v)), point, g @ v)
@@ -128,6 +137,8 @@ class Newton(Solver):
             jnp.where(full & (inexactness < 1), 0.1 * state.caution**2, jnp.clip(10 * state.caution, 0.1, 1)),
             decrement,
             size,
+            state.metrics,
+            ~full | (inexactness >= 1) | objective.moved_far(point, new),
         )
         stuck = (length == 0) & (state.damping == 1) & (state.caution == 1)
         return Step(new, following, error, stuck)

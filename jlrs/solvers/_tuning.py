@@ -53,9 +53,7 @@ class Tuning(NamedTuple):
 
     @classmethod
     def unmeasured(cls, objective: Objective, point: Point) -> "Tuning":
-        shapes = jax.eval_shape(lambda: objective.curvature(point).metric())
-        one = jnp.ones_like(point.value)
-        metric = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+        one, metric = jnp.ones_like(point.value), Metric.blank(objective.layout, point.x.dtype)
         return cls(one, one, metric, jnp.full(2, jnp.nan, one.dtype))
 
     def refreshed(self, objective: Objective, point: Point, eta: Any, gamma: Any) -> "Tuning":

@@ -1,0 +1,138 @@
+"""Measurements of jlrs alone: intervals, growth with size, the largest problem, and start-up."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import workloads
+from measure import median_time, timed, with_peak
+
+import jlrs
+
+
+def _noisy(dtype, d, n):
+    truth, rows, cols, y = workloads.entries(dtype, d, n, noise=1.0)
+    i, j = np.random.default_rng(1).integers(0, d, (2, 1000))
+    return (
+        jlrs.Entries(rows, cols, (d, d)),
+        jax.device_put(y),
+        jlrs.Entries(i, j, (d, d)),
+        np.sum(truth[i] * truth[j], 1),
+    )
+
+
+def intervals(dtype):
+    X, y, targets, _ = _noisy(dtype, 5000, 500_000)
+    fit, sample = jlrs.fit(X, y, 5), jlrs.Entries(targets.rows[:40], targets.cols[:40], X.shape)
+    fitting, asking = (
+        median_time(lambda: jlrs.fit(X, y, 5).factor),
+        median_time(lambda: fit.interval(targets)),
+    )
+    error = np.abs(
+        fit.interval(targets).stderr[:40] / fit.interval(sample, method="wald", exact=True).stderr - 1
+    )
+    return {
+        "fit": fitting,
+        "1000 intervals": asking,
+        "fits": asking / fitting,
+        "worst error of 40": float(error.max()),
+    }
+
+
+def _fit_cost(X, y, rank):
+    program = jax.jit(lambda X, y: jlrs.fit(X, y, rank).factor).lower(X, y).compile()
+    memory = program.memory_analysis()
+    return median_time(lambda: program(X, y)), memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+
+def growth(dtype):
+    """How time and memory grow with ten times the size. A fit's memory is the compiler's count."""
+    rng, truth = np.random.default_rng(0), workloads.study_truth(dtype)
+
+    def dense(n):
+        theta, A = rng.normal(size=(60, 3)), rng.standard_normal((n, 60, 60), dtype)
+        return _fit_cost(jlrs.Dense(A), jax.device_put(np.tensordot(A, (theta @ theta.T).astype(dtype))), 3)
+
+    def study(count):
+        def run():
+            return jlrs.simulate(
+                truth, "gaussian", n=2000, loss="logistic", replicates=count, key=0, progress=False
+            )
+
+        run()
+        peak, (seconds, _) = with_peak(lambda: timed(run))
+        return seconds, peak or np.nan
+
+    pairs = {
+        "entries, 500,000 to 5 million": [
+            _fit_cost(*_noisy(dtype, 5000, n)[:2], 5) for n in (500_000, 5_000_000)
+        ],
+        "measurements, 3,000 to 30,000": [dense(n) for n in (3000, 30_000)],
+        "replicates, 500 to 5,000": [study(count) for count in (500, 5000)],
+    }
+    return {
+        name: dict(zip(("time", "memory"), np.divide(*pair[::-1]).tolist(), strict=True))
+        for name, pair in pairs.items()
+    }
+
+
+def _in_new_process(script, dtype):
+    setting = f"import jax; jax.config.update('jax_enable_x64', {dtype == np.float64})\n"
+    return json.loads(
+        subprocess.check_output([sys.executable, "-c", setting + script], cwd=Path(__file__).parent)
+    )
+
+
+def largest_here(dtype):
+    def run():
+        X, y, targets, truth = _noisy(dtype, 100_000, 10_000_000)
+        fitting, fit = timed(lambda: jlrs.fit(X, y, 5))
+        asking, interval = timed(lambda: fit.interval(targets))
+        covered = float(np.mean((interval.lower <= truth) & (truth <= interval.upper)))
+        return {"status": fit.status.name, "fit": fitting, "1000 intervals": asking, "covered": covered}
+
+    peak, result = with_peak(run)
+    return result | {"peak bytes": peak}
+
+
+def largest(dtype):
+    """100,000 x 100,000 at rank 5 from 10 million noisy entries, compilation included."""
+    call = f"scaling.largest_here(numpy.{dtype.__name__})"
+    return _in_new_process(f"import json, numpy, scaling; print(json.dumps({call}))", dtype)
+
+
+_STARTUP = """
+import json, time, numpy as np
+clock = [time.perf_counter()]
+import jlrs
+clock.append(time.perf_counter())
+A = np.random.default_rng(0).normal(size=(500, 5, 5))
+y = A[:, 0, 0] + A[:, 1, 1] + A[:, 0, 1] - A[:, 1, 0]
+jlrs.fit(jlrs.Dense(A), y, 2).interval(jax.numpy.trace).lower.item()
+print(json.dumps(np.diff([*clock, time.perf_counter()]).tolist()))
+"""
+
+
+def startup(dtype):
+    medians = np.median([_in_new_process(_STARTUP, dtype) for _ in range(3)], axis=0)
+    return dict(zip(("import after jax", "first fit and interval"), medians.tolist(), strict=True))
+
+
+def million(dtype):
+    """A million replicates with a fresh design, on a GPU, after compilation."""
+
+    def run():
+        truth = workloads.study_truth(dtype)
+        return jlrs.simulate(
+            truth, "gaussian", n=2000, loss="logistic", replicates=10**6, key=0, progress=False
+        )
+
+    run()
+    seconds, study = timed(run)
+    return {"seconds": seconds, "converged": int(study.converged.sum())}
+
+
+EXTRAS = {function.__name__: function for function in (intervals, growth, largest, startup, million)}
