@@ -58,6 +58,7 @@ def cell(loss, design, structure, ratio, replicates):
         coverage = study.coverage()
         rows[name] = [coverage[:-3].mean(), *coverage[-3:]]
     jax.clear_caches()
+    print(loss, design, structure, ratio, flush=True)
     return rows.assign(in_doubt=study.doubtful[study.converged].mean(), failed=np.sum(~study.converged))
 
 

@@ -4,7 +4,7 @@ from jlrs import datasets, losses, manifold, plots, solvers, theory
 from jlrs._checks import FitWarning
 from jlrs._estimator.fitting import fit
 from jlrs._estimator.minimize import minimize
-from jlrs._estimator.result import Fit
+from jlrs._estimator.result import Fit, load
 from jlrs._estimator.selection import select_rank
 from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
@@ -31,6 +31,7 @@ __all__ = [
     "from_frame",
     "from_networkx",
     "from_sparse",
+    "load",
     "losses",
     "manifold",
     "minimize",

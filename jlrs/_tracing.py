@@ -33,6 +33,31 @@ def compiled(*static: str) -> Callable[[F], F]:
     return decorate
 
 
+def compiled_quickly(*static: str) -> Callable[[F], F]:
+    """Like `compiled`, but a direct call on small arrays on a CPU skips the optimiser.
+
+    Optimising would take seconds and save microseconds.
+    """
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+
+    def decorate(function: F) -> F:
+        full = compiled(*static)(function)
+        quick = jax.jit(precise(function), static_argnames=static, compiler_options=options)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            small = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs))) <= 2**15
+            # Even a new array is traced inside `jit`, which allows no compiler options below the top.
+            direct = small and jax.default_backend() == "cpu" and concrete(args, kwargs, jax.device_put(0))
+            return (quick if direct else full)(*args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
+
+
 def concrete(*trees: Any) -> bool:
     """Whether the values can be read now, as they cannot under `jit` or `vmap`."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))

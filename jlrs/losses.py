@@ -6,6 +6,8 @@ a sampler.
 """
 
 import abc
+import functools
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -42,13 +44,11 @@ class Loss(eqx.Module):
     @property
     def name(self) -> str:
         """The name shown in summaries."""
-        return type(self).__name__.lower()
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
 
     def derivative(self, z: Array, y: Array, order: int = 1) -> Array:
         """The elementwise derivative in z of the given order."""
-        if order == 0:
-            return self(z, y)
-        return jax.jvp(lambda z: self.derivative(z, y, order - 1), (z,), (jnp.ones_like(z),))[1]
+        return _derivative(self, z, y, order)
 
     def information(self, z: Array, y: Array) -> Array:
         """The expected second derivative; by default the observed one."""
@@ -91,6 +91,13 @@ class Loss(eqx.Module):
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         """Draw outcomes. `noise` is a standard deviation, for families that have a free one."""
         raise ValueError(f"The {self.name} loss cannot draw outcomes: pass sampler=, or define its sample.")
+
+
+@functools.partial(jax.jit, static_argnames="order")  # a fit asks dozens of times, and this traces once
+def _derivative(loss: Loss, z: Array, y: Array, order: int) -> Array:
+    if order == 0:
+        return loss(z, y)
+    return jax.jvp(lambda z: _derivative(loss, z, y, order - 1), (z,), (jnp.ones_like(z),))[1]
 
 
 class Gaussian(Loss):

@@ -5,10 +5,9 @@ from importlib.metadata import version
 
 # The suite's time goes into compiling small programs, so compile them without optimisation.
 if os.environ.get("JLRS_TEST_OPTIMISED") is None:
-    flags = " --xla_backend_optimization_level=0"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     if version("jaxlib").startswith("0.10."):
-        flags += " --xla_cpu_use_fusion_emitters=false"
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _caches = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _caches.name  # where the command line keeps compiled programs
@@ -29,6 +28,15 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def optimised():
+    """For a test whose simulations take longer than their compilation."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import jlrs
 
 
-def test_the_default_covers_the_trace_where_wald_does_not(rng):
+def test_the_default_covers_the_trace_where_wald_does_not(rng, optimised):
     theta = oracle.factor(rng, 20, [1.3, 1.1])
     default, wald = (
         jlrs.simulate(
@@ -46,7 +46,7 @@ def test_robust_intervals_cover(noise, rng):
         assert model < 0.95 - oracle.band(0.95, 400)
 
 
-def test_simultaneous_intervals_hold_together(rng):
+def test_simultaneous_intervals_hold_together(rng, optimised):
     theta = oracle.factor(rng, 4, [1.2, 1.0])
     (X, A), M = oracle.design("dense", rng, 700, (4, 4)), theta @ theta.T
     rows, cols = np.triu_indices(4)

@@ -14,7 +14,7 @@ import jlrs
 LAYERS = [
     {"_tracing", "_lapack"},
     {"_checks", "_status", "_linalg"},
-    {"_tables", "_archive", "_batching"},
+    {"_tables", "_archive", "_batching", "_progress"},
     {"losses", "_measurements", "manifold"},
     {"_model", "_readers"},
     {"solvers", "_inference"},

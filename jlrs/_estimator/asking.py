@@ -38,7 +38,7 @@ def analysis_for(
 
 
 def _voice(fit: Any, doubts: Array) -> None:
-    if concrete(doubts, fit) and fit.converged and doubts:
+    if concrete(doubts, fit) and int(doubts) and fit.converged:
         warn(f"These results may not be reliable: {'; '.join(reasons(doubts))}.")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jaxtyping import Array
 
 from jlrs._checks import warn
@@ -11,6 +12,7 @@ from jlrs._estimator.notes import warnings_for
 from jlrs._estimator.result import Fit
 from jlrs._measurements import Measurements
 from jlrs._model.solution import Solution
+from jlrs._progress import status_line
 from jlrs._tracing import concrete, replace
 from jlrs.solvers._history import Recorder
 from jlrs.solvers._loop import Solver
@@ -36,6 +38,7 @@ def fit(
     tol: Any = None,
     max_steps: int | None = None,
     history: bool | Callable[[Array], Array] = False,
+    progress: bool | None = None,
 ) -> Fit:
     """Fit a low-rank matrix M by minimising `sum(weights * loss(z, y)) + ridge / 2 * |factors|^2`.
 
@@ -64,6 +67,8 @@ def fit(
         max_steps: the step limit; each solver has its own default.
         history: True keeps the objective and gradient norm of every step in `fit.history`; a function of
             the factor keeps its values as well.
+        progress: by default a terminal or notebook shows the phase and the time after ten seconds. True
+            shows each step too, through a callback that slows the loop; False shows nothing.
     """
     problem = inputs.build_problem(
         X, y, rank, loss, structure, intercept, effects, covariates, offset, weights, ridge
@@ -72,12 +77,16 @@ def fit(
     solver, tol, limit = inputs.controls(solver, tol, max_steps, dtype)
     solver.check(problem)
     x = inputs.start_from(init, problem)
-    if isinstance(ridge, str):
-        problem = replace(problem, ridge=choose_ridge(problem))
-    if init is None and not solver.builds_start:
-        x = spectral_start(problem, x, tol)
-    recorder = Recorder.asked_for(history, problem, limit, dtype)
-    estimate, changes, record = solve(problem, solver, x, tol, limit, recorder)
+    eager = concrete(problem, x, solver, tol, limit)
+    recorder = Recorder.asked_for(history, problem, limit, dtype, live=bool(progress) and eager)
+    with status_line(progress if eager else False) as enter:
+        if isinstance(ridge, str):
+            enter("choosing the ridge")
+            problem = replace(problem, ridge=jax.block_until_ready(choose_ridge(problem)))
+        enter("fitting")
+        if init is None and not solver.builds_start:
+            x = spectral_start(problem, x, tol)
+        estimate, changes, record = jax.block_until_ready(solve(problem, solver, x, tol, limit, recorder))
 
     penalised = isinstance(ridge, str) or not concrete(ridge) or float(ridge) > 0
     solution = Solution(replace(problem, **changes), estimate)

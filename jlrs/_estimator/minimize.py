@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from jlrs._checks import finite, warn
+from jlrs._checks import finite, require_memory, warn
 from jlrs._estimator.inputs import controls
 from jlrs._model.layout import Layout
 from jlrs._model.smooth import Smooth
@@ -59,12 +59,15 @@ def minimize(
     if theta.ndim != 2 or (concrete(theta) and not theta.any()):
         raise ValueError(f"init must be a (d, k) factor that is not all zero; it has shape {theta.shape}.")
     (d, k), dtype = theta.shape, theta.dtype
+    require_memory("A function of M", 8 * d * d * dtype.itemsize, "use fit, which never forms M")
     if (shape := jax.eval_shape(objective, jax.ShapeDtypeStruct((d, d), dtype)).shape) != ():
         raise ValueError(f"objective must return one number, not shape {shape}.")
     smooth = Smooth(as_pytree(objective), Layout(structure_named("psd", (d, d), k)))
     solver, tol, limit = controls(solver, tol, max_steps, dtype)
     run = _run(smooth, solver, theta.ravel(), tol, limit, Recorder.asked_for(history, smooth, limit, dtype))
-    status, record = Status(run.status), run.recorder.history.trimmed(run.steps) if run.recorder else None
+    status, record = Status(run.status), run.recorder.history if run.recorder else None
     if concrete(status) and status != "converged":
         warn(f"Not converged ({status.name}): {status.message}.")
-    return Minimum(run.point.x.reshape(d, k), run.point.value, run.steps, status, record)
+    return Minimum(
+        run.point.x.reshape(d, k), run.point.value, run.steps, status, record and record.trimmed(run.steps)
+    )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jlrs import _status
 from jlrs.losses import Binomial, Poisson
 
 _SHOWN = 8
@@ -20,9 +21,13 @@ def _listed(fit: Any, rows: np.ndarray, detail: Callable[[int], str]) -> str:
     return "; ".join(items) + (f"; and {len(rows) - _SHOWN} more" if len(rows) > _SHOWN else "")
 
 
+def _converged(fit: Any) -> bool:
+    return int(fit.status) == _status.CONVERGED  # on the host, so that nothing is compiled
+
+
 def _failure(fit: Any) -> Iterator[str]:
     y = np.asarray(fit._solution.problem.y)
-    if not fit.converged:
+    if not _converged(fit):
         alike = f' The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, pass absent="zero".'
         yield f"Not converged ({fit.status.name}): {fit.status.message}." + alike * (
             len(y) > 1 and not np.ptp(y)
@@ -52,7 +57,7 @@ def _rows(fit: Any) -> Iterator[str]:
 def _overdispersion(fit: Any) -> Iterator[str]:
     ratio, freedom = float(fit._solution.estimate.score_ratio), float(fit._solution.estimate.freedom)
     counts = isinstance(fit.loss, Poisson) or (isinstance(fit.loss, Binomial) and np.max(fit.loss.trials) > 1)
-    if counts and fit.converged and freedom > 0 and ratio > max(1.5, 1 + 6 * (2 / freedom) ** 0.5):
+    if counts and _converged(fit) and freedom > 0 and ratio > max(1.5, 1 + 6 * (2 / freedom) ** 0.5):
         mend = 'loss="negative_binomial" or ' * isinstance(fit.loss, Poisson)
         yield (
             f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {fit.loss.name} model's, so "
@@ -65,7 +70,7 @@ def _mirrored(fit: Any) -> Iterator[str]:
     if not (problem.layout.structure.symmetric and problem.X.cellwise):
         return
     rows, cols = np.asarray(problem.X.rows), np.asarray(problem.X.cols)
-    if np.count_nonzero(rows < cols) != np.count_nonzero(rows > cols) or not fit.converged:
+    if np.count_nonzero(rows < cols) != np.count_nonzero(rows > cols) or not _converged(fit):
         return
     y = np.asarray(problem.weigh(problem.y), float)
     terms = np.sin(np.minimum(rows, cols) + 2**0.5 * np.maximum(rows, cols)) * y * np.sign(rows - cols)
@@ -78,7 +83,7 @@ def _mirrored(fit: Any) -> Iterator[str]:
 
 
 def _absorbed(fit: Any) -> Iterator[str]:
-    if fit._layout.covariates and fit.converged and (absorbed := np.asarray(fit.absorbed)).any():
+    if fit._layout.covariates and _converged(fit) and (absorbed := np.asarray(fit.absorbed)).any():
         names = ", ".join(map(repr, np.array(fit._names[fit._layout.intercept :], object)[absorbed]))
         yield (
             f"The low-rank term or the other terms can absorb {names}, wholly or nearly: the data say little "

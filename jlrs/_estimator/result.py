@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import _status, _tables
-from jlrs._checks import one_of
-from jlrs._estimator import asking, inputs, queries
+from jlrs._checks import one_of, require_memory
+from jlrs._estimator import asking, inputs, queries, storage
 from jlrs._estimator.new_row import score_row
-from jlrs._estimator.summary import factor_table, summarise
+from jlrs._estimator.summary import factor_table, overview, summarise
 from jlrs._inference.certificate import Certificate, certify
 from jlrs._inference.intervals import absorbed
 from jlrs._inference.results import Ellipses, Interval, TestResult
@@ -21,7 +21,7 @@ from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor
 from jlrs._model.solution import Solution
 from jlrs._status import Status
-from jlrs._tracing import compiled, precise
+from jlrs._tracing import compiled, concrete, precise
 from jlrs.losses import Loss
 from jlrs.solvers._history import History
 
@@ -71,6 +71,8 @@ class Fit(eqx.Module):
     def matrix(self) -> Array:
         """The low-rank matrix M, without the intercept, effects and covariates."""
         L, R = self.factors
+        size = L.size // L.shape[-1] * R.shape[-2] * L.dtype.itemsize
+        require_memory("The matrix", size, "use fit.factors, or fit.predict for the entries that you need")
         return L @ R.mT
 
     @property
@@ -321,3 +323,18 @@ class Fit(eqx.Module):
     def summary(self, level: float = 0.95) -> _tables.Report:
         """The model, how the fit went, and its main estimates, as text that also displays in a notebook."""
         return summarise(self, level)
+
+    def save(self, path: storage.Path) -> None:
+        """Write the fit, with its data and labels, to one file. A crash leaves any old file whole."""
+        storage.save(self, path)
+
+    def __repr__(self) -> str:
+        return overview(self) if concrete(self) else "Fit(traced)"
+
+    def _repr_html_(self) -> str:
+        return overview(self)._repr_html_()
+
+
+def load(path: storage.Path, *, loss: Any = None, X: Measurements | None = None) -> Fit:
+    """Read a fit that `Fit.save` wrote. Code is never stored: pass your own `loss` or kind of `X` again."""
+    return Fit(*storage.parts(path, loss, X))

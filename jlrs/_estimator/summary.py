@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def summarise(fit: Any, level: float) -> _tables.Report:
-    """The facts of a `Fit`, then its tables, then its notes."""
+def _facts(fit: Any) -> dict[str, str]:
     solution = fit._solution
     problem, layout = solution.problem, solution.problem.layout
     n = int(np.sum(problem.used()))
@@ -38,7 +37,23 @@ def summarise(fit: Any, level: float) -> _tables.Report:
     facts["eigenvalues" if layout.structure.symmetric else "singular values"] = ", ".join(
         f"{v:.4g}" for v in values
     )
-    parts = []
+    return facts
+
+
+def overview(fit: Any) -> _tables.Report:
+    """The facts of a `Fit` that cost nothing to show."""
+    if fit.steps.ndim:
+        return _tables.Report.of(
+            "Low-rank fits", {"matrix": fit._layout.structure, "status": fit.status.counts()}
+        )
+    return _tables.Report.of("Low-rank fit", _facts(fit), *[f"{fit.status.message}."] * (not fit.converged))
+
+
+def summarise(fit: Any, level: float) -> _tables.Report:
+    """The facts of a `Fit`, then its coefficients, then its notes."""
+    if fit.steps.ndim:
+        return overview(fit)
+    layout, parts = fit._layout, []
     if kinds := ["intercept"] * layout.intercept + ["coef"] * bool(layout.covariates):
         import pandas as pd
 
@@ -48,7 +63,7 @@ def summarise(fit: Any, level: float) -> _tables.Report:
             f"Coefficients, with {100 * level:g}% intervals ({found[0].method}, {covariance} errors)"
         )
         parts.append(pd.concat([interval.to_frame() for interval in found]))
-    return _tables.Report.of("Low-rank fit", facts, *parts, *warnings_for(fit))
+    return _tables.Report.of("Low-rank fit", _facts(fit), *parts, *warnings_for(fit))
 
 
 def factor_table(fit: Any) -> "pd.DataFrame":

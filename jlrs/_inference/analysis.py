@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlrs._inference.ambiguity import components
 from jlrs._inference.inverse import Inverse, invert
 from jlrs._inference.robust import Cluster, by_cluster_leverage, by_counts, by_leverage, scores_for
 from jlrs._inference.targets import HorizontalChange
@@ -12,7 +13,7 @@ from jlrs._lapack import one_at_a_time
 from jlrs._linalg import ratio, sum_in_batches
 from jlrs._model.problem import Predictor
 from jlrs._model.solution import Solution
-from jlrs._tracing import compiled
+from jlrs._tracing import compiled_quickly
 
 _FEWEST = 5  # measurements for each parameter
 _NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
@@ -42,6 +43,7 @@ class Analysis(eqx.Module):
     doubts: Array
     bias: Array | None
     directions: Array | None
+    parts: Array | None  # the connected part of each row, for entries
     sampled: bool = eqx.field(static=True)  # whether the directions are a random sample
 
 
@@ -80,7 +82,7 @@ def _bias(
     return -inverse.solve(problem.predictor.transpose(x, pull) + problem.ridge * problem.layout.penalised(x))
 
 
-@compiled("method", "robust", "direct")
+@compiled_quickly("method", "robust", "direct")
 def analyse(
     solution: Solution,
     method: str,
@@ -118,4 +120,6 @@ def analyse(
         scale = jnp.where(estimate.freedom > 0, 1, jnp.full_like(scale, jnp.inf))
         inverse = inverse.sandwich(scores_for(solution, ridge, cluster, residuals))
     kept = None if bias is None else scaled
-    return Analysis(inverse, scale, freedom, _doubts(solution, scaled, robust), bias, kept, sampled)
+    return Analysis(
+        inverse, scale, freedom, _doubts(solution, scaled, robust), bias, kept, components(solution), sampled
+    )

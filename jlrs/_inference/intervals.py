@@ -8,16 +8,18 @@ from jaxtyping import Array
 
 from jlrs import _status
 from jlrs._inference import local, quantiles
+from jlrs._inference.ambiguity import sign_free
 from jlrs._inference.analysis import Analysis, doubt
 from jlrs._inference.inverse import Iterative, invert
 from jlrs._inference.results import TestResult
-from jlrs._inference.targets import Target, generic_point, workspace
+from jlrs._inference.targets import HorizontalChange, Target, generic_point, workspace
 from jlrs._lapack import eigh
 from jlrs._linalg import Operator, eps, map_in_batches, ratio, root, sum_in_batches, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.problem import Predictor
+from jlrs._model.separation import touching
 from jlrs._model.solution import Solution
-from jlrs._tracing import compiled
+from jlrs._tracing import compiled, compiled_quickly
 
 _MOST_LOADINGS = 2**22
 
@@ -46,10 +48,14 @@ def _linearised(solution: Solution, target: Target, shape: tuple[int, ...] | Non
     )[1]
 
 
-def _finish(solution: Solution, analysis: Analysis, covariance: Array, determined: Array) -> Array:
+def _finish(
+    solution: Solution, analysis: Analysis, target: Target, covariance: Array, determined: Array
+) -> Array:
     """A value that is not determined has an infinite variance, and NaN for its covariances."""
     determined &= (solution.estimate.status == _status.CONVERGED) & jnp.isfinite(analysis.scale)
     determined &= jnp.isfinite(jnp.diagonal(covariance, axis1=1, axis2=2))
+    if analysis.parts is not None and not isinstance(target, HorizontalChange):
+        determined &= ~sign_free(solution, analysis.parts, target).reshape(determined.shape)
     unknown = jnp.where(jnp.eye(covariance.shape[-1], dtype=bool), jnp.inf, jnp.nan)
     return jnp.where(determined[:, :, None] & determined[:, None, :], analysis.scale * covariance, unknown)
 
@@ -60,7 +66,7 @@ def covariances(
 ) -> Array:
     """The covariances along the last axis of a target of shape (groups, m)."""
     found = analysis.inverse.covariances(_linearised(solution, target, shape), workspace(target))
-    return _finish(solution, analysis, *found)
+    return _finish(solution, analysis, target, *found)
 
 
 @compiled()
@@ -72,7 +78,7 @@ def local_row_covariances(
     k = solution.problem.layout.rank
     guess = local.row_blocks(analysis.inverse)[rows, :k, :k]
     *found, failed = local.checked(analysis.inverse, _linearised(solution, target, None), 0, guess)
-    return _finish(solution, analysis, *found), doubt(3, failed)
+    return _finish(solution, analysis, target, *found), doubt(3, failed)
 
 
 def _corrected(solution: Solution, analysis: Analysis, target: Target) -> Array:
@@ -115,10 +121,14 @@ def estimates(
         doubts |= doubt(3, failed)
     else:
         found = list(analysis.inverse.covariances(linear, cost))
-    stderr = root(_finish(solution, analysis, *found)).ravel()
+    stderr = root(_finish(solution, analysis, target, *found)).ravel()
     if isinstance(target, Predictor):
         valid = target.X.valid()
         estimate, stderr = jnp.where(valid, estimate, jnp.nan), jnp.where(valid, stderr, jnp.inf)
+        if (
+            target.X.cellwise
+        ):  # with a factor of zeros, an entry of an unmeasured row has no gradient to show it
+            stderr = jnp.where(touching(target, ~solution.measured, stderr.dtype), jnp.inf, stderr)
     if simultaneous:
         rows = analysis.inverse.root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
@@ -129,7 +139,7 @@ def estimates(
     return Estimates(estimate, stderr, tail, doubts)
 
 
-@compiled()
+@compiled_quickly()
 def ends(estimate: Array, stderr: Array, tail: Array, freedom: Array) -> tuple[Array, Array]:
     """The lower and upper ends: the whole line where the standard error is infinite."""
     half = stderr * quantiles.critical(tail, freedom)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlrs._inference.ambiguity import without_mirror_ambiguity
 from jlrs._inference.robust import Scores
 from jlrs._lapack import eigh
 from jlrs._linalg import (
@@ -177,7 +178,8 @@ def invert(solution: Solution, ridge: Array, direct: bool | None = None) -> Inve
     """Invert the expected information at the estimate plus a ridge; in full, by default, when it is small."""
     problem, x = solution.problem, solution.estimate.x
     # A row that was never measured would get the prior's variance, which the data do not back.
-    w, ridges = solution.information_weights(), jnp.where(solution.measured, ridge, 0)[:, None]
+    w = without_mirror_ambiguity(solution, solution.information_weights())
+    ridges = jnp.where(solution.measured, ridge, 0)[:, None]
     if len(x) <= DIRECT_SIZE and problem.fits_in_full if direct is None else direct:
         return Spectral(Information(problem.predictor, x, w, ridges).matrices()[0])
     return Iterative(problem.predictor, x, w, ridges)

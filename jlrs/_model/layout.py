@@ -41,6 +41,11 @@ class Layout:
         return self.row_effects or self.column_effects
 
     @property
+    def effects_argument(self) -> str | None:
+        """The effects as `fit` takes them."""
+        return (None, "rows", "columns", "both")[self.row_effects + 2 * self.column_effects]
+
+    @property
     def width(self) -> int:
         return self.rank + self.effects
 

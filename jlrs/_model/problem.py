@@ -81,7 +81,7 @@ class Problem(Objective):
         return (self.weigh(jnp.ones_like(self.y)) > 0).astype(self.y.dtype)
 
     def slope(self, z: Array, order: int = 1) -> Array:
-        """The weighted derivatives of the loss."""
+        """The weighted derivatives of the loss; of order 0, its values."""
         return self.weigh(self.loss.derivative(z, self.y, order))
 
     def safe_curvature(self, z: Array) -> Array:
@@ -89,7 +89,7 @@ class Problem(Objective):
 
     def evaluate(self, x: Array) -> Point:
         z = self.predictor(x)
-        losses = self.weigh(self.loss(z, self.y))
+        losses = self.slope(z, 0)
         penalty = self.ridge / 2 * jnp.sum(self.layout.theta(x) ** 2)
         magnitude = jnp.sum(jnp.abs(losses) + jnp.abs(self.slope(z) * z)) + penalty
         return Point(x, jnp.sum(losses) + penalty, 8 * eps(x) * magnitude, z)

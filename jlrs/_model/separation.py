@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._model.problem import Problem
+from jlrs._model.problem import Predictor, Problem
 from jlrs._tracing import compiled, replace
 
 _INFINITY = 20.0  # what stands for an infinite effect: a probability or a rate of 2e-9
@@ -26,7 +26,7 @@ def prepare(problem: Problem) -> tuple[Problem, Array]:
             weights, push, _ = state
             up, down = (problem.row_totals((weights > 0) * (1 - end.astype(y.dtype))) == 0 for end in ends)
             new = (up.astype(y.dtype) - down) * layout.has_effect
-            weights = jnp.where(touching(problem, new != 0), 0, weights)
+            weights = jnp.where(touching(problem.predictor, new != 0, y.dtype), 0, weights)
             return weights, push + _INFINITY * (new + jnp.any(new != 0) * jnp.sign(push)), jnp.any(new != 0)
 
         start = (problem.weigh(jnp.ones_like(y)), push, jnp.array(True))
@@ -35,7 +35,7 @@ def prepare(problem: Problem) -> tuple[Problem, Array]:
     return replace(problem, counts=problem.count_rows(), rough=problem.X.rough()), push
 
 
-def touching(problem: Problem, rows: Array) -> Array:
+def touching(predictor: Predictor, rows: Array, dtype: jnp.dtype) -> Array:
     """Which entries lie in the given rows of the table."""
-    left, right = problem.layout.structure.split(rows.astype(problem.y.dtype)[:, None])
-    return problem.X.tangent(jnp.ones_like(left), jnp.ones_like(right), left, right) > 0
+    left, right = predictor.layout.structure.split(rows.astype(dtype)[:, None])
+    return predictor.X.tangent(jnp.ones_like(left), jnp.ones_like(right), left, right) > 0

@@ -66,7 +66,6 @@ class Experiment(eqx.Module):
         predictor, y = self.draw(key)
         structure, theta = self.layout.structure, self.layout.theta(self.x)
         layout = self.layout
-        effects = (None, "rows", "columns", "both")[layout.row_effects + 2 * layout.column_effects]
         result = fit(
             predictor.X,
             y,
@@ -74,7 +73,7 @@ class Experiment(eqx.Module):
             loss=self.loss,
             structure=structure.name,
             intercept=layout.intercept,
-            effects=effects,
+            effects=layout.effects_argument,
             covariates=self.covariates,
             ridge=self.ridge,
             solver=self.solver,

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jlrs import losses
 from jlrs._batching import batch_size
-from jlrs._checks import random_key, warn, whole
+from jlrs._checks import random_key, require_memory, warn, whole
 from jlrs._estimator import queries
 from jlrs._estimator.inputs import covariate_table, non_negative
 from jlrs._estimator.queries import Named
@@ -135,6 +135,15 @@ def simulate(
     covariates = covariate_table(covariates, n, theta.dtype)
     X = jax.eval_shape(resolved.draw, key)
     layout, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef)
+    count = (
+        kind.shape[0] * kind.shape[1]
+        if targets is None
+        else len(targets)
+        if isinstance(targets, Measurements)
+        else 1
+    )
+    size = replicates * (2 * count + theta.size) * theta.dtype.itemsize
+    require_memory("The study's results", size, "pass fewer targets or replicates")
     if targets is None:
         cells = np.triu(np.ones(kind.shape, bool)) if kind.symmetric else np.ones(kind.shape, bool)
         targets = Entries(*np.nonzero(cells), kind.shape)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._checks import require_memory
 from jlrs._linalg import norm, ratio
 from jlrs._tracing import compiled
 from jlrs.manifold._geometry import floats, skew_basis
@@ -37,6 +38,8 @@ class Complement:
         return self._reflect(jnp.pad(coordinates, (self.count, 0)), True)
 
     def basis(self) -> Array:
+        size = 3 * self.size**2 * self.mirrors.dtype.itemsize
+        require_memory("The horizontal basis", size, "manifold.coordinates and from_coordinates need none")
         return jax.vmap(self.vector)(jnp.eye(self.size, dtype=self.mirrors.dtype))
 
 

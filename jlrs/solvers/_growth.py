@@ -28,7 +28,10 @@ def descents(problem: Problem, z: Array, sign: int, count: int) -> tuple[Array, 
 
     start = probe((structure.height, count + 1), z.dtype)
     rates, vectors = ritz_pairs(operator, start, _KRYLOV_DEPTH)
-    return jnp.append(rates, 0)[: count + 1], scale * vectors[:, :count]
+    # An eigenvector is zero on every connected part of the data but one, and zero rows would stay at a saddle.
+    vectors, small = vectors[:, :count], 0.01 / structure.height**0.5
+    vectors = jnp.where(jnp.abs(vectors) < 1e-3 * small, small * jnp.abs(start[:, :count]), vectors)
+    return jnp.append(rates, 0)[: count + 1], scale * vectors
 
 
 def grow(problem: Problem, point: Point, empty: Array, tol: Array) -> tuple[Point, Array]:

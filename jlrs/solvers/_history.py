@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs._model.objective import Objective, Point
+from jlrs._progress import note_step
 from jlrs._tracing import as_pytree, concrete, replace
 
 
@@ -30,16 +31,19 @@ class History(eqx.Module):
 
 
 class Recorder(eqx.Module):
-    """A history being filled in."""
+    """What watches the steps: a history being filled in, a live status line, or both."""
 
-    history: History
+    history: History | None
     metric: Callable[[Array], Array] | None
+    live: bool = eqx.field(static=True)
 
     @classmethod
-    def asked_for(cls, history: Any, objective: Objective, limit: Array, dtype: Any) -> "Recorder | None":
+    def asked_for(
+        cls, history: Any, objective: Objective, limit: Array, dtype: Any, live: bool = False
+    ) -> "Recorder | None":
         """What the `history` argument of `fit` asks for."""
         if history is False or history is None:
-            return None
+            return cls(None, None, True) if live else None
         if not concrete(limit) or not (history is True or callable(history)):
             raise ValueError(
                 "history must be True or a function of the factor, and max_steps must not be traced."
@@ -49,13 +53,17 @@ class Recorder(eqx.Module):
             return jnp.full((int(limit) + 1, *shape), jnp.nan, dtype)
 
         if history is True:
-            return cls(History(blank(), blank(), None), None)
+            return cls(History(blank(), blank(), None), None, live)
         theta = jax.ShapeDtypeStruct((objective.layout.structure.height, objective.layout.rank), dtype)
         return cls(
-            History(blank(), blank(), blank(*jax.eval_shape(history, theta).shape)), as_pytree(history)
+            History(blank(), blank(), blank(*jax.eval_shape(history, theta).shape)), as_pytree(history), live
         )
 
     def record(self, objective: Objective, point: Point, step: Array) -> "Recorder":
+        if self.live:
+            jax.debug.callback(note_step, step, point.value)
+        if self.history is None:
+            return self
         metric = None if self.metric is None else self.metric(objective.layout.theta(point.x))
         row = History(point.value, jnp.linalg.norm(objective.gradient(point)), metric)
         history = jax.tree.map(

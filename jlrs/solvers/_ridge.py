@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike
 from jlrs._linalg import ratio
 from jlrs._model.problem import Problem
 from jlrs._model.separation import prepare, touching
-from jlrs._tracing import compiled, replace, when
+from jlrs._tracing import compiled_quickly, replace, when
 from jlrs.solvers._growth import descents
 from jlrs.solvers._loop import Run, default_tol
 from jlrs.solvers._newton import Newton
@@ -46,7 +46,7 @@ def fit_fold(problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True
     x, z = run.point.x, run.point.z
     losses = problem.weigh(loss.held_out(z, problem.y))
     if problem.layout.effects and problem.layout.cellwise:  # an infinite effect predicts alike in every model
-        losses = jnp.where(touching(problem, push != 0), 0, losses)
+        losses = jnp.where(touching(problem.predictor, push != 0, z.dtype), 0, losses)
     return Fold(
         x, losses, training.sizes(run.point)[1] ** 2 / len(held), training.freedom(x, z, jnp.sum(~empty))
     )
@@ -69,7 +69,7 @@ class _Path(NamedTuple):
     more: Array
 
 
-@compiled()
+@compiled_quickly()
 def choose_ridge(problem: Problem, columns: ArrayLike = True) -> Array:
     """Halve the ridge, with warm starts, until the held-out loss has risen twice or stopped changing.
 

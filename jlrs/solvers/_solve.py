@@ -11,7 +11,7 @@ from jlrs._model.layout import Layout
 from jlrs._model.problem import Problem
 from jlrs._model.separation import prepare
 from jlrs._model.solution import Estimate
-from jlrs._tracing import compiled, replace
+from jlrs._tracing import compiled_quickly, replace
 from jlrs.solvers._history import History, Recorder
 from jlrs.solvers._loop import Run, Solver
 from jlrs.solvers._newton import Newton
@@ -53,7 +53,7 @@ def _verdict(problem: Problem, run: Run, rank: Array, tol: Array) -> Array:
     return jnp.select([ran_off, collapsed], [_status.DIVERGED, _status.COLLAPSED], status)
 
 
-@compiled()
+@compiled_quickly()
 def spectral_start(problem: Problem, x: Array, tol: Array) -> Array:
     """Fill the empty columns of x, with Newton steps between the stages but none after the last."""
     limit, problem = jnp.where(_valid(problem), Newton.default_steps, -1), prepare(problem)[0]
@@ -62,7 +62,7 @@ def spectral_start(problem: Problem, x: Array, tol: Array) -> Array:
     ).run.point.x
 
 
-@compiled()
+@compiled_quickly()
 def solve(
     problem: Problem, solver: Solver, x: Array, tol: Array, limit: Array, recorder: Recorder | None = None
 ) -> tuple[Estimate, dict[str, Any], History | None]:
@@ -99,7 +99,7 @@ def solve(
         effective_rank=rank,
         separated=jnp.sign(push),
         freedom=freedom,
-        score_ratio=ratio(squares, curvature * freedom / jnp.sum(used), jnp.inf),
+        score_ratio=ratio(squares, (freedom > 0.5) * curvature * freedom / jnp.sum(used), jnp.inf),
     )
     changes = {"loss": loss, "counts": problem.counts, "weights": problem.weights}
     return estimate, changes, run.recorder.history if run.recorder else None

@@ -1,0 +1,62 @@
+"""What entries leave open without leaving a flat direction, which the information cannot show."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jlrs._inference.targets import Target
+from jlrs._linalg import eps
+from jlrs._measurements import Entries
+from jlrs._model.solution import Solution
+
+
+def components(solution: Solution) -> Array | None:
+    """For entries, the number of the connected part that each row of the table is in, counted from 0."""
+    problem, structure = solution.problem, solution.problem.layout.structure
+    if not isinstance(X := problem.X, Entries):
+        return None
+    rows, nodes = X.rows, jnp.arange(structure.height, dtype=jnp.int32)
+    cols = jnp.where(problem.used() > 0, X.cols + (structure.height - structure.shape[1]), rows)
+
+    def merge(
+        state: tuple[Array, Array],
+    ) -> tuple[Array, Array]:  # hook each root on a lower one, then shorten
+        roots, _ = state
+        a, b = roots[rows], roots[cols]
+        hooked = roots.at[jnp.maximum(a, b)].min(jnp.minimum(a, b))
+        flat = lax.while_loop(lambda r: jnp.any(r[r] != r), lambda r: r[r], hooked)
+        return flat, jnp.any(flat != roots)
+
+    roots = lax.while_loop(lambda state: state[1], merge, (nodes, jnp.array(True)))[0]
+    return jnp.where(
+        solution.measured, jnp.cumsum((roots == nodes) & solution.measured)[roots] - 1, 0
+    ).astype(jnp.int32)
+
+
+def sign_free(solution: Solution, parts: Array, target: Target) -> Array:
+    """Which values of a target change when one connected part's factor changes sign, as the data allow."""
+    layout, x = solution.problem.layout, solution.estimate.x
+    value, theta = target(x).ravel(), layout.theta(x)
+
+    def flip(
+        state: tuple[Array, Array],
+    ) -> tuple[Array, Array]:  # two parts differ in some bit of their numbers
+        bit, changed = state
+        other = target(
+            layout.with_theta(x, jnp.where((parts >> bit & 1)[:, None] == 1, -theta, theta))
+        ).ravel()
+        return bit + 1, changed | (jnp.abs(other - value) > eps(x) ** 0.5 * jnp.abs(value))
+
+    start = (jnp.int32(0), jnp.zeros(value.shape, bool))
+    return lax.while_loop(lambda state: jnp.max(parts) >> state[0] > 0, flip, start)[1]
+
+
+def without_mirror_ambiguity(solution: Solution, w: Array) -> Array:
+    """The weights, less the diagonal entries that pin a row only up to a reflection."""
+    problem, structure = solution.problem, solution.problem.layout.structure
+    if not (
+        isinstance(X := problem.X, Entries) and structure.symmetric and 1 < structure.rank < structure.height
+    ):
+        return w
+    others = problem.row_totals(problem.used() * (X.rows != X.cols))
+    return jnp.where((X.rows == X.cols) & (others[X.rows] < solution.estimate.effective_rank), 0, w)

@@ -1,0 +1,113 @@
+"""Saved fits and checkpoints. The files in `stored/` were written by released versions: never rewrite them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from study_process import SETTINGS, THETA
+
+import jlrs
+from jlrs import _archive
+
+STORED, close = Path(__file__).parent / "stored", np.testing.assert_allclose
+
+
+def labelled(rng):
+    rows = ["<b>x</b>", "=1+1", ("a", 1), 7]
+    table = pd.DataFrame(np.outer([1, 2, 3, 4], [1, 2, 3]) + rng.normal(size=(4, 3)) / 9, rows)
+    return jlrs.observed(table.set_axis(pd.date_range("2020", periods=3), axis=1))
+
+
+def test_a_version_1_fit_opens_whole():
+    fit, expected = jlrs.load(STORED / "fit-1.jlrs"), json.loads((STORED / "fit-1.json").read_text())
+    interval = fit.interval(fit.cells("Côte d'Ivoire", [2001, 2003]), covariates=[0.5, 1.0], offset=0.0)
+    assert fit.converged and fit.loss.adaptive and list(fit.interval("coef").to_frame().name) == ["rain"]
+    for name, value in (
+        ("lower", interval.lower),
+        ("fitted", fit.predict()),
+        ("history", fit.history.objective),
+    ):
+        close(value, expected[name], 1e-8)
+    close([fit.loss.dispersion, fit.ridge, fit.steps], expected["scalars"])
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    stored = _archive.read(shutil.copy(STORED / "study-1.jlrs", tmp_path), "study")[1]["errors"]
+    resumed, fresh = (
+        jlrs.simulate(THETA, "gaussian", replicates=12, out=out, **SETTINGS)
+        for out in (tmp_path / "study-1.jlrs", None)
+    )
+    assert len(stored) == 6 and np.array_equal(resumed.errors[:6], stored)
+    close(
+        resumed.errors, fresh.errors, atol=1e-4
+    )  # the design is drawn in float32, and machines round it differently
+
+
+@pytest.mark.parametrize("kind", ["entries", "dense", "rank_one"])
+def test_round_trip(kind, rng, tmp_path):
+    if kind == "entries":
+        fit = jlrs.fit(*labelled(rng), 1, structure="rectangular")
+    else:
+        a = rng.normal(size=(60, 3))
+        X = jlrs.RankOne(a) if kind == "rank_one" else jlrs.Dense(a[:, :, None] * a[:, None, :])
+        fit = jlrs.fit(X, rng.binomial(9, 1 / (1 + np.exp(-(a[:, 0] ** 2)))), 1, loss=jlrs.losses.Binomial(9))
+    fit.save(tmp_path / "fit")
+    loaded = jlrs.load(tmp_path / "fit")
+    assert loaded.summary() == fit.summary() and loaded.to_frame().equals(fit.to_frame())
+    np.testing.assert_array_equal(loaded.interval(jnp.sum).lower, fit.interval(jnp.sum).lower)
+    assert [path.name for path in tmp_path.iterdir()] == ["fit"]
+
+
+def test_a_users_loss_is_passed_again_and_checked(rng, tmp_path):
+    def loss(z, y):
+        return (z - y) ** 2
+
+    fit = jlrs.fit(*labelled(rng), 1, structure="rectangular", loss=loss)
+    fit.save(tmp_path / "fit")
+    close(jlrs.load(tmp_path / "fit", loss=loss).matrix(), fit.matrix())
+    for given, message in ((None, "pass loss="), ("gaussian", "not the one")):
+        with pytest.raises(ValueError, match=message):
+            jlrs.load(tmp_path / "fit", loss=given)
+
+
+def test_bad_files_get_a_clear_error(tmp_path, monkeypatch):
+    whole, path = (STORED / "fit-1.jlrs").read_bytes(), tmp_path / "fit.npz"
+    damaged = whole[:300] + bytes([whole[300] ^ 1]) + whole[301:]
+    for content in (whole[: len(whole) // 2], damaged, b"", b"row,col\n"):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="not a jlrs fit file, or is truncated"):
+            jlrs.load(path)
+    np.savez(path, header=np.array([{}], object))
+    with pytest.raises(ValueError, match="not a jlrs fit file"):
+        jlrs.load(path)
+    with pytest.raises(ValueError, match="is a jlrs study file"):
+        jlrs.load(STORED / "study-1.jlrs")
+    with monkeypatch.context() as patch:
+        patch.setattr(_archive, "VERSION", 99)
+        jlrs.load(STORED / "fit-1.jlrs").save(path)
+    with pytest.raises(ValueError, match="version 99, newer"):
+        jlrs.load(path)
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("no space")
+
+    (tmp_path / "fit").write_text("old")
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        jlrs.load(STORED / "fit-1.jlrs").save(tmp_path / "fit")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_displays_escape_labels_and_progress_shows_steps(rng, capsys):
+    X, y = labelled(rng)
+    fit = jlrs.fit(X, y, 1, structure="rectangular", progress=True)
+    assert "step 1, objective" in capsys.readouterr().err
+    markup = fit.interval(X)._repr_html_()
+    assert "&lt;b&gt;x&lt;/b&gt;" in markup and "<b>x" not in markup
+    assert "converged" in repr(fit) and "<table>" in fit._repr_html_()
