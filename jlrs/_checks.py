@@ -63,12 +63,12 @@ def numbers(name: str, values: Any) -> Any:
 
 def float_dtype(*trees: Any) -> np.dtype:
     """The widest float type among the leaves, at least float32; JAX's default if there is none."""
-    floats = [a.dtype for a in jax.tree.leaves(trees) if jnp.issubdtype(a.dtype, jnp.floating)]
-    return (
-        jnp.result_type(jnp.float32, *map(jax.dtypes.canonicalize_dtype, floats))
-        if floats
-        else jnp.result_type(float)
-    )
+    floats = [
+        jax.dtypes.canonicalize_dtype(a.dtype)
+        for a in jax.tree.leaves(trees)
+        if jnp.issubdtype(a.dtype, jnp.floating)
+    ]
+    return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
 
 
 def finite(name: str, values: Any, dtype: Any = None) -> Any:

@@ -104,7 +104,7 @@ class Gaussian(Loss):
     """`(z - y)**2 / 2`, with the noise variance estimated from the residuals."""
 
     estimates_dispersion = True
-    concordance = 0.0
+    concordance: ClassVar[float | None] = 0.0
     likelihood = True
 
     def __call__(self, z: Array, y: Array) -> Array:

@@ -61,7 +61,7 @@ def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, dict[s
         raise ValueError("--out would overwrite the input file.")
     if options.absent is None:
         raise ValueError("Say what a pair with no line means: --absent zero or --absent missing.")
-    model = {"structure": "rectangular", "intercept": True, "ridge": "auto"} | given
+    model: dict[str, Any] = {"structure": "rectangular", "intercept": True, "ridge": "auto"} | given
     table = csv_files.read(options, [options.row, options.col], [options.value])
     symmetric = STRUCTURES[model["structure"]].symmetric
     X, y = jlrs.from_frame(

@@ -44,7 +44,7 @@ class RankSelection:
 
 
 @compiled()
-def _fit_folds(problem: Problem, masks: Array, xs: Array, columns: Array) -> Fold:
+def _fit_folds(problem: Problem, masks: np.ndarray, xs: Array, columns: np.ndarray) -> Fold:
     """Every rank runs in the largest rank's shapes, with the other columns held at zero, so it compiles once."""
 
     def one(pair: tuple[Array, Array]) -> Fold:

@@ -144,7 +144,9 @@ def parts(path: Path, loss: Any, X: Measurements | None) -> tuple[Any, ...]:
         header["rank"],
         _rebuilt_loss(header, arrays) if loss is None else loss,
         **{name: header[name] for name in ("structure", "intercept", "effects")},
-        **{name: arrays.get(name) for name in ("covariates", "offset", "ridge")},
+        covariates=arrays.get("covariates"),
+        offset=arrays.get("offset"),
+        ridge=arrays["ridge"],
     )
     problem = replace(problem, weights=arrays.get("weights"), counts=arrays["counts"])
     x = problem.layout.join(arrays["table"], arrays["coefficients"])
@@ -156,10 +158,7 @@ def parts(path: Path, loss: Any, X: Measurements | None) -> tuple[Any, ...]:
             )
     status = jnp.int32(_status.NAMES.index(header["status"]))
     estimate = Estimate(x=x, status=status, **{name: arrays[name] for name in _RESULTS})
-    history = (
-        History(*(arrays.get(f"history_{name}") for name in _HISTORY))
-        if "history_objective" in arrays
-        else None
-    )
+    recorded: list[Any] = [arrays.get(f"history_{name}") for name in _HISTORY]
+    history = None if recorded[0] is None else History(*recorded)
     labels = header["labels"] and Labels(*_decoded(header["labels"]))
     return Solution(problem, estimate), labels, tuple(header["names"]), header["penalised"], history

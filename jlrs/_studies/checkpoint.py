@@ -56,7 +56,7 @@ def settings_of(experiment: Experiment, replicates: int) -> dict[str, Any]:
         "replicates": replicates,
         "key": f"{experiment.generator} {np.asarray(experiment.key).tolist()}",
         "method": experiment.method,
-        "covariance": zlib.crc32(np.asarray(cluster.codes)) if cluster else experiment.covariance,
+        "covariance": zlib.crc32(np.asarray(cluster.codes).tobytes()) if cluster else experiment.covariance,
         "tol": float(experiment.tol),
         "ridge": experiment.ridge,
         "solver": solver

@@ -146,7 +146,8 @@ def simulate(
     require_memory("The study's results", size, "pass fewer targets or replicates")
     if targets is None:
         cells = np.triu(np.ones(kind.shape, bool)) if kind.symmetric else np.ones(kind.shape, bool)
-        targets = Entries(*np.nonzero(cells), kind.shape)
+        rows, cols = np.nonzero(cells)
+        targets = Entries(rows, cols, kind.shape)
     if isinstance(targets, Measurements):
         targets = targets.as_target(kind.symmetric)
     experiment = Experiment(

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from jlrs._checks import require_memory
 from jlrs._linalg import norm, ratio
 from jlrs._tracing import compiled
-from jlrs.manifold._geometry import floats, skew_basis
+from jlrs.manifold._geometry import Matrix, floats, skew_basis
 
 
 class Complement:
@@ -48,7 +48,7 @@ def horizontal_frame(theta: Array) -> Complement:
 
 
 @compiled()
-def horizontal_basis(theta: Array) -> Array:
+def horizontal_basis(theta: Matrix) -> Array:
     """An orthonormal basis of the horizontal space: shape (d', d, k), with d' = dk - k(k-1)/2.
 
     For the same coordinates at `theta @ Q`, use this basis times Q: a basis computed there is another one.
@@ -58,14 +58,14 @@ def horizontal_basis(theta: Array) -> Array:
 
 
 @compiled()
-def coordinates(theta: Array, Z: Array) -> Array:
+def coordinates(theta: Matrix, Z: Matrix) -> Array:
     """The d' inner products of Z with `horizontal_basis(theta)`, without forming the basis."""
     theta, Z = floats(theta, Z)
     return horizontal_frame(theta).coordinates(Z)
 
 
 @compiled()
-def from_coordinates(theta: Array, coordinates: Array) -> Array:
+def from_coordinates(theta: Matrix, coordinates: Matrix) -> Array:
     """The horizontal vector with the given coordinates, without forming the basis."""
     (theta,) = floats(theta)
     frame = horizontal_frame(theta)

@@ -1,5 +1,7 @@
 """The quotient of the full-rank d x k matrices by O(k), with the Frobenius metric."""
 
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,10 +13,13 @@ from jlrs._lapack import eigh, svd
 from jlrs._linalg import eps, norm, ratio
 from jlrs._tracing import compiled
 
+Matrix = Any  # a JAX or NumPy array, or nested lists
 
-def floats(*arrays: Array) -> list[Array]:
+
+def floats(*arrays: Matrix) -> list[Array]:
     """Matrices of one shape (d, k), with k <= d, in one float dtype."""
-    shapes = [jnp.shape(a) for a in arrays]
+    arrays = tuple(map(jnp.asarray, arrays))
+    shapes = [a.shape for a in arrays]
     if len(set(shapes)) > 1 or len(shapes[0]) != 2 or shapes[0][1] > shapes[0][0]:
         raise ValueError(
             f"Expected matrices of one shape (d, k) with k <= d, not {', '.join(map(str, shapes))}."
@@ -44,14 +49,14 @@ def omega(theta: Array, a: Array, b: Array) -> Array:
 
 
 @compiled()
-def project_vertical(theta: Array, Z: Array) -> Array:
+def project_vertical(theta: Matrix, Z: Matrix) -> Array:
     """The part of Z that only rotates theta."""
     theta, Z = floats(theta, Z)
     return theta @ omega(theta, theta, Z)
 
 
 @compiled()
-def project_horizontal(theta: Array, Z: Array) -> Array:
+def project_horizontal(theta: Matrix, Z: Matrix) -> Array:
     """The orthogonal projection of Z onto the horizontal space, where `theta.T @ Z` is symmetric."""
     return Z - project_vertical(theta, Z)
 
@@ -70,20 +75,20 @@ def _polar_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
 
 
 @compiled()
-def align(V: Array, theta: Array) -> Array:
+def align(V: Matrix, theta: Matrix) -> Array:
     """The rotation or reflection `V @ Q` that is closest to theta."""
     V, theta = floats(V, theta)
     return V @ _polar(V.T @ theta)
 
 
 @compiled()
-def log(theta: Array, V: Array) -> Array:
+def log(theta: Matrix, V: Matrix) -> Array:
     """The horizontal vector at theta that points to V by the shortest path."""
     return align(V, theta) - theta
 
 
 @compiled()
-def distance(a: Array, b: Array) -> Array:
+def distance(a: Matrix, b: Matrix) -> Array:
     """The Frobenius distance between a and b after the best rotation."""
     return jnp.where(jnp.all(a == b), 0, norm(log(b, a)))
 
@@ -96,19 +101,19 @@ def skew_basis(k: int) -> np.ndarray:
 
 
 @compiled()
-def exp(theta: Array, w: Array) -> Array:
+def exp(theta: Matrix, w: Matrix) -> Array:
     """The end of the geodesic that leaves theta with velocity w, of which the horizontal part is used."""
     return theta + project_horizontal(theta, w)
 
 
 @compiled()
-def injectivity_radius(theta: Array) -> Array:
+def injectivity_radius(theta: Matrix) -> Array:
     """The smallest singular value: `log` undoes `exp` for vectors shorter than this."""
     return jnp.linalg.svd(floats(theta)[0], compute_uv=False)[-1]
 
 
 @compiled("steps")
-def transport(theta: Array, w: Array, v: Array, steps: int = 256) -> Array:
+def transport(theta: Matrix, w: Matrix, v: Matrix, steps: int = 256) -> Array:
     """The parallel transport of v along the geodesic from theta to `exp(theta, w)`.
 
     It integrates the transport equation by Runge-Kutta steps; close to the injectivity radius use more.

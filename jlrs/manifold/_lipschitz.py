@@ -16,7 +16,7 @@ from jlrs._linalg import eps, norm, probe, ratio, root
 from jlrs._tracing import as_pytree, compiled, concrete
 from jlrs.manifold._coordinates import horizontal_basis
 from jlrs.manifold._derivatives import Function, unprojected_derivative
-from jlrs.manifold._geometry import floats, injectivity_radius, project_horizontal
+from jlrs.manifold._geometry import Matrix, floats, injectivity_radius, project_horizontal
 
 _TENSOR_SIZE = 100  # the largest dk at which the upper bound forms the tensor
 _PROBES = 512
@@ -135,7 +135,7 @@ def _search_ball(f: Function, theta: Array, radius: Array, vectors: Array) -> tu
     return theta + shifts[jnp.argmax(values)], found[jnp.argmax(values)]
 
 
-def hessian_lipschitz(f: Function, theta: Array, radius: Any = 0.0) -> Lipschitz:
+def hessian_lipschitz(f: Function, theta: Matrix, radius: Any = 0.0) -> Lipschitz:
     """Bounds on the Lipschitz constant of the Riemannian Hessian of f, at theta or within a radius of it.
 
     f is a rotation-invariant function of the factor. The lower bound uses third-derivative products only,
@@ -156,7 +156,7 @@ def hessian_lipschitz(f: Function, theta: Array, radius: Any = 0.0) -> Lipschitz
 
 
 @compiled()
-def projection_lipschitz(theta: Array) -> Array:
+def projection_lipschitz(theta: Matrix) -> Array:
     """The largest rate at which `project_horizontal(theta, Z)` changes with theta, found by search."""
     (theta,) = floats(theta)
 

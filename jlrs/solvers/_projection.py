@@ -7,14 +7,14 @@ from jaxtyping import Array, ArrayLike
 from jlrs._lapack import eigh, svd
 from jlrs._linalg import eps, ratio
 from jlrs._tracing import compiled
-from jlrs.manifold._geometry import floats
+from jlrs.manifold._geometry import Matrix, floats
 
 _MOST_STEPS = 1_000_000
 
 
 @compiled()
 def project_aligned(
-    V: Array, U0: Array, *, tol: ArrayLike | None = None, steps: ArrayLike | None = None
+    V: Matrix, U0: Matrix, *, tol: ArrayLike | None = None, steps: ArrayLike | None = None
 ) -> Array:
     """The closest point to V in Omega(U0), the set of U with `U0.T @ U` symmetric and positive semidefinite.
 

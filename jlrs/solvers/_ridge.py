@@ -88,12 +88,12 @@ def choose_ridge(problem: Problem, columns: ArrayLike = True) -> Array:
 
         xs, scores, units = lax.map(fold, (masks, path.xs))
         top = when(j == 0, lambda _: _largest_useful(current, xs[0]), path.top)
-        score = jnp.sum(scores)
-        scores = path.scores.at[j].set(jnp.where((j > 0) & jnp.isfinite(score), score, jnp.inf))
+        # The top is only an estimate, so ridges that still leave the factor at zero do not count.
+        score, started = jnp.sum(scores), jnp.any(problem.layout.theta(xs) != 0)
+        scores = path.scores.at[j].set(jnp.where(started & jnp.isfinite(score), score, jnp.inf))
         flat = jnp.abs(scores[j] - scores[j - 1]) < 0.01 * jnp.mean(units)
-        return _Path(
-            xs, scores, top, j + 1, (j < 4) | ((j < _HALVINGS) & (j < jnp.argmin(scores) + 2) & ~flat)
-        )
+        improving = (j < 4) | jnp.all(jnp.isinf(scores)) | ((j < jnp.argmin(scores) + 2) & ~flat)
+        return _Path(xs, scores, top, j + 1, improving & (j < _HALVINGS))
 
     xs = jnp.zeros((len(masks), problem.layout.size), dtype)
     start = _Path(

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jlrs._estimator.inputs import confidence
@@ -48,7 +49,7 @@ class Constants:
 
     def as_printed(self) -> "Constants":
         """With the paper's conventions that upper constants are at least 1 and lower ones at most 1."""
-        upper = {
+        upper: dict[str, Any] = {
             name: max(getattr(self, name), 1)
             for name in ("x_max", "sigma_noise", "sigma_max", "mu_max", "k_loss")
         }
@@ -74,7 +75,9 @@ def _subgaussian(values: np.ndarray) -> float:
 
 def curvature_noise(p: Instance) -> np.ndarray:
     """The part of the second derivative that is random given the measurement."""
-    expected = np.asarray(p.loss.information(p.z, p.y)) if p.loss.likelihood else p.slopes[1].mean()
+    expected = (
+        np.asarray(p.loss.information(jnp.asarray(p.z), p.y)) if p.loss.likelihood else p.slopes[1].mean()
+    )
     return p.slopes[1] - expected
 
 

@@ -56,11 +56,8 @@ class _Quadratic:
 
     def descend(self, solver: Any, start: np.ndarray, steps: int) -> np.ndarray:
         with warnings.catch_warnings(action="ignore", category=FitWarning):
-            return np.asarray(
-                minimize(
-                    self.loss, start, solver=solver, max_steps=steps, tol=0, history=True
-                ).history.objective
-            )  # type: ignore[union-attr]
+            run: Any = minimize(self.loss, start, solver=solver, max_steps=steps, tol=0, history=True)
+        return np.asarray(run.history.objective)
 
 
 def _align(V: np.ndarray, U: np.ndarray) -> np.ndarray:
