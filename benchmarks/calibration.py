@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from matplotlib import pyplot
+from scipy import stats
 
 import jlrs
 
@@ -33,6 +34,11 @@ def targets(M):
     )
 
 
+def twice(M):
+    """The second copy has no derivatives and so no correction: it is Wald's estimate, from the same fits."""
+    return jnp.append(targets(M), targets(jax.lax.stop_gradient(M)))
+
+
 def cell(loss, design, structure, ratio, replicates):
     """M has singular values in the ratio 3 to 2, scaled so that z has a root mean square of 1."""
     rng = np.random.default_rng(0)
@@ -43,19 +49,22 @@ def cell(loss, design, structure, ratio, replicates):
     rows = pd.DataFrame(
         {"loss": loss, "design": design, "structure": structure, "ratio": ratio, "target": TARGETS}
     )
-    for name, method in (("wald", "wald"), ("default", "auto")):
-        study = jlrs.simulate(
-            theta,
-            design,
-            n=ratio * free,
-            replicates=replicates,
-            key=ratio,
-            targets=targets,
-            method=method,
-            progress=False,
-            **model,
-        )
-        coverage = study.coverage()
+    study = jlrs.simulate(
+        theta,
+        design,
+        n=ratio * free,
+        replicates=replicates,
+        key=ratio,
+        targets=twice,
+        progress=False,
+        **model,
+    )
+    half, good = len(study.truth) // 2, study.converged
+    wald = (
+        np.abs(study.estimates[good, half:] - study.truth[half:])
+        <= stats.norm.ppf(0.975) * study.stderrs[good, :half]
+    )
+    for name, coverage in (("wald", wald.mean(axis=0)), ("default", study.coverage()[:half])):
         rows[name] = [coverage[:-3].mean(), *coverage[-3:]]
     jax.clear_caches()
     print(loss, design, structure, ratio, flush=True)

@@ -6,6 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import jlrs
+from jlrs._estimator.minimize import Minimum
+from jlrs._estimator.selection import RankSelection
+from jlrs._inference.certificate import Certificate
+from jlrs._inference.results import Ellipses, TestResult
+from jlrs.solvers._history import History
 
 
 def _signature(function: Any) -> str:
@@ -40,7 +45,7 @@ def _entries(module: Any) -> Iterator[str]:
         if inspect.isclass(thing):
             own = thing.__init__ if name in _CONSTRUCTED else None
             yield f"### `{name}{_signature(own) if own else ''}`\n\n{_text(thing)}"
-            yield from () if issubclass(thing, tuple) else _members(thing)
+            yield from () if issubclass(thing, tuple) or name == "Measurements" else _members(thing)
         elif not inspect.ismodule(thing):
             yield f"### `{name}{_signature(thing)}`\n\n{_text(thing)}"
 
@@ -49,10 +54,21 @@ _CONSTRUCTED = {"Cluster", "Dense", "Entries", "RankOne", "Binomial", "Huber", "
 _CONSTRUCTED |= {"AFGD", "AGD", "FGD", "GradientStart", "Newton", "Optax"}
 
 
+def _results() -> Iterator[str]:
+    yield "## Other results\n\nFunctions return these; there is no need to import them."
+    for kind in (Certificate, Ellipses, History, Minimum, RankSelection, TestResult):
+        fields = ", ".join(f"`{name}`" for name in kind.__annotations__)
+        yield f"### `{kind.__name__}`\n\nFields: {fields}.\n\n{_text(kind)}"
+        yield from () if issubclass(kind, tuple) else _members(kind)
+
+
 def page() -> str:
     modules = [jlrs, jlrs.losses, jlrs.solvers, jlrs.manifold, jlrs.theory, jlrs.plots, jlrs.datasets]
     parts = ["# Reference", "`python docs/reference.py` makes this page from the docstrings."]
-    return "\n\n".join(parts + [entry for module in modules for entry in _entries(module)]) + "\n"
+    return (
+        "\n\n".join(parts + [entry for module in modules for entry in _entries(module)] + list(_results()))
+        + "\n"
+    )
 
 
 if __name__ == "__main__":

@@ -63,11 +63,8 @@ def numbers(name: str, values: Any) -> Any:
 
 def float_dtype(*trees: Any) -> np.dtype:
     """The widest float type among the leaves, at least float32; JAX's default if there is none."""
-    floats = [
-        jax.dtypes.canonicalize_dtype(a.dtype)
-        for a in jax.tree.leaves(trees)
-        if jnp.issubdtype(a.dtype, jnp.floating)
-    ]
+    dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(trees)]
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
 
 

@@ -95,7 +95,7 @@ def fit(
         getattr(X, "labels", None),
         inputs.coefficient_names(problem.layout, covariates),
         penalised,
-        record and record.trimmed(estimate.steps),
+        record and record._trimmed(estimate.steps),
     )
     if concrete(result):
         for message in warnings_for(result):

@@ -69,5 +69,5 @@ def minimize(
     if concrete(status) and status != "converged":
         warn(f"Not converged ({status.name}): {status.message}.")
     return Minimum(
-        run.point.x.reshape(d, k), run.point.value, run.steps, status, record and record.trimmed(run.steps)
+        run.point.x.reshape(d, k), run.point.value, run.steps, status, record and record._trimmed(run.steps)
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jlrs import _status
-from jlrs.losses import Binomial, Poisson
+from jlrs.losses import Binomial, Logistic, Poisson
 
 _SHOWN = 8
 
@@ -26,12 +26,15 @@ def _converged(fit: Any) -> bool:
 
 
 def _failure(fit: Any) -> Iterator[str]:
-    y = np.asarray(fit._solution.problem.y)
+    y, notes = np.asarray(fit._solution.problem.y), []
     if not _converged(fit):
-        alike = f' The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, pass absent="zero".'
-        yield f"Not converged ({fit.status.name}): {fit.status.message}." + alike * (
-            len(y) > 1 and not np.ptp(y)
+        notes.append(f"Not converged ({fit.status.name}): {fit.status.message}.")
+    if (notes or isinstance(fit.loss, Logistic)) and len(y) > 1 and not np.ptp(y):
+        notes.append(
+            f'The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, pass absent="zero".'
         )
+    if notes:
+        yield " ".join(notes)
 
 
 def _rows(fit: Any) -> Iterator[str]:

@@ -108,7 +108,7 @@ def analyse(
 
     scale, freedom = solution.dispersion, jnp.full_like(dispersion, jnp.inf)
     if method in ("corrected", "bootstrap") and (robust or problem.loss.estimates_dispersion):
-        freedom = cluster.count(problem.used()) - 1 if cluster else estimate.freedom
+        freedom = cluster._count(problem.used()) - 1 if cluster else estimate.freedom
     if robust:
         if cluster is None:
             leverage = solution.information_weights() * variances

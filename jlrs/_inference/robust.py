@@ -43,12 +43,12 @@ class Cluster(eqx.Module):
             )
         self.codes, self.slots = jnp.asarray(codes, jnp.int32), len(labels)
 
-    def sums(self, values: Array) -> Array:
+    def _sums(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.codes, self.slots)
 
-    def count(self, used: Array) -> Array:
+    def _count(self, used: Array) -> Array:
         """The number of groups that have a measurement in use."""
-        return jnp.sum(self.sums(used) > 0).astype(used.dtype)
+        return jnp.sum(self._sums(used) > 0).astype(used.dtype)
 
 
 class Scores(eqx.Module):
@@ -62,7 +62,7 @@ class Scores(eqx.Module):
 
     def __call__(self, v: Array) -> Array:
         parts = self.residuals * self.predictor.change(self.x, v)
-        return jnp.concatenate([self.cluster.sums(parts) if self.cluster else parts, root(self.prior) * v])
+        return jnp.concatenate([self.cluster._sums(parts) if self.cluster else parts, root(self.prior) * v])
 
     def covariance(self, rows: Array) -> Array:
         """The estimate in the coordinates that the rows span."""
@@ -89,7 +89,7 @@ def by_leverage(solution: Solution, leverage: Array) -> Array:
 def by_counts(solution: Solution, cluster: Cluster) -> Array:
     """CR1, the usual factor for clusters."""
     used, estimate = solution.problem.used(), solution.estimate
-    groups = cluster.count(used)
+    groups = cluster._count(used)
     factor = ratio(groups * (jnp.sum(used) - 1), (groups - 1) * estimate.freedom, jnp.inf)
     return solution.problem.slope(estimate.z) * root(factor)
 
@@ -101,7 +101,7 @@ def by_cluster_leverage(solution: Solution, cluster: Cluster, directions: Array)
 
     def pull(direction: Array) -> Array:
         change = problem.predictor.change(estimate.x, direction)
-        return change * cluster.sums(residuals * change)[cluster.codes]
+        return change * cluster._sums(residuals * change)[cluster.codes]
 
     return residuals + solution.information_weights() * sum_in_batches(
         pull, directions, problem.X.workspace()

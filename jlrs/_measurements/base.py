@@ -38,8 +38,8 @@ def scramble(integers: Array) -> Array:
 class Measurements(eqx.Module):
     """Base class of n linear measurements `<X_i, M>` of a matrix given as `M = L @ R.T`.
 
-    A subclass defines `shape`, `__len__` and `apply`. The other methods have defaults derived from `apply`,
-    and are overridden only for speed.
+    A subclass defines `shape`, `__len__` and `apply`. The other methods are internal kernels, with
+    defaults derived from `apply`.
     """
 
     if TYPE_CHECKING:

@@ -23,7 +23,7 @@ class History(eqx.Module):
     gradient_norm: Array
     metric: Array | None
 
-    def trimmed(self, steps: Array) -> "History":
+    def _trimmed(self, steps: Array) -> "History":
         """Without the padding, where the number of steps is known."""
         if not concrete(steps) or steps.ndim:
             return self

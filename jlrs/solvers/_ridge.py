@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
@@ -10,6 +11,7 @@ from jlrs._linalg import ratio
 from jlrs._model.problem import Problem
 from jlrs._model.separation import prepare, touching
 from jlrs._tracing import compiled_quickly, replace, when
+from jlrs.losses import Loss
 from jlrs.solvers._growth import descents
 from jlrs.solvers._loop import Run, default_tol
 from jlrs.solvers._newton import Newton
@@ -33,6 +35,7 @@ class Fold(NamedTuple):
     losses: Array  # of every measurement, in a form that compares fits
     unit: Array  # the residuals' mean square, in the loss's units
     freedom: Array
+    loss: Loss  # with its own parameters as fitted
 
 
 def fit_fold(problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True) -> Fold:
@@ -48,7 +51,11 @@ def fit_fold(problem: Problem, held: Array, x: Array, may_grow: ArrayLike = True
     if problem.layout.effects and problem.layout.cellwise:  # an infinite effect predicts alike in every model
         losses = jnp.where(touching(problem.predictor, push != 0, z.dtype), 0, losses)
     return Fold(
-        x, losses, training.sizes(run.point)[1] ** 2 / len(held), training.freedom(x, z, jnp.sum(~empty))
+        x,
+        losses,
+        training.sizes(run.point)[1] ** 2 / len(held),
+        training.freedom(x, z, jnp.sum(~empty)),
+        loss,
     )
 
 
@@ -64,6 +71,7 @@ def _largest_useful(problem: Problem, x: Array) -> Array:
 class _Path(NamedTuple):
     xs: Array
     scores: Array  # entry j is the held-out loss at the ridge top / 2**j
+    loss: Loss
     top: Array
     j: Array
     more: Array
@@ -80,24 +88,30 @@ def choose_ridge(problem: Problem, columns: ArrayLike = True) -> Array:
 
     def advance(path: _Path) -> _Path:
         j = path.j
-        current = replace(problem, ridge=path.top * 0.5 ** j.astype(dtype))
+        current = replace(problem, loss=path.loss, ridge=path.top * 0.5 ** j.astype(dtype))
 
-        def fold(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        def fold(pair: tuple[Array, Array]) -> tuple[Array, Array, Array, Loss]:
             fit = fit_fold(current, *pair, may_grow=(j > 0) & columns)
-            return fit.x, jnp.sum(jnp.where(pair[0], fit.losses, 0)), fit.unit
+            return fit.x, jnp.sum(jnp.where(pair[0], fit.losses, 0)), fit.unit, fit.loss
 
-        xs, scores, units = lax.map(fold, (masks, path.xs))
-        top = when(j == 0, lambda _: _largest_useful(current, xs[0]), path.top)
+        xs, scores, units, losses = lax.map(fold, (masks, path.xs))
+        loss = jax.tree.map(lambda leaf: leaf[0], losses)
+        top = when(j == 0, lambda _: _largest_useful(replace(current, loss=loss), xs[0]), path.top)
         # The top is only an estimate, so ridges that still leave the factor at zero do not count.
         score, started = jnp.sum(scores), jnp.any(problem.layout.theta(xs) != 0)
         scores = path.scores.at[j].set(jnp.where(started & jnp.isfinite(score), score, jnp.inf))
         flat = jnp.abs(scores[j] - scores[j - 1]) < 0.01 * jnp.mean(units)
         improving = (j < 4) | jnp.all(jnp.isinf(scores)) | ((j < jnp.argmin(scores) + 2) & ~flat)
-        return _Path(xs, scores, top, j + 1, improving & (j < _HALVINGS))
+        return _Path(xs, scores, loss, top, j + 1, improving & (j < _HALVINGS))
 
     xs = jnp.zeros((len(masks), problem.layout.size), dtype)
     start = _Path(
-        xs, jnp.full(_HALVINGS + 2, jnp.inf, dtype), jnp.zeros((), dtype), jnp.int32(0), jnp.array(True)
+        xs,
+        jnp.full(_HALVINGS + 2, jnp.inf, dtype),
+        problem.loss,
+        jnp.zeros((), dtype),
+        jnp.int32(0),
+        jnp.array(True),
     )
     path = lax.while_loop(lambda path: path.more, advance, start)
 
