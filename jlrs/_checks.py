@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,8 +24,8 @@ def warn(message: str) -> None:
     """Issue a `FitWarning` that points at the first caller outside this package."""
 
     frame: Any = sys._getframe()
-    level, package = 1, str(Path(__file__).parent)
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("jlrs", "equinox"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FitWarning, stacklevel=level)
 

@@ -165,11 +165,10 @@ def embedding(
     )
     membership = np.zeros(len(centres), int) if groups is None else np.asarray(groups)
     for colour, group in enumerate(np.unique(membership)):
-        ax.plot(*centres[membership == group].T, ".", color=f"C{colour}", label=str(group))
+        ax.plot(*centres[membership == group].T, "o", markersize=4, color=f"C{colour}", label=str(group))
         for row in np.flatnonzero((membership == group) & np.isfinite(covariances).all(axis=(1, 2))):
-            ax.fill(
-                *_ellipse(centres[row], covariances[row], level), color=f"C{colour}", alpha=0.1, linewidth=0
-            )
+            outline = _ellipse(centres[row], covariances[row], level)
+            ax.fill(*outline, facecolor="none", edgecolor=f"C{colour}", alpha=0.35, linewidth=0.6)
     for row in np.argsort(-np.linalg.norm(centres, axis=1))[:names]:
         ax.annotate(
             str(labels[row]), centres[row], (3, 3), textcoords="offset points", fontsize=8, parse_math=False

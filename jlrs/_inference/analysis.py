@@ -55,7 +55,9 @@ def _doubts(solution: Solution, directions: Array, robust: bool) -> Array:
         few |= n - estimate.freedom > _LOOSEST * jnp.sum(solution.information_weights())
     change = HorizontalChange(solution, layout.theta)
     variances = sum_in_batches(lambda v: jnp.sum(change(v) ** 2, axis=0), directions, 4 * layout.size)
-    noisy = jnp.any(ratio(variances, jnp.sum(layout.theta(estimate.x) ** 2, axis=0)) > _NOISIEST)
+    # The share of the variance that is the ridge's prior, and not noise, raises the bar.
+    prior = ratio(problem.ridge * variances, layout.structure.height * solution.dispersion)
+    noisy = jnp.any(ratio(variances, jnp.sum(layout.theta(estimate.x) ** 2, axis=0)) > _NOISIEST + prior)
     unsound = jnp.asarray(not robust and problem.loss.likelihood is False)
     if not robust and problem.loss.likelihood is None and not problem.loss.estimates_dispersion:
         unsound = jnp.abs(jnp.log(estimate.score_ratio)) > jnp.maximum(0.1, 4 * (2 / estimate.freedom) ** 0.5)
