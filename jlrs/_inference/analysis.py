@@ -17,7 +17,7 @@ from jlrs._tracing import compiled_quickly
 
 _FEWEST = 5  # measurements for each parameter
 _NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
-_LOOSEST = 0.5  # the mean variance of z, for a loss that bends on a scale of 1
+_LOOSEST = 0.5  # the mean variance of z
 
 DOUBTS = (
     "there are too few measurements for each parameter",
@@ -51,7 +51,8 @@ def _doubts(solution: Solution, directions: Array, robust: bool) -> Array:
     problem, estimate, layout = solution.problem, solution.estimate, solution.problem.layout
     n = jnp.sum(problem.used())
     few = n < _FEWEST * (n - estimate.freedom)
-    if problem.loss.concordance:
+    if problem.loss.concordance:  # a logistic or count loss, which bends on a scale of 1
+        few |= n <= 2 * _FEWEST * (n - estimate.freedom)
         few |= n - estimate.freedom > _LOOSEST * jnp.sum(solution.information_weights())
     change = HorizontalChange(solution, layout.theta)
     variances = sum_in_batches(lambda v: jnp.sum(change(v) ** 2, axis=0), directions, 4 * layout.size)
