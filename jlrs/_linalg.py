@@ -89,7 +89,8 @@ def conjugate_gradients(
 
     def unfinished(state: tuple[Array, ...]) -> Array:
         *_, size, indefinite, steps = state
-        return (size > rtol**2 * start) & ~indefinite & (steps < limit)
+        # A residual that has grown a thousandfold shows a system with no solution.
+        return (size > rtol**2 * start) & (size < 1e6 * start) & ~indefinite & (steps < limit)
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         x, residual, direction, size, _, steps = state

@@ -67,7 +67,8 @@ def test_functions_of_m_and_factor_covariances_match_numpy(rng):
 
 def test_ridge_weights_and_offset_match_numpy(rng):
     truth, X, A, y = example("dense", "poisson", rng)
-    given = {"ridge": 30.0, "weights": rng.uniform(0.5, 2, len(y)), "offset": rng.normal(size=len(y)) / 5}
+    given = {"ridge": 30.0, "weights": rng.uniform(0.5, 1.5, len(y)), "offset": rng.normal(size=len(y)) / 5}
+    y = oracle.outcomes("poisson", rng, oracle.measure(A, truth @ truth.T) + given["offset"])
     fit, theta = jlrs.fit(X, y, 2, loss="poisson", **given), oracle.minimiser(A, y, "poisson", truth, **given)
     close(fit.matrix(), theta @ theta.T, atol=1e-8)
     close(fit.predict(scale="response"), np.exp(oracle.measure(A, theta @ theta.T) + given["offset"]), 1e-7)

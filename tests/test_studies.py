@@ -17,7 +17,7 @@ ALPHA = 1e-3  # the level of each test below
 
 @pytest.mark.parametrize("design", ["gaussian", "uneven_entries"])
 @pytest.mark.parametrize("loss", oracle.LOSSES)
-def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss, design):
+def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss, design, optimised):
     small, large = (
         jlrs.simulate(THETA, design, n=n, loss=loss, noise=0.5, replicates=400, key=n, method="wald")
         for n in (3000, 12_000)
@@ -100,5 +100,8 @@ def test_command_line(capsys):
 
 
 def test_fused_normals_are_those_of_jax():
+    """To a few float32 rounding units: it takes log((1 - x)(1 + x)) where JAX takes log1p(-x^2)."""
     key = jax.random.key(5)
-    np.testing.assert_allclose(normals(key, (70, 9)), jax.random.normal(key, (70, 9), jnp.float32), atol=1e-6)
+    np.testing.assert_allclose(
+        normals(key, (70, 9)), jax.random.normal(key, (70, 9), jnp.float32), rtol=2e-6, atol=1e-6
+    )
