@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +31,8 @@ def sylvester(S: Array, B: Array) -> Array:
 
     It is differentiated implicitly, so tied eigenvalues of S do no harm.
     """
+    import chex  # slow to import
+
     chex.assert_equal_shape([S, B])
     values, E = eigh(lax.stop_gradient(S))
     sums = values[:, None] + values
