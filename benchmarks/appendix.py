@@ -39,7 +39,7 @@ def regression(key, d, k):
     draw = jax.jit(
         lambda key: jax.random.normal(key, (10 * d * k, len(rows))) * np.where(rows == cols, 1, 0.5**0.5)
     )
-    return Packed(draw(jax.random.fold_in(key, 1)), (d, d)), truth
+    return Packed(draw(jax.random.fold_in(key, 1)).T, (d, d)), truth
 
 
 def completion(key):

@@ -1,8 +1,10 @@
 """Measurements of jlrs alone: intervals, growth with size, the largest problem, and start-up."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -79,10 +81,12 @@ def growth(dtype):
     }
 
 
-def _in_new_process(script, dtype):
+def _in_new_process(script, dtype, **variables):
     setting = f"import jax; jax.config.update('jax_enable_x64', {dtype == np.float64})\n"
     return json.loads(
-        subprocess.check_output([sys.executable, "-c", setting + script], cwd=Path(__file__).parent)
+        subprocess.check_output(
+            [sys.executable, "-c", setting + script], cwd=Path(__file__).parent, env=os.environ | variables
+        )
     )
 
 
@@ -117,7 +121,10 @@ print(json.dumps(np.diff([*clock, time.perf_counter()]).tolist()))
 
 
 def startup(dtype):
-    medians = np.median([_in_new_process(_STARTUP, dtype) for _ in range(3)], axis=0)
+    """With the bytecode that pip writes at installation, which a first run puts in a temporary folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        bytecode = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        medians = np.median([_in_new_process(_STARTUP, dtype, **bytecode) for _ in range(4)][1:], axis=0)
     return dict(zip(("import after jax", "first fit and interval"), medians.tolist(), strict=True))
 
 

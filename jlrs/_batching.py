@@ -4,15 +4,16 @@ from typing import Any
 
 import jax
 
-_CPU_BYTES = 2**23  # a batch should stay in the cache
-_CPU_MOST = 32
+_CPU_BYTES = 5 * 2**20  # a batch should stay in the cache
+_CPU_FEWEST, _CPU_MOST = 8, 32  # a smaller batch saves less than `vmap` costs
 _COPIES = 6  # working memory of a fit, in multiples of its data and Jacobian
 
 
 def numbers_held(X: Any, parameters: int, shared: bool) -> int:
     """About how many numbers a fit to these measurements holds. `shared` ones are held once for the batch."""
     data = 0 if shared else sum(leaf.size for leaf in jax.tree.leaves(X))
-    return data + len(X) * (8 if X.cellwise else 8 + parameters) + 8 * parameters * min(parameters, 1500)
+    jacobian = 0 if X.cellwise or jax.default_backend() == "cpu" else parameters  # a CPU holds one at a time
+    return data + len(X) * (8 + jacobian) + 8 * parameters * min(parameters, 1500)
 
 
 def batch_size(count: int, numbers: int, itemsize: int, device: jax.Device | None = None) -> int:
@@ -20,6 +21,7 @@ def batch_size(count: int, numbers: int, itemsize: int, device: jax.Device | Non
     device = device or jax.local_devices()[0]
     if device.platform == "cpu":
         most = min(_CPU_BYTES // (numbers * itemsize), _CPU_MOST)
+        most = most if most >= _CPU_FEWEST else 1
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", 2**32)
         most = min(memory // (3 * _COPIES * numbers * itemsize), 2**14)

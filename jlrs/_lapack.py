@@ -10,6 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
+
+from jlrs._tracing import when
+
+_TALL = 1000
 
 
 def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,7 +24,22 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 eigh = one_at_a_time(lambda A: tuple(jnp.linalg.eigh(A)))
-qr = one_at_a_time(lambda A: tuple(jnp.linalg.qr(A)))
+_householder = one_at_a_time(lambda A: tuple(jnp.linalg.qr(A)))
 svd = one_at_a_time(lambda A: tuple(jnp.linalg.svd(A, full_matrices=False)))
 cholesky = one_at_a_time(lambda A: lax.linalg.cholesky(A, symmetrize_input=False))
 cholesky_solve = one_at_a_time(lambda factor, b: jax.scipy.linalg.cho_solve((factor, True), b))
+_inverse_cholesky = one_at_a_time(
+    lambda A: lax.linalg.triangular_solve(cholesky(A), jnp.eye(len(A), dtype=A.dtype), lower=True)
+)
+
+
+def qr(A: Array) -> tuple[Array, Array]:
+    """The thin QR factors. A tall matrix goes through its Gram matrix, unless its columns are dependent.
+
+    Householder's method is several times slower there, and wakes BLAS threads that compete with XLA's.
+    """
+    if len(A) < _TALL:
+        return _householder(A)
+    Q = lax.fori_loop(0, 2, lambda _, V: V @ _inverse_cholesky(V.T @ V).T, A)
+    error = jnp.max(jnp.abs(Q.T @ Q - jnp.eye(A.shape[1], dtype=A.dtype)))
+    return when(~(error < 100 * jnp.finfo(A.dtype).eps), lambda _: _householder(A), (Q, Q.T @ A))

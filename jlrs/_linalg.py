@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike
 from jlrs._lapack import eigh, qr
 
 Operator = Callable[[Array], Array]
+AT_ONCE = 2**22  # numbers that one batch may hold
 
 
 def eps(array: Any) -> float:
@@ -40,6 +41,20 @@ def row_dot(a: Array, b: Array) -> Array:
     for column in range(1, a.shape[-1]):
         total += a[..., column] * b[..., column]
     return total
+
+
+def outer_triangles(rows: Array) -> Array:
+    """The upper triangle of each row's outer product with itself."""
+    a, b = np.triu_indices(rows.shape[1])
+    return rows[:, a] * rows[:, b]
+
+
+def from_triangles(triangles: Array, size: int) -> Array:
+    """The symmetric matrices whose upper triangles lie along the last axis."""
+    a, b = np.triu_indices(size)
+    place = np.zeros((size, size), np.int32)
+    place[a, b] = place[b, a] = np.arange(len(a))
+    return triangles[..., place]
 
 
 def probe(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> Array:
@@ -107,6 +122,12 @@ def conjugate_gradients(
     return Solve(x, root(ratio(size, start)), indefinite, steps)
 
 
+def off_span(directions: Array) -> Operator:
+    """The orthogonal projection away from some rows, which may be zero or dependent."""
+    overlap = sweep_inverse(directions @ directions.T)
+    return lambda v: v - (overlap @ (directions @ v)) @ directions
+
+
 def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Array]:
     """Eigenvalues, largest first, and eigenvectors of a symmetric operator on a block Krylov space.
 
@@ -119,8 +140,16 @@ def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Arr
 
     def extend(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         basis, projected, new = state
-        # Twice, since a block that the basis already spans leaves only rounding error after one pass.
-        new = lax.fori_loop(0, 2, lambda _, v: qr(v - basis.T @ (basis @ v))[0], new)
+
+        def orthogonalise(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            new = qr(state[0] - basis.T @ state[1])[0]
+            return new, basis @ new, state[2] + 1
+
+        def leaning(state: tuple[Array, Array, Array]) -> Array:
+            # A block that the basis nearly spans leaves mostly rounding error, and needs a second pass.
+            return (state[2] == 0) | ((state[2] == 1) & (norm(state[1]) > 100 * eps(start)))
+
+        new = lax.while_loop(leaning, orthogonalise, (new, basis @ new, jnp.int32(0)))[0]
         basis = lax.dynamic_update_slice_in_dim(basis, new.T, j * block, 0)
         new = operator(new)
         return basis, lax.dynamic_update_slice_in_dim(projected, (basis @ new).T, j * block, 0), new
@@ -134,16 +163,18 @@ def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Arr
 
 def map_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> Any:
     """`vmap`, in batches small enough that `cost` numbers for each input stay in modest memory."""
-    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, 2**22 // max(cost, 1))
+    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
     if count <= batch:
         return jax.vmap(function)(inputs)
+    if batch == 1:
+        return lax.map(function, inputs)
     padded = jax.tree.map(lambda a: jnp.concatenate([a, a[: -count % batch]]), inputs)
     return jax.tree.map(lambda a: a[:count], lax.map(function, padded, batch_size=batch))
 
 
 def sum_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> Any:
     """The sum of a function over inputs, batched likewise. It must be zero on an input of zeros."""
-    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, 2**22 // max(cost, 1))
+    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
 
     def total(some: Any) -> Any:
         return jax.tree.map(lambda a: a.sum(0), jax.vmap(function)(some))

@@ -132,29 +132,35 @@ def _bell(z: Array) -> Array:
 
 
 @jax.custom_jvp
-def _sigmoid(z: Array) -> Array:
+def _sigmoids(z: Array) -> tuple[Array, Array]:
+    """Of z and of -z, which share their exponential."""
     tail = jnp.exp(-jnp.abs(z))
-    return jnp.where(z > 0, 1, tail) / (1 + tail)
+    return jnp.where(z > 0, 1, tail) / (1 + tail), jnp.where(z > 0, tail, 1) / (1 + tail)
 
 
 @jax.custom_jvp
-def _softplus(z: Array) -> Array:
+def _softpluses(z: Array) -> tuple[Array, Array]:
+    """Of z and of -z."""
     # log(1 + t) = 2 atanh(t / (2 + t)), as a series: XLA vectorises that on a CPU, and not always log1p.
     tail = jnp.exp(-jnp.abs(z))
     s, series = tail / (2 + tail), jnp.zeros_like(z)
     for power in range(33 if z.dtype == jnp.float64 else 15, 0, -2):
-        series = series * s * s + 2 / power
-    return jnp.maximum(z, 0) + s * series
+        series = series * (s * s) + 2 / power
+    return jnp.maximum(z, 0) + s * series, jnp.maximum(-z, 0) + s * series
 
 
-_softplus.defjvps(lambda dz, _, z: _sigmoid(z) * dz)
-_sigmoid.defjvps(lambda dz, _, z: _bell(z) * dz)
+_softpluses.defjvps(lambda dz, _, z: (_sigmoids(z)[0] * dz, -_sigmoids(z)[1] * dz))
+_sigmoids.defjvps(lambda dz, _, z: (_bell(z) * dz, -_bell(z) * dz))
 _bell.defjvps(lambda dz, bell, z: -bell * jnp.tanh(z / 2) * dz)
 
 
+def _sigmoid(z: Array) -> Array:
+    return _sigmoids(z)[0]
+
+
 def _binary(z: Array, successes: ArrayLike, failures: ArrayLike) -> Array:
-    z = jnp.asarray(z, jnp.result_type(z, 1.0))
-    return successes * _softplus(-z) + failures * _softplus(z)
+    up, down = _softpluses(jnp.asarray(z, jnp.result_type(z, 1.0)))
+    return successes * down + failures * up
 
 
 class _Canonical(Loss):
@@ -280,7 +286,7 @@ class NegativeBinomial(Loss):
 
         def adjusted(logarithm: Array) -> Array:  # Cox and Reid's term, with equal leverages
             loss = replace(self, dispersion=jnp.exp(logarithm))
-            terms = weights * loss.held_out(z, y) - leverage / 2 * _softplus(z + logarithm)
+            terms = weights * loss.held_out(z, y) - leverage / 2 * _softpluses(z + logarithm)[0]
             return jnp.sum(jnp.where(weights > 0, terms, 0))
 
         # One secant step; the fit alternates it with steps in z until neither moves.

@@ -141,6 +141,15 @@ def test_staged_start_completes_ill_conditioned_matrices(kappa, rng):
     assert np.linalg.norm(fit.matrix() - M) < 1e-9 * np.linalg.norm(M)
 
 
+def test_sparse_samples_of_ill_conditioned_matrices_leave_no_spike(rng):
+    """A column that starts on a few heavy rows lingers for dozens of steps, and may end on one entry."""
+    for _ in range(30):
+        truth = rng.normal(size=(300, 3)) * np.geomspace(1, 1e-4, 3)
+        (rows, cols), M = rng.integers(0, 300, (2, 12_000)), truth @ truth.T
+        fit = jlrs.fit(jlrs.Entries(rows, cols, M.shape), M[rows, cols], 3, max_steps=18)
+        assert np.linalg.norm(fit.matrix() - M) < 1e-9 * np.linalg.norm(M)
+
+
 def test_phase_retrieval(rng):
     a, x = rng.normal(size=(240, 30)), rng.normal(size=(30, 1))
     assert jlrs.manifold.distance(jlrs.fit(jlrs.RankOne(a), (a @ x)[:, 0] ** 2, 1).factor, x) < 1e-8

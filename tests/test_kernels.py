@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 import jlrs
 from jlrs._estimator.inputs import build_problem
+from jlrs._lapack import qr
 from jlrs._linalg import sweep_inverse
+from jlrs._measurements.rough import Rough
+from jlrs._model.preconditioner import Preconditioner
 
 close = np.testing.assert_allclose
 
@@ -53,26 +56,80 @@ def test_three_derivatives_match_the_closed_forms(kind, loss, rng):
             close(version, expected, atol=1e-10)
 
 
-def test_large_skewed_entries_match_numpy_whether_indexed_on_the_host_or_traced(rng):
-    shape, n = (700, 900), 40_000
-    rows, cols = np.minimum(rng.zipf(1.3, n), 650), rng.integers(0, 900, n)
-    L, R, w = rng.normal(size=(700, 3)), rng.normal(size=(900, 3)), rng.normal(size=n)
-    G = np.zeros(shape)
-    np.add.at(G, (rows, cols), w)
-    kernels = jax.jit(lambda X: (X.apply(L, R), *X.adjoint(jnp.asarray(w))(L, R)))
-    traced = jax.jit(lambda rows, cols: kernels(jlrs.Entries(rows, cols, shape).kernel(False)))
-    for found in (kernels(jlrs.Entries(rows, cols, shape)), traced(rows, cols)):
-        for value, expected in zip(found, ((L @ R.T)[rows, cols], G @ R, G.T @ L), strict=True):
-            close(value, expected, atol=1e-9)
+@pytest.mark.parametrize("shape", [(700, 900), (300, 1500)])  # segments of 8 slots, and of 16 by row
+def test_large_skewed_entries_match_numpy_whether_indexed_on_the_host_or_traced(shape, rng):
+    n = 40_000
+    rows, cols = np.minimum(rng.zipf(1.3, n), shape[0] - 50), rng.integers(0, shape[1], n)
+    (L, dL), (R, dR) = (rng.normal(size=(2, size, 3)) for size in shape)
+
+    def products(w):
+        G = np.zeros(shape)
+        np.add.at(G, (rows, cols), w)
+        return G @ R, G.T @ L
+
+    kernels = jax.jit(lambda X, w: (X.apply(L, R), *X.adjoint(w)(L, R), *X.curvature(w, L, R)(dL, dR)))
+    traced = jax.jit(lambda rows, cols, w: kernels(jlrs.Entries(rows, cols, shape).kernel(False), w))
+    for w in (rng.normal(size=n), np.full(n, 0.7)):
+        wanted = (L @ R.T)[rows, cols], *products(w), *products(w * (dL @ R.T + L @ dR.T)[rows, cols])
+        for found in (kernels(jlrs.Entries(rows, cols, shape), w), traced(rows, cols, w)):
+            for value, expected in zip(found, wanted, strict=True):
+                close(value, expected, atol=1e-9)
 
 
-def test_the_rough_dense_product_has_single_precision_in_any_units(rng):
-    A, w = 1e30 * rng.normal(size=(1000, 48, 48)), 1e-60 * rng.random(1000)
-    L, R, dL, dR = rng.normal(size=(4, 48, 2))
-    G = np.tensordot(w * oracle.measure(A, dL @ R.T + L @ dR.T), A, 1)
-    left, right = jax.jit(lambda X: X.rough().curvature(jnp.asarray(w), L, R)(dL, dR))(jlrs.Dense(A))
-    close(left, G @ R, atol=1e-5 * np.abs(G).max())
-    close(right, G.T @ L, atol=1e-5 * np.abs(G).max())
+@pytest.mark.parametrize("kind", ["dense", "packed", "entries"])
+def test_rough_products_have_single_precision_in_any_units(kind, rng):
+    d, n = (400, 33_000) if kind == "entries" else (48, 2000)
+    if kind == "entries":
+        rows, cols = rng.integers(0, d, (2, n))
+        X, measure = jlrs.Entries(rows, cols, (d, d)), lambda M: M[rows, cols]
+        combine = lambda w: np.bincount(rows * d + cols, w, d * d).reshape(d, d)  # noqa: E731
+    else:
+        A = 1e30 * rng.normal(size=(n, d, d))
+        A += A.transpose(0, 2, 1) * (kind == "packed")
+        X, measure = jlrs.Dense(A).kernel(kind == "packed"), lambda M: oracle.measure(A, M)
+        combine = lambda w: np.tensordot(w, A, 1)  # noqa: E731
+    w, (L, R, dL, dR) = 1e-60 * rng.random(n), rng.normal(size=(4, d, 2))
+    L, R, dL, dR = L * [1e50, 1], R * [1e-50, 1], dL * [1e50, 1], dR * [1e-50, 1]
+
+    @jax.jit
+    def kernels(X, w):
+        rough = Rough.of(X, w.dtype)
+        batched = jax.vmap(lambda w: rough.curvature(w, L, R)(dL, dR))(jnp.stack([0 * w, w]))
+        return rough.adjoint(w)(L, R), rough.curvature(w, L, R)(dL, dR), [side[1] for side in batched]
+
+    matrices = combine(w), *[combine(w * measure(dL @ R.T + L @ dR.T))] * 2
+    for found, G in zip(kernels(X, w), matrices, strict=True):
+        for value, expected in zip(found, (G @ R, G.T @ L), strict=True):
+            assert np.all(np.abs(value - expected) < 1e-5 * np.abs(expected).max(axis=0))
+
+
+@pytest.mark.parametrize("weakest", [1, 1e-6, 1e-13, 0])
+def test_tall_qr_is_orthonormal_and_exact_however_dependent_the_columns(weakest, rng):
+    A = rng.normal(size=(1200, 3)) * [1, 1, weakest] @ np.linalg.qr(rng.normal(size=(3, 3)))[0]
+    Q, R = jax.jit(qr)(A)
+    close(Q.T @ Q, np.eye(3), atol=1e-13)
+    close(Q @ R, A, atol=1e-13)
+
+
+@pytest.mark.parametrize("structure, rank", [("psd", 2), ("rectangular", 2), ("indefinite", (1, 1))])
+def test_the_preconditioner_is_positive_and_exact_along_the_factor(structure, rank, rng):
+    rows, cols = np.nonzero((rng.random((9, 9)) < 0.8) & ~np.eye(9, dtype=bool))
+    weights = rng.random(len(rows))
+    problem = build_problem(
+        jlrs.Entries(rows, cols, (9, 9)), rows, rank, structure=structure, weights=weights
+    )
+    x = rng.normal(size=problem.layout.size)
+
+    @jax.jit
+    def matrices(problem, x):
+        curvature = problem.curvature(problem.evaluate(x))
+        inverse = Preconditioner(problem.layout, x, curvature.metric())
+        return jax.vmap(inverse)(jnp.eye(len(x))), curvature.matrices()[0]
+
+    P, H = matrices(problem, x)
+    close(P, P.T, atol=1e-12)
+    assert np.linalg.eigvalsh(P)[0] > 0
+    close(P @ H @ x, x, atol=1e-10)
 
 
 @pytest.mark.parametrize("kind", ["entries", "rank_one"])

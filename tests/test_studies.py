@@ -105,3 +105,4 @@ def test_fused_normals_are_those_of_jax():
     np.testing.assert_allclose(
         normals(key, (70, 9)), jax.random.normal(key, (70, 9), jnp.float32), rtol=2e-6, atol=1e-6
     )
+    np.testing.assert_allclose(normals(key, (70, 9), True), normals(key, (70, 9)).T, rtol=1e-6)

@@ -115,7 +115,9 @@ def save(fit: Any, path: Path) -> None:
 
 def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Any]) -> Measurements:
     kind, fields = _MEASUREMENTS[header["measurements"]]
-    shape = {"shape": tuple(header["shape"])} if kind in (Entries, Packed) else {}
+    if kind is Packed:
+        return Packed(arrays["upper"].T, tuple(header["shape"]))
+    shape = {"shape": tuple(header["shape"])} if kind is Entries else {}
     return kind(*(arrays.get(field) for field in fields), **shape)
 
 

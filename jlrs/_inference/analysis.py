@@ -6,12 +6,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs._inference.ambiguity import components
-from jlrs._inference.inverse import Inverse, invert
+from jlrs._inference.inverse import DIRECT_SIZE, Inverse, invert
 from jlrs._inference.robust import Cluster, by_cluster_leverage, by_counts, by_leverage, scores_for
 from jlrs._inference.targets import HorizontalChange
 from jlrs._lapack import one_at_a_time
-from jlrs._linalg import ratio, sum_in_batches
-from jlrs._model.problem import Predictor
+from jlrs._linalg import AT_ONCE, ratio, sum_in_batches
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled_quickly
 
@@ -65,10 +64,23 @@ def _doubts(solution: Solution, directions: Array, robust: bool) -> Array:
     return doubt(0, few & (problem.ridge == 0)) | doubt(1, noisy) | doubt(2, unsound)
 
 
-@one_at_a_time
-def _variances(predictor: Predictor, x: Array, directions: Array) -> Array:
-    """The variance of each measurement's z."""
-    return sum_in_batches(lambda v: predictor.change(x, v) ** 2, directions, predictor.X.workspace())
+def _inverted(solution: Solution, ridge: Array, direct: bool | None) -> tuple[Inverse, Array, Array]:
+    """The inverse, its directions, and the variance of each measurement's z."""
+    predictor, x = solution.problem.predictor, solution.estimate.x
+    work = predictor.X.workspace()
+    if (
+        direct is not False
+        and not predictor.X.cellwise
+        and len(x) <= DIRECT_SIZE
+        and len(x) * work <= AT_ONCE
+    ):
+        jacobian = predictor.jacobian(x)  # one serves for both
+        inverse = invert(solution, ridge, True, jacobian)
+        directions = inverse.directions(work)
+        return inverse, directions, jnp.ones(len(directions), x.dtype) @ (directions @ jacobian) ** 2
+    inverse = invert(solution, ridge, direct)
+    directions = inverse.directions(work)
+    return inverse, directions, sum_in_batches(lambda v: predictor.change(x, v) ** 2, directions, work)
 
 
 def _bias(
@@ -96,9 +108,8 @@ def analyse(
     """For `method` "wald", "posterior", "corrected" or "bootstrap"."""
     problem, estimate = solution.problem, solution.estimate
     ridge = problem.ridge * (method == "posterior" or method == "bootstrap")
-    inverse, work = invert(solution, ridge, direct), problem.X.workspace()
-    directions, sampled = inverse.directions(work)
-    variances = _variances(problem.predictor, estimate.x, directions)
+    inverse, directions, variances = one_at_a_time(lambda *args: _inverted(*args, direct))(solution, ridge)
+    sampled = inverse.samples(problem.X.workspace())
 
     dispersion = estimate.score_ratio if robust else solution.dispersion
     dispersion = jnp.where(jnp.isfinite(dispersion), dispersion, 0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import _status, _tables
-from jlrs._linalg import eps, extreme_eigenvalues, norm, ratio, sweep_inverse
+from jlrs._linalg import eps, extreme_eigenvalues, norm, off_span, ratio
 from jlrs._model.objective import Point
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
@@ -74,12 +74,9 @@ def certify(solution: Solution) -> Certificate:
     """Both certificates. With noise and no ridge the global one usually fails at the true rank."""
     problem, x, status = solution.problem, solution.estimate.x, solution.estimate.status
     structure, point = problem.layout.structure, problem.evaluate(x)
-    curvature, gauge = problem.curvature(point), problem.gauge(x)
-    multiply, overlap = curvature.operator(1.0), sweep_inverse(gauge @ gauge.T)
+    curvature, horizontal = problem.curvature(point), off_span(problem.gauge(x))
+    multiply = curvature.operator(1.0)
     middle = jnp.max(curvature.metric().diagonal())
-
-    def horizontal(v: Array) -> Array:
-        return v - (overlap @ (gauge @ v)) @ gauge
 
     def hessian(v: Array) -> Array:  # with the gauge and the table's unused slots moved off the bottom
         u = horizontal(v * problem.layout.in_use)

@@ -20,13 +20,15 @@ from jlrs._linalg import (
     root,
     sum_in_batches,
 )
-from jlrs._model.objective import Metric
+from jlrs._measurements.rough import Rough
+from jlrs._model.preconditioner import Preconditioner
 from jlrs._model.problem import Information, Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import replace
 
 DIRECT_SIZE = 1500
 _CG_STEPS = 1000
+_ROUGH_ACCURACY = 1e-3
 _EXACT_WORK = 2**28  # parameters times measurements, above which sums over all directions are sampled
 
 
@@ -49,11 +51,12 @@ class Inverse(eqx.Module):
         """The inverse times g, to a few digits at least."""
 
     @abc.abstractmethod
-    def directions(self, work: int) -> tuple[Array, bool]:
-        """Rows whose outer products sum to the inverse, and whether they do so only on average.
+    def directions(self, work: int) -> Array:
+        """Rows whose outer products sum to the inverse. `work` is the cost of using one of them."""
 
-        `work` is the cost of using one of them.
-        """
+    def samples(self, work: int) -> bool:
+        """Whether those directions give the inverse only on average."""
+        return True
 
     @abc.abstractmethod
     def sandwich(self, scores: Scores) -> "Inverse":
@@ -97,11 +100,12 @@ class Spectral(Inverse):
     def solve(self, g: Array) -> Array:
         return (self.deviations**2 * (self.basis @ g)) @ self.basis
 
-    def directions(self, work: int) -> tuple[Array, bool]:
+    def directions(self, work: int) -> Array:
         rows = self.deviations[:, None] * self.basis
-        if len(rows) * work <= _EXACT_WORK:
-            return rows, False
-        return probe((32, len(rows)), rows.dtype) @ rows / 32**0.5, True
+        return probe((32, len(rows)), rows.dtype) @ rows / 32**0.5 if self.samples(work) else rows
+
+    def samples(self, work: int) -> bool:
+        return len(self.basis) * work > _EXACT_WORK
 
     def sandwich(self, scores: Scores) -> Inverse:
         rows = self.root()
@@ -116,27 +120,36 @@ class Iterative(Inverse):
     x: Array
     w: Array
     ridge: Array
-    preconditioner: Metric
+    preconditioner: Preconditioner
     scale: Array
     scores: Scores | None
 
     def __init__(self, predictor: Predictor, x: Array, w: Array, ridge: Array) -> None:
         self.predictor, self.x, self.w, self.ridge, self.scores = predictor, x, w, ridge, None
         metric = self.information().metric()
-        self.preconditioner, self.scale = metric.inverse(), _scale(metric.diagonal())
+        self.preconditioner, self.scale = (
+            Preconditioner(predictor.layout, x, metric),
+            _scale(metric.diagonal()),
+        )
 
     def information(self) -> Information:
         return Information(self.predictor, self.x, self.w, self.ridge)
+
+    def operator(self, accuracy: float) -> Operator:
+        """The information's product, in float32 where that is quicker and the accuracy allows."""
+        rough = Rough.of(self.predictor.X, self.x.dtype) if accuracy >= _ROUGH_ACCURACY else None
+        return Information(self.predictor, self.x, self.w, self.ridge, rough=rough).operator()
 
     def work(self) -> int:
         """The memory of one solve."""
         return 8 * self.predictor.X.workspace() + 8 * len(self.x)
 
     def covariances(self, linear: Operator, cost: int, chosen: Array | None = None) -> tuple[Array, Array]:
-        operator, accuracy = self.information().operator(), eps(self.x) ** (1 / 3)
+        accuracy = eps(self.x) ** (1 / 3)
         transpose, (groups, m) = jax.linear_transpose(linear, self.x), jax.eval_shape(linear, self.x).shape
         if chosen is not None:  # a check on an approximation; a variance's error is the square of the solve's
             accuracy = max(accuracy, 0.03)
+        operator = self.operator(accuracy)
 
         def solve(index: Array) -> tuple[Array, Array, Array]:
             (g,) = transpose(jax.nn.one_hot(index, groups * m, dtype=self.x.dtype).reshape(groups, m))
@@ -154,32 +167,34 @@ class Iterative(Inverse):
         )
 
     def solve(self, g: Array, accuracy: float = 1e-2) -> Array:
-        return conjugate_gradients(
-            self.information().operator(), g, self.preconditioner, accuracy, _CG_STEPS
-        ).x
+        return conjugate_gradients(self.operator(accuracy), g, self.preconditioner, accuracy, _CG_STEPS).x
 
-    def directions(self, work: int) -> tuple[Array, bool]:
-        penalty, count = self.information().penalty, 8
+    def directions(self, work: int) -> Array:
+        penalty, operator, count = self.information().penalty, self.operator(0.03), 8
 
         def draw(key: Array) -> Array:  # the estimate's response to simulated noise
             signs = jax.random.rademacher(key, (len(self.w) + len(self.x),), jnp.int8)
             g = self.predictor.transpose(self.x, root(self.w) * signs[: len(self.w)])
-            return self.solve(g + root(penalty) * signs[len(self.w) :], 0.03)
+            g += root(penalty) * signs[len(self.w) :]
+            return conjugate_gradients(operator, g, self.preconditioner, 0.03, _CG_STEPS).x
 
-        return map_in_batches(
-            draw, jax.random.split(jax.random.key(0), count), self.work()
-        ) / count**0.5, True
+        return map_in_batches(draw, jax.random.split(jax.random.key(0), count), self.work()) / count**0.5
 
     def sandwich(self, scores: Scores) -> Inverse:
         return replace(self, scores=scores)
 
 
-def invert(solution: Solution, ridge: Array, direct: bool | None = None) -> Inverse:
+def invert(
+    solution: Solution, ridge: Array, direct: bool | None = None, jacobian: Array | None = None
+) -> Inverse:
     """Invert the expected information at the estimate plus a ridge; in full, by default, when it is small."""
     problem, x = solution.problem, solution.estimate.x
     # A row that was never measured would get the prior's variance, which the data do not back.
     w = without_mirror_ambiguity(solution, solution.information_weights())
     ridges = jnp.where(solution.measured, ridge, 0)[:, None]
+    if jacobian is not None:
+        penalty = Information(problem.predictor, x, w, ridges).penalty
+        return Spectral((jacobian * w) @ jacobian.T + jnp.diag(penalty))
     if len(x) <= DIRECT_SIZE and problem.fits_in_full if direct is None else direct:
         return Spectral(Information(problem.predictor, x, w, ridges).matrices()[0])
     return Iterative(problem.predictor, x, w, ridges)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs._inference.inverse import Iterative
-from jlrs._linalg import Operator, eps, probe, ratio, root, sweep_inverse
+from jlrs._linalg import Operator, eps, from_triangles, outer_triangles, probe, ratio, root, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._tracing import when
 
@@ -20,11 +20,6 @@ _TOLERANCE = 0.007  # of a checked standard error
 _EXACT_AT_MOST = 2000
 
 
-def _squares(rows: Array) -> Array:
-    a, b = np.triu_indices(rows.shape[1])
-    return rows[:, a] * rows[:, b]
-
-
 def _own_variances(inverse: Iterative, X: Entries, blocks: Array) -> tuple[Array, Array]:
     """What the errors of its row and of its column each add to an entry's variance."""
     layout = inverse.predictor.layout
@@ -32,7 +27,7 @@ def _own_variances(inverse: Iterative, X: Entries, blocks: Array) -> tuple[Array
     for_rows, for_columns = layout.structure.split(
         blocks[:, a, b] * np.where(a == b, 1, 2).astype(blocks.dtype)
     )
-    left, right = map(_squares, layout.jacobian_rows(inverse.x))
+    left, right = map(outer_triangles, layout.jacobian_rows(inverse.x))
     return X.apply(for_rows, right), X.apply(left, for_columns)
 
 
@@ -40,19 +35,16 @@ def row_blocks(inverse: Iterative) -> Array:
     """The covariance of each row of the table."""
     layout, X, w = inverse.predictor.layout, inverse.predictor.X, inverse.w
     assert isinstance(X, Entries)
-    a, b = np.triu_indices(layout.width)
-    place = np.zeros((layout.width, layout.width), int)
-    place[a, b] = place[b, a] = np.arange(len(a))
-    left, right = map(_squares, layout.jacobian_rows(inverse.x))
+    left, right = map(outer_triangles, layout.jacobian_rows(inverse.x))
     ridge = layout.split(inverse.information().penalty)[0][:, :, None] * jnp.eye(layout.width, dtype=w.dtype)
 
     def update(_: Array, blocks: Array) -> Array:
         # A measurement tells its row less by the uncertainty that its column would have without it.
         row, column = (w * jnp.maximum(1 - w * own, 0.01) for own in _own_variances(inverse, X, blocks))
         sums = layout.structure.join(X.adjoint(column)(left, right)[0], X.adjoint(row)(left, right)[1])
-        return sweep_inverse(sums[:, place] + ridge)
+        return sweep_inverse(from_triangles(sums, layout.width) + ridge)
 
-    return lax.fori_loop(0, 2, update, inverse.preconditioner.rows)
+    return lax.fori_loop(0, 2, update, inverse.preconditioner.blocks.rows)
 
 
 def entry_variances(inverse: Iterative, targets: Entries) -> Array:

@@ -98,18 +98,21 @@ class Measurements(eqx.Module):
         """The Gauss-Newton product: (dL, dR) goes to the adjoint of `w * tangent`, at (L, R)."""
         return lambda dL, dR: self.adjoint(w * self.tangent(L, R, dL, dR))(L, R)
 
-    def rough(self) -> "Measurements | None":
-        """A version whose `curvature` is cheaper and good to float32's precision, if there is one."""
+    def single(self) -> "tuple[Measurements, Array] | None":
+        """These measurements in float32, and the unit that they were divided by, if that speeds `curvature`."""
         return None
 
+    def jacobian(self, L: Array, R: Array, lift: Lift, size: int) -> Array:
+        """The `tangent` along each of `size` coordinates, which the linear map `lift` takes to (dL, dR)."""
+        units = jnp.eye(size, dtype=L.dtype)
+        return map_in_batches(lambda v: self.tangent(L, R, *lift(v)), units, self.workspace())
+
     def gram(self, w: Array, L: Array, R: Array, lift: Lift, size: int) -> Array:
-        """`J.T @ diag(w) @ J` in `size` coordinates, which the linear map `lift` takes to (dL, dR)."""
+        """`J @ diag(w) @ J.T`, for the `jacobian` J."""
 
         @one_at_a_time
         def product(X: Measurements, w: Array, L: Array, R: Array) -> Array:
-            J = map_in_batches(
-                lambda v: X.tangent(L, R, *lift(v)), jnp.eye(size, dtype=w.dtype), X.workspace()
-            )
+            J = X.jacobian(L, R, lift, size)
             return (J * w) @ J.T
 
         return product(self, w, L, R)

@@ -2,145 +2,157 @@
 
 import abc
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jlrs._checks import finite
-from jlrs._linalg import ratio
+from jlrs._linalg import from_triangles
 from jlrs._measurements.base import Measurements, Pair, Products, products, side_by_side
 from jlrs._tracing import compiled
 
+_RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
+_BLOCK = 128
+_BEYOND_CACHE = 2**21
+
+
+def _combine(weights: Array, table: Array) -> Array:
+    """`weights @ table`, where no derivative is needed.
+
+    A CPU's threads would each take some columns, and read memory in strides. Blocks of whole lines
+    are read a third sooner. A batch of weights makes a matrix product, which is better left whole.
+    """
+    lines = max(size for size in range(1, _BLOCK + 1) if len(table) % size == 0)
+    if table.size < _BEYOND_CACHE or lines < _BLOCK // 4 or jax.default_backend() != "cpu":
+        return weights @ table
+
+    @jax.custom_batching.custom_vmap
+    def blocked(weights: Array, table: Array) -> Array:
+        blocks = table.reshape(-1, lines, table.shape[1])
+        return jnp.einsum("bl,blc->bc", weights.reshape(-1, lines), blocks).sum(0)
+
+    blocked.def_vmap(
+        lambda size, batched, *pair: (jax.vmap(jnp.matmul, [0 if b else None for b in batched])(*pair), True)
+    )
+    return blocked(weights, table)
+
 
 class _Explicit(Measurements):
-    """Measurements that are the rows of one table, applied to a vector of coordinates of M."""
+    """Measurements that are the lines of one table, applied to a vector of coordinates of M."""
+
+    axes: ClassVar[str]  # of the table: n runs over the measurements and q over the coordinates
 
     @property
     @abc.abstractmethod
     def table(self) -> Array:
-        """One row for each measurement."""
+        """The measurements' coordinates."""
 
     @abc.abstractmethod
     def coordinates(self, M: Array) -> Array:
         """The vector that the table multiplies."""
 
     @abc.abstractmethod
-    def matrix(self, row: Array) -> Array:
-        """The measurement matrix that a row of the table stands for."""
+    def matrix(self, line: Array) -> Array:
+        """The measurement matrix that a line of the table stands for."""
 
     def _along(self, vector: Array) -> Array:
         """The vector, batched if the table is: XLA would transpose a batch of tables to meet a shared one."""
         return vector + 0 * self.table[0, 0]
 
     def apply(self, L: Array, R: Array) -> Array:
-        return jnp.einsum("q,nq->n", self._along(self.coordinates(L @ R.T)), self.table)
+        return jnp.einsum(f"q,{self.axes}->n", self._along(self.coordinates(L @ R.T)), self.table)
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return self.apply(side_by_side(Ls), side_by_side(Rs))
 
     def adjoint(self, w: Array) -> Products:
-        return products(self.matrix(self._along(w) @ self.table))
+        w, table = self._along(w), self.table
+        return products(self.matrix(_combine(w, table) if self.axes == "nq" else jnp.inner(w, table)))
+
+    def _copies(self) -> Array:
+        """How many cells of M each coordinate stands for."""
+        return self.coordinates(jnp.ones(self.shape, self.table.dtype))
+
+    def _sample(self) -> Array:
+        """Evenly spread runs of the measurements. A run is read far sooner than as many single ones."""
+        if len(self) <= _RUNS * _RUN:
+            return self.table
+        axis, starts = self.axes.index("n"), np.linspace(0, len(self) - _RUN, _RUNS, dtype=int)
+        return jnp.concatenate([jax.lax.slice_in_dim(self.table, i, i + _RUN, 1, axis) for i in starts], axis)
 
     def squared(self, w: Array) -> Products:
-        # A sample of the rows will do. The added mean keeps a cell that the sample misses from dropping out.
-        squares = jnp.mean(self.table[:: -(-len(self) // 256)] ** 2, axis=0)
+        # The added mean keeps a cell that the sample misses from dropping out.
+        squares = jnp.mean(self._sample() ** 2, axis=self.axes.index("n")) * self._copies()
         return products(self.matrix(jnp.sum(w) * (squares + 0.01 * jnp.mean(squares))))
 
     def norms(self) -> Array:
-        copies = self.coordinates(jnp.ones(self.shape, self.table.dtype))
-        return jnp.sqrt(self.table**2 @ copies)
+        return jnp.sqrt(jnp.einsum(f"q,{self.axes}->n", self._copies(), self.table**2))
 
     def workspace(self) -> int:
         return len(self) + self.shape[0] * self.shape[1]
 
     def curvature(self, w: Array, L: Array, R: Array) -> Products:
         def product(dL: Array, dR: Array) -> Pair:
-            change = self.coordinates(dL @ R.T + L @ dR.T)
-            return products(self.matrix(self._there_and_back(w, change)))(L, R)
+            change, table = self.coordinates(jnp.hstack([dL, L]) @ jnp.hstack([R, dR]).T), self.table
+            return self.adjoint(
+                w * (_combine(change, table) if self.axes == "qn" else jnp.inner(change, table))
+            )(L, R)
 
         return product
 
-    def _there_and_back(self, w: Array, change: Array) -> Array:
-        return (w * (self.table @ change)) @ self.table
-
-    def rough(self) -> Measurements | None:
-        worthwhile = self.table.dtype == jnp.float64 and self.table.size >= 2**16
-        return _Single(self) if worthwhile else None
-
-
-class _Single(_Explicit):
-    """Measurements with a float32 copy for curvature products, which are bound by the bytes that they read."""
-
-    exact: _Explicit
-    single: Array
-    unit: Array
-
-    def __init__(self, exact: _Explicit) -> None:
-        self.exact, self.unit = exact, jnp.max(jnp.abs(exact.table[:64]), initial=1e-10)
-        self.single = (exact.table * (1 / self.unit)).astype(jnp.float32)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.exact.shape
-
-    def __len__(self) -> int:
-        return len(self.exact)
-
-    @property
-    def table(self) -> Array:
-        return self.exact.table
-
-    def coordinates(self, M: Array) -> Array:
-        return self.exact.coordinates(M)
-
-    def matrix(self, row: Array) -> Array:
-        return self.exact.matrix(row)
-
-    def _there_and_back(self, w: Array, change: Array) -> Array:
-        # Both vectors are scaled into float32's range, and so then is their product with a scaled table.
-        heaviest, largest = jnp.max(jnp.abs(w)), jnp.max(jnp.abs(change))
-        weights, change = ratio(w, heaviest).astype(jnp.float32), ratio(change, largest).astype(jnp.float32)
-        return heaviest * self.unit * largest * self.unit * ((weights * (self.single @ change)) @ self.single)
+    def single(self) -> tuple[Measurements, Array] | None:
+        if self.table.size < 2**16:
+            return None
+        unit = jnp.max(jnp.abs(self._sample()), initial=1e-10)
+        return jax.tree.map(lambda a: (a * (1 / unit)).astype(jnp.float32), self), unit
 
 
 @functools.cache
-def _triangle(d: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Flat positions of the upper triangle and of its mirror image, and each cell's place among them."""
+def _triangle(d: int) -> tuple[np.ndarray, np.ndarray]:
+    """Flat positions of the upper triangle and of its mirror image."""
     rows, columns = np.triu_indices(d)
-    place = np.zeros((d, d), np.int32)
-    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
-    return (rows * d + columns).astype(np.int32), (columns * d + rows).astype(np.int32), place
+    return (rows * d + columns).astype(np.int32), (columns * d + rows).astype(np.int32)
 
 
 class Packed(_Explicit):
-    """Symmetric measurement matrices, stored as their upper triangles: `upper` is (n, d(d+1)/2)."""
+    """Symmetric measurement matrices, stored as their upper triangles: `columns` is (d(d+1)/2, n).
 
-    upper: Array
+    Products run along the last axis, and for small d that is twice as fast when the axis is n.
+    """
+
+    columns: Array
     shape: tuple[int, int] = eqx.field(static=True)
+    axes = "qn"
 
     def __len__(self) -> int:
-        return self.upper.shape[-2]
+        return self.columns.shape[-1]
 
     @property
     def table(self) -> Array:
-        return self.upper
+        return self.columns
+
+    @property
+    def upper(self) -> Array:
+        """One triangle a row, as files hold them."""
+        return self.columns.T
 
     def coordinates(self, M: Array) -> Array:
-        above, below, _ = _triangle(self.shape[0])
+        above, below = _triangle(self.shape[0])
         return (M.ravel()[above] + M.ravel()[below]) * np.where(above == below, 0.5, 1).astype(M.dtype)
 
-    def matrix(self, row: Array) -> Array:
-        return row[_triangle(self.shape[0])[2]]
+    def matrix(self, line: Array) -> Array:
+        return from_triangles(line, self.shape[0])
 
 
 @compiled()
 def _pack(A: Array) -> Array:
-    above, below, _ = _triangle(A.shape[-1])
+    above, below = _triangle(A.shape[-1])
     flat = A.reshape(*A.shape[:-2], -1)
-    return (flat[..., above] + flat[..., below]) / 2
+    return (flat[..., above] + flat[..., below]).mT / 2
 
 
 class Dense(_Explicit):
@@ -150,14 +162,15 @@ class Dense(_Explicit):
     """
 
     A: Array
-    _upper: Array | None
+    _columns: Array | None
+    axes = "nq"
 
     def __init__(self, A: Any) -> None:
         A = finite("A", A)
         if A.ndim < 3 or 0 in A.shape:
             raise ValueError(f"A must have shape (n, d1, d2), not {A.shape}; for one matrix C pass C[None].")
         self.A = jnp.asarray(A)
-        self._upper = _pack(self.A) if A.shape[-1] == A.shape[-2] else None
+        self._columns = _pack(self.A) if A.shape[-1] == A.shape[-2] else None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -168,7 +181,7 @@ class Dense(_Explicit):
         return self.A.shape[-3]
 
     def kernel(self, symmetric: bool) -> Measurements:
-        return Packed(self._upper, self.shape) if symmetric and self._upper is not None else self
+        return Packed(self._columns, self.shape) if symmetric and self._columns is not None else self
 
     @property
     def table(self) -> Array:
@@ -177,5 +190,5 @@ class Dense(_Explicit):
     def coordinates(self, M: Array) -> Array:
         return M.ravel()
 
-    def matrix(self, row: Array) -> Array:
-        return row.reshape(self.shape)
+    def matrix(self, line: Array) -> Array:
+        return line.reshape(self.shape)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jlrs._checks import numbers, require, whole
 from jlrs._measurements.base import Lift, Measurements, Pair, Products, products, scramble, side_by_side
 from jlrs._measurements.labels import Labels
-from jlrs._measurements.segments import Segments, apart, take
+from jlrs._measurements.segments import LARGE, Pattern, apart, cell_products, take
 from jlrs._tracing import concrete, replace
 
 
@@ -27,11 +27,6 @@ def _positions(name: str, values: Any, axis: str, size: int) -> Any:
     return (index if index.ndim else index[None]).astype(np.int32)
 
 
-def _products(L: Array, R: Array, rows: Array, cols: Array) -> Array:
-    # Column by column, each gather has one use and so fuses into one loop over the entries.
-    return sum((take(a, rows) * take(b, cols) for a, b in zip(L.T, R.T, strict=True)), jnp.zeros((), L.dtype))
-
-
 class Entries(Measurements):
     """Measurements `M[rows[i], cols[i]]` of a matrix of the given shape. Repeats are separate measurements.
 
@@ -45,7 +40,7 @@ class Entries(Measurements):
     cols: Array
     shape: tuple[int, int] = eqx.field(static=True)
     labels: Labels | None = eqx.field(static=True)
-    _segments: tuple[Segments, Segments] | None
+    _pattern: Pattern | None
     cellwise = True
 
     def __init__(self, rows: Any, cols: Any, shape: tuple[int, int], labels: Any = None) -> None:
@@ -59,7 +54,7 @@ class Entries(Measurements):
         self.rows, self.cols = jnp.asarray(rows), jnp.asarray(cols)
         self.labels = None if labels is None else Labels.checked(labels, self.shape)
         indexed = concrete(rows, cols) and rows.ndim == 1 and not self._mostly_observed
-        self._segments = self._index(rows, cols) if indexed else None
+        self._pattern = Pattern(rows, cols, self.shape) if indexed else None
 
     def __len__(self) -> int:
         return self.rows.shape[-1]
@@ -69,17 +64,14 @@ class Entries(Measurements):
         """Whether matrix products over a mask beat gathers. The mask is at most 4 times the data's size."""
         return 4 * len(self) >= self.shape[0] * self.shape[1]
 
-    def _index(self, rows: Any, cols: Any) -> tuple[Segments, Segments]:
-        return Segments(rows, cols, self.shape[0]), Segments(cols, rows, self.shape[1])
+    def _grouped(self) -> Pattern:
+        return Pattern(self.rows, self.cols, self.shape) if self._pattern is None else self._pattern
 
     def kernel(self, symmetric: bool) -> "Entries":
-        needed = self._segments is None and not self._mostly_observed
-        return replace(
-            self, labels=None, _segments=self._index(self.rows, self.cols) if needed else self._segments
-        )
+        return replace(self, labels=None, _pattern=None if self._mostly_observed else self._grouped())
 
     def as_target(self, symmetric: bool) -> "Entries":
-        return replace(self, labels=None, _segments=None)
+        return replace(self, labels=None, _pattern=None)
 
     def valid(self) -> Array:
         rows, cols = self.rows, self.cols
@@ -88,7 +80,7 @@ class Entries(Measurements):
     def apply(self, L: Array, R: Array) -> Array:
         if self._mostly_observed:
             return apart(take, (L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
-        return apart(_products, L, R, self.rows, self.cols)
+        return apart(cell_products, L, R, self.rows, self.cols)
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return (
@@ -104,21 +96,23 @@ class Entries(Measurements):
     def adjoint(self, w: Array) -> Products:
         if self._mostly_observed:
             return products(self._mask(w))
-        by_row, by_column = (side.times(w) for side in self._segments or self._index(self.rows, self.cols))
-        return lambda L, R: (by_row(R), by_column(L))
+        return self._grouped().adjoint(w)
 
     def squared(self, w: Array) -> Products:
         return self.adjoint(w)
 
     def curvature(self, w: Array, L: Array, R: Array) -> Products:
         if not self._mostly_observed:
-            return super().curvature(w, L, R)
+            return self._grouped().curvature(w, L, R)
         mask = self._mask(w)
 
         def product(dL: Array, dR: Array) -> Pair:
             return products(mask * (jnp.hstack([dL, L]) @ jnp.hstack([R, dR]).T))(L, R)
 
         return product
+
+    def single(self) -> tuple[Measurements, Array] | None:
+        return (self, jnp.ones((), jnp.float32)) if len(self) >= LARGE else None
 
     def gram(self, w: Array, L: Array, R: Array, lift: Lift, size: int) -> Array:
         pull = jax.linear_transpose(lift, jnp.zeros(size, w.dtype))

@@ -3,12 +3,12 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jlrs._linalg import Operator, eps, probe, ratio, root, sweep_inverse
+from jlrs._linalg import Operator, eps, from_triangles, outer_triangles, probe, ratio, root, sweep_inverse
 from jlrs._measurements import Measurements
 from jlrs._measurements.base import products
+from jlrs._measurements.rough import Rough
 from jlrs._model.layout import Layout
 from jlrs._model.objective import Curvature, Metric, Objective, Point
 from jlrs._tracing import when
@@ -39,6 +39,12 @@ class Predictor(eqx.Module):
         dz = self.X.tangent(*self.layout.factors(x), *self.layout.lift(v))
         return dz + self.layout.split(v)[1] @ self.columns(x.dtype) if len(v) > self.layout.table_size else dz
 
+    def jacobian(self, x: Array) -> Array:
+        """`J.T` in full."""
+        layout = self.layout
+        table = self.X.jacobian(*layout.factors(x), layout.lift, layout.table_size)
+        return jnp.vstack([table, self.columns(x.dtype)])
+
     def transpose(self, x: Array, w: Array) -> Array:
         """`J.T @ w`, for the Jacobian J at x."""
         table = self.layout.pull(*self.X.adjoint(w)(*self.layout.factors(x)))
@@ -53,7 +59,7 @@ class Problem(Objective):
     loss: Loss
     weights: Array | None
     ridge: Array
-    rough: Measurements | None = None  # a cheaper X for Newton's inner iterations, from `prepare`
+    rough: Rough | None = None  # a cheaper X for Newton's inner iterations, from `prepare`
     counts: Array | None = None  # measurements in each row of the table, once `prepare` has counted them
 
     @property
@@ -88,7 +94,10 @@ class Problem(Objective):
         return self.weigh(self.loss.safe_curvature(z, self.y))
 
     def evaluate(self, x: Array) -> Point:
-        z = self.predictor(x)
+        return self.point(x, self.predictor(x))
+
+    def point(self, x: Array, z: Array) -> Point:
+        """`evaluate`, where z is known."""
         losses = self.slope(z, 0)
         penalty = self.ridge / 2 * jnp.sum(self.layout.theta(x) ** 2)
         magnitude = jnp.sum(jnp.abs(losses) + jnp.abs(self.slope(z) * z)) + penalty
@@ -203,7 +212,7 @@ class Information(Curvature):
         w: Array,
         ridge: Array,
         slopes: Array | None = None,
-        rough: Measurements | None = None,
+        rough: Rough | None = None,
     ) -> None:
         self.X, self.layout, self.x, self.w = predictor.X, predictor.layout, x, w
         self.L, self.R = self.layout.factors(x)
@@ -256,10 +265,7 @@ class Information(Curvature):
 
     def metric(self) -> Metric:
         layout, width = self.layout, self.layout.width
-        a, b = np.triu_indices(width)
-        place = np.zeros((width, width), int)
-        place[a, b] = place[b, a] = np.arange(len(a))
-        squares = (rows[:, a] * rows[:, b] for rows in layout.jacobian_rows(self.x))
-        blocks = layout.structure.join(*self.X.squared(jnp.abs(self.w))(*squares))[:, place]
+        squares = map(outer_triangles, layout.jacobian_rows(self.x))
+        blocks = from_triangles(layout.structure.join(*self.X.squared(jnp.abs(self.w))(*squares)), width)
         ridge = layout.split(self.penalty)[0][:, :, None] * jnp.eye(width, dtype=blocks.dtype)
         return Metric(blocks + ridge, self.border[:, layout.table_size :])

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._measurements.rough import Rough
 from jlrs._model.problem import Predictor, Problem
 from jlrs._tracing import compiled, replace
 
@@ -32,7 +33,7 @@ def prepare(problem: Problem) -> tuple[Problem, Array]:
         start = (problem.weigh(jnp.ones_like(y)), push, jnp.array(True))
         weights, push, _ = lax.while_loop(lambda state: state[2], remove, start)
         problem = replace(problem, weights=weights)
-    return replace(problem, counts=problem.count_rows(), rough=problem.X.rough()), push
+    return replace(problem, counts=problem.count_rows(), rough=Rough.of(problem.X, y.dtype)), push
 
 
 def touching(predictor: Predictor, rows: Array, dtype: jnp.dtype) -> Array:

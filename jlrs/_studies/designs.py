@@ -74,7 +74,7 @@ class Gaussian(_Named):
             return Dense(normals(key, (self.n, *shape)))
         rows, columns = np.triu_indices(shape[0])
         deviations = self.scale * np.where(rows == columns, 1, 0.5**0.5)
-        return Packed(normals(key, (self.n, len(rows))) * deviations.astype(np.float32), shape)
+        return Packed(normals(key, (self.n, len(rows)), True) * deviations[:, None].astype(np.float32), shape)
 
     def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray:
         # Given z = <X, M>, the rest of X is independent of it, which leaves two integrals over z.

@@ -36,30 +36,35 @@ _TAIL = (
 )
 
 
-def normals(key: Array, shape: tuple[int, ...]) -> Array:
+def normals(key: Array, shape: tuple[int, ...], transposed: bool = False) -> Array:
     """`jax.random.normal` in float32, which is exact enough for a design and faster than float64.
 
     On a CPU, JAX runs the rounds of its Threefry generator as a loop over whole arrays. Written out as
     here they fuse into one vectorised pass, which gives the same numbers several times sooner.
     """
     if jax.default_backend() != "cpu" or str(jax.random.key_impl(key)) != "threefry2x32":
-        return jax.random.normal(key, shape, jnp.float32)
+        drawn = jax.random.normal(key, shape, jnp.float32)
+        return drawn.T if transposed else drawn
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if transposed:
+        shape, strides = shape[::-1], strides[::-1]
 
     def fenced(kernel: Callable[[Array], Array], data: Array) -> Array:
         # The condition always holds. Behind it, XLA cannot repeat the draw in each of its uses.
         blank = jnp.zeros((*data.shape[:-1], *shape), jnp.float32)
         return lax.cond(data.ravel()[0] | 1 > 0, kernel, lambda _: blank, data)
 
-    kernel = functools.partial(_fused, shape=shape)
+    kernel = functools.partial(_fused, shape=shape, strides=strides)
     draw = jax.custom_batching.custom_vmap(lambda data: fenced(kernel, data))
     draw.def_vmap(lambda size, batched, data: (fenced(jax.vmap(kernel), data), True))
     return draw(jax.random.key_data(key))
 
 
-def _fused(data: Array, shape: tuple[int, ...]) -> Array:
+def _fused(data: Array, shape: tuple[int, ...], strides: list[int]) -> Array:
     first, second = data
     keys = (first, second, first ^ second ^ np.uint32(0x1BD11BDA))
-    a, b = first, lax.iota(jnp.uint32, math.prod(shape)) + second
+    counts = (lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(s) for axis, s in enumerate(strides))
+    a, b = first, sum(counts, second)
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
             a = a + b
@@ -72,4 +77,4 @@ def _fused(data: Array, shape: tuple[int, ...]) -> Array:
     t, polynomial = jnp.where(w < 5, w - 2.5, jnp.sqrt(w) - 3), jnp.zeros_like(x)
     for central, tail in zip(*np.array([_CENTRAL, _TAIL], np.float32), strict=True):
         polynomial = polynomial * t + jnp.where(w < 5, central, tail)
-    return (np.float32(2**0.5) * polynomial * x).reshape(shape)
+    return np.float32(2**0.5) * polynomial * x

@@ -16,17 +16,29 @@ from jlrs._studies.experiment import Experiment
 from jlrs._tracing import precise
 
 Results = dict[str, np.ndarray]
-_CPU_ROUNDS = 8
+_CALL_REPLICATES, _CALL_NUMBERS = 128, 2**23  # the most that one call on a CPU works through
+# Each call keeps to one core when several run at once, and uses the widest vectors that the core has.
+_ONE_CORE = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_prefer_vector_width": 512,
+}
 _SPLIT, _WHOLE = PartitionSpec("replicates"), PartitionSpec()
+
+
+def _chunk(experiment: Experiment, numbers: jax.Array) -> Any:
+    if len(numbers) == 1:  # without `vmap`, whose loops copy their state and run every branch
+        return jax.tree.map(lambda a: a[None], experiment.replicate(numbers[0]))
+    return jax.vmap(experiment.replicate)(numbers)
 
 
 @precise
 def _rounds(experiment: Experiment, numbers: jax.Array, last: jax.Array) -> Any:
     """One chunk after another, in one call: a CPU pays dearly to touch each call's fresh memory."""
-    run = jax.jit(jax.vmap(Experiment.replicate, (None, 0)))
-    blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(run, experiment, numbers[0]))
+    run = jax.jit(_chunk)
     if len(numbers) == 1:
         return run(experiment, jnp.minimum(numbers[0], last - 1))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, experiment, numbers[0]))
 
     def one(chunk: jax.Array) -> Any:
         return jax.lax.cond(
@@ -37,11 +49,13 @@ def _rounds(experiment: Experiment, numbers: jax.Array, last: jax.Array) -> Any:
 
 
 @functools.cache
-def _program(mesh: Mesh) -> Callable[..., Any]:
+def _program(mesh: Mesh, one_core: bool) -> Callable[..., Any]:
     sharded = jax.shard_map(
         _rounds, mesh=mesh, in_specs=(_WHOLE, _SPLIT, _WHOLE), out_specs=_SPLIT, check_vma=False
     )
-    return jax.jit(sharded, out_shardings=NamedSharding(mesh, _WHOLE))
+    return jax.jit(
+        sharded, out_shardings=NamedSharding(mesh, _WHOLE), compiler_options=_ONE_CORE if one_core else None
+    )
 
 
 def _place(array: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
@@ -54,7 +68,13 @@ def chunks(
 ) -> Iterator[Results]:
     """The results of replicates `first` to `last - 1`, in order, `chunk` for each device at a time."""
     mesh = Mesh(np.array(devices), ("replicates",), axis_types=(AxisType.Auto,))
-    rounds = _CPU_ROUNDS if devices[0].platform == "cpu" else 1
+    # One small chunk cannot keep a CPU's cores busy, so several run at once. Collectives must keep their order.
+    cpu = devices[0].platform == "cpu"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = 1 if len(devices) > 1 else cores if cpu else 2
+    most = min(_CALL_REPLICATES, _CALL_NUMBERS // experiment.numbers_held())
+    rounds = max(most // chunk, 1) if cpu else 1
+    program = _program(mesh, cpu and len(devices) == 1 and most > 1)
     placed, end = jax.tree.map(lambda leaf: _place(leaf, mesh, _WHOLE), (experiment, np.uint32(last)))
     size = chunk * rounds * len(devices)
     x64 = bool(jax.config.read("jax_enable_x64"))
@@ -62,12 +82,9 @@ def chunks(
     def run(start: int) -> Results:
         numbers = np.arange(start, start + size, dtype=np.uint32).reshape(-1, chunk)
         with jax.enable_x64(x64):  # the caller's setting may be local to its thread
-            results = _program(mesh)(placed, _place(numbers, mesh, _SPLIT), end)
+            results = program(placed, _place(numbers, mesh, _SPLIT), end)
         return {name: np.asarray(value)[: last - start] for name, value in results.items()}
 
-    # One small chunk cannot keep a CPU's cores busy, so several run at once. Collectives must keep their order.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = 1 if len(devices) > 1 else cores if devices[0].platform == "cpu" else 2
     pending: collections.deque[Future[Results]] = collections.deque()
     with ThreadPoolExecutor(workers) as pool:
         for start in range(first, last, size):

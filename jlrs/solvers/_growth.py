@@ -20,7 +20,7 @@ def descents(problem: Problem, z: Array, sign: int, count: int) -> tuple[Array, 
     structure = problem.layout.structure
     totals = problem.row_totals(problem.safe_curvature(z))
     scale = jnp.where(totals > 0, ratio(1.0, root(totals + 0.1 * jnp.mean(totals))), 0)[:, None]
-    residual = problem.X.adjoint(problem.slope(z))
+    residual = (problem.rough or problem.X).adjoint(problem.slope(z))
 
     def operator(V: Array) -> Array:
         V = scale * V
@@ -32,6 +32,13 @@ def descents(problem: Problem, z: Array, sign: int, count: int) -> tuple[Array, 
     vectors, small = vectors[:, :count], 0.01 / structure.height**0.5
     vectors = jnp.where(jnp.abs(vectors) < 1e-3 * small, small * jnp.abs(start[:, :count]), vectors)
     return jnp.append(rates, 0)[: count + 1], scale * vectors
+
+
+def _spiky(V: Array) -> Array:
+    """Which columns rest on a few rows. Sparse sampling makes such eigenvectors out of one strong direction,
+    and a column spent on one can end as a spike on an unmeasured entry."""
+    share = max(0.1, 6 * np.log(len(V)) / len(V))  # three times a random vector's largest
+    return jnp.max(V**2, axis=0) > share * jnp.sum(V**2, axis=0)
 
 
 def grow(problem: Problem, point: Point, empty: Array, tol: Array) -> tuple[Point, Array]:
@@ -51,8 +58,9 @@ def grow(problem: Problem, point: Point, empty: Array, tol: Array) -> tuple[Poin
         columns.append(vectors[:, turn])
     rate, edge = jnp.concatenate(rates), jnp.concatenate(edges)
     best = jnp.max(rate)
-    chosen = (rate > 0) & ((rate >= 0.7 * best) | ((rate > 0.1 * best) & (rate > 1.5 * edge)))
-    V = jnp.hstack(columns) * root(jnp.where(chosen, rate, 0))
+    V, clear = jnp.hstack(columns), (rate >= 0.7 * best) | ((rate > 0.1 * best) & (rate > 1.5 * edge))
+    chosen = (rate > 0) & ((rate == best) | (clear & ~jnp.any(clear & _spiky(V))))
+    V *= root(jnp.where(chosen, rate, 0))
 
     # z is linear in t along theta + sqrt(t) V, since V occupies columns that were zero.
     change = problem.X.apply(*structure.factors(V))
@@ -62,7 +70,8 @@ def grow(problem: Problem, point: Point, empty: Array, tol: Array) -> tuple[Poin
     worthwhile = root(-slope * step) > 10 * tol * sum(problem.sizes(point))
 
     def trial(t: Array) -> Point:
-        return problem.evaluate(layout.with_theta(point.x, layout.theta(point.x) + root(t * step) * V))
+        x = layout.with_theta(point.x, layout.theta(point.x) + root(t * step) * V)
+        return problem.point(x, point.z + t * step * change)
 
     new, length = line_search(trial, point, jnp.where(worthwhile, jnp.minimum(slope, 0) * jnp.abs(step), 0))
     return new, chosen & (length > 0)

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jlrs._lapack import cholesky, cholesky_solve
 from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
 from jlrs._model.objective import Curvature, Metric, Objective, Point
+from jlrs._model.preconditioner import Preconditioner
 from jlrs._tracing import when
 from jlrs.solvers._loop import Solver, Step, line_search
 
@@ -18,12 +19,32 @@ _DIRECT_SIZE = 160
 _CG_STEPS = 200
 
 
+class _Horizontal(NamedTuple):
+    """A preconditioner among the directions orthogonal to the gauge in the metric of the information's blocks."""
+
+    inverse: Preconditioner
+    gauge: Array
+    dual: Array  # takes a vector to its coordinates along the gauge
+
+    @classmethod
+    def of(cls, objective: Objective, x: Array, metric: Metric) -> "_Horizontal":
+        gauge = objective.gauge(x)
+        images = jax.vmap(metric)(gauge)
+        return cls(
+            Preconditioner(objective.layout, x, metric), gauge, sweep_inverse(gauge @ images.T) @ images
+        )
+
+    def __call__(self, r: Array) -> Array:
+        z = self.inverse(r)
+        return z - (self.dual @ z) @ self.gauge
+
+
 class _State(NamedTuple):
     damping: Array  # 1 is Gauss-Newton and 0 is Newton
     caution: Array  # how far the loss's curvature is moved toward its safe one
     decrement: Array  # the last step's length in the Hessian's metric
     gradient: Array  # the last gradient's norm in the preconditioner's
-    metrics: tuple[Metric, Metric] | None  # the preconditioner and its inverse, kept while steps are short
+    preconditioner: _Horizontal | None  # kept while steps are short
     stale: Array
 
 
@@ -70,17 +91,11 @@ def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _Stat
     )
 
 
-def _iterative(curvature: Curvature, gauge: Array, g: Array, state: _State, goal: Array) -> _Direction:
-    """Solve by truncated CG, among the directions orthogonal to the gauge in the preconditioner's metric."""
-    assert state.metrics is not None
-    metric, inverse = state.metrics
-    overlap = sweep_inverse(gauge @ jax.vmap(metric)(gauge).T)
-
-    def precondition(r: Array) -> Array:
-        z = inverse(r)
-        return z - (overlap @ (gauge @ metric(z))) @ gauge
-
-    size = root(g @ inverse(g))
+def _iterative(curvature: Curvature, g: Array, state: _State, goal: Array) -> _Direction:
+    """Solve by truncated CG."""
+    precondition = state.preconditioner
+    assert precondition is not None
+    size = root(g @ precondition.inverse.blocks(g))
     # Solve as accurately as the last step's progress warrants, and no further than the goal.
     forcing = jnp.minimum(ratio(size, state.gradient, 1.0) ** 1.5, 0.3)
     forcing = jnp.clip(0.2 * ratio(goal, size), forcing, 0.3)
@@ -108,19 +123,27 @@ class Newton(Solver):
         one, zero = jnp.ones_like(point.value), jnp.zeros_like(point.value)
         small = len(point.x) <= _DIRECT_SIZE and objective.fits_in_full
         small &= not (objective.well_sampled and jax.default_backend() == "cpu")
-        blank = Metric.blank(objective.layout, point.x.dtype)
-        metrics = None if (small if self.direct is None else self.direct) else (blank, blank)
-        return _State(one, one, zero, zero, metrics, jnp.array(True))
+        if small if self.direct is None else self.direct:
+            return _State(one, one, zero, zero, None, jnp.array(True))
+        metric = Metric.blank(objective.layout, point.x.dtype)
+        blank = jax.tree.map(
+            jnp.zeros_like, jax.eval_shape(lambda: _Horizontal.of(objective, point.x, metric))
+        )
+        return _State(one, one, zero, zero, blank, jnp.array(True))
 
     def step(self, objective: Objective, point: Point, state: _State, goal: Array) -> Step:
         curvature = objective.curvature(point, state.caution)
-        x, g, gauge = point.x, curvature.gradient(), objective.gauge(point.x)
-        if state.metrics is None:
-            v, damping, inexactness, size = _direct(curvature, gauge, x, g, state)
+        x, g = point.x, curvature.gradient()
+        if state.preconditioner is None:
+            v, damping, inexactness, size = _direct(curvature, objective.gauge(x), x, g, state)
         else:
-            metrics = when(state.stale, lambda _: ((m := curvature.metric()), m.inverse()), state.metrics)
-            state = state._replace(metrics=metrics)
-            v, damping, inexactness, size = _iterative(curvature, gauge, g, state, goal)
+            current = when(
+                state.stale,
+                lambda _: _Horizontal.of(objective, x, curvature.metric()),
+                state.preconditioner,
+            )
+            state = state._replace(preconditioner=current)
+            v, damping, inexactness, size = _iterative(curvature, g, state, goal)
 
         new, length = line_search(lambda t: objective.evaluate(objective.retract(x + t * v)), point, g @ v)
         decrement = root(-g @ v)
@@ -137,7 +160,7 @@ class Newton(Solver):
             jnp.where(full & (inexactness < 1), 0.1 * state.caution**2, jnp.clip(10 * state.caution, 0.1, 1)),
             decrement,
             size,
-            state.metrics,
+            state.preconditioner,
             ~full | (inexactness >= 1) | objective.moved_far(point, new),
         )
         stuck = (length == 0) & (state.damping == 1) & (state.caution == 1)

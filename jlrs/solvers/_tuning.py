@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jlrs._checks import finite, require
 from jlrs._lapack import eigh
-from jlrs._linalg import eps, probe, ratio, ritz_pairs, root, sweep_inverse
+from jlrs._linalg import eps, off_span, probe, ratio, ritz_pairs, root
 from jlrs._model.objective import Metric, Objective, Point
 from jlrs._tracing import when
 
@@ -26,12 +26,7 @@ def positive(name: str, value: Any) -> Any:
 
 def extreme_curvatures(objective: Objective, point: Point) -> tuple[Array, Array]:
     """Lanczos estimates of the least positive and the greatest Gauss-Newton curvature off the gauge."""
-    multiply, gauge = objective.curvature(point, 0.01).operator(0.0), objective.gauge(point.x)
-    overlap = sweep_inverse(gauge @ gauge.T)
-
-    def horizontal(v: Array) -> Array:
-        return v - (overlap @ (gauge @ v)) @ gauge
-
+    multiply, horizontal = objective.curvature(point, 0.01).operator(0.0), off_span(objective.gauge(point.x))
     start = horizontal(probe(point.x.shape, point.x.dtype))
     middle = start @ multiply(start) / (start @ start)
 

@@ -1,0 +1,53 @@
+"""An approximate inverse of the information, for conjugate gradients."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jlrs._linalg import sweep_inverse
+from jlrs._model.layout import Layout
+from jlrs._model.objective import Metric
+
+_HIGHEST_RANK = 10  # above it, a system of rank^2 unknowns costs more than the iteration that it saves
+
+
+class Preconditioner(eqx.Module):
+    """The inverse of the information's diagonal blocks, halved along the span of the factor's own columns.
+
+    A change `theta @ C` moves M through both of its factors at once, so its curvature is twice what the
+    blocks say. Left alone, that costs one iteration of the four or so that a solve takes.
+    """
+
+    blocks: Metric  # inverted
+    theta: Array
+    spans: tuple[Array, ...]  # for each side of M, the inverse of the blocks' Gram matrix over C
+    layout: Layout = eqx.field(static=True)
+
+    def __init__(self, layout: Layout, x: Array, metric: Metric) -> None:
+        self.layout, self.theta, self.blocks = layout, layout.theta(x), metric.inverse()
+        k = layout.rank
+
+        def span(rows: slice) -> Array:
+            theta = self.theta[rows]
+            gram = jnp.tensordot(theta[:, :, None] * theta[:, None, :], metric.rows[rows, :k, :k], (0, 0))
+            return sweep_inverse(gram.transpose(0, 2, 1, 3).reshape(k * k, k * k))
+
+        self.spans = tuple(map(span, self._sides()))
+
+    def _sides(self) -> list[slice]:
+        structure = self.layout.structure
+        if structure.rank > _HIGHEST_RANK:
+            return []
+        return (
+            [slice(None)]
+            if structure.symmetric
+            else [slice(structure.shape[0]), slice(structure.shape[0], None)]
+        )
+
+    def __call__(self, r: Array) -> Array:
+        layout, z, halves = self.layout, self.blocks(r), []
+        for rows, inverse in zip(self._sides(), self.spans, strict=True):
+            theta = self.theta[rows]
+            C = inverse @ (theta.T @ layout.theta(r)[rows]).ravel()
+            halves.append(theta @ C.reshape(layout.rank, layout.rank) / 2)
+        return layout.with_theta(z, layout.theta(z) - jnp.vstack(halves)) if halves else z
