@@ -52,6 +52,13 @@ def _entries(
     return Entries(rows, cols, shape, labels), y
 
 
+def _expect(name: str, value: Any, method: str, kind: str) -> None:
+    if not hasattr(value, method):
+        raise ValueError(
+            f"{name} must be {kind}, not {type(value).__name__}; for a matrix use jlrs.observed."
+        )
+
+
 def _distinct(column: Any) -> list[Any]:
     """A categorical's categories; else the values, sorted if they can be."""
     if hasattr(column, "cat"):
@@ -87,9 +94,11 @@ def from_frame(
     """
     import pandas as pd
 
+    _expect("frame", frame, "iterrows", "a pandas DataFrame")
     for name in (row, col, value):
-        if name is not None and name not in frame.columns:
-            raise ValueError(f"The table has no column {name!r}; its columns are {list(frame.columns)}.")
+        if name is not None and (count := list(frame.columns).count(name)) != 1:
+            found = "more than one" if count else "no"
+            raise ValueError(f"The table has {found} column {name!r}; its columns are {list(frame.columns)}.")
     for name in (row, col):
         if frame[name].isna().any():
             raise ValueError(
@@ -119,6 +128,7 @@ def from_sparse(
 
     The options are those of `from_frame`; `labels` is as in `Entries`.
     """
+    _expect("matrix", matrix, "tocoo", "a SciPy sparse matrix")
     stored = matrix.tocoo(copy=True)
     stored.sum_duplicates()
     return _entries(stored.row, stored.col, stored.data, stored.shape, labels, absent, symmetric, diagonal)
@@ -130,6 +140,7 @@ def from_networkx(graph: Any, *, absent: str | None = None, weight: str | None =
     An edge's value is its attribute named by `weight`, or 1; parallel edges add up. `absent` is "zero" or
     "missing". A node is paired with itself only where it has a loop.
     """
+    _expect("graph", graph, "is_directed", "a networkx graph")
     nodes = list(graph)
     position, totals = {node: i for i, node in enumerate(nodes)}, dict[tuple[int, int], float]()
     for a, b, attributes in graph.edges(data=True):

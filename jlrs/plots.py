@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jlrs._checks import one_of
+from jlrs._estimator.queries import factor_rows
 from jlrs._studies.study import Study
 
 __all__ = [
@@ -70,7 +71,7 @@ def coverage(study: Study, ax: Any = None) -> Any:
 
 
 def error_ellipses(
-    study: Study, coordinates: tuple[int, int] = (0, 1), level: float = 0.95, ax: Any = None
+    study: Study, ax: Any = None, *, coordinates: tuple[int, int] = (0, 1), level: float = 0.95
 ) -> Any:
     """Two coordinates of the errors, with their own ellipse and the one that theory predicts."""
     pair = list(coordinates)
@@ -139,8 +140,9 @@ def rank_selection(selection: Any, ax: Any = None) -> Any:
 def embedding(
     fit: Any,
     rows: Any = None,
+    cols: Any = None,
     *,
-    columns: tuple[int, int] = (0, 1),
+    coordinates: tuple[int, int] = (0, 1),
     level: float = 0.95,
     groups: Any = None,
     names: int = 10,
@@ -148,17 +150,18 @@ def embedding(
 ) -> Any:
     """Rows of the factor in two of its columns, with confidence ellipses.
 
-    `rows` are positions, all by default; `groups` colours them; the `names` outermost ones are labelled.
+    `rows` and `cols` pick them as in `Fit.row_covariance`; `groups` colours them; the `names` outermost
+    ones are labelled.
     """
-    if fit.factor.shape[1] <= max(columns):
+    if fit.factor.shape[1] <= max(coordinates):
         raise ValueError(
-            f"The factor has {fit.factor.shape[1]} columns, so columns={columns} cannot be drawn."
+            f"The factor has {fit.factor.shape[1]} columns, so coordinates={coordinates} cannot be drawn."
         )
-    pair, labels = list(columns), fit.to_frame()["name"].to_numpy()
+    pair, labels = list(coordinates), fit.to_frame()["name"].to_numpy()
     ax = _axes(
         ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=f"{100 * level:g}% ellipses"
     )
-    ellipses, labels = fit.row_ellipses(rows), labels if rows is None else labels[np.asarray(rows)]
+    ellipses, labels = fit.row_ellipses(rows, cols), labels[factor_rows(fit, rows, cols).selector]
     centres, covariances = (
         np.asarray(ellipses.centres)[:, pair],
         np.asarray(ellipses.covariances)[:, pair][:, :, pair],

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -19,6 +20,8 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # source locations only slow the compiler
+gc.set_threshold(100_000)  # tracing makes many short-lived objects
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )

@@ -77,3 +77,10 @@ def test_ambiguous_files_name_the_cause_and_the_flag_mends_them(text, cause, fla
 def test_a_total_line_is_refused(tmp_path, capsys):
     assert fit_text(CLEAN + f"Total,all,{VALUES.sum():.3f}\n", tmp_path) is None
     assert "Line 14 is the total" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [(["--encoding", "ansi"], "cp1252"), (["--row", "value"], "three different columns")]
+)
+def test_flags_that_cannot_work_are_explained(flags, cause, tmp_path, capsys):
+    assert fit_text(CLEAN, tmp_path, *flags) is None and cause in capsys.readouterr().err

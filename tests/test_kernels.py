@@ -103,6 +103,13 @@ def test_rough_products_have_single_precision_in_any_units(kind, rng):
             assert np.all(np.abs(value - expected) < 1e-5 * np.abs(expected).max(axis=0))
 
 
+def test_a_table_beyond_the_cache_can_be_differentiated_and_transposed(rng):
+    A, theta, w = rng.normal(size=(2000, 48, 48)), rng.normal(size=(48, 2)), rng.normal(size=2000)
+    gradient = jax.jit(jax.grad(lambda X, t: w @ X.kernel(True).apply(t, t), (0, 1)))(jlrs.Dense(A), theta)
+    close(gradient[1], np.tensordot(w, A + A.transpose(0, 2, 1), 1) @ theta, atol=1e-9)
+    close(gradient[0]._columns[0], w * (theta[0] @ theta[0]), atol=1e-12)
+
+
 @pytest.mark.parametrize("weakest", [1, 1e-6, 1e-13, 0])
 def test_tall_qr_is_orthonormal_and_exact_however_dependent_the_columns(weakest, rng):
     A = rng.normal(size=(1200, 3)) * [1, 1, weakest] @ np.linalg.qr(rng.normal(size=(3, 3)))[0]

@@ -12,7 +12,8 @@ import pytest
 import jlrs
 
 LAYERS = [
-    {"_tracing", "_lapack"},
+    {"_tracing"},
+    {"_lapack"},
     {"_checks", "_status", "_linalg"},
     {"_tables", "_archive", "_batching", "_progress"},
     {"losses", "_measurements", "manifold"},

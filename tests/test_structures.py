@@ -142,7 +142,7 @@ def test_negative_binomial_matches_statsmodels_and_poisson_warns(rng):
         jlrs.fit(X, y, 1, loss="poisson", intercept=True)
 
 
-def test_select_rank_finds_a_planted_rank(rng):
+def test_select_rank_finds_a_planted_rank(rng, optimised):
     """The smallest singular value is 2.5 times the noise's spectral edge."""
     rows, cols = np.nonzero(rng.random((16, 14)) < 0.9)
     X, edge, found = jlrs.Entries(rows, cols, (16, 14)), (16**0.5 + 14**0.5) / 0.9**0.5, []

@@ -19,7 +19,7 @@ ALPHA = 1e-3  # the level of each test below
 @pytest.mark.parametrize("loss", oracle.LOSSES)
 def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss, design, optimised):
     small, large = (
-        jlrs.simulate(THETA, design, n=n, loss=loss, noise=0.5, replicates=400, key=n, method="wald")
+        jlrs.simulate(THETA, design, n=n, loss=loss, noise=0.5, replicates=400, key=n, method="wald", chunk=1)
         for n in (3000, 12_000)
     )
     assert large.converged.all()

@@ -7,12 +7,16 @@ import sys
 import time
 
 import numpy as np
+import optax
 import pytest
 import study_process
 from study_process import SETTINGS, THETA
 
 import jlrs
 from jlrs import _archive
+from jlrs._studies.checkpoint import Checkpoint, settings_of
+from jlrs._tracing import replace
+from jlrs.solvers import Optax
 
 
 def launch(*arguments, devices=1):
@@ -81,3 +85,15 @@ def test_other_settings_are_refused_by_name(change, tmp_path):
     with pytest.raises(ValueError, match=rf"different .*\b{next(iter(change))}\b"):
         simulate(25, out=tmp_path / "study", **change)
     assert (tmp_path / "study").read_bytes() == before and len(list(tmp_path.iterdir())) == 1
+
+
+def test_another_learning_rate_is_refused(tmp_path):
+    experiment = simulate(25)._experiment
+    first, second = (
+        Checkpoint(tmp_path / "optax", settings_of(replace(experiment, solver=Optax(optax.sgd(rate))), 25))
+        for rate in (1e-3, 2e-3)
+    )
+    first.write({"status": np.zeros(1)}, 1)
+    assert len(first.read()["status"]) == 1
+    with pytest.raises(ValueError, match="different optimizer"):
+        second.read()

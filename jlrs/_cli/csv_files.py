@@ -22,7 +22,7 @@ def _numbers(column: Any, decimal: str, first_line: int) -> Any:
         mend = f'for a decimal "{other}" pass --decimal "{other}", and remove thousands separators'
         raise ValueError(
             f"Line {bad.index[0] + first_line} has {found!r} in column {column.name!r}, which is not a number: "
-            f"{mend if other in found else 'leave a missing value empty'}."
+            f"{mend if other in found else 'write numbers without units, and leave a missing one empty'}."
         )
     return values
 
@@ -32,6 +32,10 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
     import pandas as pd
 
     path, hint = options.data, "If a title or blank lines stand above the header, pass --skip-rows"
+    if len(set(labels + numbers)) < len(labels + numbers):
+        raise ValueError("--row, --col and --value must name three different columns.")
+    if path.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise ValueError(f"{path} is a workbook: save the sheet as CSV.")
     try:
         table = pd.read_csv(
             path,
@@ -49,6 +53,10 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
         raise ValueError(
             f"{path} is not {options.encoding} text: pass --encoding, such as cp1252 or utf-16."
         ) from None
+    except LookupError:
+        raise ValueError(
+            f"No encoding is named {options.encoding!r}; Windows' ANSI is usually cp1252."
+        ) from None
     except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
         raise ValueError(f"Cannot read {path} ({error}). {hint}; or name the separator with --sep.") from None
     table = table.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
@@ -60,9 +68,9 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
         if header.count(name) != 1:
             raise ValueError(
                 f"{path} must have one column {name!r}, but its header reads {header}. "
-                f"{hint}; name the columns with --row, --col and --value."
+                f"{hint}; name the columns with --row, --col and --value, or the separator with --sep."
             )
-    table = table.iloc[1:].set_axis(header, axis=1)[list(dict.fromkeys(labels + numbers))]
+    table = table.iloc[1:].set_axis(header, axis=1)[labels + numbers]
     first_line = options.skip_rows + 1
     for name in labels:
         if (table[name] == "").any():

@@ -1,18 +1,19 @@
 """The inference methods of `Fit`: their arguments checked, and their parts put together."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs._checks import finite, one_of, random_key, require_memory, warn, whole
+from jlrs._checks import finite, one_of, random_key, require, require_memory, warn, whole
 from jlrs._estimator import bootstrap, inputs, queries
 from jlrs._inference import intervals
-from jlrs._inference.analysis import Analysis, analyse
+from jlrs._inference.analysis import Analysis, analyse, doubt
 from jlrs._inference.results import Interval, TestResult, reasons
 from jlrs._inference.robust import Cluster
-from jlrs._inference.targets import HorizontalChange
+from jlrs._inference.targets import HorizontalChange, Target
 from jlrs._linalg import map_in_batches, root
 from jlrs._measurements import Entries
 from jlrs._tracing import cast_floats, compiled, concrete, replace
@@ -37,6 +38,15 @@ def analysis_for(
     return analyse(fit._solution, method, name != "model", cluster), method, name
 
 
+def _shape_of(function: Target, x: Array) -> tuple[int, ...]:
+    try:
+        return jax.eval_shape(lambda f, x: f(x), function, x).shape
+    except jax.errors.JAXTypeError as error:
+        raise ValueError(
+            "target must be a function that JAX can differentiate: use jax.numpy, not NumPy, float() or if."
+        ) from error
+
+
 def _voice(fit: Any, doubts: Array) -> None:
     if concrete(doubts, fit) and int(doubts) and fit.converged:
         warn(f"These results may not be reliable: {'; '.join(reasons(doubts))}.")
@@ -59,7 +69,7 @@ def interval(
     one_of("scale", scale, ("link", "response"))
     solution, level = fit._solution, inputs.confidence(level, fit.objective.dtype)
     function, index = queries.target(fit, target, **terms)
-    shape = jax.eval_shape(lambda f, x: f(x), function, solution.estimate.x).shape
+    shape = _shape_of(function, solution.estimate.x)
     analysis, method, kind = analysis_for(fit, method, covariance, resample=True)
     local = isinstance(target, Entries) and not exact and intervals.is_local(analysis, len(target))
     found = intervals.estimates(solution, analysis, function, level, bool(simultaneous), local)
@@ -132,7 +142,9 @@ def prediction_interval(fit: Any, X: Any, *, weights: Any, loss: Any, key: Any, 
         raise ValueError(
             "The loss has a parameter for each fitted measurement: pass loss= with the new ones'."
         )
-    noise = inputs.each("weights", 1 if weights is None else weights, len(X), dtype) ** -0.5
+    weights = inputs.each("weights", 1 if weights is None else weights, len(X), dtype)
+    require("weights", weights, weights > 0, "a new outcome's precision must be positive")
+    noise = weights**-0.5
     if loss.estimates_dispersion and loss.likelihood:
         stderr = root(z.stderr**2 + fit.dispersion * noise**2)
         lower, upper = intervals.ends(z.estimate, stderr, 1 - z.level, z.df)
@@ -148,10 +160,16 @@ def prediction_interval(fit: Any, X: Any, *, weights: Any, loss: Any, key: Any, 
 
 def wald_test(fit: Any, target: Any, value: Any, method: str, covariance: Any, **terms: Any) -> TestResult:
     function, x = queries.target(fit, target, **terms)[0], fit._solution.estimate.x
-    shape, value = jax.eval_shape(lambda f, x: f(x), function, x), finite("value", value, x.dtype)
-    if value.ndim and value.shape != shape.shape:
-        raise ValueError(f"value has shape {value.shape}, but the target has shape {shape.shape}.")
-    require_memory("The contrasts' covariance", 4 * shape.size**2 * x.dtype.itemsize, "test fewer contrasts")
+    shape, value = _shape_of(function, x), finite("value", value, x.dtype)
+    if value.ndim and value.shape != shape:
+        raise ValueError(f"value has shape {value.shape}, but the target has shape {shape}.")
+    require_memory(
+        "The contrasts' covariance", 4 * math.prod(shape) ** 2 * x.dtype.itemsize, "test fewer contrasts"
+    )
+    if isinstance(covariance, Cluster) and math.prod(shape) >= covariance.slots:
+        raise ValueError(
+            f"{math.prod(shape)} contrasts cannot be tested with {covariance.slots} groups: test fewer than that."
+        )
     analysis = analysis_for(fit, method, covariance)[0]
     result = intervals.wald_test(fit._solution, analysis, function, value)
     _voice(fit, analysis.doubts)
@@ -169,5 +187,7 @@ def factor_covariance(
         result, doubts = intervals.local_row_covariances(fit._solution, analysis, target, rows)
     else:
         result, doubts = intervals.covariances(fit._solution, analysis, target), jnp.int32(0)
+    if analysis.nested is not None:
+        doubts |= doubt(5, jnp.any(analysis.nested))
     _voice(fit, analysis.doubts | doubts)
     return result

@@ -1,5 +1,6 @@
 """From the arguments of `fit` to a checked `Problem`."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from jlrs import losses
 from jlrs._checks import finite, float_dtype, numbers, one_of, require, whole
-from jlrs._measurements import Measurements
+from jlrs._measurements import Labels, Measurements
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor, Problem
 from jlrs._tracing import cast_floats, concrete
@@ -35,6 +36,29 @@ def each(name: str, values: Any, n: int, dtype: Any, *, scalar: bool = True) -> 
         mend = "for a batch of problems use jax.vmap" if array.ndim > 1 else "give one value for each"
         raise ValueError(f"{name} has shape {array.shape}, but there are {n} measurements: {mend}.")
     return array
+
+
+def same_order(**arguments: Any) -> None:
+    """Refuse pandas objects that list the same lines in different orders, since they are paired by position."""
+    indexes = {name: value.index for name, value in arguments.items() if hasattr(value, "iloc")}
+    for (first, a), (second, b) in itertools.combinations(indexes.items(), 2):
+        if len(a) == len(b) and not a.equals(b) and a.isin(b).all() and b.isin(a).all():
+            raise ValueError(
+                f"{first} and {second} have the same index in different orders, and lines are paired by "
+                "position: put both in the order of the measurements, with .loc."
+            )
+
+
+def _check_labels(structure: Structure, labels: Labels | None) -> None:
+    if labels is None or not structure.symmetric or labels.rows == labels.columns:
+        return
+    columns = {label: j for j, label in enumerate(labels.columns)}
+    for i, label in enumerate(labels.rows):
+        if columns.get(label, i) != i:
+            raise ValueError(
+                f"The label {label!r} is row {i} but column {columns[label]}, and in a symmetric matrix row i is "
+                'column i: use Y.loc[:, Y.index] or from_frame(symmetric=True), or structure="rectangular".'
+            )
 
 
 def covariate_table(covariates: Any, n: int, dtype: Any) -> Any:
@@ -88,10 +112,12 @@ def build_problem(
     ridge: Any = 0.0,
 ) -> Problem:
     """The problem that the arguments of `fit` describe. `ridge="auto"` is left as zero."""
+    same_order(y=y, covariates=covariates, offset=offset, weights=weights)
     X, y, loss = measurements(X), numbers("y", y), losses._resolve(loss)
     n, dtype = len(X), float_dtype(X, y)
     covariates = covariate_table(covariates, n, dtype)
     layout = layout_for(structure_named(structure, X.shape, rank), X, intercept, effects, covariates)
+    _check_labels(layout.structure, getattr(X, "labels", None))
     y = each("y", y, n, dtype, scalar=False)
     for leaf in jax.tree.leaves(loss) if isinstance(loss, losses.Binomial | losses.Huber) else []:
         each(f"The {loss.name} loss's parameter", leaf, n, dtype)

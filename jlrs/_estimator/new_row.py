@@ -5,11 +5,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from jlrs import _tables
 from jlrs._estimator import asking, inputs, queries
+from jlrs._inference.ambiguity import components
 from jlrs._inference.intervals import ends
 from jlrs._inference.inverse import Spectral
 from jlrs._inference.results import Interval
@@ -82,11 +84,19 @@ class ScoreChange(eqx.Module):
     x: Array
     scores: Array
     inverse: Array
+    level: Array  # the gradient of the mean fitted z
 
     def __call__(self, v: Array) -> Array:
-        return -(self.inverse @ jax.jvp(lambda x: self.row.gradient(self.scores, x), (self.x,), (v,))[1])[
-            None
-        ]
+        change = -self.inverse @ jax.jvp(lambda x: self.row.gradient(self.scores, x), (self.x,), (v,))[1]
+        # An effect may inherit nothing but rounding error, which would pass for a flat direction.
+        # A trace of something that is determined tells the two apart.
+        is_effect = jnp.arange(len(change)) >= self.row.problem.layout.rank
+        return (change + is_effect * eps(v) ** 0.5 * (self.level @ v))[None]
+
+
+@compiled()
+def _level(problem: Problem, x: Array) -> Array:
+    return problem.predictor.transpose(x, problem.used() / len(problem.y))
 
 
 def score_row(
@@ -94,6 +104,13 @@ def score_row(
 ) -> Interval:
     """`Fit.new_row`."""
     layout, x = fit._layout, fit._solution.estimate.x
+    if (
+        hasattr(y, "iloc")
+        and type(y.index).__name__ != "RangeIndex"
+        and np.ndim(cols)
+        and len(cols) == len(y)
+    ):
+        inputs.same_order(cols=y.set_axis(list(cols)), y=y)
     cols = queries.positions(fit, 1, cols)
     X = Entries(jnp.zeros(len(cols), int), cols, layout.structure.shape)
     given = {
@@ -106,7 +123,11 @@ def score_row(
     row = NewRow(replace(problem, predictor=queries.predictor(fit, X, covariates, offset)), X.cols)
     scores, inverse, determined = fit_row(row, x)
     method = "posterior" if fit._penalised else "wald"
-    inherited = asking.factor_covariance(fit, ScoreChange(row, x, scores, inverse), method, "model")[0]
+    change = ScoreChange(row, x, scores, inverse, _level(fit._solution.problem, x))
+    inherited = asking.factor_covariance(fit, change, method, "model")[0]
+    if (parts := components(fit._solution)) is not None:  # unconnected parts have unrelated signs
+        parts, used = layout.structure.split(parts)[1][X.cols], problem.used() > 0
+        determined &= jnp.all((parts == parts[jnp.argmax(used)]) | ~used)
     stderr = jnp.where(determined, root(jnp.diagonal(fit.dispersion * inverse + inherited)), jnp.inf)
     level, freedom = inputs.confidence(level, x.dtype), jnp.full((), jnp.inf, x.dtype)
     lower, upper = ends(scores, stderr, 1 - level, freedom)

@@ -37,6 +37,15 @@ def _failure(fit: Any) -> Iterator[str]:
         yield " ".join(notes)
 
 
+def _rounded(fit: Any) -> Iterator[str]:
+    y = np.asarray(fit._solution.problem.y)
+    if fit.loss.estimates_dispersion and 0 < np.ptp(y) < 10_000 * np.finfo(y.dtype).eps * abs(y[0]):
+        yield (
+            f"The outcomes vary too little beside their level of {y[0]:.3g} for {y.dtype} to resolve the fit: "
+            f"subtract a constant{', or set jax_enable_x64' * (y.dtype == np.float32)}."
+        )
+
+
 def _rows(fit: Any) -> Iterator[str]:
     counts, separated = (
         np.asarray(fit._solution.problem.counts).astype(int),
@@ -96,4 +105,5 @@ def _absorbed(fit: Any) -> Iterator[str]:
 
 def warnings_for(fit: Any) -> list[str]:
     """The notes on a `Fit` that deserve a warning."""
-    return [note for check in (_failure, _rows, _overdispersion, _mirrored, _absorbed) for note in check(fit)]
+    checks = (_failure, _rounded, _rows, _overdispersion, _mirrored, _absorbed)
+    return [note for check in checks for note in check(fit)]

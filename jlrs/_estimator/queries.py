@@ -9,10 +9,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs import _tables
-from jlrs._checks import one_of, require, require_memory, warn
+from jlrs._checks import one_of, require_memory, warn
 from jlrs._estimator import inputs
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
 from jlrs._measurements import Entries, Measurements
+from jlrs._measurements.entries import checked_positions
 from jlrs._model.layout import Layout
 from jlrs._model.problem import Predictor
 from jlrs._tracing import as_pytree, cast_floats, compiled, concrete, replace
@@ -50,6 +51,18 @@ def _bare(layout: Layout, X: Any, dtype: Any) -> Predictor:
     return Predictor(cast_floats(X.as_target(layout.structure.symmetric), dtype), layout, zeros)
 
 
+def _by_name(covariates: Any, names: tuple[str, ...]) -> Any:
+    """A DataFrame's columns in the fit's order. Without names on both sides they go by position."""
+    if not hasattr(covariates, "columns"):
+        return covariates
+    given = list(map(str, covariates.columns))
+    if not (missing := [name for name in names if name not in given]):
+        return covariates.rename(columns=str)[list(names)]
+    if names != tuple(f"x{j}" for j in range(len(names))):
+        raise ValueError(f"covariates has no column {missing[0]!r}; its columns are {given}.")
+    return covariates
+
+
 def predictor(fit: Any, X: Measurements | None, covariates: Any, offset: Any) -> Predictor:
     """z of new measurements, or of the fit's own."""
     fitted, layout, dtype = fit._solution.problem.predictor, fit._layout, fit.objective.dtype
@@ -59,9 +72,8 @@ def predictor(fit: Any, X: Measurements | None, covariates: Any, offset: Any) ->
             "X has other labels than the fitted data: ask for its cells with fit.cells(rows, cols)."
         )
     if covariates is not None:
-        names = fit._names[layout.intercept :]
-        if hasattr(covariates, "columns") and set(names) <= set(map(str, covariates.columns)):
-            covariates = covariates.rename(columns=str)[list(names)]
+        inputs.same_order(covariates=covariates, offset=offset)
+        covariates = _by_name(covariates, fit._names[layout.intercept :])
         covariates = inputs.covariate_table(covariates, len(result.X), dtype)
         if covariates.shape[1] != layout.covariates:
             raise ValueError(
@@ -121,6 +133,8 @@ def target(fit: Any, target: Any, covariates: Any, offset: Any) -> tuple[Target,
     if isinstance(target, Measurements):
         index = _tables.Cells(target.rows, target.cols, fit._labels) if isinstance(target, Entries) else None
         return predictor(fit, target, covariates, offset), index
+    if covariates is not None or offset is not None:
+        raise ValueError("covariates and offset belong to a target of measurements: leave them out here.")
     function = function_for(layout, fit._solution.problem.anchors, target, fit.objective.dtype)
     if not isinstance(target, str) or isinstance(function, Spectrum):
         return function, None
@@ -147,11 +161,17 @@ class _Readout(eqx.Module):
         )
 
 
-def factor_rows(layout: Layout, rows: Any) -> _Readout:
-    height = layout.structure.height
-    rows = jnp.arange(height) if rows is None else jnp.atleast_1d(jnp.asarray(rows))
-    require("rows", rows, (rows >= 0) & (rows < height), f"the factor has {height} rows")
-    return _Readout(rows, layout)
+def factor_rows(fit: Any, rows: Any, cols: Any) -> _Readout:
+    """The factor's rows for the given rows and columns of M, by label; all of them if neither is given."""
+    structure = fit._layout.structure
+    places, chosen = structure.split(jnp.arange(structure.height)), []
+    for axis, (name, labels) in enumerate((("rows", rows), ("cols", cols))):
+        if labels is not None:
+            at = checked_positions(
+                name, positions(fit, axis, labels), ("row", "column")[axis], len(places[axis])
+            )
+            chosen.append(places[axis][at])
+    return _Readout(jnp.concatenate(chosen) if chosen else jnp.arange(structure.height), fit._layout)
 
 
 horizontal_basis = compiled("self")(Layout.horizontal_basis)

@@ -106,7 +106,7 @@ class Fit(eqx.Module):
     def absorbed(self) -> Array:
         """For each covariate, whether the rest of the model can imitate it: whether its coefficient's
         variance is over 25 times what it would be if the factors and effects were known."""
-        return absorbed(self._solution)[self._layout.intercept :]
+        return self._each(lambda fit: absorbed(fit._solution))[..., self._layout.intercept :]
 
     @property
     def ridge(self) -> Array:
@@ -227,16 +227,20 @@ class Fit(eqx.Module):
         X: Measurements,
         *,
         level: Any = 0.95,
+        method: str = "auto",
+        covariance: Any = "model",
+        covariates: Any = None,
+        offset: Any = None,
         weights: Any = None,
         loss: Any = None,
         key: Any = 0,
-        **options: Any,
     ) -> Interval:
         """Intervals for new outcomes of the measurements, allowing for their noise and for the error in z.
 
         They have a closed form for the Gaussian loss, and come from 4,000 draws otherwise. `weights` are the
-        new outcomes' precisions, `loss` gives new binomial trials, and `options` go to `interval`.
+        new outcomes' precisions, and `loss` gives new binomial trials. The rest are as in `interval`.
         """
+        options = {"method": method, "covariance": covariance, "covariates": covariates, "offset": offset}
         return self._each(
             lambda fit: asking.prediction_interval(
                 fit, X, level=level, weights=weights, loss=loss, key=key, **options
@@ -263,23 +267,28 @@ class Fit(eqx.Module):
             )
         )
 
-    def row_covariance(self, rows: Any = None, *, method: str = "auto", covariance: Any = "model") -> Array:
-        """The (k, k) covariance of each row of the aligned `factor`, or of the rows at the given positions.
+    def row_covariance(
+        self, rows: Any = None, cols: Any = None, *, method: str = "auto", covariance: Any = "model"
+    ) -> Array:
+        """The (k, k) covariance of each row of the aligned `factor`.
 
+        `rows` and `cols` pick those that belong to some rows and some columns of M, by label as in `cells`.
         For many rows of a large fit it is the checked approximation that `interval` uses for entries.
         """
-        readout = queries.factor_rows(self._layout, rows)
+        readout = queries.factor_rows(self, rows, cols)
         return self._each(
             lambda fit: asking.factor_covariance(fit, readout, method, covariance, readout.selector)
         )
 
-    def row_ellipses(self, rows: Any = None, *, level: float = 0.95, **options: Any) -> Ellipses:
-        """Confidence ellipsoids for rows of the factor, up to its rotation. `options` go to `row_covariance`."""
+    def row_ellipses(
+        self, rows: Any = None, cols: Any = None, *, level: float = 0.95, **options: Any
+    ) -> Ellipses:
+        """Confidence ellipsoids for rows of the factor, up to its rotation. The rest go to `row_covariance`."""
         from scipy.special import chdtri
 
         radius = float(chdtri(self._layout.rank, 1 - inputs.confidence(level, float))) ** 0.5
-        centres = self.factor[..., queries.factor_rows(self._layout, rows).selector, :]
-        return Ellipses(centres, self.row_covariance(rows, **options), radius)
+        centres = self.factor[..., queries.factor_rows(self, rows, cols).selector, :]
+        return Ellipses(centres, self.row_covariance(rows, cols, **options), radius)
 
     def covariance(self, *, method: str = "auto", covariance: Any = "model") -> Array:
         """The (d', d') covariance of the factor's horizontal coordinates.
@@ -310,7 +319,7 @@ class Fit(eqx.Module):
         Nothing else is refitted. The intervals allow for the new outcomes' noise and for the error in the
         fitted columns. `cols` holds labels if the data had them. Give `loss` for new binomial trials.
         """
-        return score_row(self, cols, y, level, loss, covariates, offset, weights)
+        return self._each(lambda fit: score_row(fit, cols, y, level, loss, covariates, offset, weights))
 
     def to_frame(self) -> "pd.DataFrame":
         """The factor and the effects, with one line for each row of M and, unless it is symmetric, each column."""

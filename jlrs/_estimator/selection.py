@@ -22,6 +22,8 @@ from jlrs.solvers._ridge import Fold, choose_ridge, fit_fold, fold_masks
 if TYPE_CHECKING:
     import pandas as pd
 
+_MODEL = ("loss", "structure", "intercept", "effects", "covariates", "offset", "weights", "ridge")
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class RankSelection:
@@ -79,6 +81,10 @@ def select_rank(
 
     one_of("criterion", criterion, ("cv", "bic"))
     name, shape = model.get("structure", "psd"), inputs.measurements(X).shape
+    for argument in model:
+        one_of("An argument of the model", argument, _MODEL)
+    if ranks is not None and not isinstance(ranks, Iterable):
+        raise ValueError(f"ranks must list the ranks to try, as range(1, 4) does, not {ranks!r}.")
     if ranks is None:
         ranks = range(1, min(*shape, 6) + 1)
         if name == "indefinite":

@@ -11,6 +11,7 @@ from jlrs import _archive, _status, losses
 from jlrs._checks import warn
 from jlrs._estimator.inputs import build_problem
 from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, RankOne
+from jlrs._measurements.labels import plain
 from jlrs._model.solution import Estimate, Solution
 from jlrs._tracing import cast_floats, concrete, precise, replace
 from jlrs.solvers._history import History
@@ -35,8 +36,7 @@ _HISTORY = ("objective", "gradient_norm", "metric")
 
 
 def _encoded(label: Any) -> Any:
-    if isinstance(label, np.generic):
-        label = label.item()
+    label = plain(label)
     if isinstance(label, tuple):
         return [_encoded(part) for part in label]
     if label is None or isinstance(label, str | int | float):

@@ -68,6 +68,8 @@ def summarise(fit: Any, level: float) -> _tables.Report:
 
 def factor_table(fit: Any) -> "pd.DataFrame":
     """`Fit.to_frame`."""
+    if fit.steps.ndim:
+        raise ValueError("A table shows one fit: take fit i with jax.tree.map(lambda a: a[i], fits).")
     layout = fit._layout
     sides = list(fit._labels or map(range, layout.structure.shape))[: 2 - layout.structure.symmetric]
     table = np.asarray(layout.split(fit._solution.estimate.x)[0])

@@ -5,11 +5,13 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs._inference.targets import Target
-from jlrs._linalg import eps
+from jlrs._linalg import eps, from_triangles, outer_triangles, probe, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.solution import Solution
+from jlrs._tracing import compiled, when
 
 
+@compiled()
 def components(solution: Solution) -> Array | None:
     """For entries, the number of the connected part that each row of the table is in, counted from 0."""
     problem, structure = solution.problem, solution.problem.layout.structure
@@ -53,10 +55,20 @@ def sign_free(solution: Solution, parts: Array, target: Target) -> Array:
 
 def without_mirror_ambiguity(solution: Solution, w: Array) -> Array:
     """The weights, less the diagonal entries that pin a row only up to a reflection."""
-    problem, structure = solution.problem, solution.problem.layout.structure
+    problem, layout = solution.problem, solution.problem.layout
+    structure = layout.structure
     if not (
-        isinstance(X := problem.X, Entries) and structure.symmetric and 1 < structure.rank < structure.height
+        isinstance(X := problem.X, Entries) and structure.symmetric and 1 < layout.width < structure.height
     ):
         return w
-    others = problem.row_totals(problem.used() * (X.rows != X.cols))
-    return jnp.where((X.rows == X.cols) & (others[X.rows] < solution.estimate.effective_rank), 0, w)
+
+    def drop_diagonals(w: Array) -> Array:
+        # Repeats and mirror images add nothing, so a row's partners are counted by the rank of generic vectors.
+        squares = outer_triangles(probe((structure.height, layout.width), w.dtype))
+        sums = structure.join(*X.adjoint(problem.used() * (X.rows != X.cols))(squares, squares))
+        blocks = from_triangles(sums, layout.width)
+        partners = jnp.round(jnp.sum(blocks * sweep_inverse(blocks), axis=(1, 2)))
+        needed = solution.estimate.effective_rank + layout.effects
+        return jnp.where((X.rows == X.cols) & (partners[X.rows] < needed) & (needed > 1), 0, w)
+
+    return when(jnp.any(X.rows == X.cols), drop_diagonals, w)

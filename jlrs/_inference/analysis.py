@@ -1,5 +1,7 @@
 """The part of inference that every target shares: the covariance, the bias and the diagnostic."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,14 @@ from jaxtyping import Array
 
 from jlrs._inference.ambiguity import components
 from jlrs._inference.inverse import DIRECT_SIZE, Inverse, invert
-from jlrs._inference.robust import Cluster, by_cluster_leverage, by_counts, by_leverage, scores_for
+from jlrs._inference.robust import (
+    Cluster,
+    by_cluster_leverage,
+    by_counts,
+    by_leverage,
+    nested_rows,
+    scores_for,
+)
 from jlrs._inference.targets import HorizontalChange
 from jlrs._lapack import one_at_a_time
 from jlrs._linalg import AT_ONCE, ratio, sum_in_batches
@@ -24,6 +33,7 @@ DOUBTS = (
     'the loss is no normalised likelihood, so model-based errors may be wrong: pass covariance="sandwich"',
     "the fast approximation of the standard errors failed its check: ask for fewer targets, or pass exact=True",
     "over 5% of the bootstrap's refits failed",
+    "a row or column lies within one group, whose residuals cannot show its error: use other groups for it",
 )
 
 
@@ -43,6 +53,7 @@ class Analysis(eqx.Module):
     bias: Array | None
     directions: Array | None
     parts: Array | None  # the connected part of each row, for entries
+    nested: Array | None  # the rows that lie within one cluster, for entries
     sampled: bool = eqx.field(static=True)  # whether the directions are a random sample
 
 
@@ -108,7 +119,7 @@ def analyse(
     """For `method` "wald", "posterior", "corrected" or "bootstrap"."""
     problem, estimate = solution.problem, solution.estimate
     ridge = problem.ridge * (method == "posterior" or method == "bootstrap")
-    inverse, directions, variances = one_at_a_time(lambda *args: _inverted(*args, direct))(solution, ridge)
+    inverse, directions, variances = one_at_a_time(partial(_inverted, direct=direct))(solution, ridge)
     sampled = inverse.samples(problem.X.workspace())
 
     dispersion = estimate.score_ratio if robust else solution.dispersion
@@ -134,6 +145,6 @@ def analyse(
         scale = jnp.where(estimate.freedom > 0, 1, jnp.full_like(scale, jnp.inf))
         inverse = inverse.sandwich(scores_for(solution, ridge, cluster, residuals))
     kept = None if bias is None else scaled
-    return Analysis(
-        inverse, scale, freedom, _doubts(solution, scaled, robust), bias, kept, components(solution), sampled
-    )
+    nested = None if cluster is None else nested_rows(solution, cluster)
+    doubts = _doubts(solution, scaled, robust)
+    return Analysis(inverse, scale, freedom, doubts, bias, kept, components(solution), nested, sampled)

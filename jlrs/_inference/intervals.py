@@ -12,9 +12,9 @@ from jlrs._inference.ambiguity import sign_free
 from jlrs._inference.analysis import Analysis, doubt
 from jlrs._inference.inverse import Iterative, invert
 from jlrs._inference.results import TestResult
-from jlrs._inference.targets import HorizontalChange, Target, generic_point, workspace
+from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
 from jlrs._lapack import eigh
-from jlrs._linalg import Operator, eps, map_in_batches, ratio, root, sum_in_batches, sweep_inverse
+from jlrs._linalg import Operator, eps, map_in_batches, probe, ratio, root, sum_in_batches, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.problem import Predictor
 from jlrs._model.separation import touching
@@ -48,6 +48,15 @@ def _linearised(solution: Solution, target: Target, shape: tuple[int, ...] | Non
     )[1]
 
 
+def _rests_on_one_cluster(solution: Solution, analysis: Analysis, target: Target) -> Array:
+    """Which values of a target move with a row whose error the clusters cannot show."""
+    layout, x = solution.problem.layout, solution.estimate.x
+    table, coef = layout.split(probe(x.shape, x.dtype))
+    linear, nested = _linearised(solution, target, None), jnp.asarray(analysis.nested)[:, None]
+    own, rest = (linear(layout.join(table * rows, coef * 0)) for rows in (nested, ~nested))
+    return jnp.abs(own) > eps(x) ** 0.5 * jnp.abs(rest)
+
+
 def _finish(
     solution: Solution, analysis: Analysis, target: Target, covariance: Array, determined: Array
 ) -> Array:
@@ -56,6 +65,11 @@ def _finish(
     determined &= jnp.isfinite(jnp.diagonal(covariance, axis1=1, axis2=2))
     if analysis.parts is not None and not isinstance(target, HorizontalChange):
         determined &= ~sign_free(solution, analysis.parts, target).reshape(determined.shape)
+    if analysis.nested is not None and not isinstance(target, HorizontalChange):
+        determined &= ~_rests_on_one_cluster(solution, analysis, target).reshape(determined.shape)
+    if isinstance(target, Spectrum):  # one that is zero sits on a boundary, where it has no gradient
+        values = jnp.abs(target(solution.estimate.x)).reshape(determined.shape)
+        determined &= values > eps(values) ** (2 / 3) * jnp.max(values)
     unknown = jnp.where(jnp.eye(covariance.shape[-1], dtype=bool), jnp.inf, jnp.nan)
     return jnp.where(determined[:, :, None] & determined[:, None, :], analysis.scale * covariance, unknown)
 
@@ -122,12 +136,13 @@ def estimates(
     else:
         found = list(analysis.inverse.covariances(linear, cost))
     stderr = root(_finish(solution, analysis, target, *found)).ravel()
+    if analysis.nested is not None:
+        doubts |= doubt(5, jnp.any(_rests_on_one_cluster(solution, analysis, target)))
     if isinstance(target, Predictor):
         valid = target.X.valid()
         estimate, stderr = jnp.where(valid, estimate, jnp.nan), jnp.where(valid, stderr, jnp.inf)
-        if (
-            target.X.cellwise
-        ):  # with a factor of zeros, an entry of an unmeasured row has no gradient to show it
+        # With a factor of zeros, an entry of an unmeasured row has no gradient to show it.
+        if target.X.cellwise:
             stderr = jnp.where(touching(target, ~solution.measured, stderr.dtype), jnp.inf, stderr)
     if simultaneous:
         rows = analysis.inverse.root()

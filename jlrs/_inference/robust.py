@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._linalg import map_in_batches, ratio, root, sum_in_batches
+from jlrs._measurements import Entries
 from jlrs._model.problem import Information, Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import concrete
@@ -49,6 +50,21 @@ class Cluster(eqx.Module):
     def _count(self, used: Array) -> Array:
         """The number of groups that have a measurement in use."""
         return jnp.sum(self._sums(used) > 0).astype(used.dtype)
+
+
+def nested_rows(solution: Solution, cluster: Cluster) -> Array | None:
+    """For entries, the rows of the table whose measurements all lie in one group.
+
+    That group's score for such a row is zero at the estimate, so its residuals say nothing of the row's error.
+    """
+    problem, structure = solution.problem, solution.problem.layout.structure
+    if not isinstance(X := problem.X, Entries):
+        return None
+    ends = jnp.concatenate([X.rows, X.cols + (structure.height - structure.shape[1])])
+    ends, codes = jnp.where(jnp.tile(problem.used() > 0, 2), ends, -1), jnp.tile(cluster.codes, 2)
+    return jax.ops.segment_min(codes, ends, structure.height) == jax.ops.segment_max(
+        codes, ends, structure.height
+    )
 
 
 class Scores(eqx.Module):

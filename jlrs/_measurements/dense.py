@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jlrs._checks import finite
@@ -21,10 +22,10 @@ _BEYOND_CACHE = 2**21
 
 
 def _combine(weights: Array, table: Array) -> Array:
-    """`weights @ table`, where no derivative is needed.
+    """`weights @ table`.
 
     A CPU's threads would each take some columns, and read memory in strides. Blocks of whole lines
-    are read a third sooner. A batch of weights makes a matrix product, which is better left whole.
+    are read a third sooner. Batches and derivatives keep the plain product.
     """
     lines = max(size for size in range(1, _BLOCK + 1) if len(table) % size == 0)
     if table.size < _BEYOND_CACHE or lines < _BLOCK // 4 or jax.default_backend() != "cpu":
@@ -38,7 +39,15 @@ def _combine(weights: Array, table: Array) -> Array:
     blocked.def_vmap(
         lambda size, batched, *pair: (jax.vmap(jnp.matmul, [0 if b else None for b in batched])(*pair), True)
     )
-    return blocked(weights, table)
+    product = jax.custom_jvp(lambda weights, table: blocked(weights, table))
+
+    def tangent(pair: Pair, changes: tuple[Any, Any]) -> Pair:
+        terms = [(changes[0], pair[1]), (pair[0], changes[1])]
+        moving = [a @ b for a, b in terms if SymbolicZero not in (type(a), type(b))]
+        return product(*pair), sum(moving[1:], moving[0])
+
+    product.defjvp(tangent, symbolic_zeros=True)
+    return product(weights, table)
 
 
 class _Explicit(Measurements):
@@ -63,15 +72,19 @@ class _Explicit(Measurements):
         """The vector, batched if the table is: XLA would transpose a batch of tables to meet a shared one."""
         return vector + 0 * self.table[0, 0]
 
+    def _product(self, vector: Array, axis: str) -> Array:
+        """The table contracted with a vector along the named axis."""
+        vector, table = self._along(vector), self.table
+        return _combine(vector, table) if self.axes[0] == axis else jnp.inner(vector, table)
+
     def apply(self, L: Array, R: Array) -> Array:
-        return jnp.einsum(f"q,{self.axes}->n", self._along(self.coordinates(L @ R.T)), self.table)
+        return self._product(self.coordinates(L @ R.T), "q")
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return self.apply(side_by_side(Ls), side_by_side(Rs))
 
     def adjoint(self, w: Array) -> Products:
-        w, table = self._along(w), self.table
-        return products(self.matrix(_combine(w, table) if self.axes == "nq" else jnp.inner(w, table)))
+        return products(self.matrix(self._product(w, "n")))
 
     def _copies(self) -> Array:
         """How many cells of M each coordinate stands for."""
@@ -95,19 +108,11 @@ class _Explicit(Measurements):
     def workspace(self) -> int:
         return len(self) + self.shape[0] * self.shape[1]
 
-    def curvature(self, w: Array, L: Array, R: Array) -> Products:
-        def product(dL: Array, dR: Array) -> Pair:
-            change, table = self.coordinates(jnp.hstack([dL, L]) @ jnp.hstack([R, dR]).T), self.table
-            return self.adjoint(
-                w * (_combine(change, table) if self.axes == "qn" else jnp.inner(change, table))
-            )(L, R)
-
-        return product
-
     def single(self) -> tuple[Measurements, Array] | None:
         if self.table.size < 2**16:
             return None
-        unit = jnp.max(jnp.abs(self._sample()), initial=1e-10)
+        largest = jnp.max(jnp.abs(self._sample()))
+        unit = jnp.where(largest > 0, largest, 1)
         return jax.tree.map(lambda a: (a * (1 / unit)).astype(jnp.float32), self), unit
 
 

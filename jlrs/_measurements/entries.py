@@ -15,9 +15,12 @@ from jlrs._measurements.segments import LARGE, Pattern, apart, cell_products, ta
 from jlrs._tracing import concrete, replace
 
 
-def _positions(name: str, values: Any, axis: str, size: int) -> Any:
+def checked_positions(name: str, values: Any, axis: str, size: int) -> Any:
+    """Whole numbers that lie on an axis of the given size."""
     if concrete(values) and np.asarray(values).dtype.kind in "USb":
-        raise ValueError(f"{name} must hold integer positions; to ask by label use fit.cells(rows, cols).")
+        raise ValueError(
+            f"{name} must hold integer positions; a fit to labelled data has fit.cells(rows, cols)."
+        )
     index = numbers(name, values)
     if concrete(index):
         index = np.asarray(index)
@@ -47,8 +50,8 @@ class Entries(Measurements):
         if np.shape(shape) != (2,):
             raise ValueError(f"shape must be (number of rows, number of columns), not {shape!r}.")
         self.shape = (whole("shape[0]", shape[0]), whole("shape[1]", shape[1]))
-        rows = _positions("rows", rows, "row", self.shape[0])
-        cols = _positions("cols", cols, "column", self.shape[1])
+        rows = checked_positions("rows", rows, "row", self.shape[0])
+        cols = checked_positions("cols", cols, "column", self.shape[1])
         if rows.shape != cols.shape or rows.size == 0:
             raise ValueError(f"rows and cols need the same, non-zero length: {rows.shape} and {cols.shape}.")
         self.rows, self.cols = jnp.asarray(rows), jnp.asarray(cols)

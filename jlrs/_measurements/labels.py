@@ -7,6 +7,15 @@ from typing import Any
 import numpy as np
 
 
+def plain(label: Any) -> Any:
+    """A NumPy scalar as the Python or pandas value that it stands for."""
+    if isinstance(label, np.datetime64):
+        import pandas as pd
+
+        return pd.Timestamp(label)
+    return label.item() if isinstance(label, np.generic) else label
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labels:
     """The label of every row and of every column. It is hashable, so it can pass through `jit`."""
@@ -19,7 +28,7 @@ class Labels:
         """Labels from a pair of sequences, which must match the shape and have no repeats."""
         if not isinstance(labels, Labels) and len(labels) != 2:
             raise ValueError("labels must be a pair: (row labels, column labels).")
-        sides = [tuple(v.item() if isinstance(v, np.generic) else v for v in side) for side in labels]
+        sides = [tuple(map(plain, side)) for side in labels]
         for axis, side, size in zip(("row", "column"), sides, shape, strict=True):
             if len(side) != size:
                 raise ValueError(f"labels has {len(side)} {axis} labels for {size} {axis}s.")
@@ -34,7 +43,7 @@ class Labels:
         side, name = ((self.rows, "row"), (self.columns, "column"))[axis]
         index = {label: position for position, label in enumerate(side)}
         try:
-            return np.array([index[label] for label in wanted], np.int32)
+            return np.array([index[plain(label)] for label in wanted], np.int32)
         except KeyError as error:
             examples = ", ".join(map(repr, side[:3]))
             raise ValueError(f"No {name} has the label {error.args[0]!r}; they start {examples}.") from None

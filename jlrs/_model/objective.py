@@ -87,7 +87,7 @@ class Objective(eqx.Module):
 
     @abc.abstractmethod
     def sizes(self, point: Point) -> tuple[Array, Array]:
-        """The norms of the fitted values and of the residuals in the information metric."""
+        """The information norms of the fitted values, less their linear terms, and of the residuals."""
 
     @abc.abstractmethod
     def gauge(self, x: Array) -> Array:

@@ -114,9 +114,22 @@ class Problem(Objective):
         return Information(self.predictor, point.x, w, self.ridge, self.slope(point.z), self.rough)
 
     def sizes(self, point: Point) -> tuple[Array, Array]:
-        w, offset = self.safe_curvature(point.z), self.predictor.offset
-        signal = jnp.sum(w * (point.z**2 if offset is None else point.z**2 + offset**2))
-        return root(signal), root(ratio(jnp.sum(self.slope(point.z) ** 2), jnp.mean(w)))
+        layout, z, w, offset = self.layout, point.z, self.safe_curvature(point.z), self.predictor.offset
+        signal = z**2
+        if offset is not None or layout.size > layout.structure.height * layout.rank:
+            # A large level or trend must not hide M. It counts only as far as its rounding error does.
+            coef, columns = layout.split(point.x)[1], self.predictor.columns(z.dtype)
+            known = jnp.zeros_like(z) if offset is None else offset
+            rest, whole = (
+                z - known - coef @ columns,
+                jnp.abs(z) + jnp.abs(known) + jnp.abs(coef) @ jnp.abs(columns),
+            )
+            rest -= ratio(w @ rest, jnp.sum(w)) if layout.effects else 0
+            signal = rest**2 + (4 * eps(z) ** (1 / 3) * whole) ** 2
+        return root(jnp.sum(w * signal)), self._residual(z)
+
+    def _residual(self, z: Array) -> Array:
+        return root(ratio(jnp.sum(self.slope(z) ** 2), jnp.mean(self.safe_curvature(z))))
 
     def gauge(self, x: Array) -> Array:
         return self.layout.gauge(x, self.ridge)
@@ -151,7 +164,7 @@ class Problem(Objective):
     def settled(self, before: Point, after: Point, tol: Array) -> Array:
         # The information metric hardly sees a small count beside a huge one, so look at each z too.
         moved = jnp.where(self.saturated(after.z), 0, self.motion(before, after))
-        unit = ratio(self.sizes(after)[1], root(jnp.sum(self.safe_curvature(after.z))))
+        unit = ratio(self._residual(after.z), root(jnp.sum(self.safe_curvature(after.z))))
         return jnp.max(moved) <= jnp.sqrt(tol) * (jnp.max(jnp.abs(after.z) * self.used()) + unit)
 
     def moved_far(self, before: Point, after: Point) -> Array:

@@ -15,6 +15,7 @@ from jlrs._linalg import probe
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.runner import Results
 from jlrs._tracing import compiled, replace
+from jlrs.solvers import Optax
 
 _SECONDS_APART = 2.0
 
@@ -30,7 +31,8 @@ def _behaviour(experiment: Experiment) -> dict[str, Any]:
     key, x = jax.random.key(0), experiment.x
     anywhere = probe(x.shape, x.dtype)
     z = jnp.linspace(-3, 3, experiment.n, dtype=x.dtype)
-    return {
+    optimizer = {"optimizer": experiment.solver._trial()} if isinstance(experiment.solver, Optax) else {}
+    return optimizer | {
         "design": digest(experiment.predictor(experiment.design.draw(key))(anywhere)),
         "covariates": digest(x[:1] * 0 if experiment.covariates is None else experiment.covariates),
         "loss": digest(experiment.loss(z, (jnp.arange(experiment.n) % 2).astype(x.dtype))),
@@ -69,7 +71,7 @@ def _same(name: str, a: Any, b: Any) -> bool:
     if not (isinstance(a, list) and isinstance(b, list)):
         return bool(a == b)
     # Computed values may be rounded differently on another device.
-    tolerance = 1e-4 if name in ("design", "covariates", "loss", "sampler", "targets") else 1e-11
+    tolerance = 1e-4 if name in ("design", "covariates", "loss", "sampler", "targets", "optimizer") else 1e-11
     return np.shape(a) == np.shape(b) and np.allclose(a, b, 0, tolerance * np.max(np.abs(a), initial=0))
 
 

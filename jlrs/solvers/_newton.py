@@ -19,7 +19,7 @@ _DIRECT_SIZE = 160
 _CG_STEPS = 200
 
 
-class _Horizontal(NamedTuple):
+class _Horizontal(eqx.Module):
     """A preconditioner among the directions orthogonal to the gauge in the metric of the information's blocks."""
 
     inverse: Preconditioner

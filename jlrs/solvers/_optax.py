@@ -25,6 +25,20 @@ class Optax(Solver):
 
         return optax.with_extra_args_support(optax.lbfgs() if self.optimizer is None else self.optimizer)
 
+    def _trial(self) -> Array:
+        """Three steps on a fixed quadratic, which tell one optimiser's settings from another's."""
+
+        def value(x: Array) -> Array:
+            return x @ (jnp.arange(1, 4) * x)
+
+        transformation, x = self._transformation(), jnp.ones(3)
+        state = transformation.init(x)
+        for _ in range(3):
+            at, grad = jax.value_and_grad(value)(x)
+            update, state = transformation.update(grad, state, x, value=at, grad=grad, value_fn=value)
+            x += update
+        return x - 1
+
     def init(self, objective: Objective, point: Point) -> Any:
         state = self._transformation().init(point.x)
         return state, objective.gradient(point), Tuning.unmeasured(objective, point)
