@@ -38,7 +38,10 @@ def compiled_quickly(*static: str) -> Callable[[F], F]:
 
     Optimising would take seconds and save microseconds.
     """
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    options: dict[str, Any] = {
+        "xla_backend_optimization_level": 0,
+        "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
+    }
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
 

@@ -7,8 +7,10 @@ from importlib.metadata import version
 # The suite's time goes into compiling small programs, so compile them without optimisation.
 if os.environ.get("JLRS_TEST_OPTIMISED") is None:
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    if version("jaxlib").startswith("0.10."):
-        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+    flags = " --xla_disable_hlo_passes=while-loop-invariant-code-motion,simplify-while-loops"
+    flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other core has a worker of its own
+    flags += " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
+    os.environ["XLA_FLAGS"] = (os.environ.get("XLA_FLAGS", "") + flags).strip()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _caches = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _caches.name  # where the command line keeps compiled programs
