@@ -75,7 +75,7 @@ def iterate(
 ) -> Run:
     """Step until the error is below `tol` times the size of the data, or until `run.steps` reaches `limit`.
 
-    A positive `slack` also accepts an error of that fraction of the residuals.
+    A positive `slack` also accepts an error of that fraction of the residuals that remain.
     """
 
     def advance(carry: tuple[Run, Any]) -> tuple[Run, Any]:
@@ -88,7 +88,9 @@ def iterate(
         close, overdue = error <= goal, run.steps >= jnp.maximum(limit, solver.default_steps) // 8
 
         def inspect(_: tuple[Array, Array]) -> tuple[Array, Array]:
-            converged = close & ((jnp.asarray(slack) > 0) | objective.settled(run.point, point, tol))
+            # The residuals before the step may have been mostly the error that it removed.
+            near = error <= goal + slack * (objective.sizes(point)[1] - residual)
+            converged = close & jnp.where(slack > 0, near, objective.settled(run.point, point, tol))
             return converged, objective.escaped(point, overdue & ~converged)
 
         converged, escaped = when(close | (run.steps >= 8), inspect, (close, close))

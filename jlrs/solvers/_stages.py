@@ -15,7 +15,7 @@ from jlrs.losses import Loss
 from jlrs.solvers._growth import grow
 from jlrs.solvers._loop import Run, Solver, iterate
 
-_STAGE_SLACK = 0.05  # a stage short of the full rank stops at this fraction of the residuals
+_STAGE_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
 _STAGE_STEPS = 15
 _REFITS = 50
 
