@@ -1,7 +1,5 @@
 """The part of inference that every target shares: the covariance, the bias and the diagnostic."""
 
-from functools import partial
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -20,6 +18,7 @@ from jlrs._inference.robust import (
 from jlrs._inference.targets import HorizontalChange
 from jlrs._lapack import one_at_a_time
 from jlrs._linalg import AT_ONCE, ratio, sum_in_batches
+from jlrs._model.problem import Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled_quickly
 
@@ -75,23 +74,28 @@ def _doubts(solution: Solution, directions: Array, robust: bool) -> Array:
     return doubt(0, few & (problem.ridge == 0)) | doubt(1, noisy) | doubt(2, unsound)
 
 
+@one_at_a_time
+def _variances(predictor: Predictor, x: Array, directions: Array) -> Array:
+    return sum_in_batches(lambda v: predictor.change(x, v) ** 2, directions, predictor.X.workspace())
+
+
+@one_at_a_time
+def _through_the_jacobian(solution: Solution, ridge: Array) -> tuple[Inverse, Array, Array]:
+    """`_inverted`, where the Jacobian is small enough to keep for both of its uses."""
+    jacobian = solution.problem.predictor.jacobian(solution.estimate.x)
+    inverse = invert(solution, ridge, jacobian=jacobian)
+    directions = inverse.directions(solution.problem.X.workspace())
+    return inverse, directions, jnp.ones(len(directions), directions.dtype) @ (directions @ jacobian) ** 2
+
+
 def _inverted(solution: Solution, ridge: Array, direct: bool | None) -> tuple[Inverse, Array, Array]:
     """The inverse, its directions, and the variance of each measurement's z."""
-    predictor, x = solution.problem.predictor, solution.estimate.x
-    work = predictor.X.workspace()
-    if (
-        direct is not False
-        and not predictor.X.cellwise
-        and len(x) <= DIRECT_SIZE
-        and len(x) * work <= AT_ONCE
-    ):
-        jacobian = predictor.jacobian(x)  # one serves for both
-        inverse = invert(solution, ridge, True, jacobian)
-        directions = inverse.directions(work)
-        return inverse, directions, jnp.ones(len(directions), x.dtype) @ (directions @ jacobian) ** 2
+    X, x = solution.problem.X, solution.estimate.x
+    if direct is not False and not X.cellwise and len(x) <= min(DIRECT_SIZE, AT_ONCE // X.workspace()):
+        return _through_the_jacobian(solution, ridge)
     inverse = invert(solution, ridge, direct)
-    directions = inverse.directions(work)
-    return inverse, directions, sum_in_batches(lambda v: predictor.change(x, v) ** 2, directions, work)
+    directions = inverse.directions(X.workspace())
+    return inverse, directions, _variances(solution.problem.predictor, x, directions)
 
 
 def _bias(
@@ -119,7 +123,7 @@ def analyse(
     """For `method` "wald", "posterior", "corrected" or "bootstrap"."""
     problem, estimate = solution.problem, solution.estimate
     ridge = problem.ridge * (method == "posterior" or method == "bootstrap")
-    inverse, directions, variances = one_at_a_time(partial(_inverted, direct=direct))(solution, ridge)
+    inverse, directions, variances = _inverted(solution, ridge, direct)
     sampled = inverse.samples(problem.X.workspace())
 
     dispersion = estimate.score_ratio if robust else solution.dispersion
