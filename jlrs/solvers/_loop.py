@@ -90,7 +90,9 @@ def iterate(
         def inspect(_: tuple[Array, Array]) -> tuple[Array, Array]:
             # The residuals before the step may have been mostly the error that it removed.
             near = error <= goal + slack * (objective.sizes(point)[1] - residual)
-            converged = close & jnp.where(slack > 0, near, objective.settled(run.point, point, tol))
+            converged = close & jnp.where(
+                jnp.asarray(slack) > 0, near, objective.settled(run.point, point, tol)
+            )
             return converged, objective.escaped(point, overdue & ~converged)
 
         converged, escaped = when(close | (run.steps >= 8), inspect, (close, close))
