@@ -20,6 +20,11 @@ def eps(array: Any) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
+def negligible(strengths: Array, largest: Array) -> Array:
+    """Which singular values of M are zero to the accuracy of a fit."""
+    return strengths <= eps(strengths) ** (2 / 3) * largest
+
+
 def ratio(top: ArrayLike, bottom: Array, otherwise: ArrayLike = 0.0) -> Array:
     """`top / bottom` where the bottom is positive, with finite derivatives everywhere."""
     return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), otherwise)

@@ -14,7 +14,17 @@ from jlrs._inference.inverse import Iterative, invert
 from jlrs._inference.results import TestResult
 from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
 from jlrs._lapack import eigh
-from jlrs._linalg import Operator, eps, map_in_batches, probe, ratio, root, sum_in_batches, sweep_inverse
+from jlrs._linalg import (
+    Operator,
+    eps,
+    map_in_batches,
+    negligible,
+    probe,
+    ratio,
+    root,
+    sum_in_batches,
+    sweep_inverse,
+)
 from jlrs._measurements import Entries
 from jlrs._model.problem import Predictor
 from jlrs._model.separation import touching
@@ -69,7 +79,7 @@ def _finish(
         determined &= ~_rests_on_one_cluster(solution, analysis, target).reshape(determined.shape)
     if isinstance(target, Spectrum):  # one that is zero sits on a boundary, where it has no gradient
         values = jnp.abs(target(solution.estimate.x)).reshape(determined.shape)
-        determined &= values > eps(values) ** (2 / 3) * jnp.max(values)
+        determined &= ~negligible(values, jnp.max(values))
     unknown = jnp.where(jnp.eye(covariance.shape[-1], dtype=bool), jnp.inf, jnp.nan)
     return jnp.where(determined[:, :, None] & determined[:, None, :], analysis.scale * covariance, unknown)
 

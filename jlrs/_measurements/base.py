@@ -28,6 +28,17 @@ def side_by_side(factors: Array) -> Array:
     return factors.swapaxes(0, 1).reshape(factors.shape[1], -1)
 
 
+def unit_of(values: Array, axis: int | None = None) -> Array:
+    """The largest absolute value, or 1 where all are zero."""
+    largest = jnp.max(jnp.abs(values), axis)
+    return jnp.where(largest > 0, largest, 1)
+
+
+def to_single(values: Array, unit: Array) -> Array:
+    """The values in float32, in a unit that brings them into its range."""
+    return (values * (1 / unit)).astype(jnp.float32)
+
+
 def scramble(integers: Array) -> Array:
     """A hash of unsigned 32-bit integers."""
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):

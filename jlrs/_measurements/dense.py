@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jlrs._checks import finite
 from jlrs._linalg import from_triangles
-from jlrs._measurements.base import Measurements, Pair, Products, products, side_by_side
+from jlrs._measurements.base import Measurements, Pair, Products, products, side_by_side, to_single, unit_of
 from jlrs._tracing import compiled
 
 _RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
@@ -111,9 +111,8 @@ class _Explicit(Measurements):
     def single(self) -> tuple[Measurements, Array] | None:
         if self.table.size < 2**16:
             return None
-        largest = jnp.max(jnp.abs(self._sample()))
-        unit = jnp.where(largest > 0, largest, 1)
-        return jax.tree.map(lambda a: (a * (1 / unit)).astype(jnp.float32), self), unit
+        unit = unit_of(self._sample())
+        return jax.tree.map(lambda a: to_single(a, unit), self), unit
 
 
 @functools.cache

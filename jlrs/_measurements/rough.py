@@ -6,16 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs._measurements.base import Measurements, Pair, Products
-
-
-def _unit(values: Array, axis: int | None = None) -> Array:
-    largest = jnp.max(jnp.abs(values), axis)
-    return jnp.where(largest > 0, largest, 1)
-
-
-def _single(values: Array, unit: Array) -> Array:
-    return (values * (1 / unit)).astype(jnp.float32)
+from jlrs._measurements.base import Measurements, Pair, Products, to_single, unit_of
 
 
 class Rough(eqx.Module):
@@ -35,26 +26,27 @@ class Rough(eqx.Module):
 
     def adjoint(self, w: Array) -> Products:
         """`Measurements.adjoint`, to float32's precision."""
-        largest = _unit(w)
-        multiply = self.X.adjoint(_single(w, largest))
+        largest = unit_of(w)
+        multiply = self.X.adjoint(to_single(w, largest))
 
         def product(L: Array, R: Array) -> Pair:
-            left, right = _unit(L, 0), _unit(R, 0)
-            GR, GL = multiply(_single(L, left), _single(R, right))
+            left, right = unit_of(L, 0), unit_of(R, 0)
+            GR, GL = multiply(to_single(L, left), to_single(R, right))
             return GR * (largest * self.unit * right), GL * (largest * self.unit * left)
 
         return product
 
     def curvature(self, w: Array, L: Array, R: Array) -> Products:
         """`Measurements.curvature`, to float32's precision."""
-        heaviest, left, right = _unit(w), jnp.max(jnp.abs(L), 0), jnp.max(jnp.abs(R), 0)
-        units = (jnp.where(side > 0, side, 1) for side in (left, right))
-        multiply = self.X.curvature(_single(w, heaviest), *map(_single, (L, R), units))
+        heaviest, left, right = unit_of(w), jnp.max(jnp.abs(L), 0), jnp.max(jnp.abs(R), 0)
+        multiply = self.X.curvature(
+            to_single(w, heaviest), to_single(L, unit_of(L, 0)), to_single(R, unit_of(R, 0))
+        )
 
         def product(dL: Array, dR: Array) -> Pair:
             dL, dR = dL * right, dR * left
-            largest = _unit(jnp.vstack([dL, dR]))
-            GR, GL = multiply(_single(dL, largest), _single(dR, largest))
+            largest = unit_of(jnp.vstack([dL, dR]))
+            GR, GL = multiply(to_single(dL, largest), to_single(dR, largest))
             scale = heaviest * self.unit * largest * self.unit
             return GR * (scale * right), GL * (scale * left)
 

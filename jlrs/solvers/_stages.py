@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jlrs import _status
-from jlrs._linalg import eps
+from jlrs._linalg import negligible
 from jlrs._model.problem import Problem
 from jlrs._tracing import replace, when
 from jlrs.losses import Loss
@@ -33,11 +33,6 @@ class _Carry(NamedTuple):
     largest: Array  # the largest singular value so far, beside which a column counts as zero
     stage: Array
     more: Array
-
-
-def negligible(strengths: Array, largest: Array) -> Array:
-    """Which singular values of M are zero to the accuracy of a fit."""
-    return strengths <= eps(strengths) ** (2 / 3) * largest
 
 
 def solve_in_stages(
