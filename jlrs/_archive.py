@@ -2,30 +2,33 @@
 
 import json
 import os
+import pathlib
 import uuid
 import zipfile
 import zlib
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from jlrs._types import AnyArray, Path
+
 VERSION = 1
 
+Json: TypeAlias = str | float | Sequence["Json"] | Mapping[str, "Json"] | None
 
-def write(
-    path: str | os.PathLike[str], kind: str, header: Mapping[str, Any], arrays: Mapping[str, Any]
-) -> None:
+
+def write(path: Path, kind: str, header: Mapping[str, Json], arrays: Mapping[str, AnyArray]) -> None:
     """Replace the file in one step, so that a crash leaves the old one whole."""
-    path = Path(path)
+    path = pathlib.Path(path)
     if not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     text = json.dumps({"format": f"jlrs {kind}", "version": VERSION, **header})
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
-            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            # NumPy's stubs fear that one of the arrays is named allow_pickle.
+            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)  # type: ignore[arg-type]
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -33,7 +36,7 @@ def write(
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays. A damaged, foreign or newer file raises `ValueError`."""
     with open(path, "rb") as file:
         try:

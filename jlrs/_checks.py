@@ -5,13 +5,16 @@ import os
 import sys
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import SupportsIndex, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jlrs._tracing import concrete
+from jlrs._types import AnyArray, Key, Numbers, Seed
 
 FINITE = "every value must be finite; leave missing measurements out (jlrs.observed does that for a matrix)"
 
@@ -23,14 +26,14 @@ class FitWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a `FitWarning` that points at the first caller outside this package."""
 
-    frame: Any = sys._getframe()
+    frame = sys._getframe()
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("jlrs", "equinox"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FitWarning, stacklevel=level)
 
 
-def require(name: str, values: Any, good: Any, rule: str) -> None:
+def require(name: str, values: ArrayLike, good: ArrayLike, rule: str) -> None:
     """Raise at the first position where `good` fails. Traced values pass; the status reports those."""
     if not concrete(values, good) or np.all(good):
         return
@@ -39,10 +42,10 @@ def require(name: str, values: Any, good: Any, rule: str) -> None:
     raise ValueError(f"{name}{where} is {np.broadcast_to(values, np.shape(good))[position]}: {rule}.")
 
 
-def numbers(name: str, values: Any) -> Any:
+def numbers(name: str, values: Numbers) -> AnyArray:
     """A real array from an array, a list or a pandas object, with masked and missing values as NaN."""
     if not concrete(values):
-        array: Any = jnp.asarray(values)
+        array: AnyArray = jnp.asarray(values)
     elif isinstance(values, jax.Array):
         array = values
     else:
@@ -51,8 +54,10 @@ def numbers(name: str, values: Any) -> Any:
                 values = np.ma.filled(values.astype(float), np.nan)
             array = np.asarray(values)
             if array.dtype.kind not in "biufc":
-                is_pandas = hasattr(values, "to_numpy")
-                array = values.to_numpy(float, na_value=np.nan) if is_pandas else array.astype(float)
+                if hasattr(values, "to_numpy"):  # pandas
+                    array = values.to_numpy(float, na_value=np.nan)
+                else:
+                    array = array.astype(float)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers ({error}).") from None
     if array.dtype.kind == "c":
@@ -60,38 +65,45 @@ def numbers(name: str, values: Any) -> Any:
     return array
 
 
-def float_dtype(*trees: Any) -> np.dtype:
+def float_dtype(*trees: PyTree[AnyArray]) -> np.dtype:
     """The widest float type among the leaves, at least float32; JAX's default if there is none."""
     dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(trees)]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
 
 
-def finite(name: str, values: Any, dtype: Any = None) -> Any:
+def finite(name: str, values: Numbers, dtype: DTypeLike | None = None) -> Array:
     """Like `numbers`, as floats, refusing NaN and infinity."""
     array = numbers(name, values)
     dtype = dtype or float_dtype(array)
-    if not concrete(array):
+    if isinstance(array, jax.Array) and not concrete(array):
         return array.astype(dtype)
     host = np.asarray(array)
     require(name, host, np.isfinite(host), FINITE)
     if host.dtype.itemsize > np.dtype(dtype).itemsize:
         rule = "it does not fit in float32; rescale it or set jax_enable_x64"
         require(name, host, np.abs(host) <= jnp.finfo(dtype).max, rule)
-    return array if isinstance(array, jax.Array) and array.dtype == dtype else host.astype(dtype, copy=False)
+    if isinstance(array, jax.Array) and array.dtype == dtype:
+        return array
+    # A checked host array stands in for a JAX array until it is first used.
+    return cast(Array, host.astype(dtype, copy=False))
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def whole(name: str, value: object, least: int = 1) -> int:
     """A Python integer of at least `least`."""
     try:
-        if not isinstance(value, bool) and operator.index(value) >= least:
+        if (
+            isinstance(value, SupportsIndex)
+            and not isinstance(value, bool)
+            and operator.index(value) >= least
+        ):
             return operator.index(value)
     except TypeError:
         pass
     raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+def one_of(name: str, value: object, choices: Collection[str | None]) -> None:
     """Raise unless the value is among the named choices."""
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
@@ -108,7 +120,7 @@ def require_memory(what: str, size: float, alternative: str) -> None:
         )
 
 
-def random_key(key: Any) -> Any:
+def random_key(key: Seed) -> Key:
     """A typed JAX key from a key of either style or an integer seed."""
     if not isinstance(key, jax.Array):
         return jax.random.key(whole("key", key, 0))

@@ -4,20 +4,25 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
+
+from jlrs._types import Count, Scalar
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _SECONDS_BEFORE = 10
-_shown: list[Any] = []
+_shown: list["tqdm"] = []
 
 
-def note_step(step: Any, value: Any) -> None:
+def note_step(step: Count, value: Scalar) -> None:
     """Called from the solver's loop, when the user has asked for that."""
     for line in _shown:
         line.set_postfix_str(f"step {int(step)}, objective {float(value):.8g}")
 
 
 @contextlib.contextmanager
-def status_line(progress: bool | None) -> Iterator[Callable[[str], Any]]:
+def status_line(progress: bool | None) -> Iterator[Callable[[str], None]]:
     """Show the time and the phase, which the function yielded sets. By default only where someone watches."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     if not (watched if progress is None else progress):

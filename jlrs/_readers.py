@@ -1,21 +1,30 @@
 """Entries from long tables, sparse matrices and graphs. Each reader must be told what an absent pair means."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from jlrs._checks import numbers, one_of, require, require_memory
 from jlrs._measurements import Entries
+from jlrs._measurements.labels import LabelPair
+from jlrs._types import Numbers
 
-Data = tuple[Entries, np.ndarray]
+if TYPE_CHECKING:
+    import networkx as nx
+    import pandas as pd
+    from scipy import sparse
+
+Data: TypeAlias = tuple[Entries, Float[np.ndarray, " n"]]
 
 
 def _entries(
-    rows: np.ndarray,
-    cols: np.ndarray,
-    values: Any,
-    shape: Any,
-    labels: Any,
+    rows: Int[np.ndarray, " listed"],
+    cols: Int[np.ndarray, " listed"],
+    values: Numbers,
+    shape: tuple[int, int],
+    labels: LabelPair | None,
     absent: str | None,
     symmetric: bool,
     diagonal: bool | None,
@@ -52,14 +61,14 @@ def _entries(
     return Entries(rows, cols, shape, labels), y
 
 
-def _expect(name: str, value: Any, method: str, kind: str) -> None:
+def _expect(name: str, value: object, method: str, kind: str) -> None:
     if not hasattr(value, method):
         raise ValueError(
             f"{name} must be {kind}, not {type(value).__name__}; for a matrix use jlrs.observed."
         )
 
 
-def _distinct(column: Any) -> list[Any]:
+def _distinct(column: "pd.Series") -> list[Hashable]:
     """A categorical's categories; else the values, sorted if they can be."""
     if hasattr(column, "cat"):
         return list(column.cat.categories)
@@ -70,7 +79,7 @@ def _distinct(column: Any) -> list[Any]:
 
 
 def from_frame(
-    frame: Any,
+    frame: "pd.DataFrame",
     row: str = "row",
     col: str = "col",
     value: str | None = "value",
@@ -113,16 +122,17 @@ def from_frame(
         for side, name in zip(labels, (row, col), strict=True)
     )
     values = np.ones(len(frame)) if value is None else frame[value]
-    return _entries(rows, cols, values, tuple(map(len, labels)), labels, absent, symmetric, diagonal)
+    shape = len(labels[0]), len(labels[1])
+    return _entries(rows, cols, values, shape, labels, absent, symmetric, diagonal)
 
 
 def from_sparse(
-    matrix: Any,
+    matrix: "sparse.sparray | sparse.spmatrix",
     *,
     absent: str | None = None,
     symmetric: bool = False,
     diagonal: bool | None = None,
-    labels: Any = None,
+    labels: LabelPair | None = None,
 ) -> Data:
     """`(X, y)` from a SciPy sparse matrix. A stored zero is observed, and repeats are summed as SciPy does.
 
@@ -134,7 +144,7 @@ def from_sparse(
     return _entries(stored.row, stored.col, stored.data, stored.shape, labels, absent, symmetric, diagonal)
 
 
-def from_networkx(graph: Any, *, absent: str | None = None, weight: str | None = None) -> Data:
+def from_networkx(graph: "nx.Graph", *, absent: str | None = None, weight: str | None = None) -> Data:
     """`(X, y)` from a networkx graph, labelled by its nodes. An undirected pair counts once.
 
     An edge's value is its attribute named by `weight`, or 1; parallel edges add up. `absent` is "zero" or

@@ -1,47 +1,50 @@
 """Tables and text for people. pandas is imported on first use, to keep `import jlrs` quick."""
 
 import html
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import equinox as eqx
 import numpy as np
 
+from jlrs._types import Numbers, Positions
+
 if TYPE_CHECKING:
     import pandas as pd
+
+Column: TypeAlias = np.ndarray | list[Hashable]
 
 
 class Cells(eqx.Module):
     """The positions of some entries, with the matrix's labels if it has any."""
 
-    rows: Any
-    cols: Any
-    labels: Any = eqx.field(static=True)
+    rows: Positions
+    cols: Positions
+    labels: Iterable[Sequence[Hashable]] | None = eqx.field(static=True)
 
-    def columns(self) -> dict[str, Any]:
-        positions: list[Any] = [np.asarray(self.rows), np.asarray(self.cols)]
-        if self.labels is not None:
-            positions = [
-                [side[i] for i in at.ravel()] for side, at in zip(self.labels, positions, strict=True)
-            ]
-        return {"row": positions[0], "col": positions[1]}
+    def columns(self) -> dict[str, Column]:
+        positions = [np.asarray(self.rows), np.asarray(self.cols)]
+        if self.labels is None:
+            return {"row": positions[0], "col": positions[1]}
+        named = [[side[i] for i in at.ravel()] for side, at in zip(self.labels, positions, strict=True)]
+        return {"row": named[0], "col": named[1]}
 
 
 class Names(eqx.Module):
     """A name for each value."""
 
-    names: tuple[Any, ...] = eqx.field(static=True)
+    names: tuple[Hashable, ...] = eqx.field(static=True)
 
-    def columns(self) -> dict[str, Any]:
+    def columns(self) -> dict[str, Column]:
         return {"name": list(self.names)}
 
 
-def frame(values: Mapping[str, Any], index: Cells | Names | None = None) -> "pd.DataFrame":
+def frame(values: Mapping[str, Numbers], index: Cells | Names | None = None) -> "pd.DataFrame":
     """Arrays of one shape as columns, after columns that say which value each row holds."""
     import pandas as pd
 
-    shape = np.shape(next(iter(values.values())))
-    size, front = int(np.prod(shape)), {}
+    shape = np.asarray(next(iter(values.values()))).shape
+    size, front = int(np.prod(shape)), dict[str, Column]()
     axes = len(shape) - 1 if index is not None or len(shape) == 1 else len(shape)
     for axis in range(axes):
         front[f"axis{axis}"] = np.indices(shape)[axis].ravel()
@@ -57,7 +60,7 @@ class Report(str):
     _html: str
 
     @classmethod
-    def of(cls, title: str, facts: Mapping[str, Any], *parts: Any) -> "Report":
+    def of(cls, title: str, facts: Mapping[str, object], *parts: "str | pd.DataFrame") -> "Report":
         """Each part is a paragraph or a DataFrame."""
         width = max(map(len, facts), default=0)
         text = ["\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in facts.items())])]

@@ -1,13 +1,21 @@
 """Plots. Each function draws on the given matplotlib axes, or on new ones, and returns them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Float
 
 from jlrs._checks import one_of
+from jlrs._estimator.minimize import Minimum
 from jlrs._estimator.queries import factor_rows
+from jlrs._estimator.result import Fit
+from jlrs._estimator.selection import RankSelection
 from jlrs._studies.study import Study
+from jlrs._types import SupportsArray
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 __all__ = [
     "convergence",
@@ -20,7 +28,7 @@ __all__ = [
 ]
 
 
-def _axes(ax: Any, **labels: str) -> Any:
+def _axes(ax: "Axes | None", **labels: str) -> "Axes":
     if ax is None:
         try:
             from matplotlib import pyplot
@@ -31,12 +39,14 @@ def _axes(ax: Any, **labels: str) -> Any:
     return ax
 
 
-def _study_axes(study: Study, ax: Any, **labels: str) -> Any:
+def _study_axes(study: Study, ax: "Axes | None", **labels: str) -> "Axes":
     failed = np.sum(~study.converged)
     return _axes(ax, title=f"{len(study.converged):,} replicates, {failed:,} failed", **labels)
 
 
-def _ellipse(centre: np.ndarray, covariance: np.ndarray, level: float) -> np.ndarray:
+def _ellipse(
+    centre: Float[np.ndarray, "2"], covariance: Float[np.ndarray, "2 2"], level: float
+) -> Float[np.ndarray, "2 points"]:
     """The x and y coordinates of the outline that holds `level` of a normal distribution."""
     values, vectors = np.linalg.eigh(covariance)
     angle = np.linspace(0, 2 * np.pi, 100)
@@ -44,7 +54,7 @@ def _ellipse(centre: np.ndarray, covariance: np.ndarray, level: float) -> np.nda
     return centre[:, None] + vectors * radii @ np.array([np.cos(angle), np.sin(angle)])
 
 
-def qq(study: Study, ax: Any = None) -> Any:
+def qq(study: Study, ax: "Axes | None" = None) -> "Axes":
     """Quantiles of the whitened errors, pooled over coordinates, against the standard normal's."""
     from scipy.special import ndtr
 
@@ -57,7 +67,7 @@ def qq(study: Study, ax: Any = None) -> Any:
     return ax
 
 
-def coverage(study: Study, ax: Any = None) -> Any:
+def coverage(study: Study, ax: "Axes | None" = None) -> "Axes":
     """Coverage against the nominal level: the mean and range over targets, and the joint ellipsoid's."""
     ax = _study_axes(study, ax, xlabel="nominal level", ylabel="coverage")
     levels = np.append(np.linspace(0.5, 0.95, 10), 0.99)
@@ -71,8 +81,8 @@ def coverage(study: Study, ax: Any = None) -> Any:
 
 
 def error_ellipses(
-    study: Study, ax: Any = None, *, coordinates: tuple[int, int] = (0, 1), level: float = 0.95
-) -> Any:
+    study: Study, ax: "Axes | None" = None, *, coordinates: tuple[int, int] = (0, 1), level: float = 0.95
+) -> "Axes":
     """Two coordinates of the errors, with their own ellipse and the one that theory predicts."""
     pair = list(coordinates)
     ax = _study_axes(study, ax, xlabel=f"√n × error, coordinate {pair[0]}", ylabel=f"coordinate {pair[1]}")
@@ -85,7 +95,7 @@ def error_ellipses(
     return ax
 
 
-def error_against_n(studies: Sequence[Study], ax: Any = None) -> Any:
+def error_against_n(studies: Sequence[Study], ax: "Axes | None" = None) -> "Axes":
     """The distance from the truth in studies of different n, beside the theory's sqrt(trace(inv(H*)) / n)."""
     failed = sum(np.sum(~study.converged) for study in studies)
     ax = _axes(ax, xlabel="measurements, n", ylabel="root mean squared distance", title=f"{failed:,} failed")
@@ -99,15 +109,15 @@ def error_against_n(studies: Sequence[Study], ax: Any = None) -> Any:
     return ax
 
 
-def convergence(results: Mapping[str, Any], quantity: str = "gradient_norm", ax: Any = None) -> Any:
+def convergence(
+    results: Mapping[str, Fit | Minimum], quantity: str = "gradient_norm", ax: "Axes | None" = None
+) -> "Axes":
     """The histories of named results of `fit` or `minimize`, on a log scale.
 
     `quantity` is "gradient_norm", "metric", or "objective" for the gap to the lowest value reached.
     """
     one_of("quantity", quantity, ("gradient_norm", "metric", "objective"))
-    curves: dict[str, Any] = {
-        name: getattr(result.history, quantity, None) for name, result in results.items()
-    }
+    curves = {name: getattr(result.history, quantity, None) for name, result in results.items()}
     if any(curve is None for curve in curves.values()):
         raise ValueError(
             f"A result has no {quantity} in its history: fit with history=True, or with a function."
@@ -123,7 +133,7 @@ def convergence(results: Mapping[str, Any], quantity: str = "gradient_norm", ax:
     return ax
 
 
-def rank_selection(selection: Any, ax: Any = None) -> Any:
+def rank_selection(selection: RankSelection, ax: "Axes | None" = None) -> "Axes":
     """The held-out loss of each rank from `select_rank`, with its error beside the best, and the BIC."""
     table, ax = (
         selection.table,
@@ -138,16 +148,16 @@ def rank_selection(selection: Any, ax: Any = None) -> Any:
 
 
 def embedding(
-    fit: Any,
-    rows: Any = None,
-    cols: Any = None,
+    fit: Fit,
+    rows: Iterable[Hashable] | None = None,
+    cols: Iterable[Hashable] | None = None,
     *,
     coordinates: tuple[int, int] = (0, 1),
     level: float = 0.95,
-    groups: Any = None,
+    groups: Sequence[Hashable] | SupportsArray | None = None,
     names: int = 10,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Rows of the factor in two of its columns, with confidence ellipses.
 
     `rows` and `cols` pick them as in `Fit.row_covariance`; `groups` colours them; the `names` outermost

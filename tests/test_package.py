@@ -12,6 +12,7 @@ import pytest
 import jlrs
 
 LAYERS = [
+    {"_types"},
     {"_tracing"},
     {"_lapack"},
     {"_checks", "_status", "_linalg"},

@@ -2,14 +2,18 @@
 
 import argparse
 import csv
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 
 
-def _numbers(column: Any, decimal: str, first_line: int) -> Any:
+def _numbers(column: "pd.Series", decimal: str, first_line: int) -> "pd.Series":
     import pandas as pd
 
     text = column.str.replace("\N{MINUS SIGN}", "-").str.lower().replace({"true": "1", "false": "0"})
@@ -27,7 +31,7 @@ def _numbers(column: Any, decimal: str, first_line: int) -> Any:
     return values
 
 
-def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> Any:
+def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> "pd.DataFrame":
     """The named columns: labels as text, exactly as written but for outer spaces, and numbers as floats."""
     import pandas as pd
 
@@ -85,14 +89,14 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
     return table
 
 
-def _as_text(label: Any) -> Any:
+def _as_text(label: Hashable) -> Hashable:
     """A label that a spreadsheet would run as a formula, with an apostrophe before it."""
     return (
         f"'{label}" if isinstance(label, str) and label.lstrip().startswith(("=", "+", "-", "@")) else label
     )
 
 
-def write(frame: Any, path: str) -> None:
+def write(frame: "pd.DataFrame", path: str) -> None:
     """Write a table with the byte-order mark that spreadsheets need to show accents."""
     labels = {name: frame[name].map(_as_text) for name in ("row", "col")}
     frame.assign(**labels).to_csv(path, index=False, encoding="utf-8-sig")

@@ -2,13 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 import jlrs
 from jlrs._checks import require_memory
 from jlrs._cli import csv_files
+from jlrs.datasets import ModelOptions
 from jlrs.losses import _NAMED
 from jlrs.manifold._structures import STRUCTURES
 
@@ -49,9 +50,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--cells", choices=("all", "observed"), default="all", help="which to write (all)")
 
 
-def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, dict[str, Any]]:
-    given = {name: getattr(options, name) for name in ("structure", "loss", "intercept", "effects", "ridge")}
-    given = {name: None if value == "none" else value for name, value in given.items() if value is not None}
+def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, ModelOptions]:
+    flags = {name: getattr(options, name) for name in ("structure", "loss", "intercept", "effects", "ridge")}
+    flags = {name: None if value == "none" else value for name, value in flags.items() if value is not None}
+    given = cast(ModelOptions, flags)  # the parser has checked each value
     if options.data in _BUNDLED:
         data = getattr(jlrs.datasets, options.data)()
         return data.X, data.y, data.defaults | given
@@ -61,7 +63,7 @@ def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, dict[s
         raise ValueError("--out would overwrite the input file.")
     if options.absent is None:
         raise ValueError("Say what a pair with no line means: --absent zero or --absent missing.")
-    model: dict[str, Any] = {"structure": "rectangular", "intercept": True, "ridge": "auto"} | given
+    model: ModelOptions = {"structure": "rectangular", "intercept": True, "ridge": "auto", **given}
     table = csv_files.read(options, [options.row, options.col], [options.value])
     symmetric = STRUCTURES[model["structure"]].symmetric
     X, y = jlrs.from_frame(

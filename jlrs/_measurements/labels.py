@@ -1,13 +1,13 @@
 """Names of rows and columns."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 
-def plain(label: Any) -> Any:
+def plain(label: Hashable) -> Hashable:
     """A NumPy scalar as the Python or pandas value that it stands for."""
     if isinstance(label, np.datetime64):
         import pandas as pd
@@ -24,7 +24,7 @@ class Labels:
     columns: tuple[Hashable, ...]
 
     @classmethod
-    def checked(cls, labels: Any, shape: tuple[int, int]) -> "Labels":
+    def checked(cls, labels: "LabelPair", shape: tuple[int, int]) -> "Labels":
         """Labels from a pair of sequences, which must match the shape and have no repeats."""
         if not isinstance(labels, Labels) and len(labels) != 2:
             raise ValueError("labels must be a pair: (row labels, column labels).")
@@ -48,7 +48,7 @@ class Labels:
             examples = ", ".join(map(repr, side[:3]))
             raise ValueError(f"No {name} has the label {error.args[0]!r}; they start {examples}.") from None
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[tuple[Hashable, ...]]:
         return iter((self.rows, self.columns))
 
     def __eq__(self, other: object) -> bool:
@@ -56,3 +56,6 @@ class Labels:
 
     def __hash__(self) -> int:
         return hash((self.rows[:8], self.columns[:8]))
+
+
+LabelPair: TypeAlias = Labels | Sequence[Iterable[Hashable]]  # (row labels, column labels)

@@ -2,14 +2,37 @@
 
 import dataclasses
 import json
+from collections.abc import Hashable, Iterator
 from importlib import resources
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
+from jaxtyping import Float
 
 from jlrs._measurements import Entries
 
 __all__ = ["Dataset", "fertility", "karate", "lesmis"]
+
+
+class ModelOptions(TypedDict, total=False):
+    """Keyword arguments of `jlrs.fit` that describe a model."""
+
+    structure: str
+    loss: str
+    intercept: bool
+    effects: str | None
+    ridge: float | Literal["auto"]
+
+
+class _Stored(TypedDict, total=False):
+    """A bundled file: a network has the first three, and the fertility table the rest."""
+
+    names: list[str]
+    edges: list[list[int]]
+    groups: list[str]
+    countries: list[str]
+    years: list[int]
+    values: list[list[float | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,21 +46,21 @@ class Dataset:
     """
 
     X: Entries
-    y: np.ndarray
-    defaults: dict[str, Any]
+    y: Float[np.ndarray, " n"]
+    defaults: ModelOptions
     credit: str
     groups: tuple[str, ...] | None = None
 
     @property
-    def names(self) -> tuple[Any, ...]:
+    def names(self) -> tuple[Hashable, ...]:
         """The row labels."""
         return self.X.labels.rows if self.X.labels else ()
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Any]:  # with a union, neither X nor y could be passed on to `fit`
         return iter((self.X, self.y))
 
 
-def _read(name: str) -> Any:
+def _read(name: str) -> _Stored:
     return json.loads((resources.files(__package__) / f"{name}.json").read_text(encoding="utf-8"))
 
 
@@ -47,7 +70,7 @@ def _network(name: str, counts: bool, credit: str) -> Dataset:
     Y = np.zeros((size, size))
     Y[edges[:, 0], edges[:, 1]] = edges[:, 2] if counts else 1
     rows, cols = np.triu_indices(size, 1)
-    defaults = {"loss": "poisson" if counts else "logistic", "intercept": True, "ridge": "auto"}
+    defaults: ModelOptions = {"loss": "poisson" if counts else "logistic", "intercept": True, "ridge": "auto"}
     X = Entries(rows, cols, (size, size), (data["names"], data["names"]))
     return Dataset(X, Y[rows, cols], defaults, credit, tuple(data.get("groups", ())) or None)
 
@@ -68,7 +91,12 @@ def fertility() -> Dataset:
     Y = np.array(data["values"], float)
     rows, cols = np.nonzero(~np.isnan(Y))
     X = Entries(rows, cols, Y.shape, (data["countries"], data["years"]))
-    defaults = {"structure": "rectangular", "intercept": True, "effects": "both", "ridge": "auto"}
+    defaults: ModelOptions = {
+        "structure": "rectangular",
+        "intercept": True,
+        "effects": "both",
+        "ridge": "auto",
+    }
     return Dataset(
         X, Y[rows, cols], defaults, "The World Bank, World Development Indicators, by way of statsmodels"
     )

@@ -1,24 +1,29 @@
 """Orthonormal coordinates on the horizontal space, by Householder reflections of the vertical directions."""
 
+from typing import TypeAlias
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jlrs._checks import require_memory
 from jlrs._linalg import norm, ratio
 from jlrs._tracing import compiled
-from jlrs.manifold._geometry import Matrix, floats, skew_basis
+from jlrs._types import Count, Directions, Factor, Flat, Numbers
+from jlrs.manifold._geometry import Matrix, Tangent, floats, skew_basis
+
+_Coordinates: TypeAlias = Float[Array, " free"]
 
 
 class Complement:
     """Orthonormal coordinates on the orthogonal complement of some independent flat directions."""
 
-    def __init__(self, directions: Array) -> None:
+    def __init__(self, directions: Directions) -> None:
         self.count, size = directions.shape
         self.size = size - self.count
 
-        def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
+        def eliminate(rest: Directions, j: Count) -> tuple[Directions, Flat]:
             u = jnp.where(jnp.arange(size) >= j, rest[j], 0)
             u = u.at[j].add(jnp.where(u[j] < 0, -1, 1) * norm(u))
             u = u * ratio(2**0.5, norm(u))
@@ -28,27 +33,27 @@ class Complement:
             lax.scan(eliminate, directions, jnp.arange(self.count))[1] if self.count else directions
         )
 
-    def _reflect(self, z: Array, reverse: bool) -> Array:
+    def _reflect(self, z: Flat, reverse: bool) -> Flat:
         return lax.scan(lambda z, u: (z - (z @ u) * u, None), z, self.mirrors, reverse=reverse)[0]
 
-    def coordinates(self, z: Array) -> Array:
+    def coordinates(self, z: Flat | Tangent) -> _Coordinates:
         return self._reflect(z.ravel(), False)[self.count :]
 
-    def vector(self, coordinates: Array) -> Array:
+    def vector(self, coordinates: _Coordinates) -> Flat:
         return self._reflect(jnp.pad(coordinates, (self.count, 0)), True)
 
-    def basis(self) -> Array:
+    def basis(self) -> Float[Array, "free size"]:
         size = 3 * self.size**2 * self.mirrors.dtype.itemsize
         require_memory("The horizontal basis", size, "manifold.coordinates and from_coordinates need none")
         return jax.vmap(self.vector)(jnp.eye(self.size, dtype=self.mirrors.dtype))
 
 
-def horizontal_frame(theta: Array) -> Complement:
+def horizontal_frame(theta: Factor) -> Complement:
     return Complement((theta @ skew_basis(theta.shape[1]).astype(theta.dtype)).reshape(-1, theta.size))
 
 
 @compiled()
-def horizontal_basis(theta: Matrix) -> Array:
+def horizontal_basis(theta: Matrix) -> Float[Array, "free height rank"]:
     """An orthonormal basis of the horizontal space: shape (d', d, k), with d' = dk - k(k-1)/2.
 
     For the same coordinates at `theta @ Q`, use this basis times Q: a basis computed there is another one.
@@ -58,17 +63,18 @@ def horizontal_basis(theta: Matrix) -> Array:
 
 
 @compiled()
-def coordinates(theta: Matrix, Z: Matrix) -> Array:
+def coordinates(theta: Matrix, Z: Matrix) -> _Coordinates:
     """The d' inner products of Z with `horizontal_basis(theta)`, without forming the basis."""
     theta, Z = floats(theta, Z)
     return horizontal_frame(theta).coordinates(Z)
 
 
 @compiled()
-def from_coordinates(theta: Matrix, coordinates: Matrix) -> Array:
+def from_coordinates(theta: Matrix, coordinates: Numbers) -> Tangent:
     """The horizontal vector with the given coordinates, without forming the basis."""
     (theta,) = floats(theta)
     frame = horizontal_frame(theta)
-    if jnp.shape(coordinates) != (frame.size,):
-        raise ValueError(f"coordinates must have shape ({frame.size},), not {jnp.shape(coordinates)}.")
-    return frame.vector(jnp.asarray(coordinates, theta.dtype)).reshape(theta.shape)
+    values = jnp.asarray(coordinates, theta.dtype)
+    if values.shape != (frame.size,):
+        raise ValueError(f"coordinates must have shape ({frame.size},), not {values.shape}.")
+    return frame.vector(values).reshape(theta.shape)

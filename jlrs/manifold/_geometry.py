@@ -1,32 +1,35 @@
 """The quotient of the full-rank d x k matrices by O(k), with the Frobenius metric."""
 
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jlrs._lapack import eigh, svd
 from jlrs._linalg import eps, norm, ratio
 from jlrs._tracing import compiled
+from jlrs._types import Factor, Numbers, Scalar
 
-Matrix = Any  # a JAX or NumPy array, or nested lists
+Matrix: TypeAlias = Numbers  # of shape (d, k): a JAX or NumPy array, or nested lists
+Tangent: TypeAlias = Float[Array, "height rank"]  # a direction in which a factor can move
+_Small: TypeAlias = Float[Array, "rank rank"]
 
 
-def floats(*arrays: Matrix) -> list[Array]:
+def floats(*arrays: Matrix) -> list[Factor]:
     """Matrices of one shape (d, k), with k <= d, in one float dtype."""
-    arrays = tuple(map(jnp.asarray, arrays))
-    shapes = [a.shape for a in arrays]
+    given = tuple(map(jnp.asarray, arrays))
+    shapes = [a.shape for a in given]
     if len(set(shapes)) > 1 or len(shapes[0]) != 2 or shapes[0][1] > shapes[0][0]:
         raise ValueError(
             f"Expected matrices of one shape (d, k) with k <= d, not {', '.join(map(str, shapes))}."
         )
-    return [jnp.asarray(a, jnp.result_type(*arrays, 1.0)) for a in arrays]
+    return [jnp.asarray(a, jnp.result_type(*given, 1.0)) for a in given]
 
 
-def sylvester(S: Array, B: Array) -> Array:
+def sylvester(S: _Small, B: _Small) -> _Small:
     """The skew W with `S W + W S = B`, for S symmetric and B skew.
 
     It is differentiated implicitly, so tied eigenvalues of S do no harm.
@@ -38,63 +41,63 @@ def sylvester(S: Array, B: Array) -> Array:
     sums = values[:, None] + values
     inverse = ratio(1.0, jnp.where(sums > eps(S) * values[-1], sums, 0))
 
-    def solve(_: object, rhs: Array) -> Array:
+    def solve(_: object, rhs: _Small) -> _Small:
         return E @ (inverse * (E.T @ ((rhs - rhs.T) / 2) @ E)) @ E.T
 
     return lax.custom_linear_solve(lambda W: S @ W + W @ S, B, solve, symmetric=True)
 
 
-def omega(theta: Array, a: Array, b: Array) -> Array:
+def omega(theta: Factor, a: Tangent, b: Tangent) -> _Small:
     """The skew W with `G W + W G = a'b - b'a`, where G is the Gram matrix of theta."""
     return sylvester(theta.T @ theta, a.T @ b - b.T @ a)
 
 
 @compiled()
-def project_vertical(theta: Matrix, Z: Matrix) -> Array:
+def project_vertical(theta: Matrix, Z: Matrix) -> Tangent:
     """The part of Z that only rotates theta."""
     theta, Z = floats(theta, Z)
     return theta @ omega(theta, theta, Z)
 
 
 @compiled()
-def project_horizontal(theta: Matrix, Z: Matrix) -> Array:
+def project_horizontal(theta: Matrix, Z: Matrix) -> Tangent:
     """The orthogonal projection of Z onto the horizontal space, where `theta.T @ Z` is symmetric."""
-    return Z - project_vertical(theta, Z)
+    return jnp.asarray(Z) - project_vertical(theta, Z)
 
 
 @jax.custom_jvp
-def _polar(A: Array) -> Array:
+def _polar(A: _Small) -> _Small:
     U, _, Vt = svd(A)
     return U @ Vt
 
 
 @_polar.defjvp
-def _polar_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _polar_jvp(primals: tuple[_Small], tangents: tuple[_Small]) -> tuple[_Small, _Small]:
     (A,), (dA,) = primals, tangents
     Q = _polar(A)
     return Q, Q @ sylvester(Q.T @ A, Q.T @ dA - dA.T @ Q)
 
 
 @compiled()
-def align(V: Matrix, theta: Matrix) -> Array:
+def align(V: Matrix, theta: Matrix) -> Factor:
     """The rotation or reflection `V @ Q` that is closest to theta."""
     V, theta = floats(V, theta)
     return V @ _polar(V.T @ theta)
 
 
 @compiled()
-def log(theta: Matrix, V: Matrix) -> Array:
+def log(theta: Matrix, V: Matrix) -> Tangent:
     """The horizontal vector at theta that points to V by the shortest path."""
-    return align(V, theta) - theta
+    return align(V, theta) - jnp.asarray(theta)
 
 
 @compiled()
-def distance(a: Matrix, b: Matrix) -> Array:
+def distance(a: Matrix, b: Matrix) -> Scalar:
     """The Frobenius distance between a and b after the best rotation."""
     return jnp.where(jnp.all(a == b), 0, norm(log(b, a)))
 
 
-def skew_basis(k: int) -> np.ndarray:
+def skew_basis(k: int) -> Float[np.ndarray, "pairs k k"]:
     """The k(k-1)/2 matrices with 1 above the diagonal and -1 at its mirror image."""
     rows, columns = np.triu_indices(k, 1)
     upper = np.eye(k)[rows, :, None] * np.eye(k)[columns, None, :]
@@ -102,19 +105,19 @@ def skew_basis(k: int) -> np.ndarray:
 
 
 @compiled()
-def exp(theta: Matrix, w: Matrix) -> Array:
+def exp(theta: Matrix, w: Matrix) -> Factor:
     """The end of the geodesic that leaves theta with velocity w, of which the horizontal part is used."""
-    return theta + project_horizontal(theta, w)
+    return jnp.asarray(theta) + project_horizontal(theta, w)
 
 
 @compiled()
-def injectivity_radius(theta: Matrix) -> Array:
+def injectivity_radius(theta: Matrix) -> Scalar:
     """The smallest singular value: `log` undoes `exp` for vectors shorter than this."""
     return jnp.linalg.svd(floats(theta)[0], compute_uv=False)[-1]
 
 
 @compiled("steps")
-def transport(theta: Matrix, w: Matrix, v: Matrix, steps: int = 256) -> Array:
+def transport(theta: Matrix, w: Matrix, v: Matrix, steps: int = 256) -> Tangent:
     """The parallel transport of v along the geodesic from theta to `exp(theta, w)`.
 
     It integrates the transport equation by Runge-Kutta steps; close to the injectivity radius use more.
@@ -123,8 +126,8 @@ def transport(theta: Matrix, w: Matrix, v: Matrix, steps: int = 256) -> Array:
     w, h = project_horizontal(theta, w), 1 / steps
     weights, nodes = np.array([[1 / 6, 1 / 3, 1 / 3, 1 / 6], [0, 0.5, 0.5, 1]], theta.dtype)
 
-    def advance(v: Array, t: Array) -> tuple[Array, None]:
-        def stage(rate: Array, node: Array) -> tuple[Array, Array]:
+    def advance(v: Tangent, t: Scalar) -> tuple[Tangent, None]:
+        def stage(rate: Tangent, node: Scalar) -> tuple[Tangent, Tangent]:
             here = theta + (t + node * h) * w
             rate = -here @ omega(here, w, v + node * h * rate)
             return rate, rate

@@ -2,24 +2,31 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jlrs._checks import finite, require
 from jlrs._lapack import eigh, svd
 from jlrs._linalg import eps, norm, probe, ratio, root
 from jlrs._tracing import as_pytree, compiled, concrete
+from jlrs._types import Count, Factor, Flag, Key, Numbers, Scalar
 from jlrs.manifold._coordinates import horizontal_basis
 from jlrs.manifold._derivatives import Function, unprojected_derivative
-from jlrs.manifold._geometry import Matrix, floats, injectivity_radius, project_horizontal
+from jlrs.manifold._geometry import Matrix, Tangent, floats, injectivity_radius, project_horizontal
 
 _TENSOR_SIZE = 100  # the largest dk at which the upper bound forms the tensor
 _PROBES = 512
+
+_Triple: TypeAlias = Float[Array, "3 height rank"]  # the arguments of a trilinear form
+_Starts: TypeAlias = Float[Array, "starts 3 height rank"]
+_Climb: TypeAlias = tuple[_Triple, Float[Array, "4"], Count]  # the vectors, the latest values and the step
+_Place: TypeAlias = tuple[Tangent, _Triple]  # a shift from theta, and the vectors there
+_Visit: TypeAlias = tuple[Scalar, Tangent, _Triple]  # the same, after the form's value
 
 
 class Lipschitz(eqx.Module):
@@ -33,31 +40,31 @@ class Lipschitz(eqx.Module):
             largest such bound at the points visited, which is no proof for the points between them).
     """
 
-    lower: Array
-    upper: Array
-    point: Array
-    w: Array
-    v: Array
+    lower: Scalar
+    upper: Scalar
+    point: Factor
+    w: Tangent
+    v: Tangent
     upper_is: str = eqx.field(static=True)
 
 
-def _unit(Z: Array) -> Array:
+def _unit(Z: Tangent) -> Tangent:
     return Z * ratio(1.0, norm(Z))
 
 
-def _maximise(form: Callable[[Array], Array], starts: Array) -> tuple[Array, Array]:
+def _maximise(form: Callable[[_Triple], Scalar], starts: _Starts) -> tuple[Scalar, _Triple]:
     """The best value of a trilinear form of three stacked unit matrices, by turns from each start."""
 
-    def turn(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def turn(state: _Climb) -> _Climb:
         vectors, values, step = state
         slope = jax.grad(form)(vectors)[step % 3]
         return vectors.at[step % 3].set(_unit(slope)), jnp.append(values[1:], norm(slope)), step + 1
 
-    def rising(state: tuple[Array, Array, Array]) -> Array:
+    def rising(state: _Climb) -> Flag:
         _, values, step = state
         return (step < 4) | ((step < 1500) & (values[-1] > values[0] * (1 + eps(values) ** 0.6)))
 
-    def climb(start: Array) -> tuple[Array, Array]:
+    def climb(start: _Triple) -> tuple[Scalar, _Triple]:
         vectors, values, _ = lax.while_loop(rising, turn, (start, jnp.zeros(4, start.dtype), jnp.int32(0)))
         return values[-1], vectors
 
@@ -65,7 +72,7 @@ def _maximise(form: Callable[[Array], Array], starts: Array) -> tuple[Array, Arr
     return jnp.max(values), vectors[jnp.argmax(values)]
 
 
-def _starts(theta: Array) -> Array:
+def _starts(theta: Factor) -> _Starts:
     """Generic starts, and ones inside and outside theta's column space, where maxima tend to lie.
 
     In high dimensions a generic start is almost wholly outside, and misses the maxima inside.
@@ -78,12 +85,12 @@ def _starts(theta: Array) -> Array:
     return jnp.concatenate([generic[0], inside[1], outside, pairs])
 
 
-def _form(f: Function, theta: Array, vectors: Array) -> Array:
+def _form(f: Function, theta: Factor, vectors: _Triple) -> Scalar:
     w, v, u = jax.vmap(project_horizontal, (None, 0))(theta, vectors)
     return jnp.sum(u * unprojected_derivative(f, theta, w, v))
 
 
-def _upper(f: Function, theta: Array) -> Array:
+def _upper(f: Function, theta: Factor) -> Scalar:
     derivative = functools.partial(unprojected_derivative, f, theta)
     if theta.size <= _TENSOR_SIZE:
         E = horizontal_basis(theta)
@@ -93,7 +100,7 @@ def _upper(f: Function, theta: Array) -> Array:
 
     # For normal w and v the squared norm is at least K^2 a^2 b^2, with a and b independent standard normals.
     # The mean of 512 such products is under 1/4 with probability at most exp(-512 (3/4)^2 / 18).
-    def square(key: Array) -> Array:
+    def square(key: Key) -> Scalar:
         pair = jax.random.normal(key, (2, *theta.shape), theta.dtype)
         return jnp.sum(
             project_horizontal(theta, derivative(*(project_horizontal(theta, Z) for Z in pair))) ** 2
@@ -103,17 +110,17 @@ def _upper(f: Function, theta: Array) -> Array:
 
 
 @compiled()
-def _at_point(f: Function, theta: Array, hint: Array) -> tuple[Array, Array, Array]:
+def _at_point(f: Function, theta: Factor, hint: _Triple) -> tuple[Scalar, Scalar, _Triple]:
     lower, vectors = _maximise(functools.partial(_form, f, theta), _starts(theta).at[0].set(hint))
     return lower, _upper(f, theta) * (1 + 100 * eps(theta)), vectors
 
 
 @compiled()
-def _search_ball(f: Function, theta: Array, radius: Array, vectors: Array) -> tuple[Array, Array]:
+def _search_ball(f: Function, theta: Factor, radius: Scalar, vectors: _Triple) -> tuple[Factor, _Triple]:
     """A point of the ball, and vectors there, at which the form is large."""
 
-    def climb(shift: Array) -> tuple[Array, Array, Array]:
-        def turn(state: tuple[Array, Array], step: Array) -> Any:
+    def climb(shift: Tangent) -> _Visit:
+        def turn(state: _Place, step: Count) -> tuple[_Place, _Visit]:
             shift, vectors = state
             slopes = jax.grad(lambda s, vectors: _form(f, theta + s, vectors), (0, 1))(shift, vectors)
             best = vectors.at[step % 3].set(_unit(slopes[1][step % 3]))
@@ -135,7 +142,7 @@ def _search_ball(f: Function, theta: Array, radius: Array, vectors: Array) -> tu
     return theta + shifts[jnp.argmax(values)], found[jnp.argmax(values)]
 
 
-def hessian_lipschitz(f: Function, theta: Matrix, radius: Any = 0.0) -> Lipschitz:
+def hessian_lipschitz(f: Function, theta: Matrix, radius: Numbers = 0.0) -> Lipschitz:
     """Bounds on the Lipschitz constant of the Riemannian Hessian of f, at theta or within a radius of it.
 
     f is a rotation-invariant function of the factor. The lower bound uses third-derivative products only,
@@ -156,11 +163,11 @@ def hessian_lipschitz(f: Function, theta: Matrix, radius: Any = 0.0) -> Lipschit
 
 
 @compiled()
-def projection_lipschitz(theta: Matrix) -> Array:
+def projection_lipschitz(theta: Matrix) -> Scalar:
     """The largest rate at which `project_horizontal(theta, Z)` changes with theta, found by search."""
     (theta,) = floats(theta)
 
-    def form(vectors: Array) -> Array:
+    def form(vectors: _Triple) -> Scalar:
         W, Z, U = vectors
         return jnp.sum(U * jax.jvp(lambda at: project_horizontal(at, Z), (theta,), (W,))[1])
 

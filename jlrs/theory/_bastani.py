@@ -1,16 +1,18 @@
 """Bastani's statements, on a given problem and on counterexamples."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import SupportsFloat
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from numpy.linalg import norm
 
 from jlrs import manifold
 from jlrs._estimator.fitting import fit
 from jlrs._measurements import Dense
+from jlrs._types import Factor, Scalar
 from jlrs.theory._claim import Claim
 from jlrs.theory._constants import (
     Constants,
@@ -20,10 +22,10 @@ from jlrs.theory._constants import (
     repaired_bounds,
     theorem7,
 )
-from jlrs.theory._instance import Instance
+from jlrs.theory._instance import HostFactor, Instance
 
 
-def _geometry(p: Instance, fitted: np.ndarray, H: np.ndarray) -> Iterator[Claim]:
+def _geometry(p: Instance, fitted: HostFactor, H: Float[np.ndarray, "size size"]) -> Iterator[Claim]:
     f, theta, rng = p.mean_loss, p.theta, np.random.default_rng(0)
     Q = np.linalg.qr(rng.normal(size=(p.k, p.k)))[0]
     w, v = np.tensordot(rng.normal(size=(2, len(p.basis))) / len(p.basis) ** 0.5, p.basis, 1)
@@ -53,7 +55,7 @@ def _geometry(p: Instance, fitted: np.ndarray, H: np.ndarray) -> Iterator[Claim]
     least = manifold.hessian_extremes(f, theta)[0]
     yield Claim("Lemma 24", "least eigenvalue, less its lift's", least - np.linalg.eigvalsh(H)[0], "==", 0)
 
-    def vertical_part(at: Any) -> Any:
+    def vertical_part(at: HostFactor) -> np.floating:
         return norm(
             manifold.project_vertical(at, jax.jvp(jax.grad(f), (jnp.asarray(at),), (jnp.asarray(v),))[1])
         )
@@ -71,7 +73,7 @@ def _geometry(p: Instance, fitted: np.ndarray, H: np.ndarray) -> Iterator[Claim]
         remeasured,
     )
 
-    def carried(t: float) -> Any:
+    def carried(t: float) -> Factor:
         there = theta + t * w
         return manifold.transport(
             there, -t * w, manifold.hessian(f, there, manifold.transport(theta, t * w, v))
@@ -98,7 +100,7 @@ def on_problem(p: Instance, delta: float) -> Iterator[Claim]:
     K = manifold.hessian_lipschitz(f, theta, min(distance, p.sigma[-1] / 2)).lower
     near = bool(result.converged and distance <= p.sigma[-1] / 2)
 
-    def lemma(number: int, quantity: str, value: Any, relation: str = "<=") -> Claim:
+    def lemma(number: int, quantity: str, value: SupportsFloat, relation: str = "<=") -> Claim:
         return Claim(f"Lemma {number}", quantity, value, relation, printed[number], repaired.get(number))
 
     yield Claim(
@@ -160,13 +162,13 @@ def on_problem(p: Instance, delta: float) -> Iterator[Claim]:
     yield from _geometry(p, fitted, H)
 
 
-def _tiny_factor(t: float) -> tuple[Any, Constants]:
+def _tiny_factor(t: float) -> tuple[Scalar, Constants]:
     """K, and the constants, at t times the identity with X = diag(1, -1) and every residual 1."""
     p = Instance(t * np.eye(2), Dense(np.tile(np.diag([1.0, -1.0]), (10, 1, 1))), -np.ones(10), "gaussian")
     return manifold.hessian_lipschitz(_tiny_loss, p.theta).lower, measure(p)
 
 
-def _tiny_loss(theta: Any) -> Any:
+def _tiny_loss(theta: Factor) -> Scalar:
     return (theta[0] @ theta[0] - theta[1] @ theta[1] + 1) ** 2 / 2
 
 

@@ -1,7 +1,7 @@
 """One statement beside one measurement, and the verdict that follows."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 _ROUNDING = 1e-8
 
@@ -14,12 +14,12 @@ class Claim(NamedTuple):
 
     statement: str
     quantity: str
-    measured: Any
+    measured: SupportsFloat
     relation: str
-    printed: Any
-    repaired: Any = None
+    printed: SupportsFloat
+    repaired: SupportsFloat | None = None
     case: str = "this problem"
-    remeasured: Any = None
+    remeasured: SupportsFloat | None = None
     applies: bool = True
     repair_applies: bool = True
 
@@ -35,7 +35,7 @@ class Claim(NamedTuple):
         }
         return "holds" if holds[self.relation] else "false"
 
-    def row(self) -> dict[str, Any]:
+    def row(self) -> dict[str, str | float]:
         value, printed = float(self.measured), float(self.printed)
         again = value if self.remeasured is None else float(self.remeasured)
         repaired = math.nan if self.repaired is None else float(self.repaired)

@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from jlrs._estimator.inputs import confidence
-from jlrs.theory._instance import Instance
+from jlrs._measurements import Measurements
+from jlrs._types import Numbers
+from jlrs.theory._instance import Instance, LossLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +52,16 @@ class Constants:
 
     def as_printed(self) -> "Constants":
         """With the paper's conventions that upper constants are at least 1 and lower ones at most 1."""
-        upper: dict[str, Any] = {
-            name: max(getattr(self, name), 1)
-            for name in ("x_max", "sigma_noise", "sigma_max", "mu_max", "k_loss")
-        }
-        return dataclasses.replace(self, mu_0=min(self.mu_0, 1), lambda_0=min(self.lambda_0, 1), **upper)
+        return dataclasses.replace(
+            self,
+            mu_0=min(self.mu_0, 1),
+            lambda_0=min(self.lambda_0, 1),
+            x_max=max(self.x_max, 1),
+            sigma_noise=max(self.sigma_noise, 1),
+            sigma_max=max(self.sigma_max, 1),
+            mu_max=max(self.mu_max, 1),
+            k_loss=max(self.k_loss, 1),
+        )
 
 
 class Bounds(NamedTuple):
@@ -64,7 +72,7 @@ class Bounds(NamedTuple):
     error: float
 
 
-def _subgaussian(values: np.ndarray) -> float:
+def _subgaussian(values: Float[np.ndarray, " n"]) -> float:
     """The least s with `mean(exp(t (values - mean))) <= exp(s^2 t^2 / 2)` on a grid of t."""
     if (spread := values.std()) <= 1e-12 * np.abs(values).max():
         return 0.0
@@ -73,7 +81,7 @@ def _subgaussian(values: np.ndarray) -> float:
     return float(spread * np.sqrt(np.max(2 * logs / t[:, 0] ** 2)))
 
 
-def curvature_noise(p: Instance) -> np.ndarray:
+def curvature_noise(p: Instance) -> Float[np.ndarray, " n"]:
     """The part of the second derivative that is random given the measurement."""
     expected = (
         np.asarray(p.loss.information(jnp.asarray(p.z), p.y)) if p.loss.likelihood else p.slopes[1].mean()
@@ -106,7 +114,7 @@ def measure(p: Instance) -> Constants:
     )
 
 
-def constants(theta: Any, X: Any, y: Any, *, loss: Any = "gaussian") -> Constants:
+def constants(theta: Numbers, X: Measurements, y: Numbers, *, loss: LossLike = "gaussian") -> Constants:
     """Measure the constants on data (X, y) whose true factor is theta. d can be at most 40."""
     with jax.enable_x64(True):
         return measure(Instance(theta, X, y, loss))

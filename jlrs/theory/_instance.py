@@ -1,24 +1,31 @@
 """A small problem written out in full."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jlrs._checks import finite
 from jlrs._estimator.inputs import build_problem
+from jlrs._measurements import Measurements
 from jlrs._tracing import cast_floats
+from jlrs._types import Factor, Numbers, Scalar
+from jlrs.losses import Loss
 from jlrs.manifold import horizontal_basis
 
 _LARGEST = 40
+
+LossLike: TypeAlias = str | Loss | type[Loss] | Callable[[Array, Array], Array]
+HostFactor: TypeAlias = Float[np.ndarray, "d k"]
 
 
 class Instance:
     """The truth, the explicit measurement matrices, and the loss's derivatives at the truth."""
 
-    def __init__(self, theta: Any, X: Any, y: Any, loss: Any) -> None:
+    def __init__(self, theta: Numbers, X: Measurements, y: Numbers, loss: LossLike) -> None:
         self.theta = np.asarray(finite("theta", theta), float)
         problem = cast_floats(build_problem(X, y, self.theta.shape[-1], loss), float)
         if self.theta.shape != (X.shape[0], problem.layout.rank) or X.shape[0] > _LARGEST:
@@ -28,7 +35,7 @@ class Instance:
         self.X, self.y, self.loss, self.n = cast_floats(X, float), problem.y, problem.loss, len(X)
         (self.d, self.k), self.sigma = self.theta.shape, np.linalg.svd(self.theta, compute_uv=False)
         units = jnp.eye(self.d)[:, :, None]
-        self.A = np.moveaxis(jax.vmap(jax.vmap(self.X.apply, (None, 0)), (0, None))(units, units), 2, 0)
+        self.A = np.asarray(jax.vmap(jax.vmap(self.X.apply, (None, 0), 1), (0, None), 1)(units, units))
         self.S = self.A + self.A.transpose(0, 2, 1)
         self.z = np.tensordot(self.A, self.theta @ self.theta.T)
         self.slopes = [self.derivative(self.z, order) for order in (1, 2, 3)]
@@ -39,8 +46,8 @@ class Instance:
         # The extremes of mean(<X, M>^2) over symmetric M of unit norm.
         self.design_spectrum = np.maximum(np.linalg.eigvalsh(table.T @ table / self.n)[[0, -1]], 0)
 
-    def derivative(self, z: np.ndarray, order: int) -> np.ndarray:
+    def derivative(self, z: Float[np.ndarray, "*batch n"], order: int) -> Float[np.ndarray, "*batch n"]:
         return np.asarray(self.loss.derivative(jnp.asarray(z), self.y, order))
 
-    def mean_loss(self, theta: Array) -> Array:
+    def mean_loss(self, theta: Factor) -> Scalar:
         return jnp.mean(self.loss(jnp.tensordot(self.A, theta @ theta.T), self.y))

@@ -1,17 +1,21 @@
 """One table of both papers' statements."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 
+from jlrs._measurements import Measurements
+from jlrs._types import Numbers
 from jlrs.theory import _bastani, _zhou_cao_gu
-from jlrs.theory._instance import Instance
+from jlrs.theory._instance import Instance, LossLike
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def check(theta: Any, X: Any, y: Any, *, loss: Any = "gaussian", delta: float = 0.05) -> "pd.DataFrame":
+def check(
+    theta: Numbers, X: Measurements, y: Numbers, *, loss: LossLike = "gaussian", delta: float = 0.05
+) -> "pd.DataFrame":
     """Measure each checkable statement on data with true factor theta, and on its counterexample if any.
 
     Each row sets the measured value against the printed bound and the repaired one. `slack` is how far

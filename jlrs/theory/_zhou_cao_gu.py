@@ -2,24 +2,28 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 from numpy.linalg import norm
 
 from jlrs import manifold
 from jlrs._checks import FitWarning
 from jlrs._estimator.minimize import minimize
-from jlrs.solvers import AFGD, FGD, project_aligned
+from jlrs._types import Scalar
+from jlrs.solvers import AFGD, FGD, Solver, project_aligned
 from jlrs.theory._claim import Claim
-from jlrs.theory._instance import Instance
+from jlrs.theory._instance import HostFactor, Instance
 
 _C = 1 / 84000
 _SAMPLES = 300
 
+_Matrix: TypeAlias = Float[np.ndarray, "d d"]
 
-def _loss(Q: Any, target: Any, M: Any) -> Any:
+
+def _loss(Q: Float[Array, "d*d d*d"], target: Float[Array, "d d"], M: Float[Array, "d d"]) -> Scalar:
     error = (M - target).ravel()
     return error @ Q @ error / 2
 
@@ -27,26 +31,28 @@ def _loss(Q: Any, target: Any, M: Any) -> Any:
 class _Quadratic:
     """Half a quadratic form in `U U' - target`, with a minimiser `best` and constants mu and L."""
 
-    def __init__(self, best: np.ndarray, target: np.ndarray, Q: np.ndarray, mu: float, L: float) -> None:
+    def __init__(
+        self, best: HostFactor, target: _Matrix, Q: Float[np.ndarray, "d*d d*d"], mu: float, L: float
+    ) -> None:
         self.best, self.target, self.Q, self.mu, self.L = best, target, Q, mu, L
         self.top, self.low = np.linalg.svd(best, compute_uv=False)[[0, -1]]
         self.pull, self.nu = norm(self.outer(best), 2), max(0, -np.linalg.eigvalsh(self.outer(best))[0])
         self.modulus = mu * self.low**6 / (200 * self.top**4)
         self.loss = jax.tree_util.Partial(_loss, Q, target)
 
-    def value(self, U: np.ndarray) -> float:
+    def value(self, U: HostFactor) -> float:
         return self.loss(U @ U.T)
 
-    def outer(self, U: np.ndarray) -> np.ndarray:
+    def outer(self, U: HostFactor) -> _Matrix:
         return (self.Q @ (U @ U.T - self.target).ravel()).reshape(self.target.shape)
 
-    def gradient(self, U: np.ndarray) -> np.ndarray:
+    def gradient(self, U: HostFactor) -> HostFactor:
         return 2 * self.outer(U) @ U
 
-    def bregman(self, U: np.ndarray, V: np.ndarray) -> float:
+    def bregman(self, U: HostFactor, V: HostFactor) -> float:
         return self.value(U) - self.value(V) - np.sum(self.gradient(V) * (U - V))
 
-    def pairs(self, radius: float) -> list[tuple[np.ndarray, np.ndarray]]:
+    def pairs(self, radius: float) -> list[tuple[HostFactor, HostFactor]]:
         """Random pairs within the radius of the minimiser, aligned with a third such point."""
         rng, pairs = np.random.default_rng(0), []
         for steps in rng.normal(size=(_SAMPLES, 3, *self.best.shape)):
@@ -54,24 +60,25 @@ class _Quadratic:
             pairs.append((_align(U, U0), _align(V, U0)))
         return pairs
 
-    def descend(self, solver: Any, start: np.ndarray, steps: int) -> np.ndarray:
+    def descend(self, solver: Solver, start: HostFactor, steps: int) -> np.ndarray:
         with warnings.catch_warnings(action="ignore", category=FitWarning):
-            run: Any = minimize(self.loss, start, solver=solver, max_steps=steps, tol=0, history=True)
+            run = minimize(self.loss, start, solver=solver, max_steps=steps, tol=0, history=True)
+        assert run.history is not None
         return np.asarray(run.history.objective)
 
 
-def _align(V: np.ndarray, U: np.ndarray) -> np.ndarray:
+def _align(V: HostFactor, U: HostFactor) -> HostFactor:
     return np.asarray(manifold.align(V, U))
 
 
-def _distance(U: np.ndarray, V: np.ndarray) -> Any:
+def _distance(U: HostFactor, V: HostFactor) -> np.floating:
     return norm(_align(U, V) - V)
 
 
-def _curvature_claims(q: _Quadratic, case: str, along: np.ndarray | None = None) -> Iterator[Claim]:
+def _curvature_claims(q: _Quadratic, case: str, along: HostFactor | None = None) -> Iterator[Claim]:
     """The claims that need the loss's gradient at the minimiser to be semidefinite, and do not say so."""
 
-    def pairs(radius: float) -> list[tuple[np.ndarray, np.ndarray]]:
+    def pairs(radius: float) -> list[tuple[HostFactor, HostFactor]]:
         return q.pairs(radius) if along is None else [(q.best + radius / 2 * along, q.best)]
 
     tight = pairs(q.mu * q.low**7 / (4200 * q.L * q.top**6 + 1000 * q.top**4 * q.pull) + 1e-12)
@@ -81,10 +88,10 @@ def _curvature_claims(q: _Quadratic, case: str, along: np.ndarray | None = None)
     )
     near, factor = pairs(q.low**3 / (500 * q.top**2)), (21 * q.L * q.top**2 + 5 * q.pull) / q.low
 
-    def allowance(U: np.ndarray, V: np.ndarray) -> Any:
+    def allowance(U: HostFactor, V: HostFactor) -> np.floating:
         return factor * _distance(V, q.best) * norm(U - V) ** 2
 
-    def second(U: np.ndarray, V: np.ndarray) -> Any:
+    def second(U: HostFactor, V: HostFactor) -> np.floating:
         return abs(np.sum(2 * q.outer(V) * ((U - V) @ (U - V).T)))
 
     least = min((q.bregman(U, V) + allowance(U, V)) / (norm(V, -2) * _distance(U, V)) ** 2 for U, V in near)
