@@ -357,7 +357,7 @@ def _store_study(name):
             if bar.n >= 4:
                 raise KeyboardInterrupt
 
-        with mock.patch("tqdm.tqdm.update", update):
+        with mock.patch("tqdm.tqdm.update", update), mock.patch("jlrs._studies.runner._CALL_REPLICATES", 2):
             try:
                 study(name, out=STORED / f"study-{name}.jlrs")
             except KeyboardInterrupt:
