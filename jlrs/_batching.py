@@ -1,15 +1,15 @@
 """How many fits to run at once on a device."""
 
-from typing import Any
-
 import jax
+
+from jlrs._measurements import Measurements
 
 _CPU_BYTES = 5 * 2**20  # a batch should stay in the cache
 _CPU_FEWEST, _CPU_MOST = 8, 32  # a smaller batch saves less than `vmap` costs
 _COPIES = 6  # working memory of a fit, in multiples of its data and Jacobian
 
 
-def numbers_held(X: Any, parameters: int, shared: bool) -> int:
+def numbers_held(X: Measurements, parameters: int, shared: bool) -> int:
     """About how many numbers a fit to these measurements holds. `shared` ones are held once for the batch."""
     data = 0 if shared else sum(leaf.size for leaf in jax.tree.leaves(X))
     jacobian = 0 if X.cellwise or jax.default_backend() == "cpu" else parameters  # a CPU holds one at a time

@@ -5,7 +5,7 @@ as there are cores, every thread waits and none works. One matrix at a time neve
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from jaxtyping import Array
 
 from jlrs._tracing import when
 
-_TALL = 1000
+T = TypeVar("T")
+_TALL = 1000  # rows, from which the Gram matrix is the quicker way
 
 
-def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
     """Under `vmap` on a CPU, loop over the batch. That also keeps each member's temporaries in the cache."""
     sequential = jax.custom_batching.sequential_vmap(function)
     return lambda *arrays: (sequential if jax.default_backend() == "cpu" else function)(*arrays)

@@ -1,28 +1,39 @@
 """Linear algebra that works under `vmap`: small inverses, truncated CG and extreme eigenpairs."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from jlrs._lapack import eigh, qr
+from jlrs._types import AnyArray, Count, Flag, Flat, Operator, Scalar
 
-Operator = Callable[[Array], Array]
+S = TypeVar("S")
+T = TypeVar("T")
 AT_ONCE = 2**22  # numbers that one batch may hold
 
 
-def eps(array: Any) -> float:
+def eps(array: AnyArray) -> float:
     """The rounding unit of an array's dtype."""
     return float(jnp.finfo(array.dtype).eps)
 
 
+def resolution(dtype: DTypeLike) -> float:
+    """The relative accuracy that a fit can be relied on to reach: about 4e-11 in float64 and 2e-5 in float32.
+
+    It leaves a third of the digits for the problem's conditioning.
+    """
+    return float(jnp.finfo(dtype).eps) ** (2 / 3)
+
+
 def negligible(strengths: Array, largest: Array) -> Array:
     """Which singular values of M are zero to the accuracy of a fit."""
-    return strengths <= eps(strengths) ** (2 / 3) * largest
+    return strengths <= resolution(strengths.dtype) * largest
 
 
 def ratio(top: ArrayLike, bottom: Array, otherwise: ArrayLike = 0.0) -> Array:
@@ -42,6 +53,8 @@ def norm(array: Array) -> Array:
 
 def row_dot(a: Array, b: Array) -> Array:
     """Inner products along a short last axis. Written out, they fuse with the gathers that feed them."""
+    if a.shape[-1] == 0:
+        return jnp.sum(a * b, axis=-1)
     total = a[..., 0] * b[..., 0]
     for column in range(1, a.shape[-1]):
         total += a[..., column] * b[..., column]
@@ -62,7 +75,7 @@ def from_triangles(triangles: Array, size: int) -> Array:
     return triangles[..., place]
 
 
-def probe(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> Array:
+def probe(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:
     """Standard normal numbers that are the same in every call: a generic direction, not a random one."""
     if np.prod(shape) <= 2**14:  # a constant compiles faster than a generator
         return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
@@ -91,10 +104,10 @@ def sweep_inverse(matrices: Array) -> Array:
 class Solve(NamedTuple):
     """The result of `conjugate_gradients`. `residual` is relative, in the preconditioner's norm."""
 
-    x: Array
-    residual: Array
-    indefinite: Array
-    steps: Array
+    x: Flat
+    residual: Scalar
+    indefinite: Flag
+    steps: Count
 
 
 def conjugate_gradients(
@@ -166,7 +179,7 @@ def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Arr
     return values[::-1], basis.T @ vectors[:, ::-1]
 
 
-def map_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> Any:
+def map_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     """`vmap`, in batches small enough that `cost` numbers for each input stay in modest memory."""
     count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
     if count <= batch:
@@ -177,11 +190,11 @@ def map_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> An
     return jax.tree.map(lambda a: a[:count], lax.map(function, padded, batch_size=batch))
 
 
-def sum_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> Any:
+def sum_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     """The sum of a function over inputs, batched likewise. It must be zero on an input of zeros."""
     count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
 
-    def total(some: Any) -> Any:
+    def total(some: S) -> T:
         return jax.tree.map(lambda a: a.sum(0), jax.vmap(function)(some))
 
     if count <= batch:
@@ -194,7 +207,7 @@ def sum_in_batches(function: Callable[[Any], Any], inputs: Any, cost: int) -> An
 
 
 def extreme_eigenvalues(
-    operator: Operator, size: int, dtype: Any, exact_up_to: int = 300
+    operator: Operator, size: int, dtype: DTypeLike, exact_up_to: int = 300
 ) -> tuple[Array, Array]:
     """The least and greatest eigenvalues of a symmetric operator on vectors; by restarted Lanczos if large."""
     if size <= exact_up_to:

@@ -1,11 +1,13 @@
 """How a fit ended, as an array that survives `jit` and `vmap`."""
 
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import equinox as eqx
 import numpy as np
+from jax.typing import DTypeLike
 
 from jlrs._tracing import concrete
+from jlrs._types import AnyArray, Flag
 
 _MESSAGES = {
     "converged": "the fit converged",
@@ -31,7 +33,7 @@ class Status(eqx.Module):
     `BAD_INPUT`. After `vmap`, `code` has one integer for each member and comparisons are elementwise.
     """
 
-    code: Any
+    code: AnyArray | int
 
     CONVERGED: ClassVar["Status"]
     MAX_STEPS: ClassVar["Status"]
@@ -42,12 +44,12 @@ class Status(eqx.Module):
     BAD_INPUT: ClassVar["Status"]
 
     @property
-    def name(self) -> Any:
+    def name(self) -> str | np.ndarray:
         """The lower-case name; an array of names for a batch."""
         return np.array(NAMES, object)[np.asarray(self.code)]
 
     @property
-    def message(self) -> Any:
+    def message(self) -> str | np.ndarray:
         """What happened and what to try next; an array of messages for a batch."""
         return np.array(list(_MESSAGES.values()), object)[np.asarray(self.code)]
 
@@ -56,26 +58,26 @@ class Status(eqx.Module):
         codes, counts = np.unique(np.asarray(self.code), return_counts=True)
         return {NAMES[code]: int(count) for code, count in zip(codes, counts, strict=True)}
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: object) -> Flag | bool:  # type: ignore[override]
         if isinstance(other, str):
             if other not in NAMES:
                 raise ValueError(f"{other!r} is no status; the names are {', '.join(NAMES)}.")
             other = NAMES.index(other)
         return self.code == (other.code if isinstance(other, Status) else other)
 
-    def __ne__(self, other: Any) -> Any:
+    def __ne__(self, other: object) -> Flag | bool:  # type: ignore[override]
         return (self == other) ^ True
 
     def __hash__(self) -> int:
-        return int(self)
+        return hash(self.name)  # so that a set or a dictionary of names finds it
 
     def __int__(self) -> int:
         return int(self.code)
 
-    def __getitem__(self, index: Any) -> "Status":
-        return Status(self.code[index])
+    def __getitem__(self, index: int | slice | AnyArray) -> "Status":
+        return Status(cast(AnyArray, self.code)[index])
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.code, dtype)
 
     def __repr__(self) -> str:

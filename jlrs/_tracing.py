@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
 
 
@@ -17,7 +19,7 @@ def precise(function: F) -> F:
     """Ask for full-precision products: a GPU would otherwise round float32 operands to TF32."""
 
     @functools.wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> object:
         with jax.default_matmul_precision("highest"):
             return function(*args, **kwargs)
 
@@ -38,7 +40,7 @@ def compiled_quickly(*static: str) -> Callable[[F], F]:
 
     Optimising would take seconds and save microseconds.
     """
-    options: dict[str, Any] = {
+    options: dict[str, int | str | bool] = {
         "xla_backend_optimization_level": 0,
         "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
     }
@@ -50,26 +52,31 @@ def compiled_quickly(*static: str) -> Callable[[F], F]:
         quick = jax.jit(precise(function), static_argnames=static, compiler_options=options)
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             small = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs))) <= 2**15
-            # Even a new array is traced inside `jit`, which allows no compiler options below the top.
-            direct = small and jax.default_backend() == "cpu" and concrete(args, kwargs, jax.device_put(0))
-            return (quick if direct else full)(*args, **kwargs)
+            # `jit` allows no compiler options below the top.
+            hasty = small and jax.default_backend() == "cpu" and direct(args, kwargs)
+            return (quick if hasty else full)(*args, **kwargs)
 
         return cast(F, call)
 
     return decorate
 
 
-def concrete(*trees: Any) -> bool:
+def concrete(*trees: object) -> bool:
     """Whether the values can be read now, as they cannot under `jit` or `vmap`."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def as_pytree(function: Callable[..., Any]) -> Any:
+def direct(*trees: object) -> bool:
+    """Whether a call on these values runs now. Inside `jit` it does not, however concrete they are."""
+    return concrete(trees, jax.device_put(0))
+
+
+def as_pytree(function: F) -> F:
     """Make a function an argument that `jit` accepts: arrays it holds as a pytree stay dynamic."""
     plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(function))
-    return jax.tree_util.Partial(function) if plain else function
+    return cast(F, jax.tree_util.Partial(function)) if plain else function
 
 
 def select(condition: Array, yes: T, no: T) -> T:
@@ -84,17 +91,22 @@ def when(condition: Array, update: Callable[[T], T], value: T) -> T:
     ]
 
 
-def cast_floats(tree: T, dtype: Any) -> T:
+def as_array(value: ArrayLike, dtype: DTypeLike) -> Array:
+    """An argument for a compiled program. A host value stays there, since converting it would itself compile."""
+    return value.astype(dtype) if isinstance(value, jax.Array) else cast(Array, np.asarray(value, dtype))
+
+
+def cast_floats(tree: T, dtype: DTypeLike) -> T:
     """Give every floating-point leaf the dtype."""
     return jax.tree.map(
         lambda a: jnp.asarray(a, dtype) if jnp.issubdtype(jnp.result_type(a), jnp.floating) else a, tree
     )
 
 
-def replace(module: T, **changes: Any) -> T:
+def replace(module: T, **changes: object) -> T:
     """A copy of a module with some fields changed, without running its constructor's checks."""
     copy = object.__new__(type(module))
-    for field in dataclasses.fields(cast(Any, module)):
+    for field in dataclasses.fields(module):  # type: ignore[arg-type]
         value = changes.pop(field.name) if field.name in changes else getattr(module, field.name)
         object.__setattr__(copy, field.name, value)
     if changes:

@@ -9,7 +9,7 @@ import abc
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
@@ -17,8 +17,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jlrs._checks import finite, one_of, require
-from jlrs._linalg import ratio
+from jlrs._linalg import eps, ratio, resolution
 from jlrs._tracing import as_pytree, replace
+from jlrs._types import AnyArray, Numbers
 
 __all__ = ["Binomial", "Gaussian", "Huber", "Logistic", "Loss", "NegativeBinomial", "Poisson"]
 
@@ -72,7 +73,7 @@ class Loss(eqx.Module):
         flat = (curvature <= 0) & (slope != 0)
         return jnp.where(flat, jnp.where(typical > 0, typical, 1), jnp.abs(curvature))
 
-    def accepts(self, y: Any) -> Any:
+    def accepts(self, y: AnyArray) -> AnyArray:
         """Which outcomes are in range. It may be given NumPy or JAX arrays."""
         return y == y
 
@@ -91,6 +92,49 @@ class Loss(eqx.Module):
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         """Draw outcomes. `noise` is a standard deviation, for families that have a free one."""
         raise ValueError(f"The {self.name} loss cannot draw outcomes: pass sampler=, or define its sample.")
+
+    @property
+    def _built_in(self) -> bool:
+        """Whether all of the code is known, as it is not for a subclass or a function."""
+        return type(self) in (Gaussian, Logistic, Binomial, Poisson, NegativeBinomial, Huber)
+
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+        """Draw outcomes whose precisions are the weights."""
+        return self.sample(key, z, weights**-0.5)
+
+    def _noise_variance(self, z: Array, y: Array, weights: Array) -> Array:
+        """Where the dispersion is estimated, the variance of the residuals at a weight of 1."""
+        return 2 * _mean_over(weights, weights * self.held_out(z, y))
+
+    def _saturated(self, z: Array, y: Array) -> Array:
+        """Where the loss has flattened out on its way to an infimum at infinity.
+
+        Nothing is known of its domain or its scale in z, so this goes by its shape where it is. On such a
+        tail `slope * third / second**2` is 1 or more, and at a minimum it is less; `slope**2 / second` is
+        about the loss that is still to be gained. Further out the slope underflows.
+        """
+        slope, second, third = (self.derivative(z, y, order) for order in (1, 2, 3))
+        tail = (ratio(slope, second) * ratio(third, second) > 0.9) & (slope**2 < resolution(z.dtype) * second)
+        return tail | ((slope == 0) & (z != 0) & (self.derivative(2 * z, y) == 0))
+
+
+def _mean_over(weights: Array, values: Array) -> Array:
+    """The plain mean of the values whose weights are positive."""
+    return jnp.mean(values, where=weights > 0)
+
+
+def _flat_beside_zero(loss: Loss, z: Array, y: Array) -> Array:
+    """`Loss._saturated` for the logit and log links, which bend most near z = 0."""
+    slope, second = (jnp.abs(loss.derivative(z, y, order)) for order in (1, 2))
+    return slope + second < resolution(z.dtype) * loss.derivative(jnp.zeros_like(z), y, 2)
+
+
+def _proportion(key: Array, z: Array, trials: Array | int, weights: Array) -> Array:
+    """The mean of `weights` binomial outcomes."""
+    total = trials * weights
+    rule = "a weight stands for that many outcomes averaged, so it must make a whole number of trials"
+    require("weights", weights, jnp.abs(total - jnp.round(total)) <= 4 * eps(z) * total, rule)
+    return jax.random.binomial(key, jnp.round(total), _sigmoid(z)).astype(z.dtype) / weights
 
 
 @functools.partial(jax.jit, static_argnames="order")  # a fit asks dozens of times, and this traces once
@@ -121,6 +165,9 @@ class Gaussian(Loss):
 
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         return z + noise * jax.random.normal(key, z.shape, z.dtype)
+
+    def _saturated(self, z: Array, y: Array) -> Array:
+        return jnp.zeros(z.shape, bool)
 
 
 # Autodiff through the usual softplus gives 1 - sigmoid(z), which is zero beyond z = 37. These rules keep
@@ -175,6 +222,9 @@ class _Canonical(Loss):
     def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
         return self.derivative(z, y, 3)
 
+    def _saturated(self, z: Array, y: Array) -> Array:
+        return _flat_beside_zero(self, z, y)
+
 
 class Logistic(_Canonical):
     """`log(1 + exp(z)) - y z`, for outcomes 0 and 1."""
@@ -184,7 +234,7 @@ class Logistic(_Canonical):
     def __call__(self, z: Array, y: Array) -> Array:
         return _binary(z, y, 1 - y)
 
-    def accepts(self, y: Any) -> Any:
+    def accepts(self, y: AnyArray) -> AnyArray:
         return (y == 0) | (y == 1)
 
     def mean(self, z: Array) -> Array:
@@ -193,6 +243,9 @@ class Logistic(_Canonical):
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         return jax.random.bernoulli(key, _sigmoid(z)).astype(z.dtype)
 
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+        return _proportion(key, z, 1, weights)
+
 
 class Binomial(_Canonical):
     """`trials log(1 + exp(z)) - y z`, for y successes. `trials` is a number, or one for each measurement.
@@ -200,17 +253,17 @@ class Binomial(_Canonical):
     Its mean is the probability of one success, so that it is defined for new measurements.
     """
 
-    trials: Any
+    trials: Array
     outcomes = "numbers of successes, from 0 to the number of trials"
 
-    def __init__(self, trials: Any) -> None:
+    def __init__(self, trials: Numbers) -> None:
         self.trials = finite("trials", trials)
         require("trials", self.trials, self.trials >= 0, "it cannot be negative")
 
     def __call__(self, z: Array, y: Array) -> Array:
         return _binary(z, y, self.trials - y)
 
-    def accepts(self, y: Any) -> Any:
+    def accepts(self, y: AnyArray) -> AnyArray:
         return (y >= 0) & (y <= self.trials)
 
     def mean(self, z: Array) -> Array:
@@ -218,6 +271,9 @@ class Binomial(_Canonical):
 
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         return jax.random.binomial(key, self.trials, _sigmoid(z)).astype(z.dtype)
+
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+        return _proportion(key, z, self.trials, weights)
 
 
 class Poisson(_Canonical):
@@ -232,7 +288,7 @@ class Poisson(_Canonical):
         # With exp(z) alone, a count far above its mean asks for a step of y / exp(z).
         return jnp.maximum(jnp.exp(z), (jnp.exp(z) + y) / 2)
 
-    def accepts(self, y: Any) -> Any:
+    def accepts(self, y: AnyArray) -> AnyArray:
         return y >= 0
 
     def mean(self, z: Array) -> Array:
@@ -240,6 +296,9 @@ class Poisson(_Canonical):
 
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         return jax.random.poisson(key, jnp.exp(z)).astype(z.dtype)
+
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+        return self.sample(key, z + jnp.log(weights), 1.0) / weights
 
 
 class NegativeBinomial(Loss):
@@ -249,13 +308,13 @@ class NegativeBinomial(Loss):
     `fit.loss.dispersion` is the estimate. Its intervals take the dispersion as known.
     """
 
-    dispersion: Any
+    dispersion: Array
     adaptive: bool = eqx.field(static=True)
     outcomes = Poisson.outcomes
     likelihood = True
     concordance = 1.0
 
-    def __init__(self, dispersion: Any = None) -> None:
+    def __init__(self, dispersion: Numbers | None = None) -> None:
         self.adaptive = dispersion is None
         self.dispersion = finite("dispersion", 1.0 if dispersion is None else dispersion)
         require("dispersion", self.dispersion, self.dispersion > 0, "it must be positive")
@@ -272,7 +331,7 @@ class NegativeBinomial(Loss):
     def safe_curvature(self, z: Array, y: Array) -> Array:
         return jnp.maximum(self.derivative(z, y, 2), jnp.abs(self.derivative(z, y)) / 2)
 
-    def accepts(self, y: Any) -> Any:
+    def accepts(self, y: AnyArray) -> AnyArray:
         return y >= 0
 
     def held_out(self, z: Array, y: Array) -> Array:
@@ -303,6 +362,13 @@ class NegativeBinomial(Loss):
         rate = jax.random.gamma(for_rate, 1 / self.dispersion, z.shape, z.dtype) * self.dispersion
         return jax.random.poisson(for_count, rate * jnp.exp(z)).astype(z.dtype)
 
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+        total = replace(self, dispersion=self.dispersion / weights)
+        return total.sample(key, z + jnp.log(weights), 1.0) / weights
+
+    def _saturated(self, z: Array, y: Array) -> Array:
+        return _flat_beside_zero(self, z, y)
+
 
 class Huber(Gaussian):
     """Half the squared residual up to `delta`, and linear beyond. It is no likelihood.
@@ -311,12 +377,12 @@ class Huber(Gaussian):
     units of y do not matter; `fit.loss.delta` is the value used.
     """
 
-    delta: Any
+    delta: Array
     adaptive: bool = eqx.field(static=True)
     likelihood = False
     concordance = None
 
-    def __init__(self, delta: Any = None) -> None:
+    def __init__(self, delta: Numbers | None = None) -> None:
         self.adaptive = delta is None
         self.delta = finite("delta", 1.345 if delta is None else delta)
         require("delta", self.delta, self.delta > 0, "it must be positive")
@@ -339,8 +405,12 @@ class Huber(Gaussian):
         inflation = jnp.sqrt(jnp.sum(weights > 0) / jnp.maximum(freedom, 1))
         deviation = jnp.nanmedian(size) / 0.6744897501960817 * inflation
         # An exact fit of most of the data must not drive delta to zero.
-        floor = jnp.maximum(jnp.finfo(z.dtype).eps ** 0.5 * jnp.mean(jnp.abs(y)), jnp.finfo(z.dtype).tiny)
+        floor = jnp.maximum(eps(z) ** 0.5 * _mean_over(weights, jnp.abs(y)), jnp.finfo(z.dtype).tiny)
         return replace(self, delta=jnp.maximum(1.345 * deviation, floor).astype(z.dtype))
+
+    def _noise_variance(self, z: Array, y: Array, weights: Array) -> Array:
+        # From the absolute residuals, so that outliers count little; normal noise gets its variance.
+        return jnp.pi / 2 * _mean_over(weights, jnp.sqrt(weights) * jnp.abs(z - y)) ** 2
 
 
 class _Function(Loss):
@@ -370,7 +440,10 @@ _NAMED: dict[str, Callable[[], Loss]] = {
 }
 
 
-def _resolve(loss: Any) -> Loss:
+LossLike: TypeAlias = str | Loss | type[Loss] | Callable[[Array, Array], Array]
+
+
+def _resolve(loss: LossLike) -> Loss:
     """The loss that a name, an object or a function stands for."""
     if isinstance(loss, Loss):
         return loss

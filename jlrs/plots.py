@@ -171,7 +171,10 @@ def embedding(
     ax = _axes(
         ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=f"{100 * level:g}% ellipses"
     )
-    ellipses, labels = fit.row_ellipses(rows, cols), labels[factor_rows(fit, rows, cols).selector]
+    ellipses, labels = (
+        fit.row_ellipses(rows, cols),
+        labels[factor_rows(fit._solution, fit._metadata, rows, cols).selector],
+    )
     centres, covariances = (
         np.asarray(ellipses.centres)[:, pair],
         np.asarray(ellipses.covariances)[:, pair][:, :, pair],

@@ -10,7 +10,7 @@ import statsmodels.api as sm
 import jlrs
 from jlrs._inference import intervals
 from jlrs._inference.analysis import analyse
-from jlrs._model.problem import Predictor
+from jlrs._model.predictor import Predictor
 
 close = np.testing.assert_allclose
 
@@ -45,7 +45,7 @@ def test_sparse_entries_by_conjugate_gradients_match_numpy_with_either_inverse(r
     expected = oracle.stderr(C, theta, oracle.covariance(A, y, "gaussian", theta))
     close(fit.interval(targets, method="wald").stderr, expected, 1e-7)
     matrix_free = analyse(fit._solution, "wald", direct=False)
-    variances = intervals.covariances(fit._solution, matrix_free, Predictor(targets, fit._layout), (6, 1))
+    variances = intervals.covariances(fit._solution, matrix_free, Predictor(targets, fit._parameters), (6, 1))
     close(np.sqrt(variances).ravel(), expected, 1e-7)
 
 

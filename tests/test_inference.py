@@ -11,7 +11,7 @@ import statsmodels.api as sm
 import jlrs
 from jlrs._inference import intervals, quantiles
 from jlrs._inference.analysis import analyse
-from jlrs._model.problem import Predictor
+from jlrs._model.predictor import Predictor
 
 close = np.testing.assert_allclose
 
@@ -83,7 +83,7 @@ def test_robust_errors_match_statsmodels(loss, rng):
 def test_matrix_free_inference_agrees_with_direct(rng):
     X, _, y = example("poisson", rng)
     fit, cluster = jlrs.fit(X, y, 2, loss="poisson"), jlrs.Cluster(np.arange(800) // 4)
-    target = Predictor(jlrs.Dense(rng.normal(size=(3, 4, 4))), fit._layout)
+    target = Predictor(jlrs.Dense(rng.normal(size=(3, 4, 4))), fit._parameters)
 
     def both(method):
         analyses = (analyse(fit._solution, method, True, cluster, direct) for direct in (True, False))

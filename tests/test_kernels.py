@@ -12,7 +12,7 @@ import jlrs
 from jlrs._estimator.inputs import build_problem
 from jlrs._lapack import qr
 from jlrs._linalg import sweep_inverse
-from jlrs._measurements.rough import Rough
+from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.preconditioner import Preconditioner
 
 close = np.testing.assert_allclose
@@ -93,7 +93,7 @@ def test_rough_products_have_single_precision_in_any_units(kind, rng):
 
     @jax.jit
     def kernels(X, w):
-        rough = Rough.of(X, w.dtype)
+        rough = SinglePrecision.of(X, w.dtype)
         batched = jax.vmap(lambda w: rough.curvature(w, L, R)(dL, dR))(jnp.stack([0 * w, w]))
         return rough.adjoint(w)(L, R), rough.curvature(w, L, R)(dL, dR), [side[1] for side in batched]
 
@@ -107,7 +107,7 @@ def test_a_table_beyond_the_cache_can_be_differentiated_and_transposed(rng):
     A, theta, w = rng.normal(size=(2000, 48, 48)), rng.normal(size=(48, 2)), rng.normal(size=2000)
     gradient = jax.jit(jax.grad(lambda X, t: w @ X.kernel(True).apply(t, t), (0, 1)))(jlrs.Dense(A), theta)
     close(gradient[1], np.tensordot(w, A + A.transpose(0, 2, 1), 1) @ theta, atol=1e-9)
-    close(gradient[0]._columns[0], w * (theta[0] @ theta[0]), atol=1e-12)
+    close(gradient[0].A[:, 0, 0], w * (theta[0] @ theta[0]), atol=1e-12)
 
 
 @pytest.mark.parametrize("weakest", [1, 1e-6, 1e-13, 0])
@@ -125,12 +125,12 @@ def test_the_preconditioner_is_positive_and_exact_along_the_factor(structure, ra
     problem = build_problem(
         jlrs.Entries(rows, cols, (9, 9)), rows, rank, structure=structure, weights=weights
     )
-    x = rng.normal(size=problem.layout.size)
+    x = rng.normal(size=problem.parameters.size)
 
     @jax.jit
     def matrices(problem, x):
         curvature = problem.curvature(problem.evaluate(x))
-        inverse = Preconditioner(problem.layout, x, curvature.metric())
+        inverse = Preconditioner(problem.parameters, x, curvature.metric())
         return jax.vmap(inverse)(jnp.eye(len(x))), curvature.matrices()[0]
 
     P, H = matrices(problem, x)

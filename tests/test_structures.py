@@ -74,7 +74,7 @@ def test_errors_match_a_pseudo_inverse_in_any_gauge(structure, kind, loss, linea
         moved = theta @ [[np.cos(t), np.sin(t)], [-np.sin(t), np.cos(t)]]
     else:
         moved = theta @ [[np.cosh(t), np.sinh(t)], [np.sinh(t), np.cosh(t)]]
-    estimate = replace(fit._solution.estimate, x=fit._layout.with_theta(fit._solution.estimate.x, moved))
+    estimate = replace(fit._solution.estimate, x=fit._parameters.with_theta(fit._solution.estimate.x, moved))
     other = replace(fit, _solution=replace(fit._solution, estimate=estimate))
     close(other.interval(X, covariates=covariates, method="wald").stderr, expected, 1e-6)
 

@@ -1,50 +1,68 @@
 """Bootstrap refits, batched as the replicates of a study are."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, UInt32
 
-from jlrs import _status
 from jlrs._batching import batch_size, numbers_held
-from jlrs._inference.analysis import doubt
+from jlrs._driver import map_over
+from jlrs._fitting.solve import solve
+from jlrs._fitting.stages import Task
+from jlrs._inference.doubts import Doubt
 from jlrs._inference.intervals import Estimates
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import Target
-from jlrs._linalg import ratio, root
+from jlrs._linalg import ratio, resolution
 from jlrs._model.solution import Solution
-from jlrs._tracing import compiled, replace
-from jlrs.solvers._loop import default_tol
+from jlrs._tracing import as_array, compiled, direct, replace
+from jlrs._types import Count, Flag, Flat, Key
 from jlrs.solvers._newton import Newton
-from jlrs.solvers._solve import solve
+
+_MOST_FAILURES = 0.05  # of the refits; leaving out more would cut off a 95% interval's tails
 
 
-@compiled("robust", "replicates")
+@compiled("robust")
+def _batch(
+    solution: Solution, robust: bool, cluster: Cluster | None, key: Key, numbers: UInt32[Array, " batch"]
+) -> tuple[Float[Array, "batch size"], Bool[Array, " batch"]]:
+    problem, z = solution.problem, solution.estimate.z
+    task = Task.of(problem, resolution(z.dtype), Newton.default_steps)
+
+    def refit(number: Count) -> tuple[Flat, Flag]:
+        own = jax.random.fold_in(key, number)
+        if robust:
+            multipliers = jax.random.exponential(own, (cluster.slots if cluster else len(z),), z.dtype)
+            drawn = problem.with_observations(
+                problem.observations.reweighted(multipliers[cluster.codes] if cluster else multipliers)
+            )
+        else:
+            drawn = replace(problem, likelihood=problem.likelihood.resampled(own, z, solution.dispersion))
+        # Where the data chose to have no factor, so do the refits.
+        refitted = solve(
+            drawn, Newton(), task._replace(columns=task.columns & (solution.estimate.effective_rank > 0))
+        )[0]
+        return refitted.estimate.x, refitted.converged
+
+    return jax.vmap(refit)(numbers) if len(numbers) > 1 else lax.map(refit, numbers)
+
+
 def refits(
-    solution: Solution, robust: bool, cluster: Cluster | None, key: Array, replicates: int
-) -> tuple[Array, Array]:
+    solution: Solution, robust: bool, cluster: Cluster | None, key: Key, replicates: int
+) -> tuple[Float[Array, "replicates size"], Bool[Array, " replicates"]]:
     """The parameters of each refit, and whether it converged. Each starts afresh from its own data.
 
     Outcomes are drawn from the fitted model; or, if `robust`, measurements or clusters get random weights.
     """
-    problem, x, z = solution.problem, solution.estimate.x, solution.estimate.z
-    weights, tol = problem.weigh(jnp.ones_like(z)), jnp.asarray(default_tol(x.dtype), x.dtype)
-
-    def refit(number: Array) -> tuple[Array, Array]:
-        own = jax.random.fold_in(key, number)
-        if robust:
-            multipliers = jax.random.exponential(own, (cluster.slots if cluster else len(z),), z.dtype)
-            drawn = replace(
-                problem, weights=weights * (multipliers[cluster.codes] if cluster else multipliers)
-            )
-        else:
-            drawn = replace(problem, y=problem.loss.sample(own, z, root(ratio(solution.dispersion, weights))))
-        estimate = solve(drawn, Newton(), jnp.zeros_like(x), tol, jnp.int32(Newton.default_steps))[0]
-        return estimate.x, estimate.status == _status.CONVERGED
-
-    batch = batch_size(replicates, numbers_held(problem.X, len(x), shared=True), x.dtype.itemsize)
-    numbers = jnp.arange(-(-replicates // batch) * batch, dtype=jnp.uint32)
-    return jax.tree.map(lambda a: a[:replicates], lax.map(refit, numbers, batch_size=batch))
+    x = solution.estimate.x
+    batch = batch_size(replicates, numbers_held(solution.problem.X, len(x), shared=True), x.dtype.itemsize)
+    numbers = np.arange(-(-replicates // batch) * batch, dtype=np.uint32).reshape(-1, batch)
+    run = functools.partial(_batch, solution, robust, cluster, key)
+    found = map_over(run, as_array(numbers, np.uint32), direct(solution, cluster, key))
+    return jax.tree.map(lambda a: a.reshape(numbers.size, *a.shape[2:])[:replicates], found)
 
 
 @compiled("simultaneous")
@@ -60,5 +78,8 @@ def resampled(
         tail = 2 * jax.scipy.special.ndtr(-jnp.nanquantile(largest, level))
     estimate = jnp.where(known, 2 * wald.estimate - mean, wald.estimate)
     return Estimates(
-        estimate, jnp.where(known, stderr, jnp.inf), tail, wald.doubts | doubt(4, converged.mean() < 0.95)
+        estimate,
+        jnp.where(known, stderr, jnp.inf),
+        tail,
+        wald.doubts | Doubt.FAILED_REFITS.where(converged.mean() < 1 - _MOST_FAILURES),
     )

@@ -1,43 +1,43 @@
 """The `fit` function."""
 
-from collections.abc import Callable
-from typing import Any
-
-import jax
-from jaxtyping import Array
+import numpy as np
 
 from jlrs._checks import warn
 from jlrs._estimator import inputs
-from jlrs._estimator.notes import warnings_for
+from jlrs._estimator.metadata import Metadata
+from jlrs._estimator.notes import about_folds, warnings_for
 from jlrs._estimator.result import Fit
+from jlrs._fitting.ridge import choose_ridge
+from jlrs._fitting.solve import solve
+from jlrs._fitting.stages import Task
 from jlrs._measurements import Measurements
-from jlrs._model.solution import Solution
+from jlrs._model.penalty import Penalty, Ridge
 from jlrs._progress import status_line
-from jlrs._tracing import concrete, replace
-from jlrs.solvers._history import Recorder
+from jlrs._tracing import concrete, direct, replace
+from jlrs._types import Numbers, Rank
+from jlrs.losses import LossLike
+from jlrs.solvers._history import Recorder, Watch
 from jlrs.solvers._loop import Solver
-from jlrs.solvers._ridge import choose_ridge
-from jlrs.solvers._solve import solve, spectral_start
 
 
 def fit(
     X: Measurements,
-    y: Any,
-    rank: int | tuple[int, int],
+    y: Numbers,
+    rank: Rank,
     *,
-    loss: Any = "gaussian",
+    loss: LossLike = "gaussian",
     structure: str = "psd",
     intercept: bool = False,
     effects: str | None = None,
-    covariates: Any = None,
-    offset: Any = None,
-    weights: Any = None,
-    ridge: Any = 0.0,
+    covariates: Numbers | None = None,
+    offset: Numbers | None = None,
+    weights: Numbers | None = None,
+    ridge: inputs.RidgeLike = 0.0,
     solver: Solver | None = None,
-    init: Any = None,
-    tol: Any = None,
+    init: inputs.Init | None = None,
+    tol: Numbers | None = None,
     max_steps: int | None = None,
-    history: bool | Callable[[Array], Array] = False,
+    history: Watch = False,
     progress: bool | None = None,
 ) -> Fit:
     """Fit a low-rank matrix M by minimising `sum(weights * loss(z, y)) + ridge / 2 * |factors|^2`.
@@ -48,7 +48,8 @@ def fit(
     Args:
         X: the measurements: `Dense`, `Entries` or `RankOne`.
         y: one outcome for each measurement.
-        rank: the rank of M; for "indefinite", the numbers of positive and of negative eigenvalues.
+        rank: the rank of M; for "indefinite", the numbers of positive and of negative eigenvalues. At 0 the
+            model has its linear terms alone.
         loss: "gaussian", "logistic", "poisson", "negative_binomial", "huber", an object from
             `jlrs.losses`, or any pure elementwise function `(z, y)`.
         structure: "psd" for `theta @ theta.T`, "rectangular" for `A @ B.T`, or "indefinite" for
@@ -59,7 +60,8 @@ def fit(
         covariates: an (n, m) array or DataFrame.
         offset: a known part of z: one number, or one for each measurement.
         weights: precision weights: a weight of 2 means half the variance, and 0 leaves a measurement out.
-        ridge: the penalty on the factors, or "auto" to choose it by cross-validation.
+        ridge: the penalty on the factors, or "auto" to choose it by cross-validation, which may
+            find that no factor is best.
         solver: one of `jlrs.solvers`; `Newton()` by default.
         init: a starting factor or pair (A, B), "gradient" or a `solvers.GradientStart`. By default
             the start is spectral.
@@ -73,31 +75,30 @@ def fit(
     problem = inputs.build_problem(
         X, y, rank, loss, structure, intercept, effects, covariates, offset, weights, ridge
     )
-    dtype = problem.y.dtype
-    solver, tol, limit = inputs.controls(solver, tol, max_steps, dtype)
+    solver, tolerance, limit = inputs.controls(solver, tol, max_steps, problem.dtype)
     solver.check(problem)
-    x = inputs.start_from(init, problem)
-    eager = concrete(problem, x, solver, tol, limit)
-    recorder = Recorder.asked_for(history, problem, limit, dtype, live=bool(progress) and eager)
-    with status_line(progress if eager else False) as enter:
+    inputs.require_room(problem)
+    now = direct(problem, solver, tolerance, limit, init)
+    problem = problem.padded() if now else problem
+    start, task = inputs.start_from(init, problem), Task.of(problem, tolerance, limit)
+    recorder = Recorder.asked_for(history, problem, limit, problem.dtype, live=bool(progress) and now)
+    choice = None
+    with status_line(progress if now else False) as enter:
         if isinstance(ridge, str):
             enter("choosing the ridge")
-            problem = replace(problem, ridge=jax.block_until_ready(choose_ridge(problem)))
+            choice = choose_ridge(problem, task.columns)
+            problem, task = (
+                replace(problem, penalty=Ridge(choice.ridge)),
+                task._replace(columns=choice.columns),
+            )
         enter("fitting")
-        if init is None and not solver.builds_start:
-            x = spectral_start(problem, x, tol)
-        estimate, changes, record = jax.block_until_ready(solve(problem, solver, x, tol, limit, recorder))
+        solution, record = solve(problem, solver, task, start, recorder)
 
-    penalised = isinstance(ridge, str) or not concrete(ridge) or float(ridge) > 0
-    solution = Solution(replace(problem, **changes), estimate)
-    result = Fit(
-        solution,
-        getattr(X, "labels", None),
-        inputs.coefficient_names(problem.layout, covariates),
-        penalised,
-        record and record._trimmed(estimate.steps),
-    )
-    if concrete(result):
-        for message in warnings_for(result):
+    penalised = isinstance(ridge, str | Penalty) or not concrete(ridge) or bool(np.asarray(ridge) > 0)
+    penalised &= problem.parameters.rank > 0 or isinstance(ridge, Penalty)  # a ridge acts on the factor alone
+    names = inputs.coefficient_names(problem.parameters, covariates)
+    metadata = Metadata(len(X), getattr(X, "labels", None), names, penalised)
+    if concrete(solution):
+        for message in (*warnings_for(solution, metadata), *(about_folds(choice) if choice else ())):
             warn(message)
-    return result
+    return Fit(solution, metadata, record and record._trimmed(solution.estimate.steps))

@@ -1,25 +1,41 @@
 """From the arguments of `fit` to a checked `Problem`."""
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float
 
 from jlrs import losses
-from jlrs._checks import finite, float_dtype, numbers, one_of, require, whole
+from jlrs._checks import finite, float_dtype, numbers, one_of, require, require_memory, whole
+from jlrs._fitting.gradient_start import gradient_start
+from jlrs._linalg import resolution
 from jlrs._measurements import Labels, Measurements
-from jlrs._model.layout import Layout
-from jlrs._model.problem import Predictor, Problem
-from jlrs._tracing import cast_floats, concrete
+from jlrs._model.likelihood import Likelihood
+from jlrs._model.observations import Observations
+from jlrs._model.parameters import Parameters
+from jlrs._model.penalty import Penalty, Ridge
+from jlrs._model.predictor import Predictor
+from jlrs._model.problem import Problem
+from jlrs._tracing import as_array, cast_floats, concrete
+from jlrs._types import AnyArray, Count, Flat, Numbers, Rank, Scalar
+from jlrs.losses import Loss, LossLike
 from jlrs.manifold._structures import Structure, structure_named
-from jlrs.solvers._gradient_start import GradientStart, gradient_start
-from jlrs.solvers._loop import Solver, default_tol
+from jlrs.solvers._gradient_start import GradientStart
+from jlrs.solvers._loop import Solver
 from jlrs.solvers._newton import Newton
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def measurements(X: Any, name: str = "X") -> Measurements:
+RidgeLike: TypeAlias = ArrayLike | str | Penalty
+Init: TypeAlias = Numbers | tuple[Numbers, Numbers] | str | GradientStart
+
+
+def measurements(X: object, name: str = "X") -> Measurements:
     """X, if it is one set of measurements."""
     if not isinstance(X, Measurements):
         raise ValueError(
@@ -29,7 +45,7 @@ def measurements(X: Any, name: str = "X") -> Measurements:
     return X
 
 
-def each(name: str, values: Any, n: int, dtype: Any, *, scalar: bool = True) -> Any:
+def each(name: str, values: Numbers, n: int, dtype: DTypeLike, *, scalar: bool = True) -> Array:
     """One finite number for each of n measurements. If `scalar`, one number may stand for all."""
     array = finite(name, values, dtype)
     if array.shape != (n,) and not (scalar and array.ndim == 0):
@@ -38,9 +54,11 @@ def each(name: str, values: Any, n: int, dtype: Any, *, scalar: bool = True) -> 
     return array
 
 
-def same_order(**arguments: Any) -> None:
+def same_order(**arguments: object) -> None:
     """Refuse pandas objects that list the same lines in different orders, since they are paired by position."""
-    indexes = {name: value.index for name, value in arguments.items() if hasattr(value, "iloc")}
+    indexes = {
+        name: cast("pd.Series", value).index for name, value in arguments.items() if hasattr(value, "iloc")
+    }
     for (first, a), (second, b) in itertools.combinations(indexes.items(), 2):
         if len(a) == len(b) and not a.equals(b) and a.isin(b).all() and b.isin(a).all():
             raise ValueError(
@@ -61,22 +79,24 @@ def _check_labels(structure: Structure, labels: Labels | None) -> None:
             )
 
 
-def covariate_table(covariates: Any, n: int, dtype: Any) -> Any:
+def covariate_matrix(
+    covariates: Numbers | None, n: int, dtype: DTypeLike
+) -> Float[Array, "n covariates"] | None:
     """Covariates as an (n, m) array, or None."""
     if covariates is None:
         return None
-    table = finite("covariates", covariates, dtype)
-    if table.ndim not in (1, 2) or len(table) != n:
+    matrix = finite("covariates", covariates, dtype)
+    if matrix.ndim not in (1, 2) or len(matrix) != n:
         raise ValueError(
-            f"covariates has shape {table.shape}, but it needs one row for each of {n} measurements."
+            f"covariates has shape {matrix.shape}, but it needs one row for each of {n} measurements."
         )
-    return table.reshape(n, -1)
+    return cast(Array, np.asarray(matrix) if concrete(matrix) else matrix).reshape(n, -1)
 
 
-def layout_for(
-    structure: Structure, X: Measurements, intercept: Any, effects: Any, covariates: Any
-) -> Layout:
-    """The layout of a model with these linear terms."""
+def parameters_for(
+    structure: Structure, X: Measurements, intercept: bool, effects: str | None, covariates: Array | None
+) -> Parameters:
+    """The parameters of a model with these linear terms."""
     one_of("effects", effects, (None, "rows", "columns", "both"))
     if structure.symmetric and effects in ("rows", "columns"):
         raise ValueError(
@@ -88,7 +108,7 @@ def layout_for(
             f"intercept must be True or False, not {intercept!r}; a known constant is an offset."
         )
     count = 0 if covariates is None else covariates.shape[1]
-    return Layout(
+    return Parameters(
         structure,
         effects in ("rows", "both"),
         effects in ("columns", "both"),
@@ -98,53 +118,68 @@ def layout_for(
     )
 
 
+def _observations(y: AnyArray, weights: Numbers | None, loss: Loss, n: int, dtype: DTypeLike) -> Observations:
+    outcomes = each("y", y, n, dtype, scalar=False)
+    for leaf in jax.tree.leaves(loss) if loss._built_in else []:
+        if leaf.size > 1:
+            each(f"The {loss.name} loss's parameter", leaf, n, dtype)
+    host = np.asarray(outcomes) if concrete(outcomes) else outcomes
+    require("y", host, loss.accepts(host), f"the {loss.name} loss takes {loss.outcomes}")
+    if weights is None:
+        return Observations(outcomes)
+    precisions = each("weights", weights, n, dtype)
+    given = np.asarray(precisions) if concrete(precisions) else precisions
+    require("weights", given, given >= 0, "weights cannot be negative")
+    if concrete(given) and not np.any(given):
+        raise ValueError("weights are all zero, so there is nothing to fit.")
+    return Observations(outcomes, precisions)
+
+
+def _penalty(ridge: RidgeLike, dtype: DTypeLike) -> Penalty:
+    if isinstance(ridge, Penalty):
+        return ridge
+    if isinstance(ridge, str) and ridge != "auto":
+        raise ValueError(f'ridge must be a number or "auto", not {ridge!r}.')
+    return Ridge(non_negative("ridge", 0.0 if isinstance(ridge, str) else ridge, dtype))
+
+
 def build_problem(
-    X: Any,
-    y: Any,
-    rank: Any,
-    loss: Any = "gaussian",
-    structure: str = "psd",
+    X: Measurements,
+    y: Numbers,
+    rank: Rank,
+    loss: LossLike = "gaussian",
+    structure: str | type[Structure] = "psd",
     intercept: bool = False,
     effects: str | None = None,
-    covariates: Any = None,
-    offset: Any = None,
-    weights: Any = None,
-    ridge: Any = 0.0,
+    covariates: Numbers | None = None,
+    offset: Numbers | None = None,
+    weights: Numbers | None = None,
+    ridge: RidgeLike = 0.0,
 ) -> Problem:
     """The problem that the arguments of `fit` describe. `ridge="auto"` is left as zero."""
     same_order(y=y, covariates=covariates, offset=offset, weights=weights)
     X, y, loss = measurements(X), numbers("y", y), losses._resolve(loss)
     n, dtype = len(X), float_dtype(X, y)
-    covariates = covariate_table(covariates, n, dtype)
-    layout = layout_for(structure_named(structure, X.shape, rank), X, intercept, effects, covariates)
-    _check_labels(layout.structure, getattr(X, "labels", None))
-    y = each("y", y, n, dtype, scalar=False)
-    for leaf in jax.tree.leaves(loss) if isinstance(loss, losses.Binomial | losses.Huber) else []:
-        each(f"The {loss.name} loss's parameter", leaf, n, dtype)
-    host = np.asarray(y) if concrete(y) else y
-    require("y", host, loss.accepts(host), f"the {loss.name} loss takes {loss.outcomes}")
-    if offset is not None:
-        offset = each("offset", offset, n, dtype)
-    if weights is not None:
-        weights = each("weights", weights, n, dtype)
-        require("weights", weights, weights >= 0, "weights cannot be negative")
-        if concrete(weights) and not np.any(weights):
-            raise ValueError("weights are all zero, so there is nothing to fit.")
-    if isinstance(ridge, str):
-        if ridge != "auto":
-            raise ValueError(f'ridge must be a number or "auto", not {ridge!r}.')
-        ridge = 0.0
-    problem = Problem(
-        Predictor(X.kernel(layout.structure.symmetric), layout, covariates, offset),
-        y,
-        loss,
-        weights,
-        non_negative("ridge", ridge, dtype),
+    regressors = covariate_matrix(covariates, n, dtype)
+    parameters = parameters_for(structure_named(structure, X.shape, rank), X, intercept, effects, regressors)
+    _check_labels(parameters.structure, getattr(X, "labels", None))
+    likelihood = Likelihood(loss, _observations(y, weights, loss, n, dtype))
+    known = None if offset is None else each("offset", offset, n, dtype)
+    predictor = Predictor(X.kernel(parameters.structure.symmetric), parameters, regressors, known)
+    return cast_floats(Problem(predictor, likelihood, _penalty(ridge, dtype)), dtype)
+
+
+def require_room(problem: Problem) -> None:
+    """Refuse a fit that cannot be held. The most goes to the gauge directions and to the start's Krylov space."""
+    parameters = problem.parameters
+    vectors = 3 * parameters.gauge_size(parameters.rank) + 4 * parameters.width + 30
+    size = vectors * max(parameters.size, parameters.structure.height) * problem.dtype.itemsize
+    require_memory(
+        f"A fit of {parameters.size:,} parameters", size, "lower the rank, or drop empty rows and columns"
     )
-    return cast_floats(problem, dtype)
 
 
-def non_negative(name: str, value: Any, dtype: Any) -> Any:
+def non_negative(name: str, value: Numbers, dtype: DTypeLike) -> Scalar:
     """One finite number, 0 or more."""
     value = finite(name, value, dtype)
     if value.ndim:
@@ -155,48 +190,50 @@ def non_negative(name: str, value: Any, dtype: Any) -> Any:
     return value
 
 
-def controls(solver: Any, tol: Any, max_steps: Any, dtype: Any) -> tuple[Solver, Any, Any]:
+def controls(
+    solver: Solver | None, tol: Numbers | None, max_steps: int | None, dtype: DTypeLike
+) -> tuple[Solver, Scalar, Count]:
     """The solver, the tolerance and the step limit, as arrays so that new values compile nothing."""
     solver = Newton() if solver is None else solver
     if not isinstance(solver, Solver):
         raise ValueError(f"solver must be a solver such as jlrs.solvers.Newton(), not {solver!r}.")
-    tol = non_negative("tol", default_tol(dtype) if tol is None else tol, dtype)
+    tol = non_negative("tol", resolution(dtype) if tol is None else tol, dtype)
     if max_steps is None:
         max_steps = solver.default_steps
-    limit = np.int32(min(whole("max_steps", max_steps, 0), 2**30)) if concrete(max_steps) else max_steps
-    return cast_floats(solver, dtype), tol, limit
+    limit = min(whole("max_steps", max_steps, 0), 2**30) if concrete(max_steps) else max_steps
+    return cast_floats(solver, dtype), tol, as_array(limit, np.int32)
 
 
-def start_from(init: Any, problem: Problem) -> Any:
-    """The flat parameters for a starting factor; zeros, which ask for the spectral start, if there is none."""
-    layout, dtype = problem.layout, problem.y.dtype
+def start_from(init: Init | None, problem: Problem) -> Flat | None:
+    """The flat parameters for a starting factor, if one is given."""
+    parameters, dtype = problem.parameters, problem.dtype
     if isinstance(init, str):
         one_of("init", init, ("gradient",))
         init = GradientStart()
     if isinstance(init, GradientStart):
         return gradient_start(problem, init)
     if init is None:
-        return np.zeros(layout.size, dtype)
-    pair = isinstance(init, tuple) and not layout.structure.symmetric
+        return None
+    pair = isinstance(init, tuple) and not parameters.structure.symmetric
     theta = (
         jnp.concatenate([finite("init", side, dtype) for side in init])
         if pair
         else finite("init", init, dtype)
     )
-    if theta.shape != (shape := (layout.structure.height, layout.rank)):
+    if theta.shape != (shape := (parameters.structure.height, parameters.rank)):
         raise ValueError(f"init has shape {theta.shape}, but the factor has shape {shape}.")
-    return layout.with_theta(jnp.zeros(layout.size, dtype), theta)
+    return parameters.with_theta(jnp.zeros(parameters.size, dtype), theta)
 
 
-def confidence(level: Any, dtype: Any) -> Any:
+def confidence(level: Numbers, dtype: DTypeLike) -> Scalar:
     """A confidence level, strictly between 0 and 1."""
     level = non_negative("level", level, dtype)
     require("level", level, (level > 0) & (level < 1), "it must lie between 0 and 1, as 0.95 does")
     return level
 
 
-def coefficient_names(layout: Layout, covariates: Any) -> tuple[str, ...]:
+def coefficient_names(parameters: Parameters, covariates: object) -> tuple[str, ...]:
     """The names of the intercept and the covariates: a DataFrame's or a Series's own, else x0, x1, ..."""
     given = getattr(covariates, "columns", [name] if (name := getattr(covariates, "name", None)) else None)
-    names = [f"x{j}" for j in range(layout.covariates)] if given is None else map(str, given)
-    return ("intercept",) * layout.intercept + tuple(names)
+    names = [f"x{j}" for j in range(parameters.covariates)] if given is None else map(str, given)
+    return ("intercept",) * parameters.intercept + tuple(names)

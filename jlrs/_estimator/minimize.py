@@ -1,21 +1,26 @@
 """The `minimize` function."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import Array
 
+from jlrs import _status
 from jlrs._checks import finite, require_memory, warn
+from jlrs._driver import in_slices
 from jlrs._estimator.inputs import controls
-from jlrs._model.layout import Layout
+from jlrs._model.parameters import Parameters
 from jlrs._model.smooth import Smooth
 from jlrs._status import Status
-from jlrs._tracing import as_pytree, compiled, concrete
+from jlrs._tracing import as_pytree, compiled, concrete, direct
+from jlrs._types import Count, Flat, Numbers
 from jlrs.manifold._structures import structure_named
-from jlrs.solvers._history import History, Recorder
-from jlrs.solvers._loop import Run, Solver, iterate
+from jlrs.solvers._history import History, Recorder, Watch
+from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
+
+_FIRST_SLICE = 32  # evaluations of a function whose speed is unknown
 
 
 class Minimum(eqx.Module):
@@ -34,21 +39,35 @@ class Minimum(eqx.Module):
 
 
 @compiled()
-def _run(
-    objective: Smooth, solver: Solver, x: Array, tol: Array, limit: Array, recorder: Recorder | None
-) -> Run:
-    run = iterate(objective, solver, Run.start(objective.evaluate(x), recorder), tol, limit)
-    return run._replace(point=run.point._replace(z=None), previous=run.previous._replace(z=None))
+def _begin(objective: Smooth, solver: Solver, x: Flat, limit: Count, recorder: Recorder | None) -> Iteration:
+    return begin(objective, solver, Run.start(objective.evaluate(x), recorder), limit)
+
+
+@compiled()
+def _slice(
+    objective: Smooth, solver: Solver, stopping: Stopping, iteration: Iteration, budget: Count | None
+) -> Iteration:
+    return iterate(objective, solver, iteration, stopping, budget)[0]
+
+
+def _run(objective: Smooth, solver: Solver, x: Flat, stopping: Stopping, recorder: Recorder | None) -> Run:
+    start, advance = (
+        _begin(objective, solver, x, stopping.limit, recorder),
+        functools.partial(_slice, objective, solver, stopping),
+    )
+    if not direct(objective, start, stopping):
+        return advance(start, None).run
+    return in_slices(advance, lambda now: int(now.run.status) != _status.RUNNING, start, _FIRST_SLICE).run
 
 
 def minimize(
     objective: Callable[[Array], Array],
-    init: Any,
+    init: Numbers,
     *,
     solver: Solver | None = None,
-    tol: Any = None,
+    tol: Numbers | None = None,
     max_steps: int | None = None,
-    history: bool | Callable[[Array], Array] = False,
+    history: Watch = False,
 ) -> Minimum:
     """Minimise a smooth function of `M = theta @ theta.T`, starting from the (d, k) factor `init`.
 
@@ -62,9 +81,11 @@ def minimize(
     require_memory("A function of M", 8 * d * d * dtype.itemsize, "use fit, which never forms M")
     if (shape := jax.eval_shape(objective, jax.ShapeDtypeStruct((d, d), dtype)).shape) != ():
         raise ValueError(f"objective must return one number, not shape {shape}.")
-    smooth = Smooth(as_pytree(objective), Layout(structure_named("psd", (d, d), k)))
+    smooth = Smooth(as_pytree(objective), Parameters(structure_named("psd", (d, d), k)))
     solver, tol, limit = controls(solver, tol, max_steps, dtype)
-    run = _run(smooth, solver, theta.ravel(), tol, limit, Recorder.asked_for(history, smooth, limit, dtype))
+    run = _run(
+        smooth, solver, theta.ravel(), Stopping(tol, limit), Recorder.asked_for(history, smooth, limit, dtype)
+    )
     status, record = Status(run.status), run.recorder.history if run.recorder else None
     if concrete(status) and status != "converged":
         warn(f"Not converged ({status.name}): {status.message}.")

@@ -1,35 +1,52 @@
 """What a user should be told about a finished fit, in words."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
+import jax
 import numpy as np
 
 from jlrs import _status
+from jlrs._estimator.metadata import Metadata
+from jlrs._fitting.ridge import RidgeChoice
+from jlrs._inference.intervals import absorbed
+from jlrs._measurements import Entries
+from jlrs._model.objective import Point
+from jlrs._model.problem import Problem
+from jlrs._model.solution import Solution
+from jlrs._status import Status
+from jlrs._tracing import compiled_quickly, concrete
 from jlrs.losses import Binomial, Logistic, Poisson
 
 _SHOWN = 8
+_FEWEST_UNITS = 10_000  # rounding units across the outcomes' range: four digits for the fit to work with
 
 
-def _listed(fit: Any, rows: np.ndarray, detail: Callable[[int], str]) -> str:
-    """Rows of the table as "row 3" or "column 'Chad'", each with a detail."""
-    height, items = fit._layout.structure.shape[0], []
+def _listed(solution: Solution, metadata: Metadata, rows: np.ndarray, detail: Callable[[int], str]) -> str:
+    """Rows of the embedding as "row 3" or "column 'Chad'", each with a detail."""
+    height, items = solution.parameters.structure.shape[0], []
     for row in map(int, rows[:_SHOWN]):
         axis, i = (0, row) if row < height else (1, row - height)
-        label = tuple(fit._labels)[axis][i] if fit._labels else i
+        label = tuple(metadata.labels)[axis][i] if metadata.labels else i
         items.append(f"{('row', 'column')[axis]} {label!r} {detail(row)}")
     return "; ".join(items) + (f"; and {len(rows) - _SHOWN} more" if len(rows) > _SHOWN else "")
 
 
-def _converged(fit: Any) -> bool:
-    return int(fit.status) == _status.CONVERGED  # on the host, so that nothing is compiled
+def _converged(solution: Solution) -> bool:
+    return int(solution.estimate.status) == _status.CONVERGED  # on the host, so that nothing is compiled
 
 
-def _failure(fit: Any) -> Iterator[str]:
-    y, notes = np.asarray(fit._solution.problem.y), []
-    if not _converged(fit):
-        notes.append(f"Not converged ({fit.status.name}): {fit.status.message}.")
-    if (notes or isinstance(fit.loss, Logistic)) and len(y) > 1 and not np.ptp(y):
+def _outcomes(solution: Solution) -> np.ndarray:
+    """Those that were given a positive weight, or all if separation has left none."""
+    y, weights = jax.device_get((solution.problem.observations.y, solution.problem.observations.weights))
+    return np.asarray(y if weights is None or not weights.any() else y[weights > 0])
+
+
+def _failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    y, notes = _outcomes(solution), []
+    if not _converged(solution):
+        status = Status(solution.estimate.status)
+        notes.append(f"Not converged ({status.name}): {status.message}.")
+    if (notes or isinstance(solution.loss, Logistic)) and len(y) > 1 and not np.ptp(y):
         notes.append(
             f'The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, pass absent="zero".'
         )
@@ -37,56 +54,89 @@ def _failure(fit: Any) -> Iterator[str]:
         yield " ".join(notes)
 
 
-def _rounded(fit: Any) -> Iterator[str]:
-    y = np.asarray(fit._solution.problem.y)
-    if fit.loss.estimates_dispersion and 0 < np.ptp(y) < 10_000 * np.finfo(y.dtype).eps * abs(y[0]):
+_norms = compiled_quickly()(Problem.norms)
+
+
+def _rank_lost_in_rounding(solution: Solution) -> bool:
+    if int(solution.estimate.effective_rank) == solution.parameters.rank or not _converged(solution):
+        return False
+    problem, estimate = solution.problem, solution.estimate
+    norms = _norms(problem, Point(estimate.x, estimate.value, estimate.value, estimate.z))
+    return 0 < float(norms.signal) + float(norms.residual) < _FEWEST_UNITS / 100 * float(norms.rounding)
+
+
+def _rounded(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    y = _outcomes(solution)
+    if solution.loss.estimates_dispersion and 0 < np.ptp(y) < _FEWEST_UNITS * np.finfo(y.dtype).eps * abs(
+        y[0]
+    ):
         yield (
             f"The outcomes vary too little beside their level of {y[0]:.3g} for {y.dtype} to resolve the fit: "
             f"subtract a constant{', or set jax_enable_x64' * (y.dtype == np.float32)}."
         )
+    elif y.dtype == np.float32 and solution.loss.estimates_dispersion and _rank_lost_in_rounding(solution):
+        yield (
+            "The offset, covariates and effects leave too little of the outcomes for float32 to resolve the "
+            "factor: subtract what is known of them, or set jax_enable_x64."
+        )
 
 
-def _rows(fit: Any) -> Iterator[str]:
+def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
     counts, separated = (
-        np.asarray(fit._solution.problem.counts).astype(int),
-        np.asarray(fit._solution.estimate.separated),
+        np.asarray(solution.problem.counts).astype(int),
+        np.asarray(solution.estimate.separated),
     )
     if separated.any():
         rows = _listed(
-            fit, np.flatnonzero(separated), lambda row: "(high)" if separated[row] > 0 else "(low)"
+            solution,
+            metadata,
+            np.flatnonzero(separated),
+            lambda row: "(high)" if separated[row] > 0 else "(low)",
         )
         yield f"The effect is infinite, and has no finite interval, where the outcomes are all at one end: {rows}."
-    needed = np.maximum((int(fit.effective_rank) + fit._layout.has_effect) * (float(fit.ridge) == 0), 1)
-    if len(thin := np.flatnonzero((counts < needed) & (separated == 0))):
+    needed = np.maximum(
+        (int(solution.estimate.effective_rank) + solution.parameters.has_effect)
+        * bool(solution.problem.invariances.factor),
+        1,
+    )
+    has_parameters = (solution.parameters.rank > 0) | solution.parameters.has_effect
+    if len(thin := np.flatnonzero((counts < needed) & has_parameters & (separated == 0))):
         rows = _listed(
-            fit,
+            solution,
+            metadata,
             thin,
             lambda i: f"has {counts[i]} observation{'s' * int(counts[i] != 1)} and needs {needed[i]}",
         )
         yield f"Undetermined, so without finite intervals: {rows}."
 
 
-def _overdispersion(fit: Any) -> Iterator[str]:
-    ratio, freedom = float(fit._solution.estimate.score_ratio), float(fit._solution.estimate.freedom)
-    counts = isinstance(fit.loss, Poisson) or (isinstance(fit.loss, Binomial) and np.max(fit.loss.trials) > 1)
-    if counts and _converged(fit) and freedom > 0 and ratio > max(1.5, 1 + 6 * (2 / freedom) ** 0.5):
-        mend = 'loss="negative_binomial" or ' * isinstance(fit.loss, Poisson)
+def _overdispersion(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    ratio, df = float(solution.estimate.score_ratio), float(solution.estimate.df)
+    counts = isinstance(solution.loss, Poisson) or (
+        isinstance(solution.loss, Binomial) and np.max(solution.loss.trials) > 1
+    )
+    if counts and _converged(solution) and df > 0 and ratio > max(1.5, 1 + 6 * (2 / df) ** 0.5):
+        mend = 'loss="negative_binomial" or ' * isinstance(solution.loss, Poisson)
         yield (
-            f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {fit.loss.name} model's, so "
-            f'its intervals are too narrow. Use {mend}covariance="sandwich".'
+            f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {solution.loss.name} "
+            f'model\'s, so its intervals are too narrow. Use {mend}covariance="sandwich".'
         )
 
 
-def _mirrored(fit: Any) -> Iterator[str]:
-    problem = fit._solution.problem
-    if not (problem.layout.structure.symmetric and problem.X.cellwise):
+def _mirrored(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    problem = solution.problem
+    if not (problem.parameters.structure.symmetric and isinstance(problem.X, Entries)):
         return
-    rows, cols = np.asarray(problem.X.rows), np.asarray(problem.X.cols)
-    if np.count_nonzero(rows < cols) != np.count_nonzero(rows > cols) or not _converged(fit):
+    rows, cols = (np.asarray(side)[: metadata.count] for side in (problem.X.rows, problem.X.cols))
+    if np.count_nonzero(rows < cols) != np.count_nonzero(rows > cols) or not _converged(solution):
         return
-    y = np.asarray(problem.weigh(problem.y), float)
+    weigh = problem.observations.weigh
+    y, z = (
+        np.asarray(weigh(values), float)[: metadata.count]
+        for values in (problem.observations.y, solution.estimate.z)
+    )
     terms = np.sin(np.minimum(rows, cols) + 2**0.5 * np.maximum(rows, cols)) * y * np.sign(rows - cols)
-    exact = np.allclose(np.asarray(problem.weigh(fit.predict())), y, 0, 1e-4 * np.abs(y).max())
+    exact = np.allclose(z, y, 0, 1e-4 * np.abs(y).max())
     if not exact and abs(terms.sum()) < 1e-12 * np.abs(terms).sum():
         yield (
             "Every entry comes with a mirror image of the same value. Copies count as independent measurements, "
@@ -94,16 +144,30 @@ def _mirrored(fit: Any) -> Iterator[str]:
         )
 
 
-def _absorbed(fit: Any) -> Iterator[str]:
-    if fit._layout.covariates and _converged(fit) and (absorbed := np.asarray(fit.absorbed)).any():
-        names = ", ".join(map(repr, np.array(fit._names[fit._layout.intercept :], object)[absorbed]))
+def _absorbed(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    if (
+        solution.parameters.covariates
+        and _converged(solution)
+        and (found := np.asarray(absorbed(solution))[solution.parameters.intercept :]).any()
+    ):
+        names = ", ".join(map(repr, np.array(metadata.names[solution.parameters.intercept :], object)[found]))
         yield (
             f"The low-rank term or the other terms can absorb {names}, wholly or nearly: the data say little "
             "about such a coefficient. Drop the covariate, or lower the rank."
         )
 
 
-def warnings_for(fit: Any) -> list[str]:
-    """The notes on a `Fit` that deserve a warning."""
+def warnings_for(solution: Solution, metadata: Metadata) -> list[str]:
+    """The notes on a fit that deserve a warning."""
     checks = (_failure, _rounded, _rows, _overdispersion, _mirrored, _absorbed)
-    return [note for check in checks for note in check(fit)]
+    return [note for check in checks for note in check(solution, metadata)]
+
+
+def about_folds(choice: RidgeChoice) -> list[str]:
+    """A note if the ridge was chosen among fits that failed."""
+    if not concrete(choice) or not (failures := int(choice.failures)):
+        return []
+    return [
+        f'At the ridge that ridge="auto" chose, the fits to {failures} of {choice.folds} folds did not converge, '
+        "so the choice may be poor: lower the rank, or give a ridge."
+    ]

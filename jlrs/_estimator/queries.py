@@ -1,22 +1,30 @@
 """From what a user asks a `Fit` about to a function of its flat parameters."""
 
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike
 
 from jlrs import _tables
 from jlrs._checks import one_of, require_memory, warn
 from jlrs._estimator import inputs
+from jlrs._estimator.metadata import Metadata
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.entries import checked_positions
-from jlrs._model.layout import Layout
-from jlrs._model.problem import Predictor
-from jlrs._tracing import as_pytree, cast_floats, compiled, concrete, replace
+from jlrs._model.parameters import Parameters
+from jlrs._model.predictor import Predictor
+from jlrs._model.solution import Solution
+from jlrs._tracing import as_array, as_pytree, cast_floats, compiled, concrete, direct, replace
+from jlrs._types import AnyArray, Numbers, RowMask
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Named(eqx.Module):
@@ -25,33 +33,46 @@ class Named(eqx.Module):
     name: str = eqx.field(static=True)
 
 
-def positions(fit: Any, axis: int, labels: Any) -> Any:
+TargetLike: TypeAlias = Measurements | str | Named | Callable[[Array], ArrayLike]
+Selection: TypeAlias = Hashable | Iterable[Hashable]  # one label or several
+Function = TypeVar("Function", bound=Target)
+Index: TypeAlias = _tables.Cells | _tables.Names | None
+
+
+class Terms(NamedTuple):
+    """The known parts of z for new measurements."""
+
+    covariates: Numbers | None = None
+    offset: Numbers | None = None
+
+
+def positions(metadata: Metadata, axis: int, labels: Selection) -> AnyArray:
     """Where labels stand on an axis. Without labels on the data, they are positions already."""
-    if fit._labels is None:
+    if metadata.labels is None:
         return labels if np.ndim(labels) else [labels]
     if isinstance(labels, jax.Array):
         labels = labels.tolist()
-    single = labels in tuple(fit._labels)[axis] if isinstance(labels, tuple) else not np.iterable(labels)
-    return fit._labels.positions(axis, [labels] if single or isinstance(labels, str) else labels)
+    single = labels in tuple(metadata.labels)[axis] if isinstance(labels, tuple) else not np.iterable(labels)
+    return metadata.labels.positions(axis, [labels] if single or isinstance(labels, str) else labels)
 
 
-def cells(fit: Any, rows: Any, cols: Any) -> Entries:
-    sides = [positions(fit, axis, labels) for axis, labels in enumerate((rows, cols))]
+def cells(solution: Solution, metadata: Metadata, rows: Selection, cols: Selection) -> Entries:
+    sides = [positions(metadata, axis, labels) for axis, labels in enumerate((rows, cols))]
     rows, cols = (np.repeat(side, max(map(len, sides))) if len(side) == 1 else side for side in sides)
-    return Entries(rows, cols, fit._layout.structure.shape, fit._labels)
+    return Entries(rows, cols, solution.parameters.structure.shape, metadata.labels)
 
 
-def _bare(layout: Layout, X: Any, dtype: Any) -> Predictor:
+def _bare(parameters: Parameters, X: Measurements, dtype: DTypeLike) -> Predictor:
     """z of the measurements with no offset and covariates of zero."""
-    if inputs.measurements(X).shape != layout.structure.shape:
+    if inputs.measurements(X).shape != parameters.structure.shape:
         raise ValueError(
-            f"X measures a matrix of shape {X.shape}, but the fit has shape {layout.structure.shape}."
+            f"X measures a matrix of shape {X.shape}, but the fit has shape {parameters.structure.shape}."
         )
-    zeros = jnp.zeros((len(X), layout.covariates), dtype) if layout.covariates else None
-    return Predictor(cast_floats(X.as_target(layout.structure.symmetric), dtype), layout, zeros)
+    zeros = as_array(np.zeros((len(X), parameters.covariates)), dtype) if parameters.covariates else None
+    return Predictor(cast_floats(X.as_target(parameters.structure.symmetric), dtype), parameters, zeros)
 
 
-def _by_name(covariates: Any, names: tuple[str, ...]) -> Any:
+def _by_name(covariates: "Numbers | pd.DataFrame", names: tuple[str, ...]) -> Numbers:
     """A DataFrame's columns in the fit's order. Without names on both sides they go by position."""
     if not hasattr(covariates, "columns"):
         return covariates
@@ -63,21 +84,22 @@ def _by_name(covariates: Any, names: tuple[str, ...]) -> Any:
     return covariates
 
 
-def predictor(fit: Any, X: Measurements | None, covariates: Any, offset: Any) -> Predictor:
+def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, terms: Terms) -> Predictor:
     """z of new measurements, or of the fit's own."""
-    fitted, layout, dtype = fit._solution.problem.predictor, fit._layout, fit.objective.dtype
-    result = fitted if X is None else _bare(layout, X, dtype)
-    if fit._labels and getattr(X, "labels", None) not in (None, fit._labels):
+    fitted, parameters, dtype = solution.problem.predictor, solution.parameters, solution.problem.dtype
+    covariates, offset = terms
+    result = fitted.trimmed(metadata.count) if X is None else _bare(parameters, X, dtype)
+    if metadata.labels and getattr(X, "labels", None) not in (None, metadata.labels):
         raise ValueError(
             "X has other labels than the fitted data: ask for its cells with fit.cells(rows, cols)."
         )
     if covariates is not None:
         inputs.same_order(covariates=covariates, offset=offset)
-        covariates = _by_name(covariates, fit._names[layout.intercept :])
-        covariates = inputs.covariate_table(covariates, len(result.X), dtype)
-        if covariates.shape[1] != layout.covariates:
+        covariates = _by_name(covariates, metadata.names[parameters.intercept :])
+        covariates = inputs.covariate_matrix(covariates, len(result.X), dtype)
+        if covariates.shape[1] != parameters.covariates:
             raise ValueError(
-                f"covariates has {covariates.shape[1]} columns, but the fit has {layout.covariates}."
+                f"covariates has {covariates.shape[1]} columns, but the fit has {parameters.covariates}."
             )
         result = replace(result, covariates=covariates)
     if offset is not None:
@@ -85,62 +107,83 @@ def predictor(fit: Any, X: Measurements | None, covariates: Any, offset: Any) ->
     elif fitted.offset is not None and fitted.offset.ndim == 0:
         result = replace(result, offset=fitted.offset)
     lacking = {
-        "covariates": layout.covariates and covariates is None,
+        "covariates": parameters.covariates and covariates is None,
         "offset": fitted.offset is not None and result.offset is None,
     }
-    if X is not None and any(lacking.values()) and concrete(fit):
+    if X is not None and any(lacking.values()) and concrete(solution):
         left_out = " and ".join(name for name in lacking if lacking[name])
         warn(f"The fit's {left_out} are taken as 0 for these measurements: pass them to say otherwise.")
     return result
 
 
-def effect_positions(layout: Layout, axis: int) -> np.ndarray:
-    return layout.structure.split(np.arange(layout.width - 1, layout.table_size, layout.width))[axis]
+def padded(function: Function, solution: Solution, scale: str) -> Function:
+    """A target of measurements at its capacity, in a direct call. A user's own `mean` never sees padding."""
+    if not (isinstance(function, Predictor) and direct(function, solution)):
+        return function
+    return (
+        cast(Function, function.padded() or function)
+        if scale == "link" or solution.loss._built_in
+        else function
+    )
 
 
-def function_for(layout: Layout, anchors: Any, target: Any, dtype: Any) -> Target:
+def effect_positions(parameters: Parameters, axis: int) -> np.ndarray:
+    ends = np.arange(1, parameters.structure.height + 1) * parameters.width - 1
+    return parameters.structure.split(ends)[axis]
+
+
+def function_for(
+    parameters: Parameters, centring: RowMask | None, target: TargetLike, dtype: DTypeLike
+) -> Target:
     """The function that a target stands for."""
     if isinstance(target, Measurements):
-        return _bare(layout, target, dtype)
+        return _bare(parameters, target, dtype)
     if isinstance(target, str | Named):
-        name, first = target if isinstance(target, str) else target.name, layout.table_size + layout.intercept
+        name, first = (
+            target if isinstance(target, str) else target.name,
+            parameters.embedding_size + parameters.intercept,
+        )
         places = {
-            "coef": np.arange(first, layout.size),
-            "intercept": np.arange(layout.table_size, first),
-            "row_effects": effect_positions(layout, 0)[: None if layout.row_effects else 0],
-            "column_effects": effect_positions(layout, 1)[: None if layout.column_effects else 0],
+            "coef": np.arange(first, parameters.size),
+            "intercept": np.arange(parameters.embedding_size, first),
+            "row_effects": effect_positions(parameters, 0)[: None if parameters.row_effects else 0],
+            "column_effects": effect_positions(parameters, 1)[: None if parameters.column_effects else 0],
         }
         one_of("target", name, [*places, "eigenvalues", "singular_values"])
-        if name == "eigenvalues" and not layout.structure.symmetric:
+        if name == "eigenvalues" and not parameters.structure.symmetric:
             raise ValueError('A rectangular matrix has no eigenvalues: ask for "singular_values".')
+        if name not in places and parameters.rank == 0:
+            raise ValueError(f"The model has rank 0, and so no {name}.")
         if name not in places:
-            return Spectrum(name == "eigenvalues", layout, anchors)
+            return Spectrum(name == "eigenvalues", parameters, centring)
         if len(places[name]) == 0:
             raise ValueError(f"The model has no {name}.")
-        return LinearTerms(jnp.asarray(places[name]), layout, anchors)
+        return LinearTerms(jnp.asarray(places[name]), parameters, centring)
     if not callable(target):
         raise ValueError(
             "target must be measurements, a function of M or a name; for <C, M> use jlrs.Dense(C[None])."
         )
-    size = 6 * layout.structure.shape[0] * layout.structure.shape[1] * np.dtype(dtype).itemsize
+    size = 6 * parameters.structure.shape[0] * parameters.structure.shape[1] * np.dtype(dtype).itemsize
     require_memory("A function of M", size, 'give the target as measurements, or ask for "singular_values"')
-    return OfMatrix(as_pytree(target), layout, anchors)
+    return OfMatrix(as_pytree(target), parameters, centring)
 
 
-def target(fit: Any, target: Any, covariates: Any, offset: Any) -> tuple[Target, Any]:
+def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Terms) -> tuple[Target, Index]:
     """The function that a target stands for in a fit, and what labels its values."""
-    layout = fit._layout
+    parameters = solution.parameters
     if isinstance(target, Measurements):
-        index = _tables.Cells(target.rows, target.cols, fit._labels) if isinstance(target, Entries) else None
-        return predictor(fit, target, covariates, offset), index
-    if covariates is not None or offset is not None:
+        index = (
+            _tables.Cells(target.rows, target.cols, metadata.labels) if isinstance(target, Entries) else None
+        )
+        return predictor(solution, metadata, target, terms), index
+    if terms.covariates is not None or terms.offset is not None:
         raise ValueError("covariates and offset belong to a target of measurements: leave them out here.")
-    function = function_for(layout, fit._solution.problem.anchors, target, fit.objective.dtype)
+    function = function_for(parameters, solution.problem.centring, target, solution.problem.dtype)
     if not isinstance(target, str) or isinstance(function, Spectrum):
         return function, None
-    rows, columns = fit._labels or map(range, layout.structure.shape)
+    rows, columns = metadata.labels or map(range, parameters.structure.shape)
     names = {
-        "coef": fit._names[layout.intercept :],
+        "coef": metadata.names[parameters.intercept :],
         "intercept": [target],
         "row_effects": rows,
         "column_effects": columns,
@@ -152,31 +195,33 @@ class _Readout(eqx.Module):
     """Rows of the factor, given their positions; or its coordinates, given a basis."""
 
     selector: Array
-    layout: Layout = eqx.field(static=True)
+    parameters: Parameters = eqx.field(static=True)
 
     def __call__(self, v: Array) -> Array:
-        theta = self.layout.theta(v)
+        theta = self.parameters.theta(v)
         return (
             theta[self.selector] if self.selector.ndim == 1 else jnp.tensordot(self.selector, theta, 2)[None]
         )
 
 
-def factor_rows(fit: Any, rows: Any, cols: Any) -> _Readout:
+def factor_rows(
+    solution: Solution, metadata: Metadata, rows: Selection | None, cols: Selection | None
+) -> _Readout:
     """The factor's rows for the given rows and columns of M, by label; all of them if neither is given."""
-    structure = fit._layout.structure
+    structure = solution.parameters.structure
     places, chosen = structure.split(jnp.arange(structure.height)), []
     for axis, (name, labels) in enumerate((("rows", rows), ("cols", cols))):
         if labels is not None:
             at = checked_positions(
-                name, positions(fit, axis, labels), ("row", "column")[axis], len(places[axis])
+                name, positions(metadata, axis, labels), ("row", "column")[axis], len(places[axis])
             )
             chosen.append(places[axis][at])
-    return _Readout(jnp.concatenate(chosen) if chosen else jnp.arange(structure.height), fit._layout)
+    return _Readout(jnp.concatenate(chosen) if chosen else jnp.arange(structure.height), solution.parameters)
 
 
-horizontal_basis = compiled("self")(Layout.horizontal_basis)
+horizontal_basis = compiled("self")(Parameters.horizontal_basis)
 
 
-def factor_coordinates(layout: Layout, theta: Array) -> Target:
+def factor_coordinates(parameters: Parameters, theta: Array) -> Target:
     require_memory("The factor's covariance", 4 * theta.size**2 * theta.dtype.itemsize, "use row_covariance")
-    return _Readout(horizontal_basis(layout, theta), layout)
+    return _Readout(horizontal_basis(parameters, theta), parameters)

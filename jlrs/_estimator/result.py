@@ -1,37 +1,41 @@
 """The result of a fit."""
 
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs import _status, _tables
-from jlrs._checks import one_of, require_memory
-from jlrs._estimator import asking, inputs, queries, storage
+from jlrs import _tables
+from jlrs._checks import require_memory
+from jlrs._estimator import confidence, inputs, prediction, queries, storage
+from jlrs._estimator.confidence import Request
+from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.new_row import score_row
+from jlrs._estimator.queries import Selection, TargetLike, Terms
 from jlrs._estimator.summary import factor_table, overview, summarise
 from jlrs._inference.certificate import Certificate, certify
 from jlrs._inference.intervals import absorbed
 from jlrs._inference.results import Ellipses, Interval, TestResult
-from jlrs._measurements import Entries, Labels, Measurements
-from jlrs._model.layout import Layout
-from jlrs._model.problem import Predictor
+from jlrs._inference.robust import Cluster
+from jlrs._measurements import Entries, Measurements
+from jlrs._model.parameters import Parameters
 from jlrs._model.solution import Solution
 from jlrs._status import Status
-from jlrs._tracing import compiled, concrete, precise
-from jlrs.losses import Loss
+from jlrs._tracing import concrete, precise
+from jlrs._types import Numbers, Path, Seed
+from jlrs.losses import Loss, LossLike
 from jlrs.solvers._history import History
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-@compiled()
-def _predict(predictor: Predictor, x: Array) -> Array:
-    return jnp.where(predictor.X.valid(), predictor(x), jnp.nan)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Fit(eqx.Module):
@@ -44,79 +48,79 @@ class Fit(eqx.Module):
     """
 
     _solution: Solution
-    _labels: Labels | None = eqx.field(static=True)
-    _names: tuple[str, ...] = eqx.field(static=True)  # of the intercept and the covariates
-    _penalised: bool = eqx.field(static=True)
+    _metadata: Metadata = eqx.field(static=True)
     history: History | None = None
 
     @property
-    def _layout(self) -> Layout:
-        return self._solution.problem.layout
+    def _parameters(self) -> Parameters:
+        return self._solution.parameters
 
-    def _each(self, method: Callable[["Fit"], Any]) -> Any:
+    def _each(
+        self, function: Callable[Concatenate[Solution, Metadata, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         """Apply a function to this fit, or to each of the fits that `vmap` has stacked into it."""
-        return jax.vmap(lambda fit: fit._each(method))(self) if self.steps.ndim else method(self)
+        if self.steps.ndim:
+            return jax.vmap(lambda fit: fit._each(function, *args, **kwargs))(self)
+        return function(self._solution, self._metadata, *args, **kwargs)
+
+    def _effects(self, axis: int, present: bool) -> Array:
+        x, places = self._solution.estimate.x, queries.effect_positions(self._parameters, axis)
+        return x[..., places] if present else jnp.zeros((*x.shape[:-1], len(places)), x.dtype)
 
     @property
     def factor(self) -> Array:
         """theta, of shape (d, k); for a rectangular matrix, A stacked on B."""
-        return self._layout.theta(self._solution.estimate.x)
+        return self._parameters.theta(self._solution.estimate.x)
 
     @property
     def factors(self) -> tuple[Array, Array]:
         """(L, R), with `M = L @ R.T`."""
-        return jnp.vectorize(self._layout.structure.factors, signature="(h,k)->(a,k),(b,k)")(self.factor)
+        return jnp.vectorize(self._parameters.structure.factors, signature="(h,k)->(a,k),(b,k)")(self.factor)
 
     @precise
     def matrix(self) -> Array:
         """The low-rank matrix M, without the intercept, effects and covariates."""
         L, R = self.factors
-        size = L.size // L.shape[-1] * R.shape[-2] * L.dtype.itemsize
+        size = math.prod(L.shape[:-1]) * R.shape[-2] * L.dtype.itemsize
         require_memory("The matrix", size, "use fit.factors, or fit.predict for the entries that you need")
         return L @ R.mT
 
     @property
     def intercept(self) -> Array:
         """The intercept; 0 if the model has none."""
-        coefficients = self._layout.split(self._solution.estimate.x)[1]
-        return coefficients[..., : int(self._layout.intercept)].sum(-1)
+        coefficients = self._parameters.split(self._solution.estimate.x)[1]
+        return coefficients[..., : int(self._parameters.intercept)].sum(-1)
 
     @property
     def coef(self) -> Array:
         """The coefficients of the covariates."""
-        return self._layout.split(self._solution.estimate.x)[1][..., int(self._layout.intercept) :]
+        return self._parameters.split(self._solution.estimate.x)[1][..., int(self._parameters.intercept) :]
 
     @property
     def row_effects(self) -> Array:
         """The effect of each row; zeros if the model has none."""
-        return (
-            self._solution.estimate.x[..., queries.effect_positions(self._layout, 0)]
-            * self._layout.row_effects
-        )
+        return self._effects(0, self._parameters.row_effects)
 
     @property
     def column_effects(self) -> Array:
         """The effect of each column; zeros if the model has none."""
-        return (
-            self._solution.estimate.x[..., queries.effect_positions(self._layout, 1)]
-            * self._layout.column_effects
-        )
+        return self._effects(1, self._parameters.column_effects)
 
     @property
     def absorbed(self) -> Array:
         """For each covariate, whether the rest of the model can imitate it: whether its coefficient's
         variance is over 25 times what it would be if the factors and effects were known."""
-        return self._each(lambda fit: absorbed(fit._solution))[..., self._layout.intercept :]
+        return self._each(lambda solution, _: absorbed(solution))[..., self._parameters.intercept :]
 
     @property
     def ridge(self) -> Array:
         """The ridge that was given or chosen."""
-        return self._solution.problem.ridge
+        return self._solution.problem.penalty.as_ridge()
 
     @property
     def loss(self) -> Loss:
         """The loss, with any parameters that the fit estimated."""
-        return self._solution.problem.loss
+        return self._solution.problem.likelihood.trimmed_loss(self._metadata.count)
 
     @property
     def objective(self) -> Array:
@@ -146,48 +150,44 @@ class Fit(eqx.Module):
     @property
     def converged(self) -> Array:
         """Whether the estimate is a finite local minimiser to the tolerance."""
-        return self._solution.estimate.status == _status.CONVERGED
+        return self._solution.converged
 
-    def cells(self, rows: Any, cols: Any) -> Entries:
+    def cells(self, rows: Selection, cols: Selection) -> Entries:
         """The entries with the given labels, as measurements for `predict` and `interval`.
 
         Give two lists of one length, or one label and a list. If the data had no labels, give positions.
         """
-        return queries.cells(self, rows, cols)
+        return queries.cells(self._solution, self._metadata, rows, cols)
 
     def predict(
         self,
         X: Measurements | None = None,
         *,
         scale: str = "link",
-        covariates: Any = None,
-        offset: Any = None,
+        covariates: Numbers | None = None,
+        offset: Numbers | None = None,
     ) -> Array:
         """z for the measurements, or the expected outcome with `scale="response"`.
 
         Without X it gives the fitted values. Covariates and an offset that the fit had are taken as 0, with
         a warning, unless they are given; an offset that was one number carries over.
         """
-        one_of("scale", scale, ("link", "response"))
-        z = self._each(
-            lambda fit: _predict(queries.predictor(fit, X, covariates, offset), fit._solution.estimate.x)
-        )
-        return self.loss.mean(z) if scale == "response" else z
+        return self._each(prediction.predict, X, scale, Terms(covariates, offset))
 
     def interval(
         self,
-        target: Any,
+        target: TargetLike,
         *,
-        level: Any = 0.95,
+        level: Numbers = 0.95,
         method: str = "auto",
-        covariance: Any = "model",
+        covariance: str | Cluster = "model",
         scale: str = "link",
         simultaneous: bool = False,
-        covariates: Any = None,
-        offset: Any = None,
+        covariates: Numbers | None = None,
+        offset: Numbers | None = None,
         exact: bool = False,
         replicates: int = 400,
-        key: Any = 0,
+        key: Seed = 0,
     ) -> Interval:
         """Confidence intervals.
 
@@ -208,142 +208,132 @@ class Fit(eqx.Module):
             exact: solve for every standard error, even for many entries of a large fit.
             replicates, key: the bootstrap's number of refits and its random key or seed.
         """
-        options = {
-            "scale": scale,
-            "simultaneous": simultaneous,
-            "exact": exact,
-            "replicates": replicates,
-            "key": key,
-        }
-        options |= {"covariates": covariates, "offset": offset}
-        return self._each(
-            lambda fit: asking.interval(
-                fit, target, level=level, method=method, covariance=covariance, **options
-            )
+        request = Request(
+            level, method, covariance, scale, simultaneous, exact, replicates, key, Terms(covariates, offset)
         )
+        return self._each(confidence.interval, target, request)
 
     def prediction_interval(
         self,
         X: Measurements,
         *,
-        level: Any = 0.95,
+        level: Numbers = 0.95,
         method: str = "auto",
-        covariance: Any = "model",
-        covariates: Any = None,
-        offset: Any = None,
-        weights: Any = None,
-        loss: Any = None,
-        key: Any = 0,
+        covariance: str | Cluster = "model",
+        covariates: Numbers | None = None,
+        offset: Numbers | None = None,
+        weights: Numbers | None = None,
+        loss: LossLike | None = None,
+        key: Seed = 0,
     ) -> Interval:
         """Intervals for new outcomes of the measurements, allowing for their noise and for the error in z.
 
         They have a closed form for the Gaussian loss, and come from 4,000 draws otherwise. `weights` are the
         new outcomes' precisions, and `loss` gives new binomial trials. The rest are as in `interval`.
         """
-        options = {"method": method, "covariance": covariance, "covariates": covariates, "offset": offset}
-        return self._each(
-            lambda fit: asking.prediction_interval(
-                fit, X, level=level, weights=weights, loss=loss, key=key, **options
-            )
-        )
+        request = Request(level, method, covariance, key=key, terms=Terms(covariates, offset))
+        return self._each(prediction.prediction_interval, X, request, weights, loss)
 
     def wald_test(
         self,
-        target: Any,
-        value: Any = 0.0,
+        target: TargetLike,
+        value: Numbers = 0.0,
         *,
         method: str = "auto",
-        covariance: Any = "model",
-        covariates: Any = None,
-        offset: Any = None,
+        covariance: str | Cluster = "model",
+        covariates: Numbers | None = None,
+        offset: Numbers | None = None,
     ) -> TestResult:
         """Test that every value of a target equals `value`. The arguments are those of `interval`.
 
         Where that would use Student's quantiles, the p-value is from the F distribution.
         """
-        return self._each(
-            lambda fit: asking.wald_test(
-                fit, target, value, method, covariance, covariates=covariates, offset=offset
-            )
-        )
+        return self._each(confidence.wald_test, target, value, method, covariance, Terms(covariates, offset))
 
     def row_covariance(
-        self, rows: Any = None, cols: Any = None, *, method: str = "auto", covariance: Any = "model"
+        self,
+        rows: Selection | None = None,
+        cols: Selection | None = None,
+        *,
+        method: str = "auto",
+        covariance: str | Cluster = "model",
     ) -> Array:
         """The (k, k) covariance of each row of the aligned `factor`.
 
         `rows` and `cols` pick those that belong to some rows and some columns of M, by label as in `cells`.
         For many rows of a large fit it is the checked approximation that `interval` uses for entries.
         """
-        readout = queries.factor_rows(self, rows, cols)
-        return self._each(
-            lambda fit: asking.factor_covariance(fit, readout, method, covariance, readout.selector)
-        )
+        readout = queries.factor_rows(self._solution, self._metadata, rows, cols)
+        return self._each(confidence.factor_covariance, readout, method, covariance, readout.selector)
 
     def row_ellipses(
-        self, rows: Any = None, cols: Any = None, *, level: float = 0.95, **options: Any
+        self,
+        rows: Selection | None = None,
+        cols: Selection | None = None,
+        *,
+        level: float = 0.95,
+        method: str = "auto",
+        covariance: str | Cluster = "model",
     ) -> Ellipses:
         """Confidence ellipsoids for rows of the factor, up to its rotation. The rest go to `row_covariance`."""
         from scipy.special import chdtri
 
-        radius = float(chdtri(self._layout.rank, 1 - inputs.confidence(level, float))) ** 0.5
-        centres = self.factor[..., queries.factor_rows(self, rows, cols).selector, :]
-        return Ellipses(centres, self.row_covariance(rows, cols, **options), radius)
+        radius = float(chdtri(self._parameters.rank, 1 - inputs.confidence(level, float))) ** 0.5
+        centres = self.factor[
+            ..., queries.factor_rows(self._solution, self._metadata, rows, cols).selector, :
+        ]
+        return Ellipses(
+            centres, self.row_covariance(rows, cols, method=method, covariance=covariance), radius
+        )
 
-    def covariance(self, *, method: str = "auto", covariance: Any = "model") -> Array:
+    def covariance(self, *, method: str = "auto", covariance: str | Cluster = "model") -> Array:
         """The (d', d') covariance of the factor's horizontal coordinates.
 
         For "psd" without effects they are those of `manifold.horizontal_basis(fit.factor)`.
         """
-
-        def one(fit: Fit) -> Array:
-            return asking.factor_covariance(
-                fit, queries.factor_coordinates(fit._layout, fit.factor), method, covariance
-            )[0]
-
-        return self._each(one)
+        return self._each(confidence.coordinate_covariance, method, covariance)
 
     def new_row(
         self,
-        cols: Any,
-        y: Any,
+        cols: Selection,
+        y: Numbers,
         *,
-        level: Any = 0.95,
-        loss: Any = None,
-        covariates: Any = None,
-        offset: Any = None,
-        weights: Any = None,
+        level: Numbers = 0.95,
+        loss: LossLike | None = None,
+        covariates: Numbers | None = None,
+        offset: Numbers | None = None,
+        weights: Numbers | None = None,
     ) -> Interval:
         """The scores of a new row, and its effect if rows have them, from its outcomes y in the given columns.
 
         Nothing else is refitted. The intervals allow for the new outcomes' noise and for the error in the
         fitted columns. `cols` holds labels if the data had them. Give `loss` for new binomial trials.
         """
-        return self._each(lambda fit: score_row(fit, cols, y, level, loss, covariates, offset, weights))
+        return self._each(score_row, cols, y, level, loss, Terms(covariates, offset), weights)
 
     def to_frame(self) -> "pd.DataFrame":
         """The factor and the effects, with one line for each row of M and, unless it is symmetric, each column."""
-        return factor_table(self)
+        return factor_table(self._solution, self._metadata)
 
     def certify(self) -> Certificate:
         """What can be proved about the estimate: that a local minimiser is near, and that it is global."""
-        return self._each(lambda fit: certify(fit._solution))
+        return self._each(lambda solution, _: certify(solution))
 
     def summary(self, level: float = 0.95) -> _tables.Report:
         """The model, how the fit went, and its main estimates, as text that also displays in a notebook."""
-        return summarise(self, level)
+        return summarise(self._solution, self._metadata, level)
 
-    def save(self, path: storage.Path) -> None:
+    def save(self, path: Path) -> None:
         """Write the fit, with its data and labels, to one file. A crash leaves any old file whole."""
-        storage.save(self, path)
+        storage.save(self._solution, self._metadata, self.history, path)
 
     def __repr__(self) -> str:
-        return overview(self) if concrete(self) else "Fit(traced)"
+        return overview(self._solution) if concrete(self) else "Fit(traced)"
 
     def _repr_html_(self) -> str:
-        return overview(self)._repr_html_()
+        return overview(self._solution)._repr_html_()
 
 
-def load(path: storage.Path, *, loss: Any = None, X: Measurements | None = None) -> Fit:
+def load(path: Path, *, loss: LossLike | None = None, X: Measurements | None = None) -> Fit:
     """Read a fit that `Fit.save` wrote. Code is never stored: pass your own `loss` or kind of `X` again."""
     return Fit(*storage.parts(path, loss, X))

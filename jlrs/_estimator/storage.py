@@ -1,22 +1,31 @@
 """Saving and loading fits. docs/files.md describes the format; it names no class or internal field."""
 
 import datetime
-import os
+from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jlrs import _archive, _status, losses
+from jlrs._archive import Json
 from jlrs._checks import warn
 from jlrs._estimator.inputs import build_problem
+from jlrs._estimator.metadata import Metadata
 from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, RankOne
 from jlrs._measurements.labels import plain
+from jlrs._model.observations import Observations
+from jlrs._model.penalty import Ridge
 from jlrs._model.solution import Estimate, Solution
+from jlrs._padding import pad
+from jlrs._status import Status
 from jlrs._tracing import cast_floats, concrete, precise, replace
+from jlrs._types import Path
+from jlrs.losses import LossLike
+from jlrs.manifold._structures import STRUCTURES
 from jlrs.solvers._history import History
 
-Path = str | os.PathLike[str]
 _MEASUREMENTS: dict[str, tuple[type, tuple[str, ...]]] = {
     "entries": (Entries, ("rows", "cols")),
     "dense": (Dense, ("A",)),
@@ -31,11 +40,12 @@ _LOSSES: dict[str, tuple[type, tuple[str, ...]]] = {
     "negative_binomial": (losses.NegativeBinomial, ("dispersion",)),
     "huber": (losses.Huber, ("delta",)),
 }
-_RESULTS = ("z", "value", "steps", "effective_rank", "separated", "freedom", "score_ratio")
+_RESULTS = {name: name for name in ("z", "value", "steps", "effective_rank", "separated", "score_ratio")}
+_RESULTS["freedom"] = "df"  # from the name in a file to the field of `Estimate`
 _HISTORY = ("objective", "gradient_norm", "metric")
 
 
-def _encoded(label: Any) -> Any:
+def _encoded(label: Any) -> Json:
     label = plain(label)
     if isinstance(label, tuple):
         return [_encoded(part) for part in label]
@@ -51,7 +61,7 @@ def _encoded(label: Any) -> Any:
     )
 
 
-def _decoded(label: Any) -> Any:
+def _decoded(label: Any) -> Hashable:
     if isinstance(label, list):
         return tuple(map(_decoded, label))
     if not isinstance(label, dict):
@@ -68,8 +78,8 @@ def _decoded(label: Any) -> Any:
 
 
 def _described(
-    thing: Any, kinds: dict[str, tuple[type, tuple[str, ...]]]
-) -> tuple[str | None, dict[str, Any]]:
+    thing: object, kinds: dict[str, tuple[type, tuple[str, ...]]]
+) -> tuple[str | None, dict[str, Array | None]]:
     """The name of a built-in kind and its arrays; None for one of the user's."""
     for name, (kind, fields) in kinds.items():
         if type(thing) is kind:
@@ -77,43 +87,50 @@ def _described(
     return None, {}
 
 
-def save(fit: Any, path: Path) -> None:
+def save(solution: Solution, metadata: Metadata, history: History | None, path: Path) -> None:
     """`Fit.save`."""
-    if not concrete(fit) or fit.steps.ndim:
+    if not concrete(solution) or solution.estimate.steps.ndim:
         raise ValueError(
             "Save one fit at a time, outside jit: take fit i with jax.tree.map(lambda a: a[i], fits)."
         )
-    if fit.status == "bad_input":
-        raise ValueError(f"There is no fit to save: {fit.status.message}.")
-    problem, estimate, layout = fit._solution.problem, fit._solution.estimate, fit._layout
-    (measurements, X), (loss, parameters) = (
+    status = Status(solution.estimate.status)
+    if status == "bad_input":
+        raise ValueError(f"There is no fit to save: {status.message}.")
+    solution = solution.trimmed(metadata.count)
+    problem, estimate, parameters = solution.problem, solution.estimate, solution.parameters
+    if not isinstance(problem.penalty, Ridge) or type(parameters.structure) not in STRUCTURES.values():
+        raise ValueError(
+            "A file can hold a ridge and the built-in structures only, since code is not stored."
+        )
+    (measurements, X), (loss, of_loss) = (
         _described(problem.X, _MEASUREMENTS),
-        _described(fit.loss, _LOSSES),
+        _described(solution.loss, _LOSSES),
     )
     header = {
         "measurements": measurements,
-        "shape": layout.structure.shape,
+        "shape": parameters.structure.shape,
         "loss": loss,
-        "adaptive": getattr(fit.loss, "adaptive", False),
-        "structure": layout.structure.name,
-        "rank": layout.structure.rank_argument,
-        "intercept": layout.intercept,
-        "effects": layout.effects_argument,
-        "penalised": fit._penalised,
-        "status": fit.status.name,
-        "labels": fit._labels and _encoded(tuple(fit._labels)),
-        "names": fit._names,
+        "adaptive": getattr(solution.loss, "adaptive", False),
+        "structure": parameters.structure.name,
+        "rank": parameters.structure.rank_argument,
+        "intercept": parameters.intercept,
+        "effects": parameters.effects_argument,
+        "penalised": metadata.penalised,
+        "status": status.name,
+        "labels": metadata.labels and _encoded(tuple(metadata.labels)),
+        "names": metadata.names,
     }
-    table, coefficients = layout.split(estimate.x)
-    arrays = {"table": table, "coefficients": coefficients, **X, **parameters}
-    arrays |= {name: getattr(problem, name) for name in ("y", "weights", "ridge", "counts")}
+    embedding, coefficients = parameters.split(estimate.x)
+    arrays = {"table": embedding, "coefficients": coefficients, **X, **of_loss}
+    arrays |= {"y": problem.observations.y, "weights": problem.observations.weights}
+    arrays |= {"ridge": problem.penalty.strength, "counts": problem.counts}
     arrays |= {name: getattr(problem.predictor, name) for name in ("covariates", "offset")}
-    arrays |= {name: getattr(estimate, name) for name in _RESULTS}
-    arrays |= {f"history_{name}": getattr(fit.history, name, None) for name in _HISTORY}
+    arrays |= {name: getattr(estimate, field) for name, field in _RESULTS.items()}
+    arrays |= {f"history_{name}": getattr(history, name, None) for name in _HISTORY}
     _archive.write(path, "fit", header, {name: np.asarray(a) for name, a in arrays.items() if a is not None})
 
 
-def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Any]) -> Measurements:
+def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Array]) -> Measurements:
     kind, fields = _MEASUREMENTS[header["measurements"]]
     if kind is Packed:
         return Packed(arrays["upper"].T, tuple(header["shape"]))
@@ -121,13 +138,15 @@ def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Any]) -> Mea
     return kind(*(arrays.get(field) for field in fields), **shape)
 
 
-def _rebuilt_loss(header: dict[str, Any], arrays: dict[str, Any]) -> losses.Loss:
+def _rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Loss:
     kind, fields = _LOSSES[header["loss"]]
     loss = kind(*(arrays[field] for field in fields))
     return replace(loss, adaptive=True) if header["adaptive"] else loss
 
 
-def parts(path: Path, loss: Any, X: Measurements | None) -> tuple[Any, ...]:
+def parts(
+    path: Path, loss: LossLike | None, X: Measurements | None
+) -> tuple[Solution, Metadata, History | None]:
     """The fields of the `Fit` in a file."""
     header, stored = _archive.read(path, "fit")
     for argument, given, name in (("loss", loss, header["loss"]), ("X", X, header["measurements"])):
@@ -135,7 +154,7 @@ def parts(path: Path, loss: Any, X: Measurements | None) -> tuple[Any, ...]:
             raise ValueError(
                 f"{path} was fitted with your own {argument}, and code is not stored: pass {argument}=."
             )
-    arrays: dict[str, Any] = {name: jnp.asarray(values) for name, values in stored.items()}
+    arrays: dict[str, Array] = {name: jnp.asarray(values) for name, values in stored.items()}
     if arrays["y"].dtype != stored["y"].dtype:
         warn(
             f"{path} holds a float64 fit, which is rounded to float32: set jax_enable_x64 to keep its precision."
@@ -150,8 +169,9 @@ def parts(path: Path, loss: Any, X: Measurements | None) -> tuple[Any, ...]:
         offset=arrays.get("offset"),
         ridge=arrays["ridge"],
     )
-    problem = replace(problem, weights=arrays.get("weights"), counts=arrays["counts"])
-    x = problem.layout.join(arrays["table"], arrays["coefficients"])
+    observations = Observations(problem.observations.y, arrays.get("weights"))
+    problem = replace(problem.with_observations(observations), counts=arrays["counts"]).padded()
+    x = problem.parameters.join(arrays["table"], arrays["coefficients"])
     if loss is not None or X is not None:
         point = precise(problem.evaluate)(x)
         if abs(point.value - arrays["value"]) > 1e4 * point.rounding:
@@ -159,8 +179,14 @@ def parts(path: Path, loss: Any, X: Measurements | None) -> tuple[Any, ...]:
                 f"The loss or X given is not the one that {path} was fitted with: the objective differs."
             )
     status = jnp.int32(_status.NAMES.index(header["status"]))
-    estimate = Estimate(x=x, status=status, **{name: arrays[name] for name in _RESULTS})
-    recorded: list[Any] = [arrays.get(f"history_{name}") for name in _HISTORY]
-    history = None if recorded[0] is None else History(*recorded)
+    estimate = Estimate(x=x, status=status, **{field: arrays[name] for name, field in _RESULTS.items()})
+    if problem.observations.count is not None:
+        estimate = replace(estimate, z=pad(estimate.z))
+    history = None
+    if "history_objective" in arrays:
+        history = History(
+            arrays["history_objective"], arrays["history_gradient_norm"], arrays.get("history_metric")
+        )
     labels = header["labels"] and Labels(*_decoded(header["labels"]))
-    return Solution(problem, estimate), labels, tuple(header["names"]), header["penalised"], history
+    metadata = Metadata(len(observations), labels, tuple(header["names"]), header["penalised"])
+    return Solution(problem, estimate), metadata, history

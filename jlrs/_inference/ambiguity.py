@@ -2,23 +2,24 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from jlrs._inference.targets import Target
 from jlrs._linalg import eps, from_triangles, outer_triangles, probe, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled, when
+from jlrs._types import PerMeasurement
 
 
 @compiled()
-def components(solution: Solution) -> Array | None:
-    """For entries, the number of the connected part that each row of the table is in, counted from 0."""
-    problem, structure = solution.problem, solution.problem.layout.structure
+def components(solution: Solution) -> Int[Array, " height"] | None:
+    """For entries, the number of the connected part that each row of the embedding is in, counted from 0."""
+    problem, structure = solution.problem, solution.problem.parameters.structure
     if not isinstance(X := problem.X, Entries):
         return None
     rows, nodes = X.rows, jnp.arange(structure.height, dtype=jnp.int32)
-    cols = jnp.where(problem.used() > 0, X.cols + (structure.height - structure.shape[1]), rows)
+    cols = jnp.where(problem.observations.used() > 0, X.cols + (structure.height - structure.shape[1]), rows)
 
     def merge(
         state: tuple[Array, Array],
@@ -37,15 +38,15 @@ def components(solution: Solution) -> Array | None:
 
 def sign_free(solution: Solution, parts: Array, target: Target) -> Array:
     """Which values of a target change when one connected part's factor changes sign, as the data allow."""
-    layout, x = solution.problem.layout, solution.estimate.x
-    value, theta = target(x).ravel(), layout.theta(x)
+    parameters, x = solution.problem.parameters, solution.estimate.x
+    value, theta = target(x).ravel(), parameters.theta(x)
 
     def flip(
         state: tuple[Array, Array],
     ) -> tuple[Array, Array]:  # two parts differ in some bit of their numbers
         bit, changed = state
         other = target(
-            layout.with_theta(x, jnp.where((parts >> bit & 1)[:, None] == 1, -theta, theta))
+            parameters.with_theta(x, jnp.where((parts >> bit & 1)[:, None] == 1, -theta, theta))
         ).ravel()
         return bit + 1, changed | (jnp.abs(other - value) > eps(x) ** 0.5 * jnp.abs(value))
 
@@ -53,22 +54,24 @@ def sign_free(solution: Solution, parts: Array, target: Target) -> Array:
     return lax.while_loop(lambda state: jnp.max(parts) >> state[0] > 0, flip, start)[1]
 
 
-def without_mirror_ambiguity(solution: Solution, w: Array) -> Array:
+def without_mirror_ambiguity(solution: Solution, w: PerMeasurement) -> PerMeasurement:
     """The weights, less the diagonal entries that pin a row only up to a reflection."""
-    problem, layout = solution.problem, solution.problem.layout
-    structure = layout.structure
+    problem, parameters = solution.problem, solution.problem.parameters
+    structure = parameters.structure
     if not (
-        isinstance(X := problem.X, Entries) and structure.symmetric and 1 < layout.width < structure.height
+        isinstance(X := problem.X, Entries)
+        and structure.symmetric
+        and 1 < parameters.width < structure.height
     ):
         return w
 
-    def drop_diagonals(w: Array) -> Array:
+    def drop_diagonals(w: PerMeasurement) -> PerMeasurement:
         # Repeats and mirror images add nothing, so a row's partners are counted by the rank of generic vectors.
-        squares = outer_triangles(probe((structure.height, layout.width), w.dtype))
-        sums = structure.join(*X.adjoint(problem.used() * (X.rows != X.cols))(squares, squares))
-        blocks = from_triangles(sums, layout.width)
+        squares = outer_triangles(probe((structure.height, parameters.width), w.dtype))
+        sums = structure.join(*X.adjoint(problem.observations.used() * (X.rows != X.cols))(squares, squares))
+        blocks = from_triangles(sums, parameters.width)
         partners = jnp.round(jnp.sum(blocks * sweep_inverse(blocks), axis=(1, 2)))
-        needed = solution.estimate.effective_rank + layout.effects
+        needed = solution.estimate.effective_rank + parameters.effects
         return jnp.where((X.rows == X.cols) & (partners[X.rows] < needed) & (needed > 1), 0, w)
 
     return when(jnp.any(X.rows == X.cols), drop_diagonals, w)

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import _status, _tables
-from jlrs._linalg import eps, extreme_eigenvalues, norm, off_span, ratio
+from jlrs._linalg import eps, extreme_eigenvalues, norm, off_span, ratio, resolution
 from jlrs._model.objective import Point
+from jlrs._model.penalty import Ridge
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled, concrete
+from jlrs._types import Scalar
 
 _EXACT_SIZE = 3000  # above this, eigenvalues are Lanczos estimates and prove nothing
 
@@ -47,25 +49,34 @@ class Certificate(eqx.Module):
         return _tables.Report.of("Certificate", facts)
 
 
-def _distance(problem: Problem, point: Point, gradient: Array, least: Array) -> Array:
+def _has_bounds(problem: Problem) -> bool:
+    """Whether the proofs hold: they are for a ridge, and for a structure without a constraint."""
+    return isinstance(problem.penalty, Ridge) and not problem.parameters.structure.constrained
+
+
+def _distance(problem: Problem, point: Point, gradient: Scalar, least: Scalar) -> Scalar:
     """Kantorovich's radius on the flat slice through the estimate that is orthogonal to the gauge.
 
     On that slice the third derivative is at most the sum of `c3 a^3 + 3 c2 a b`, where a and b bound the
     first and second derivatives of z, and c2 and c3 the loss's. No curvature term enters.
     """
-    norms, concordance, layout = problem.X.norms(), problem.loss.concordance, problem.layout
-    if norms is None or concordance is None:
+    norms, concordance, parameters = (
+        problem.X.norms(),
+        problem.likelihood.loss.concordance,
+        problem.parameters,
+    )
+    if norms is None or concordance is None or not _has_bounds(problem):
         return jnp.full_like(least, jnp.inf)
-    L, R = layout.factors(point.x)
+    L, R = parameters.factors(point.x)
     b = 2 * norms.astype(least.dtype)
-    a = b * jnp.maximum(norm(L), norm(R)) + jnp.linalg.norm(problem.predictor.columns(least.dtype), axis=0)
-    slope, curvature = problem.slope(point.z), problem.slope(point.z, 2)
+    a = b * jnp.maximum(norm(L), norm(R)) + jnp.linalg.norm(problem.predictor.regressors(least.dtype), axis=0)
+    slope, curvature = problem.likelihood.slopes(point.z), problem.likelihood.curvatures(point.z)
     gradient += eps(a) * norm(a * (jnp.abs(slope) + curvature * jnp.abs(point.z)))  # its own rounding error
     radius = 2 * gradient / least
     a += b * radius
     c2 = curvature * jnp.exp(concordance * a * radius)
     K = jnp.sum(c2 * (concordance * a**3 + 3 * a * b))
-    full_rank = radius**2 < jnp.min(jnp.sum(layout.theta(point.x) ** 2, axis=0))
+    full_rank = radius**2 < jnp.min(jnp.sum(parameters.theta(point.x) ** 2, axis=0), initial=jnp.inf)
     return jnp.where((least > 0) & (2 * K * gradient <= least**2) & full_rank, radius, jnp.inf)
 
 
@@ -73,13 +84,13 @@ def _distance(problem: Problem, point: Point, gradient: Array, least: Array) -> 
 def certify(solution: Solution) -> Certificate:
     """Both certificates. With noise and no ridge the global one usually fails at the true rank."""
     problem, x, status = solution.problem, solution.estimate.x, solution.estimate.status
-    structure, point = problem.layout.structure, problem.evaluate(x)
+    structure, point = problem.parameters.structure, problem.evaluate(x)
     curvature, horizontal = problem.curvature(point), off_span(problem.gauge(x))
     multiply = curvature.operator(1.0)
-    middle = jnp.max(curvature.metric().diagonal())
+    middle = jnp.max(curvature.metric().diagonal(), initial=0)
 
-    def hessian(v: Array) -> Array:  # with the gauge and the table's unused slots moved off the bottom
-        u = horizontal(v * problem.layout.in_use)
+    def hessian(v: Array) -> Array:  # with the gauge and the embedding's unused slots moved off the bottom
+        u = horizontal(v * problem.parameters.in_use)
         return horizontal(multiply(u)) + middle * (v - u)
 
     least, greatest = extreme_eigenvalues(hessian, len(x), x.dtype, _EXACT_SIZE)
@@ -88,18 +99,25 @@ def certify(solution: Solution) -> Certificate:
     distance = jnp.where(len(x) <= _EXACT_SIZE, distance, jnp.inf)
 
     # The objective is convex in M, so a critical point that no new column improves is a global minimiser.
-    residual = problem.X.adjoint(problem.slope(point.z))
+    residual = problem.X.adjoint(problem.likelihood.slopes(point.z))
     ends = extreme_eigenvalues(
         lambda v: structure.join(*residual(*structure.split(v[:, None])))[:, 0],
         structure.height,
         x.dtype,
         _EXACT_SIZE,
     )
-    dual = problem.ridge + jnp.min(jnp.array([ends[sign < 0] * sign for sign in set(structure.signs)]))
+    signs = set(structure.signs) or {1, 1 if structure.orthogonal else -1}
+    dual = problem.penalty.as_ridge() + jnp.min(jnp.array([ends[sign < 0] * sign for sign in signs]))
     critical = (status == _status.CONVERGED) | (status == _status.COLLAPSED)
     rounding = (
-        10 * eps(x) ** (2 / 3) * ratio(problem.sizes(point)[0] ** 2, norm(problem.layout.theta(x)) ** 2)
+        10
+        * resolution(x.dtype)
+        * ratio(problem.norms(point).signal ** 2, norm(problem.parameters.theta(x)) ** 2)
     )
-    provable = problem.loss.concordance is not None and structure.height <= _EXACT_SIZE
+    provable = (
+        problem.likelihood.loss.concordance is not None
+        and structure.height <= _EXACT_SIZE
+        and _has_bounds(problem)
+    )
     is_global = critical & (dual >= -rounding) & provable
     return Certificate(least, gradient, distance, jnp.isfinite(distance), is_global, dual)

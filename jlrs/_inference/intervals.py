@@ -4,18 +4,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
-from jlrs import _status
 from jlrs._inference import local, quantiles
 from jlrs._inference.ambiguity import sign_free
-from jlrs._inference.analysis import Analysis, doubt
-from jlrs._inference.inverse import Iterative, invert
+from jlrs._inference.analysis import Analysis
+from jlrs._inference.doubts import Doubt
+from jlrs._inference.factorisation import Factorisation, Iterative, factorise
 from jlrs._inference.results import TestResult
 from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
 from jlrs._lapack import eigh
 from jlrs._linalg import (
-    Operator,
     eps,
     map_in_batches,
     negligible,
@@ -26,26 +25,29 @@ from jlrs._linalg import (
     sweep_inverse,
 )
 from jlrs._measurements import Entries
-from jlrs._model.problem import Predictor
-from jlrs._model.separation import touching
+from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled, compiled_quickly
+from jlrs._types import Count, Covariances, Determined, Operator, PerTarget, Scalar
 
-_MOST_LOADINGS = 2**22
+_MOST_LOADINGS = (
+    2**22
+)  # targets times parameters, up to which their maximum is simulated in under a few seconds
+_ABSORBED = 25  # the inflation of a variance, by a standard error five times as large
 
 
 class Estimates(NamedTuple):
     """Flat estimates and standard errors, and the two-sided tail that each interval leaves out."""
 
-    estimate: Array
-    stderr: Array
-    tail: Array
-    doubts: Array
+    estimate: PerTarget
+    stderr: PerTarget
+    tail: Scalar
+    doubts: Count
 
 
 def is_local(analysis: Analysis, count: int) -> bool:
     """Whether this many entries or rows may get the approximate covariances."""
-    inverse = analysis.inverse
+    inverse = analysis.factorisation
     sparse = (
         isinstance(inverse, Iterative) and inverse.scores is None and isinstance(inverse.predictor.X, Entries)
     )
@@ -60,18 +62,18 @@ def _linearised(solution: Solution, target: Target, shape: tuple[int, ...] | Non
 
 def _rests_on_one_cluster(solution: Solution, analysis: Analysis, target: Target) -> Array:
     """Which values of a target move with a row whose error the clusters cannot show."""
-    layout, x = solution.problem.layout, solution.estimate.x
-    table, coef = layout.split(probe(x.shape, x.dtype))
+    parameters, x = solution.problem.parameters, solution.estimate.x
+    embedding, coef = parameters.split(probe(x.shape, x.dtype))
     linear, nested = _linearised(solution, target, None), jnp.asarray(analysis.nested)[:, None]
-    own, rest = (linear(layout.join(table * rows, coef * 0)) for rows in (nested, ~nested))
+    own, rest = (linear(parameters.join(embedding * rows, coef * 0)) for rows in (nested, ~nested))
     return jnp.abs(own) > eps(x) ** 0.5 * jnp.abs(rest)
 
 
 def _finish(
-    solution: Solution, analysis: Analysis, target: Target, covariance: Array, determined: Array
-) -> Array:
+    solution: Solution, analysis: Analysis, target: Target, covariance: Covariances, determined: Determined
+) -> Covariances:
     """A value that is not determined has an infinite variance, and NaN for its covariances."""
-    determined &= (solution.estimate.status == _status.CONVERGED) & jnp.isfinite(analysis.scale)
+    determined &= solution.converged & jnp.isfinite(analysis.scale)
     determined &= jnp.isfinite(jnp.diagonal(covariance, axis1=1, axis2=2))
     if analysis.parts is not None and not isinstance(target, HorizontalChange):
         determined &= ~sign_free(solution, analysis.parts, target).reshape(determined.shape)
@@ -87,9 +89,9 @@ def _finish(
 @compiled("shape")
 def covariances(
     solution: Solution, analysis: Analysis, target: Target, shape: tuple[int, int] | None = None
-) -> Array:
+) -> Covariances:
     """The covariances along the last axis of a target of shape (groups, m)."""
-    found = analysis.inverse.covariances(_linearised(solution, target, shape), workspace(target))
+    found = analysis.factorisation.covariances(_linearised(solution, target, shape), workspace(target))
     return _finish(solution, analysis, target, *found)
 
 
@@ -98,11 +100,13 @@ def local_row_covariances(
     solution: Solution, analysis: Analysis, target: Target, rows: Array
 ) -> tuple[Array, Array]:
     """`covariances` for rows of the factor, approximately, with any doubt about the approximation."""
-    assert isinstance(analysis.inverse, Iterative)
-    k = solution.problem.layout.rank
-    guess = local.row_blocks(analysis.inverse)[rows, :k, :k]
-    *found, failed = local.checked(analysis.inverse, _linearised(solution, target, None), 0, guess)
-    return _finish(solution, analysis, target, *found), doubt(3, failed)
+    assert isinstance(analysis.factorisation, Iterative)
+    k = solution.problem.parameters.rank
+    guess = local.row_blocks(analysis.factorisation)[rows, :k, :k]
+    *found, failed = local.checked(
+        analysis.factorisation, _linearised(solution, target, None), 0, guess, len(guess)
+    )
+    return _finish(solution, analysis, target, *found), Doubt.APPROXIMATION.where(failed)
 
 
 def _corrected(solution: Solution, analysis: Analysis, target: Target) -> Array:
@@ -116,9 +120,7 @@ def _corrected(solution: Solution, analysis: Analysis, target: Target) -> Array:
 
     estimate, bias = jax.jvp(target, (x,), (analysis.bias,))
     bias += sum_in_batches(bend, analysis.directions, workspace(target)) / 2
-    return (
-        estimate - jnp.where(jnp.isfinite(bias) & (solution.estimate.status == _status.CONVERGED), bias, 0)
-    ).ravel()
+    return (estimate - jnp.where(jnp.isfinite(bias) & solution.converged, bias, 0)).ravel()
 
 
 @compiled("simultaneous", "approximate")
@@ -126,48 +128,55 @@ def estimates(
     solution: Solution,
     analysis: Analysis,
     target: Target,
-    level: Array,
+    level: Scalar,
     simultaneous: bool,
     approximate: bool,
+    count: Count | int | None = None,
 ) -> Estimates:
-    """What intervals need. `approximate` is for entries when `is_local` holds."""
+    """What intervals need. `approximate` is for entries when `is_local` holds, and `count`
+    for a padded target."""
     estimate, doubts, tail = _corrected(solution, analysis, target), analysis.doubts, 1 - level
     linear, cost = _linearised(solution, target, (-1, 1)), workspace(target)
+    count = len(estimate) if count is None else count
     if approximate:
         assert (
-            isinstance(analysis.inverse, Iterative)
+            isinstance(analysis.factorisation, Iterative)
             and isinstance(target, Predictor)
             and isinstance(target.X, Entries)
         )
         *found, failed = local.checked(
-            analysis.inverse, linear, cost, local.entry_variances(analysis.inverse, target.X)
+            analysis.factorisation,
+            linear,
+            cost,
+            local.entry_variances(analysis.factorisation, target.X),
+            count,
         )
-        doubts |= doubt(3, failed)
+        doubts |= Doubt.APPROXIMATION.where(failed)
     else:
-        found = list(analysis.inverse.covariances(linear, cost))
+        found = list(analysis.factorisation.covariances(linear, cost))
     stderr = root(_finish(solution, analysis, target, *found)).ravel()
     if analysis.nested is not None:
-        doubts |= doubt(5, jnp.any(_rests_on_one_cluster(solution, analysis, target)))
+        doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(_rests_on_one_cluster(solution, analysis, target)))
     if isinstance(target, Predictor):
         valid = target.X.valid()
         estimate, stderr = jnp.where(valid, estimate, jnp.nan), jnp.where(valid, stderr, jnp.inf)
         # With a factor of zeros, an entry of an unmeasured row has no gradient to show it.
         if target.X.cellwise:
-            stderr = jnp.where(touching(target, ~solution.measured, stderr.dtype), jnp.inf, stderr)
+            stderr = jnp.where(target.touching(~solution.measured, stderr.dtype), jnp.inf, stderr)
     if simultaneous:
-        rows = analysis.inverse.root()
+        rows = analysis.factorisation.root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
-            tail = quantiles.sidak(tail, len(stderr))
+            tail = quantiles.sidak(tail, count)
         else:
             loadings = map_in_batches(linear, rows, cost)[:, :, 0]
-            tail = quantiles.tail_of_maximum(tail, jnp.where(jnp.isfinite(stderr), loadings, 0))
+            tail = quantiles.tail_of_maximum(tail, jnp.where(jnp.isfinite(stderr), loadings, 0), count)
     return Estimates(estimate, stderr, tail, doubts)
 
 
 @compiled_quickly()
-def ends(estimate: Array, stderr: Array, tail: Array, freedom: Array) -> tuple[Array, Array]:
+def ends(estimate: PerTarget, stderr: PerTarget, tail: Scalar, df: Scalar) -> tuple[PerTarget, PerTarget]:
     """The lower and upper ends: the whole line where the standard error is infinite."""
-    half = stderr * quantiles.critical(tail, freedom)
+    half = stderr * quantiles.critical(tail, df)
     return jnp.where(jnp.isinf(stderr), -jnp.inf, estimate - half), jnp.where(
         jnp.isinf(stderr), jnp.inf, estimate + half
     )
@@ -185,16 +194,20 @@ def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Arr
     return TestResult(
         statistic,
         jnp.sum(kept),
-        quantiles.p_value(statistic, jnp.sum(kept, dtype=scores.dtype), analysis.freedom),
+        quantiles.p_value(statistic, jnp.sum(kept, dtype=scores.dtype), analysis.df),
     )
 
 
 @compiled()
-def absorbed(solution: Solution) -> Array:
-    """Which coefficients have their variance inflated over 25 times by the factors and effects, ridge aside."""
+def _absorbed(solution: Solution, factorisation: Factorisation) -> Bool[Array, " coefficients"]:
     problem = solution.problem
-    columns = problem.predictor.columns(problem.y.dtype)
+    columns = problem.predictor.regressors(problem.dtype)
     known = jnp.diagonal(sweep_inverse(columns * solution.information_weights() @ columns.T))
-    inverse = invert(solution, jnp.zeros_like(problem.ridge))
-    variances, determined = inverse.covariances(lambda v: problem.layout.split(v)[1][:, None], 0)
-    return ~determined[:, 0] | (variances[:, 0, 0] > 25 * known)
+    inverse = factorisation.with_data(problem.predictor)
+    variances, determined = inverse.covariances(lambda v: problem.parameters.split(v)[1][:, None], 0)
+    return ~determined[:, 0] | (variances[:, 0, 0] > _ABSORBED * known)
+
+
+def absorbed(solution: Solution) -> Bool[Array, " coefficients"]:
+    """Which coefficients have their variance much inflated by the factors and effects, any penalty aside."""
+    return _absorbed(solution, factorise(solution, False, None))

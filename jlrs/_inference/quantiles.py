@@ -4,16 +4,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import betainc, gammaincc, ndtr, ndtri
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jlrs._linalg import map_in_batches, probe, ratio
+from jlrs._types import Count, Scalar
 
-_NORMAL_DRAWS = 8000
+_NORMAL_DRAWS = 8000  # a 95% quantile of the maximum to about 1%
+_FEWEST_BEYOND = 40  # draws in the tail, below which its quantile is too noisy to use
 
 
-def critical(tail: Array, freedom: Array) -> Array:
+def critical(tail: Scalar, residual_df: Scalar) -> Array:
     """The t with `P(|T| > t) = tail` for Student's T. With infinite degrees of freedom it is normal."""
-    z, nu = -ndtri(tail / 2), jnp.clip(freedom, 1, 1000)
+    z, nu = -ndtri(tail / 2), jnp.clip(residual_df, 1, 1000)
     nodes, weights = np.array(np.polynomial.legendre.leggauss(48), tail.dtype)
     end = jnp.minimum(jnp.pi / 2, (z + 8) / jnp.sqrt(nu))
 
@@ -31,27 +33,27 @@ def critical(tail: Array, freedom: Array) -> Array:
 
     total = beyond(jnp.zeros_like(z))
     small = jnp.sqrt(nu) * jnp.tan(lax.fori_loop(0, 20, newton, jnp.arctan(z / jnp.sqrt(nu))))
-    large = z + z * (z * z + 1) / (4 * freedom) + z * (5 * z**4 + 16 * z * z + 3) / (96 * freedom**2)
-    return jnp.where(freedom < 1000, small, large)
+    large = z + z * (z * z + 1) / (4 * residual_df) + z * (5 * z**4 + 16 * z * z + 3) / (96 * residual_df**2)
+    return jnp.where(residual_df < 1000, small, large)
 
 
-def sidak(tail: Array, count: int) -> Array:
+def sidak(tail: Scalar, count: Count | int) -> Array:
     """The tail for each of `count` normal intervals that keeps their joint one, whatever their correlation."""
     return -jnp.expm1(jnp.log1p(-tail) / count)
 
 
-def tail_of_maximum(tail: Array, loadings: Array) -> Array:
+def tail_of_maximum(tail: Scalar, loadings: Float[Array, "draws targets"], count: Count | int) -> Array:
     """The same, exactly but for simulation error, for errors that are `standard normals @ loadings`."""
     unit = loadings * ratio(1.0, jnp.linalg.norm(loadings, axis=0))
     draws = probe((_NORMAL_DRAWS, len(unit)), unit.dtype)
     largest = map_in_batches(lambda draw: jnp.max(jnp.abs(draw @ unit)), draws, unit.shape[1])
-    found = jnp.clip(2 * ndtr(-jnp.quantile(largest, 1 - tail)), sidak(tail, unit.shape[1]), tail)
-    return jnp.where(tail * _NORMAL_DRAWS >= 40, found, sidak(tail, unit.shape[1]))
+    found = jnp.clip(2 * ndtr(-jnp.quantile(largest, 1 - tail)), sidak(tail, count), tail)
+    return jnp.where(tail * _NORMAL_DRAWS >= _FEWEST_BEYOND, found, sidak(tail, count))
 
 
-def p_value(statistic: Array, df: Array, freedom: Array) -> Array:
-    """For a Wald statistic: from F(df, freedom) for `statistic / df`, or chi-squared if freedom is large."""
-    nu = jnp.minimum(freedom, 1e5)
+def p_value(statistic: Array, df: Array, residual_df: Scalar) -> Array:
+    """For a Wald statistic: from F(df, residual_df) for `statistic / df`, or in the limit chi-squared."""
+    nu = jnp.minimum(residual_df, 1e5)
     return jnp.where(
-        freedom < 1e5, betainc(nu / 2, df / 2, nu / (nu + statistic)), gammaincc(df / 2, statistic / 2)
+        residual_df < 1e5, betainc(nu / 2, df / 2, nu / (nu + statistic)), gammaincc(df / 2, statistic / 2)
     )

@@ -1,22 +1,18 @@
 """What inference returns."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
 from jlrs import _tables
-from jlrs._inference.analysis import DOUBTS
+from jlrs._inference.doubts import reasons
 from jlrs._tracing import concrete
+from jlrs._types import Count, Scalar
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-def reasons(doubts: Any) -> list[str]:
-    """The doubts that any member of a batch has, in words."""
-    return [reason for index, reason in enumerate(DOUBTS) if np.any(np.asarray(doubts) >> index & 1)]
 
 
 class Interval(eqx.Module):
@@ -39,7 +35,7 @@ class Interval(eqx.Module):
     level: Array
     df: Array
     _doubts: Array
-    _index: Any
+    _index: _tables.Cells | _tables.Names | None
     method: str = eqx.field(static=True)
     covariance: str = eqx.field(static=True)
     approximate: bool = eqx.field(static=True)
@@ -82,9 +78,9 @@ class Interval(eqx.Module):
 class TestResult(NamedTuple):
     """A statistic on the chi-squared scale, its degrees of freedom and its p-value."""
 
-    statistic: Any
-    df: Any
-    pvalue: Any
+    statistic: Scalar | float
+    df: Count | float
+    pvalue: Scalar | float
 
 
 class Ellipses(NamedTuple):

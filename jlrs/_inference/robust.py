@@ -1,6 +1,7 @@
 """The covariance of the score, estimated from the residuals."""
 
-from typing import Any
+import functools
+from collections.abc import Hashable, Sequence
 
 import equinox as eqx
 import jax
@@ -10,9 +11,11 @@ from jaxtyping import Array
 
 from jlrs._linalg import map_in_batches, ratio, root, sum_in_batches
 from jlrs._measurements import Entries
-from jlrs._model.problem import Information, Predictor
+from jlrs._model.information import Information
+from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import concrete
+from jlrs._types import AnyArray, Directions, Flat, PerMeasurement, Positions, RowMask, Square, SupportsArray
 
 
 class Cluster(eqx.Module):
@@ -22,10 +25,10 @@ class Cluster(eqx.Module):
     matters when there are many parameters; the others use the usual factor G/(G-1) (n-1)/(n-p).
     """
 
-    codes: Array
+    codes: Positions
     slots: int = eqx.field(static=True)
 
-    def __init__(self, groups: Any) -> None:
+    def __init__(self, groups: Sequence[Hashable] | AnyArray | SupportsArray) -> None:
         if np.ndim(groups) != 1:
             raise ValueError(
                 f"groups must hold one label for each measurement, not shape {np.shape(groups)}."
@@ -52,16 +55,19 @@ class Cluster(eqx.Module):
         return jnp.sum(self._sums(used) > 0).astype(used.dtype)
 
 
-def nested_rows(solution: Solution, cluster: Cluster) -> Array | None:
-    """For entries, the rows of the table whose measurements all lie in one group.
+def nested_rows(solution: Solution, cluster: Cluster) -> RowMask | None:
+    """For entries, the rows of the embedding whose measurements all lie in one group.
 
     That group's score for such a row is zero at the estimate, so its residuals say nothing of the row's error.
     """
-    problem, structure = solution.problem, solution.problem.layout.structure
+    problem, structure = solution.problem, solution.problem.parameters.structure
     if not isinstance(X := problem.X, Entries):
         return None
     ends = jnp.concatenate([X.rows, X.cols + (structure.height - structure.shape[1])])
-    ends, codes = jnp.where(jnp.tile(problem.used() > 0, 2), ends, -1), jnp.tile(cluster.codes, 2)
+    ends, codes = (
+        jnp.where(jnp.tile(problem.observations.used() > 0, 2), ends, -1),
+        jnp.tile(cluster.codes, 2),
+    )
     return jax.ops.segment_min(codes, ends, structure.height) == jax.ops.segment_max(
         codes, ends, structure.height
     )
@@ -70,55 +76,49 @@ def nested_rows(solution: Solution, cluster: Cluster) -> Array | None:
 class Scores(eqx.Module):
     """A linear map whose squared norm at v estimates the variance of `v @ gradient`."""
 
-    predictor: Predictor
-    x: Array
-    residuals: Array
-    prior: Array  # the ridge's share, on each coordinate, which keeps posterior intervals posterior
+    x: Flat
+    residuals: PerMeasurement  # as one of the functions below has adjusted them
+    prior: Flat  # the penalty's share, on each coordinate, which keeps posterior intervals posterior
     cluster: Cluster | None
 
-    def __call__(self, v: Array) -> Array:
-        parts = self.residuals * self.predictor.change(self.x, v)
+    def __call__(self, predictor: Predictor, v: Flat) -> Array:
+        parts = self.residuals * predictor.change(self.x, v)
         return jnp.concatenate([self.cluster._sums(parts) if self.cluster else parts, root(self.prior) * v])
 
-    def covariance(self, rows: Array) -> Array:
+    def covariance(self, predictor: Predictor, rows: Square) -> Square:
         """The estimate in the coordinates that the rows span."""
         if self.cluster:
-            images = map_in_batches(self, rows, self.predictor.X.workspace())
+            images = map_in_batches(functools.partial(self, predictor), rows, predictor.X.workspace())
             return images @ images.T
-        meat = Information(self.predictor, self.x, self.residuals**2, jnp.zeros((), rows.dtype)).matrices()[0]
-        return rows @ (meat + jnp.diag(self.prior)) @ rows.T
+        meat = Information(predictor, self.x, self.residuals**2, self.prior).matrix()
+        return rows @ meat @ rows.T
 
 
-def scores_for(solution: Solution, ridge: Array, cluster: Cluster | None, residuals: Array) -> Scores:
-    """From residuals that one of the functions below has adjusted."""
-    problem, x = solution.problem, solution.estimate.x
-    prior = solution.dispersion * ridge * problem.layout.penalised(jnp.ones_like(x))
-    return Scores(problem.predictor, x, residuals, prior, cluster)
-
-
-def by_leverage(solution: Solution, leverage: Array) -> Array:
+def by_leverage(solution: Solution, leverage: PerMeasurement) -> PerMeasurement:
     """HC3. A measurement that is fitted exactly shows nothing of its noise, so it gets the model's."""
     modelled = root(solution.estimate.score_ratio * solution.information_weights())
-    return jnp.where(leverage < 0.999, solution.problem.slope(solution.estimate.z) / (1 - leverage), modelled)
+    return jnp.where(
+        leverage < 0.999, solution.problem.likelihood.slopes(solution.estimate.z) / (1 - leverage), modelled
+    )
 
 
-def by_counts(solution: Solution, cluster: Cluster) -> Array:
+def by_counts(solution: Solution, cluster: Cluster) -> PerMeasurement:
     """CR1, the usual factor for clusters."""
-    used, estimate = solution.problem.used(), solution.estimate
+    used, estimate = solution.problem.observations.used(), solution.estimate
     groups = cluster._count(used)
-    factor = ratio(groups * (jnp.sum(used) - 1), (groups - 1) * estimate.freedom, jnp.inf)
-    return solution.problem.slope(estimate.z) * root(factor)
+    factor = ratio(groups * (jnp.sum(used) - 1), (groups - 1) * estimate.df, jnp.inf)
+    return solution.problem.likelihood.slopes(estimate.z) * root(factor)
 
 
-def by_cluster_leverage(solution: Solution, cluster: Cluster, directions: Array) -> Array:
-    """CR3 to first order: each residual with its own cluster's pull on the fit put back."""
+def by_cluster_leverage(solution: Solution, cluster: Cluster, directions: Directions) -> PerMeasurement:
+    """CR3 to first order: each residual with its own cluster's influence on the fit put back."""
     problem, estimate = solution.problem, solution.estimate
-    residuals = problem.slope(estimate.z)
+    residuals = problem.likelihood.slopes(estimate.z)
 
-    def pull(direction: Array) -> Array:
+    def influence(direction: Array) -> Array:
         change = problem.predictor.change(estimate.x, direction)
         return change * cluster._sums(residuals * change)[cluster.codes]
 
     return residuals + solution.information_weights() * sum_in_batches(
-        pull, directions, problem.X.workspace()
+        influence, directions, problem.X.workspace()
     )

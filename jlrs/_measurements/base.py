@@ -2,20 +2,22 @@
 
 import abc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
 from jlrs._lapack import one_at_a_time
 from jlrs._linalg import map_in_batches, probe, sum_in_batches
+from jlrs._types import Flat, Left, Pair, PerMeasurement, Right, Square
 
-Pair = tuple[Array, Array]
-Products = Callable[[Array, Array], Pair]
-Lift = Callable[[Array], Pair]
+Products: TypeAlias = Callable[[Left, Right], Pair]
+Pushforward: TypeAlias = Callable[[Flat], Pair]
+
+LARGEST_COPY = 2**22  # numbers; measurements that hold more are not copied for the sake of padding
 
 
 def products(G: Array) -> Products:
@@ -67,7 +69,7 @@ class Measurements(eqx.Module):
         """The number of measurements."""
 
     @abc.abstractmethod
-    def apply(self, L: Array, R: Array) -> Array:
+    def apply(self, L: Left, R: Right) -> PerMeasurement:
         """`<X_i, L @ R.T>` for every i. L and R may have any number of columns."""
 
     def kernel(self, symmetric: bool) -> "Measurements":
@@ -78,11 +80,19 @@ class Measurements(eqx.Module):
         """Like `kernel`, for measurements that are only applied, so that no index is worth building."""
         return self.kernel(symmetric)
 
+    def _padded(self) -> "Measurements | None":
+        """These concrete measurements at their capacity, with copies of the last; None if they cannot be."""
+        return None
+
+    def _trimmed(self, count: int) -> "Measurements":
+        """The first `count` of measurements that `_padded` gave."""
+        raise NotImplementedError
+
     def valid(self) -> ArrayLike:
         """False if there is bad input that could not be refused because it was traced."""
         return True
 
-    def tangent(self, L: Array, R: Array, dL: Array, dR: Array) -> Array:
+    def tangent(self, L: Left, R: Right, dL: Left, dR: Right) -> PerMeasurement:
         """The derivative of `apply` along (dL, dR)."""
         return self.apply(jnp.hstack([dL, L]), jnp.hstack([R, dR]))
 
@@ -90,11 +100,11 @@ class Measurements(eqx.Module):
         """The sum of `apply` over stacks of factors."""
         return sum_in_batches(lambda pair: self.apply(*pair), (Ls, Rs), self.workspace())
 
-    def adjoint(self, w: Array) -> Products:
+    def adjoint(self, w: PerMeasurement) -> Products:
         """The function `(L, R) -> (G @ R, G.T @ L)` for `G = sum(w_i X_i)`."""
         return lambda L, R: jax.vjp(self.apply, L, R)[1](w)
 
-    def squared(self, w: Array) -> Products:
+    def squared(self, w: PerMeasurement) -> Products:
         """Like `adjoint`, with the entries of each X_i squared. It only preconditions, so it may be rough."""
         rows, columns = self.shape
         z = self.apply(probe((rows, 4), w.dtype), probe((columns, 4), w.dtype, 1))
@@ -105,7 +115,7 @@ class Measurements(eqx.Module):
 
         return lambda L, R: (spread(R, rows), spread(L, columns))
 
-    def curvature(self, w: Array, L: Array, R: Array) -> Products:
+    def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         """The Gauss-Newton product: (dL, dR) goes to the adjoint of `w * tangent`, at (L, R)."""
         return lambda dL, dR: self.adjoint(w * self.tangent(L, R, dL, dR))(L, R)
 
@@ -113,22 +123,22 @@ class Measurements(eqx.Module):
         """These measurements in float32, and the unit that they were divided by, if that speeds `curvature`."""
         return None
 
-    def jacobian(self, L: Array, R: Array, lift: Lift, size: int) -> Array:
-        """The `tangent` along each of `size` coordinates, which the linear map `lift` takes to (dL, dR)."""
+    def jacobian(self, L: Left, R: Right, pushforward: Pushforward, size: int) -> Float[Array, "size n"]:
+        """The `tangent` along each of `size` coordinates, which the linear map `pushforward` takes to (dL, dR)."""
         units = jnp.eye(size, dtype=L.dtype)
-        return map_in_batches(lambda v: self.tangent(L, R, *lift(v)), units, self.workspace())
+        return map_in_batches(lambda v: self.tangent(L, R, *pushforward(v)), units, self.workspace())
 
-    def gram(self, w: Array, L: Array, R: Array, lift: Lift, size: int) -> Array:
+    def gram(self, w: PerMeasurement, L: Left, R: Right, pushforward: Pushforward, size: int) -> Square:
         """`J @ diag(w) @ J.T`, for the `jacobian` J."""
 
         @one_at_a_time
-        def product(X: Measurements, w: Array, L: Array, R: Array) -> Array:
-            J = X.jacobian(L, R, lift, size)
+        def product(X: Measurements, w: PerMeasurement, L: Left, R: Right) -> Array:
+            J = X.jacobian(L, R, pushforward, size)
             return (J * w) @ J.T
 
         return product(self, w, L, R)
 
-    def norms(self) -> Array | None:
+    def norms(self) -> PerMeasurement | None:
         """Upper bounds on the Frobenius norms of the X_i, which certificates need; None if unknown."""
         return None
 

@@ -2,114 +2,98 @@
 
 import abc
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array
+from jax import lax
+from jaxtyping import Array, Float
 
 from jlrs._checks import finite
 from jlrs._linalg import from_triangles
-from jlrs._measurements.base import Measurements, Pair, Products, products, side_by_side, to_single, unit_of
-from jlrs._tracing import compiled
+from jlrs._measurements.base import (
+    LARGEST_COPY,
+    Measurements,
+    Products,
+    products,
+    side_by_side,
+    to_single,
+    unit_of,
+)
+from jlrs._memo import memoised
+from jlrs._padding import pad, trim
+from jlrs._tracing import compiled, concrete, replace
+from jlrs._types import Count, Left, Numbers, PerMeasurement, Right
 
 _RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
-_BLOCK = 128
-_BEYOND_CACHE = 2**21
-
-
-def _combine(weights: Array, table: Array) -> Array:
-    """`weights @ table`.
-
-    A CPU's threads would each take some columns, and read memory in strides. Blocks of whole lines
-    are read a third sooner. Batches and derivatives keep the plain product.
-    """
-    lines = max(size for size in range(1, _BLOCK + 1) if len(table) % size == 0)
-    if table.size < _BEYOND_CACHE or lines < _BLOCK // 4 or jax.default_backend() != "cpu":
-        return weights @ table
-
-    @jax.custom_batching.custom_vmap
-    def blocked(weights: Array, table: Array) -> Array:
-        blocks = table.reshape(-1, lines, table.shape[1])
-        return jnp.einsum("bl,blc->bc", weights.reshape(-1, lines), blocks).sum(0)
-
-    blocked.def_vmap(
-        lambda size, batched, *pair: (jax.vmap(jnp.matmul, [0 if b else None for b in batched])(*pair), True)
-    )
-    product = jax.custom_jvp(lambda weights, table: blocked(weights, table))
-
-    def tangent(pair: Pair, changes: tuple[Any, Any]) -> Pair:
-        terms = [(changes[0], pair[1]), (pair[0], changes[1])]
-        moving = [a @ b for a, b in terms if SymbolicZero not in (type(a), type(b))]
-        return product(*pair), sum(moving[1:], moving[0])
-
-    product.defjvp(tangent, symbolic_zeros=True)
-    return product(weights, table)
+_BLOCK = 32  # matrices that are packed at a time, which stay in the cache while they are transposed
+_SINGLE_FROM = 2**16  # numbers in the design, from which halving its bytes repays the copy
 
 
 class _Explicit(Measurements):
-    """Measurements that are the lines of one table, applied to a vector of coordinates of M."""
+    """Measurements that are the lines of one design matrix, applied to a vector of coordinates of M."""
 
-    axes: ClassVar[str]  # of the table: n runs over the measurements and q over the coordinates
+    axes: ClassVar[str]  # of the design: n runs over the measurements and q over the coordinates
 
     @property
     @abc.abstractmethod
-    def table(self) -> Array:
+    def design(self) -> Array:
         """The measurements' coordinates."""
 
     @abc.abstractmethod
     def coordinates(self, M: Array) -> Array:
-        """The vector that the table multiplies."""
+        """The vector that the design multiplies."""
 
     @abc.abstractmethod
     def matrix(self, line: Array) -> Array:
-        """The measurement matrix that a line of the table stands for."""
+        """The measurement matrix that a line of the design matrix stands for."""
 
     def _along(self, vector: Array) -> Array:
-        """The vector, batched if the table is: XLA would transpose a batch of tables to meet a shared one."""
-        return vector + 0 * self.table[0, 0]
+        """The vector, batched if the design is: XLA would transpose a batch of designs to meet a shared one."""
+        return vector + 0 * self.design[0, 0]
 
     def _product(self, vector: Array, axis: str) -> Array:
-        """The table contracted with a vector along the named axis."""
-        vector, table = self._along(vector), self.table
-        return _combine(vector, table) if self.axes[0] == axis else jnp.inner(vector, table)
+        """The design contracted with a vector along the named axis."""
+        vector, design = self._along(vector), self.design
+        return vector @ design if self.axes[0] == axis else jnp.inner(vector, design)
 
-    def apply(self, L: Array, R: Array) -> Array:
+    def apply(self, L: Left, R: Right) -> PerMeasurement:
         return self._product(self.coordinates(L @ R.T), "q")
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return self.apply(side_by_side(Ls), side_by_side(Rs))
 
-    def adjoint(self, w: Array) -> Products:
+    def adjoint(self, w: PerMeasurement) -> Products:
         return products(self.matrix(self._product(w, "n")))
 
     def _copies(self) -> Array:
         """How many cells of M each coordinate stands for."""
-        return self.coordinates(jnp.ones(self.shape, self.table.dtype))
+        return self.coordinates(jnp.ones(self.shape, self.design.dtype))
 
     def _sample(self) -> Array:
         """Evenly spread runs of the measurements. A run is read far sooner than as many single ones."""
         if len(self) <= _RUNS * _RUN:
-            return self.table
+            return self.design
         axis, starts = self.axes.index("n"), np.linspace(0, len(self) - _RUN, _RUNS, dtype=int)
-        return jnp.concatenate([jax.lax.slice_in_dim(self.table, i, i + _RUN, 1, axis) for i in starts], axis)
+        return jnp.concatenate(
+            [jax.lax.slice_in_dim(self.design, i, i + _RUN, 1, axis) for i in starts], axis
+        )
 
-    def squared(self, w: Array) -> Products:
+    def squared(self, w: PerMeasurement) -> Products:
         # The added mean keeps a cell that the sample misses from dropping out.
         squares = jnp.mean(self._sample() ** 2, axis=self.axes.index("n")) * self._copies()
         return products(self.matrix(jnp.sum(w) * (squares + 0.01 * jnp.mean(squares))))
 
     def norms(self) -> Array:
-        return jnp.sqrt(jnp.einsum(f"q,{self.axes}->n", self._copies(), self.table**2))
+        return jnp.sqrt(jnp.einsum(f"q,{self.axes}->n", self._copies(), self.design**2))
 
     def workspace(self) -> int:
         return len(self) + self.shape[0] * self.shape[1]
 
     def single(self) -> tuple[Measurements, Array] | None:
-        if self.table.size < 2**16:
+        if self.design.size < _SINGLE_FROM:
             return None
         unit = unit_of(self._sample())
         return jax.tree.map(lambda a: to_single(a, unit), self), unit
@@ -128,7 +112,7 @@ class Packed(_Explicit):
     Products run along the last axis, and for small d that is twice as fast when the axis is n.
     """
 
-    columns: Array
+    columns: Float[Array, "triangle n"]
     shape: tuple[int, int] = eqx.field(static=True)
     axes = "qn"
 
@@ -136,7 +120,7 @@ class Packed(_Explicit):
         return self.columns.shape[-1]
 
     @property
-    def table(self) -> Array:
+    def design(self) -> Array:
         return self.columns
 
     @property
@@ -151,30 +135,52 @@ class Packed(_Explicit):
     def matrix(self, line: Array) -> Array:
         return from_triangles(line, self.shape[0])
 
+    def _padded(self) -> Measurements | None:
+        return Packed(pad(self.columns, 1), self.shape) if self.columns.size <= LARGEST_COPY else None
+
+    def _trimmed(self, count: int) -> Measurements:
+        return Packed(trim(self.columns, count), self.shape)
+
 
 @compiled()
-def _pack(A: Array) -> Array:
-    above, below = _triangle(A.shape[-1])
-    flat = A.reshape(*A.shape[:-2], -1)
-    return (flat[..., above] + flat[..., below]).mT / 2
+def _pack(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
+    (above, below), flat = _triangle(A.shape[-1]), A.reshape(len(A), -1)
+    block = min(len(A), _BLOCK) if jax.default_backend() == "cpu" else len(A)
+
+    def fill(i: Count, packed: Array) -> Array:  # the last block overlaps the one before
+        cells = lax.dynamic_slice_in_dim(flat, i * block, block).T
+        return lax.dynamic_update_slice_in_dim(packed, (cells[above] + cells[below]) / 2, i * block, 1)
+
+    return lax.fori_loop(0, -(-len(A) // block), fill, jnp.zeros((len(above), len(A)), A.dtype))
+
+
+@memoised(most=8)
+def _packed(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
+    if A.ndim > 3:
+        raise ValueError(f"A has shape {A.shape}, which is a batch of designs: map over it with jax.vmap.")
+    if not concrete(A):
+        return _pack(A)
+    with jax.ensure_compile_time_eval():  # once, and not in every call of an enclosing `jit`
+        if A.size > LARGEST_COPY:
+            return _pack(A)
+        (above, below), flat = _triangle(A.shape[-1]), np.asarray(A).reshape(len(A), -1)
+        return jax.device_put((flat[:, above] + flat[:, below]).T / 2)  # so that a new n compiles nothing
 
 
 class Dense(_Explicit):
     """Measurements `<A[i], M>`, for A of shape (n, d1, d2). The matrices need not be symmetric.
 
-    Square matrices are also kept as packed symmetric parts, which is all that a symmetric fit reads.
+    A symmetric fit reads only their packed symmetric parts, which are made once for each concrete A.
     """
 
-    A: Array
-    _columns: Array | None
+    A: Float[Array, "n rows columns"]
     axes = "nq"
 
-    def __init__(self, A: Any) -> None:
+    def __init__(self, A: Numbers) -> None:
         A = finite("A", A)
         if A.ndim < 3 or 0 in A.shape:
             raise ValueError(f"A must have shape (n, d1, d2), not {A.shape}; for one matrix C pass C[None].")
         self.A = jnp.asarray(A)
-        self._columns = _pack(self.A) if A.shape[-1] == A.shape[-2] else None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -185,10 +191,17 @@ class Dense(_Explicit):
         return self.A.shape[-3]
 
     def kernel(self, symmetric: bool) -> Measurements:
-        return Packed(self._columns, self.shape) if symmetric and self._columns is not None else self
+        return Packed(_packed(self.A), self.shape) if symmetric and self.shape[0] == self.shape[1] else self
+
+    def _padded(self) -> Measurements | None:
+        known = type(self) is Dense and self.A.size <= LARGEST_COPY
+        return replace(self, A=pad(self.A)) if known else None
+
+    def _trimmed(self, count: int) -> Measurements:
+        return replace(self, A=trim(self.A, count, 0))
 
     @property
-    def table(self) -> Array:
+    def design(self) -> Array:
         return self.A.reshape(len(self), -1)
 
     def coordinates(self, M: Array) -> Array:

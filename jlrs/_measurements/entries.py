@@ -1,6 +1,6 @@
 """Measurements of single entries."""
 
-from typing import Any
+import contextlib
 
 import equinox as eqx
 import jax
@@ -9,13 +9,16 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._checks import numbers, require, whole
-from jlrs._measurements.base import Lift, Measurements, Pair, Products, products, scramble, side_by_side
-from jlrs._measurements.labels import Labels
-from jlrs._measurements.segments import LARGE, Pattern, apart, cell_products, take
-from jlrs._tracing import concrete, replace
+from jlrs._measurements.base import Measurements, Products, Pushforward, products, scramble, side_by_side
+from jlrs._measurements.labels import LabelPair, Labels
+from jlrs._measurements.segments import LARGE, Pattern, cell_products, take, unfused
+from jlrs._memo import memoised
+from jlrs._padding import capacity, pad, trim
+from jlrs._tracing import concrete, replace, when
+from jlrs._types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Right
 
 
-def checked_positions(name: str, values: Any, axis: str, size: int) -> Any:
+def checked_positions(name: str, values: Numbers, axis: str, size: int) -> AnyArray:
     """Whole numbers that lie on an axis of the given size."""
     if concrete(values) and np.asarray(values).dtype.kind in "USb":
         raise ValueError(
@@ -30,6 +33,12 @@ def checked_positions(name: str, values: Any, axis: str, size: int) -> Any:
     return (index if index.ndim else index[None]).astype(np.int32)
 
 
+@memoised(most=64)
+def _pattern_of(rows: Positions, cols: Positions, shape: tuple[int, int]) -> Pattern:
+    with jax.ensure_compile_time_eval() if concrete(rows, cols) else contextlib.nullcontext():
+        return Pattern(rows, cols, shape)
+
+
 class Entries(Measurements):
     """Measurements `M[rows[i], cols[i]]` of a matrix of the given shape. Repeats are separate measurements.
 
@@ -39,14 +48,16 @@ class Entries(Measurements):
         labels: optionally `(row labels, column labels)`, which then appear in every table.
     """
 
-    rows: Array
-    cols: Array
+    rows: Positions
+    cols: Positions
     shape: tuple[int, int] = eqx.field(static=True)
     labels: Labels | None = eqx.field(static=True)
-    _pattern: Pattern | None
+    _pattern: Pattern | None  # an index, which `kernel` checks against rows and cols before it is used
     cellwise = True
 
-    def __init__(self, rows: Any, cols: Any, shape: tuple[int, int], labels: Any = None) -> None:
+    def __init__(
+        self, rows: Numbers, cols: Numbers, shape: tuple[int, int], labels: LabelPair | None = None
+    ) -> None:
         if np.shape(shape) != (2,):
             raise ValueError(f"shape must be (number of rows, number of columns), not {shape!r}.")
         self.shape = (whole("shape[0]", shape[0]), whole("shape[1]", shape[1]))
@@ -54,10 +65,11 @@ class Entries(Measurements):
         cols = checked_positions("cols", cols, "column", self.shape[1])
         if rows.shape != cols.shape or rows.size == 0:
             raise ValueError(f"rows and cols need the same, non-zero length: {rows.shape} and {cols.shape}.")
-        self.rows, self.cols = jnp.asarray(rows), jnp.asarray(cols)
+        with jax.ensure_compile_time_eval():
+            self.rows, self.cols = jax.device_put((rows, cols))
         self.labels = None if labels is None else Labels.checked(labels, self.shape)
         indexed = concrete(rows, cols) and rows.ndim == 1 and not self._mostly_observed
-        self._pattern = Pattern(rows, cols, self.shape) if indexed else None
+        self._pattern = _pattern_of(self.rows, self.cols, self.shape) if indexed else None
 
     def __len__(self) -> int:
         return self.rows.shape[-1]
@@ -65,13 +77,26 @@ class Entries(Measurements):
     @property
     def _mostly_observed(self) -> bool:
         """Whether matrix products over a mask beat gathers. The mask is at most 4 times the data's size."""
-        return 4 * len(self) >= self.shape[0] * self.shape[1]
+        return 4 * capacity(len(self)) >= self.shape[0] * self.shape[1]
 
     def _grouped(self) -> Pattern:
         return Pattern(self.rows, self.cols, self.shape) if self._pattern is None else self._pattern
 
     def kernel(self, symmetric: bool) -> "Entries":
-        return replace(self, labels=None, _pattern=None if self._mostly_observed else self._grouped())
+        rows, cols, kept = self.rows, self.cols, self._pattern
+        if self._mostly_observed:
+            pattern = None
+        elif kept is None or concrete(rows, cols) or kept.room != capacity(len(self)):
+            pattern = _pattern_of(rows, cols, self.shape)
+        else:  # it came through `jit` or `vmap` beside them, and sorting again would take longer than a fit
+            pattern = when(~kept.indexes(rows, cols), lambda _: Pattern(rows, cols, self.shape), kept)
+        return replace(self, labels=None, _pattern=pattern)
+
+    def _padded(self) -> Measurements | None:
+        return replace(self, rows=pad(self.rows), cols=pad(self.cols)) if type(self) is Entries else None
+
+    def _trimmed(self, count: int) -> Measurements:
+        return replace(self, rows=trim(self.rows, count), cols=trim(self.cols, count))
 
     def as_target(self, symmetric: bool) -> "Entries":
         return replace(self, labels=None, _pattern=None)
@@ -80,10 +105,10 @@ class Entries(Measurements):
         rows, cols = self.rows, self.cols
         return jnp.all((rows >= 0) & (rows < self.shape[0]) & (cols >= 0) & (cols < self.shape[1]))
 
-    def apply(self, L: Array, R: Array) -> Array:
+    def apply(self, L: Left, R: Right) -> PerMeasurement:
         if self._mostly_observed:
-            return apart(take, (L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
-        return apart(cell_products, L, R, self.rows, self.cols)
+            return unfused(take, (L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
+        return unfused(cell_products, L, R, self.rows, self.cols)
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return (
@@ -92,24 +117,24 @@ class Entries(Measurements):
             else super().apply_sum(Ls, Rs)
         )
 
-    def _mask(self, w: Array) -> Array:
+    def _mask(self, w: PerMeasurement) -> Array:
         flat = jnp.zeros(self.shape[0] * self.shape[1], w.dtype).at[self.rows * self.shape[1] + self.cols]
         return flat.add(w, wrap_negative_indices=False).reshape(self.shape)
 
-    def adjoint(self, w: Array) -> Products:
+    def adjoint(self, w: PerMeasurement) -> Products:
         if self._mostly_observed:
             return products(self._mask(w))
         return self._grouped().adjoint(w)
 
-    def squared(self, w: Array) -> Products:
+    def squared(self, w: PerMeasurement) -> Products:
         return self.adjoint(w)
 
-    def curvature(self, w: Array, L: Array, R: Array) -> Products:
+    def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         if not self._mostly_observed:
             return self._grouped().curvature(w, L, R)
         mask = self._mask(w)
 
-        def product(dL: Array, dR: Array) -> Pair:
+        def product(dL: Left, dR: Right) -> Pair:
             return products(mask * (jnp.hstack([dL, L]) @ jnp.hstack([R, dR]).T))(L, R)
 
         return product
@@ -117,21 +142,21 @@ class Entries(Measurements):
     def single(self) -> tuple[Measurements, Array] | None:
         return (self, jnp.ones((), jnp.float32)) if len(self) >= LARGE else None
 
-    def gram(self, w: Array, L: Array, R: Array, lift: Lift, size: int) -> Array:
-        pull = jax.linear_transpose(lift, jnp.zeros(size, w.dtype))
+    def gram(self, w: PerMeasurement, L: Left, R: Right, pushforward: Pushforward, size: int) -> Array:
+        pullback = jax.linear_transpose(pushforward, jnp.zeros(size, w.dtype))
         mask = self._mask(w)
 
         def within(A: Array, weights: Array) -> Array:  # blocks on the diagonal
             blocks = jnp.tensordot(weights, A[:, :, None] * A[:, None, :], 1)
             return blocks[:, :, None, :] * jnp.eye(len(weights), dtype=w.dtype)[:, None, :, None]
 
-        def pull_last(left: Array, right: Array) -> Array:
-            return jax.vmap(jax.vmap(lambda *pair: pull(pair)[0]))(left, right)
+        def pull_back_last(left: Array, right: Array) -> Array:
+            return jax.vmap(jax.vmap(lambda *pair: pullback(pair)[0]))(left, right)
 
         across = mask[:, None, :, None] * R.T[None, :, :, None] * L[:, None, None, :]
-        top = pull_last(within(R, mask), across)
-        bottom = pull_last(across.transpose(2, 3, 0, 1), within(L, mask.T))
-        return jax.vmap(lambda *pair: pull(pair)[0], in_axes=2)(top, bottom)
+        top = pull_back_last(within(R, mask), across)
+        bottom = pull_back_last(across.transpose(2, 3, 0, 1), within(L, mask.T))
+        return jax.vmap(lambda *pair: pullback(pair)[0], in_axes=2)(top, bottom)
 
     def norms(self) -> Array:
         return jnp.ones(len(self))
@@ -146,7 +171,7 @@ class Entries(Measurements):
         return scramble(scramble(a + 1) + b)
 
 
-def observed(Y: Any) -> tuple[Entries, Array]:
+def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
     """The measurements and outcomes `(X, y)` of a matrix that has NaN where it is missing.
 
     A DataFrame keeps its labels. If Y is symmetric by construction, as an adjacency matrix is, set one

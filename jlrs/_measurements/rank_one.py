@@ -1,13 +1,14 @@
 """Rank-one measurements."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jlrs._checks import finite
 from jlrs._linalg import row_dot
-from jlrs._measurements.base import Measurements, Pair, Products
+from jlrs._measurements.base import LARGEST_COPY, Measurements, Products
+from jlrs._padding import pad, trim
+from jlrs._types import Left, Numbers, Pair, PerMeasurement, Right
 
 
 class RankOne(Measurements):
@@ -16,10 +17,10 @@ class RankOne(Measurements):
     Phase retrieval and covariance sketching are of this kind.
     """
 
-    a: Array
-    b: Array | None
+    a: Float[Array, "n rows"]
+    b: Float[Array, "n columns"] | None
 
-    def __init__(self, a: Any, b: Any = None) -> None:
+    def __init__(self, a: Numbers, b: Numbers | None = None) -> None:
         self.a = jnp.asarray(finite("a", a))
         self.b = None if b is None else jnp.asarray(finite("b", b))
         for name, vectors in (("a", self.a), ("b", self._right)):
@@ -40,26 +41,33 @@ class RankOne(Measurements):
     def __len__(self) -> int:
         return self.a.shape[-2]
 
-    def apply(self, L: Array, R: Array) -> Array:
+    def _padded(self) -> Measurements | None:
+        known = type(self) is RankOne and self.a.size + self._right.size <= LARGEST_COPY
+        return jax.tree.map(pad, self) if known else None
+
+    def _trimmed(self, count: int) -> Measurements:
+        return jax.tree.map(lambda vectors: trim(vectors, count, 0), self)
+
+    def apply(self, L: Left, R: Right) -> PerMeasurement:
         return row_dot(self.a @ L, self._right @ R)
 
-    def adjoint(self, w: Array) -> Products:
+    def adjoint(self, w: PerMeasurement) -> Products:
         return lambda L, R: self._spread(w, self.a @ L, self._right @ R)
 
-    def curvature(self, w: Array, L: Array, R: Array) -> Products:
+    def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         left, right = self.a @ L, self._right @ R
 
-        def product(dL: Array, dR: Array) -> Pair:
+        def product(dL: Left, dR: Right) -> Pair:
             return self._spread(
                 w * (row_dot(self.a @ dL, right) + row_dot(left, self._right @ dR)), left, right
             )
 
         return product
 
-    def _spread(self, w: Array, left: Array, right: Array) -> Pair:
+    def _spread(self, w: PerMeasurement, left: Array, right: Array) -> Pair:
         return ((w * right.T) @ self.a).T, ((w * left.T) @ self._right).T
 
-    def squared(self, w: Array) -> Products:
+    def squared(self, w: PerMeasurement) -> Products:
         # As if the squares of a and of b were uncorrelated.
         left, right = w @ self.a**2, jnp.mean(self._right**2, axis=0)
         return lambda L, R: (jnp.outer(left, right @ R), jnp.outer(right, left @ L))

@@ -1,7 +1,7 @@
 """Entries grouped by row into short segments, which turns a slow scatter into fused gathers."""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import equinox as eqx
 import jax
@@ -10,14 +10,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._measurements.base import Pair, Products
+from jlrs._measurements.base import Products
+from jlrs._padding import capacity
 from jlrs._tracing import concrete
+from jlrs._types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Right
 
 LARGE = 2**15  # entries, from which a kernel's speed matters more than its compilation
 _LANES = 8  # columns that a CPU reads and adds as one vector
 
 
-def take(array: Array, index: Any) -> Array:
+def take(array: Array, index: Array | tuple[Array, int]) -> Array:
     """`array[index]` for indices known to be in range."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -26,7 +28,7 @@ def _large_on_a_cpu(index: Array) -> bool:
     return index.size >= LARGE and jax.default_backend() == "cpu"
 
 
-def apart(kernel: Callable[..., Array], *arguments: Array) -> Array:
+def unfused(kernel: Callable[..., Array], *arguments: Array) -> Array:
     """Run a large gather kernel, whose last argument is an index, as a compilation unit of its own.
 
     On a CPU, XLA otherwise fuses an operand's computation into the gather and repeats it for every read,
@@ -41,16 +43,7 @@ def apart(kernel: Callable[..., Array], *arguments: Array) -> Array:
     )
 
 
-def _unless_alike(w: Array, empty: int, gather: Callable[..., Array], values: Array, source: Array) -> Array:
-    """Fill slots by a gather, which is slow and needless when all of w is one number, as weights often are."""
-    if not _large_on_a_cpu(source):
-        return gather(values, source)
-    return lax.cond(
-        jnp.all(w == w[0]), lambda _, source: jnp.where(source < empty, w[0], 0), gather, values, source
-    )
-
-
-def cell_products(L: Array, R: Array, rows: Array, cols: Array) -> Array:
+def cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
     """`(L @ R.T)[rows, cols]`. Column by column, each gather has one use, so all fuse into one loop."""
     return sum((take(L, (rows, j)) * take(R, (cols, j)) for j in range(L.shape[1])), jnp.zeros((), L.dtype))
 
@@ -68,15 +61,16 @@ class Segments(eqx.Module):
     height: int = eqx.field(static=True)
 
     @classmethod
-    def grouped(cls, xp: Any, rows: Any, columns: Any, height: int) -> "Segments":
+    def grouped(cls, xp: ModuleType, rows: AnyArray, columns: AnyArray, height: int) -> "Segments":
         """With each slot's source its measurement, or n if it is empty. `xp` is NumPy or `jax.numpy`."""
         n = len(rows)
-        width = 16 if n >= max(64 * height, LARGE) else 8
+        room = capacity(n)  # the shapes depend on nothing else, so one pattern serves with or without padding
+        width = 16 if room >= max(64 * height, LARGE) else 8
         order = xp.argsort(rows, stable=True).astype(np.int32)
         edges = xp.searchsorted(rows[order], xp.arange(height + 1, dtype=np.int32))
         owned = -(-xp.diff(edges) // width)
         last = xp.cumsum(owned)
-        segment = xp.arange((n + (width - 1) * min(height, n)) // width + 1)
+        segment = xp.arange((room + (width - 1) * min(height, room)) // width + 1)
         owner = xp.minimum(xp.searchsorted(last, segment, side="right"), height - 1)
         slot = (edges[owner] + width * (segment - (last - owned)[owner]))[:, None] + xp.arange(width)
         source = order[xp.minimum(slot, n - 1)]
@@ -94,7 +88,7 @@ class Segments(eqx.Module):
         if k > 2 and _large_on_a_cpu(self.partner):  # whole vectors are faster than fewer, single numbers
             B = jnp.pad(B, ((0, 0), (0, -k % (_LANES if k > _LANES // 2 else _LANES // 2))))
         rows = jnp.zeros((self.height, B.shape[1]), B.dtype).at[self.owner]
-        sums = apart(slot_sums, values, B, self.partner)
+        sums = unfused(slot_sums, values, B, self.partner)
         return rows.add(sums, mode="promise_in_bounds", wrap_negative_indices=False)[:, :k]
 
 
@@ -104,9 +98,11 @@ class Pattern(eqx.Module):
 
     by_row: Segments
     by_column: Segments
+    count: Count  # of the entries, without any padding
+    room: int = eqx.field(static=True)  # their capacity
 
-    def __init__(self, rows: Any, cols: Any, shape: tuple[int, int]) -> None:
-        xp: Any = np if concrete(rows, cols) else jnp
+    def __init__(self, rows: AnyArray, cols: AnyArray, shape: tuple[int, int]) -> None:
+        xp: ModuleType = np if concrete(rows, cols) else jnp
         rows, cols = xp.asarray(rows), xp.asarray(cols)
         by_row, other = Segments.grouped(xp, rows, cols, shape[0]), Segments.grouped(xp, cols, rows, shape[1])
         sources = by_row.source.ravel()
@@ -117,33 +113,57 @@ class Pattern(eqx.Module):
             place = place.at[sources].set(slots)
         source = xp.where(other.source < len(rows), place[other.source], slots[-1])
         by_column = Segments(other.owner, other.partner, source, other.height)
-        self.by_row, self.by_column = jax.tree.map(jnp.asarray, (by_row, by_column))
+        self.room = capacity(len(rows))
+        self.by_row, self.by_column, self.count = jax.device_put((by_row, by_column, np.int32(len(rows))))
 
-    def _slotted(self, w: Array) -> Array:
-        def arrange(w: Array, source: Array) -> Array:
-            return jnp.where(source < len(w), take(w, jnp.minimum(source, len(w) - 1)), 0)
+    def indexes(self, rows: Positions, cols: Positions) -> Flag:
+        """Whether this is the pattern of those entries."""
+        segments = self.by_row
+        at, empty = jnp.minimum(segments.source, len(rows) - 1), segments.source >= self.count
+        same = (take(rows, at) == segments.owner[:, None]) & (take(cols, at) == segments.partner)
+        return (self.count == len(rows)) & jnp.all(same | empty)
 
-        return _unless_alike(w, len(w), arrange, w, self.by_row.source)
+    def _unless_alike(
+        self,
+        w: PerMeasurement,
+        empty: Count | int,
+        gather: Callable[..., Array],
+        values: Array,
+        source: Array,
+    ) -> Array:
+        """Fill slots by a gather, which is slow and needless when w is all one number, as weights often are."""
+        if not _large_on_a_cpu(source):
+            return gather(values, source)
+        alike = jnp.all((w == w[0]) | (jnp.arange(len(w), dtype=jnp.int32) >= self.count))
+        return lax.cond(alike, lambda _, source: jnp.where(source < empty, w[0], 0), gather, values, source)
+
+    def _slotted(self, w: PerMeasurement) -> Array:
+        def arrange(w: PerMeasurement, source: Array) -> Array:
+            return jnp.where(source < self.count, take(w, jnp.minimum(source, len(w) - 1)), 0)
+
+        return self._unless_alike(w, self.count, arrange, w, self.by_row.source)
 
     def _products(self, values: Array, transposed: Array) -> Products:
         return lambda L, R: (self.by_row.times(values, R), self.by_column.times(transposed, L))
 
-    def adjoint(self, w: Array) -> Products:
+    def adjoint(self, w: PerMeasurement) -> Products:
         """`Measurements.adjoint`."""
         values = self._slotted(w)
         empty = values.size - 1
-        return self._products(values, _unless_alike(w, empty, take, values.ravel(), self.by_column.source))
+        return self._products(
+            values, self._unless_alike(w, empty, take, values.ravel(), self.by_column.source)
+        )
 
-    def curvature(self, w: Array, L: Array, R: Array) -> Products:
+    def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         """`Measurements.curvature`."""
         weights, rows = self._slotted(w), self.by_row
 
         def weighted(weights: Array, own: Array, B: Array, partner: Array) -> Array:
             return weights * sum(own[:, j, None] * take(B, (partner, j)) for j in range(B.shape[1]))
 
-        def product(dL: Array, dR: Array) -> Pair:
-            own = apart(take, jnp.hstack([dL, L]), rows.owner)
-            values = apart(weighted, weights, own, jnp.hstack([R, dR]), rows.partner)
-            return self._products(values, apart(take, values.ravel(), self.by_column.source))(L, R)
+        def product(dL: Left, dR: Right) -> Pair:
+            own = unfused(take, jnp.hstack([dL, L]), rows.owner)
+            values = unfused(weighted, weights, own, jnp.hstack([R, dR]), rows.partner)
+            return self._products(values, unfused(take, values.ravel(), self.by_column.source))(L, R)
 
         return product

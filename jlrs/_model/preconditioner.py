@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs._linalg import sweep_inverse
-from jlrs._model.layout import Layout
 from jlrs._model.objective import Metric
+from jlrs._model.parameters import Parameters
+from jlrs._types import Factor, Flat
 
 _HIGHEST_RANK = 10  # above it, a system of rank^2 unknowns costs more than the iteration that it saves
 
@@ -19,13 +20,13 @@ class Preconditioner(eqx.Module):
     """
 
     blocks: Metric  # inverted
-    theta: Array
+    theta: Factor
     spans: tuple[Array, ...]  # for each side of M, the inverse of the blocks' Gram matrix over C
-    layout: Layout = eqx.field(static=True)
+    parameters: Parameters = eqx.field(static=True)
 
-    def __init__(self, layout: Layout, x: Array, metric: Metric) -> None:
-        self.layout, self.theta, self.blocks = layout, layout.theta(x), metric.inverse()
-        k = layout.rank
+    def __init__(self, parameters: Parameters, x: Flat, metric: Metric) -> None:
+        self.parameters, self.theta, self.blocks = parameters, parameters.theta(x), metric.inverse()
+        k = parameters.rank
 
         def span(rows: slice) -> Array:
             theta = self.theta[rows]
@@ -35,8 +36,8 @@ class Preconditioner(eqx.Module):
         self.spans = tuple(map(span, self._sides()))
 
     def _sides(self) -> list[slice]:
-        structure = self.layout.structure
-        if structure.rank > _HIGHEST_RANK:
+        structure = self.parameters.structure
+        if not 0 < structure.rank <= _HIGHEST_RANK:
             return []
         return (
             [slice(None)]
@@ -44,10 +45,10 @@ class Preconditioner(eqx.Module):
             else [slice(structure.shape[0]), slice(structure.shape[0], None)]
         )
 
-    def __call__(self, r: Array) -> Array:
-        layout, z, halves = self.layout, self.blocks(r), []
+    def __call__(self, r: Flat) -> Flat:
+        parameters, z, halves = self.parameters, self.blocks(r), []
         for rows, inverse in zip(self._sides(), self.spans, strict=True):
             theta = self.theta[rows]
-            C = inverse @ (theta.T @ layout.theta(r)[rows]).ravel()
-            halves.append(theta @ C.reshape(layout.rank, layout.rank) / 2)
-        return layout.with_theta(z, layout.theta(z) - jnp.vstack(halves)) if halves else z
+            C = inverse @ (theta.T @ parameters.theta(r)[rows]).ravel()
+            halves.append(theta @ C.reshape(parameters.rank, parameters.rank) / 2)
+        return parameters.with_theta(z, parameters.theta(z) - jnp.vstack(halves)) if halves else z

@@ -7,60 +7,62 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._linalg import Operator, eps, norm, ratio, root
-from jlrs._model.layout import Layout
-from jlrs._model.objective import Curvature, Metric, Objective, Point
+from jlrs._linalg import eps, norm, ratio, root
+from jlrs._model.objective import ROUNDINGS, Curvature, Metric, Norms, Objective, Point
+from jlrs._model.parameters import Invariances, Parameters
+from jlrs._types import Directions, Flat, Operator, Square
 
 
 class Smooth(Objective):
     """Its points keep `(G + G.T, c)`: G is the gradient in M, and c the curvature along M itself."""
 
     function: Callable[[Array], Array]
-    layout: Layout = eqx.field(static=True)
+    parameters: Parameters = eqx.field(static=True)
 
-    def evaluate(self, x: Array) -> Point:
-        theta = self.layout.theta(x)
+    def evaluate(self, x: Flat) -> Point:
+        theta = self.parameters.theta(x)
         M = theta @ theta.T
         (value, G), (_, change) = jax.jvp(jax.value_and_grad(self.function), (M,), (M,))
         energy = jnp.abs(jnp.sum(M * change))
-        rounding = 8 * eps(x) * (jnp.abs(value) + jnp.sum(jnp.abs(G * M)) + energy)
+        rounding = ROUNDINGS * eps(x) * (jnp.abs(value) + jnp.sum(jnp.abs(G * M)) + energy)
         return Point(
             x, value.astype(x.dtype), rounding.astype(x.dtype), (G + G.T, ratio(energy, jnp.sum(M * M)))
         )
 
-    def gradient(self, point: Point) -> Array:
-        return (point.z[0] @ self.layout.theta(point.x)).ravel()
+    def gradient(self, point: Point) -> Flat:
+        return (point.z[0] @ self.parameters.theta(point.x)).ravel()
 
     def curvature(self, point: Point, caution: ArrayLike = 0.0) -> Curvature:
         return _Curvature(self, point, caution)
 
-    def sizes(self, point: Point) -> tuple[Array, Array]:
-        (S, curvature), theta = point.z, self.layout.theta(point.x)
-        return root(curvature) * norm(theta.T @ theta), ratio(norm(S) / 2, root(curvature))
+    def norms(self, point: Point) -> Norms:
+        (S, curvature), theta = point.z, self.parameters.theta(point.x)
+        signal = root(curvature) * norm(theta.T @ theta)
+        return Norms(signal, ratio(norm(S) / 2, root(curvature)), jnp.zeros_like(signal))
 
-    def gauge(self, x: Array) -> Array:
-        return self.layout.gauge(x, jnp.zeros(()))
+    def gauge(self, x: Flat) -> Directions:
+        return self.parameters.gauge(x, Invariances(True, True, True))
 
 
 class _Curvature(Curvature):
     def __init__(self, objective: Smooth, point: Point, caution: ArrayLike) -> None:
-        self.theta, (self.S, self.level) = objective.layout.theta(point.x), point.z
+        self.theta, (self.S, self.level) = objective.parameters.theta(point.x), point.z
         self.hessian = jax.linearize(jax.grad(objective.function), self.theta @ self.theta.T)[1]
         # The function may be flat or concave in M, so caution adds curvature of the gradient's own size.
         self.shift = caution * ratio(norm(self.S @ self.theta), norm(self.theta))
 
-    def gradient(self) -> Array:
+    def gradient(self) -> Flat:
         return (self.S @ self.theta).ravel()
 
     def operator(self, share: ArrayLike) -> Operator:
-        def multiply(v: Array) -> Array:
+        def multiply(v: Flat) -> Flat:
             V = v.reshape(self.theta.shape)
             H = self.hessian(V @ self.theta.T + self.theta @ V.T)
             return ((H + H.T) @ self.theta + share * self.S @ V).ravel() + self.shift * v
 
         return multiply
 
-    def matrices(self) -> tuple[Array, Array]:
+    def matrices(self) -> tuple[Square, Square]:
         identity = jnp.eye(self.theta.size, dtype=self.theta.dtype)
         return jax.vmap(self.operator(0.0))(identity), jnp.kron(
             self.S, jnp.eye(self.theta.shape[1], dtype=self.S.dtype)

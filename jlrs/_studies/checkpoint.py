@@ -4,13 +4,14 @@ import os
 import time
 import zlib
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jlrs import _archive
+from jlrs._archive import Json
 from jlrs._linalg import probe
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.runner import Results
@@ -21,10 +22,10 @@ _SECONDS_APART = 2.0
 
 
 @compiled()
-def _behaviour(experiment: Experiment) -> dict[str, Any]:
+def _behaviour(experiment: Experiment) -> dict[str, Array]:
     """A few numbers from each setting that may be code, which cannot be compared or stored as it is."""
 
-    def digest(values: Any) -> Any:
+    def digest(values: Array) -> Array:
         values = jnp.nan_to_num(jnp.ravel(values))
         return jnp.append(values[:16], values @ probe(values.shape, values.dtype) / len(values) ** 0.5)
 
@@ -41,18 +42,18 @@ def _behaviour(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def settings_of(experiment: Experiment, replicates: int) -> dict[str, Any]:
+def settings_of(experiment: Experiment, replicates: int) -> dict[str, Json]:
     """Whatever changes the results, by the name of its argument, as JSON values."""
-    layout, solver, cluster = experiment.layout, experiment.solver, experiment.cluster
-    table, coefficients = (np.asarray(part, float) for part in layout.split(experiment.x))
+    parameters, solver, cluster = experiment.parameters, experiment.solver, experiment.cluster
+    embedding, coefficients = (np.asarray(part, float) for part in parameters.split(experiment.x))
     coefficients = coefficients.tolist()
     return {
-        "theta": table[:, : layout.rank].tolist(),
-        "intercept": layout.intercept and coefficients[:1],
-        "coef": coefficients[layout.intercept :],
-        "effects": table[:, layout.rank :].ravel().tolist(),
+        "theta": embedding[:, : parameters.rank].tolist(),
+        "intercept": parameters.intercept and coefficients[:1],
+        "coef": coefficients[parameters.intercept :],
+        "effects": embedding[:, parameters.rank :].ravel().tolist(),
         "dtype": str(experiment.x.dtype),
-        "structure": f"{layout.structure.name} {layout.structure.signs}",
+        "structure": f"{parameters.structure.name} {parameters.structure.signs}",
         "n": experiment.n,
         "noise": float(experiment.noise),
         "replicates": replicates,
@@ -67,7 +68,7 @@ def settings_of(experiment: Experiment, replicates: int) -> dict[str, Any]:
     }
 
 
-def _same(name: str, a: Any, b: Any) -> bool:
+def _same(name: str, a: Json, b: Json) -> bool:
     if not (isinstance(a, list) and isinstance(b, list)):
         return bool(a == b)
     # Computed values may be rounded differently on another device.
@@ -78,7 +79,7 @@ def _same(name: str, a: Any, b: Any) -> bool:
 class Checkpoint:
     """Reads once, then writes often enough to lose little and seldom enough to cost little."""
 
-    def __init__(self, path: str | os.PathLike[str], settings: dict[str, Any]) -> None:
+    def __init__(self, path: str | os.PathLike[str], settings: dict[str, Json]) -> None:
         self.path, self.settings, self.due = Path(path), settings, 0.0
 
     def read(self) -> Results:

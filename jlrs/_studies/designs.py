@@ -2,28 +2,31 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jlrs._checks import finite, one_of, require, whole
 from jlrs._measurements import Dense, Entries, Measurements, Packed, RankOne
 from jlrs._studies.normals import normals
 from jlrs._tracing import as_pytree, cast_floats
+from jlrs._types import AnyArray, Key, Numbers
 from jlrs.manifold._structures import Structure
 
-Curvature = Callable[[np.ndarray], np.ndarray]
+Curvature: TypeAlias = Callable[[np.ndarray], np.ndarray]
+DesignLike: TypeAlias = str | Measurements | Callable[[Key], Measurements] | Numbers
 
 
 class Design(eqx.Module):
     """A way to draw n measurements."""
 
     @abc.abstractmethod
-    def draw(self, key: Array) -> Measurements: ...
+    def draw(self, key: Key) -> Measurements: ...
 
     def support(self) -> tuple[Measurements, Array] | None:
         """Every possible measurement and its probability, if there are finitely many."""
@@ -37,7 +40,7 @@ class Design(eqx.Module):
 class Fixed(Design):
     X: Measurements
 
-    def draw(self, key: Array) -> Measurements:
+    def draw(self, key: Key) -> Measurements:
         return self.X
 
     def support(self) -> tuple[Measurements, Array]:
@@ -45,9 +48,9 @@ class Fixed(Design):
 
 
 class Drawn(Design):
-    function: Callable[[Array], Any]
+    function: Callable[[Key], Measurements]
 
-    def draw(self, key: Array) -> Measurements:
+    def draw(self, key: Key) -> Measurements:
         X = self.function(key)
         if not isinstance(X, Measurements):
             raise ValueError(f"design must return measurements such as jlrs.Dense, not {type(X).__name__}.")
@@ -68,7 +71,7 @@ class Gaussian(_Named):
 
     scale: float = eqx.field(static=True, default=1.0)
 
-    def draw(self, key: Array) -> Measurements:
+    def draw(self, key: Key) -> Measurements:
         shape = self.structure.shape
         if not self.structure.symmetric:
             return Dense(normals(key, (self.n, *shape)))
@@ -89,7 +92,7 @@ class Gaussian(_Named):
 
 
 class Rademacher(_Named):
-    def draw(self, key: Array) -> Measurements:
+    def draw(self, key: Key) -> Measurements:
         return Dense(jax.random.rademacher(key, (self.n, *self.structure.shape), jnp.float32))
 
     def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray | None:
@@ -97,7 +100,7 @@ class Rademacher(_Named):
 
 
 class GaussianRankOne(_Named):
-    def draw(self, key: Array) -> Measurements:
+    def draw(self, key: Key) -> Measurements:
         vectors = normals(key, (self.structure.height, self.n))
         a, b = self.structure.split(vectors)
         return RankOne(a.T, None if self.structure.symmetric else b.T)
@@ -114,13 +117,13 @@ class GaussianRankOne(_Named):
 class SampledEntries(_Named):
     """Cells drawn with replacement, uniformly or with the given probabilities."""
 
-    probabilities: Any = None
+    probabilities: AnyArray | None = None
 
-    def _at(self, cells: Any) -> Entries:
+    def _at(self, cells: AnyArray) -> Entries:
         rows, cols = divmod(cells, self.structure.shape[1])
         return Entries(rows, cols, self.structure.shape)
 
-    def draw(self, key: Array) -> Measurements:
+    def draw(self, key: Key) -> Measurements:
         shape = self.structure.shape
         if self.probabilities is None:
             rows, cols = jax.random.randint(
@@ -156,7 +159,7 @@ NAMED: dict[str, Callable[[int, Structure], Design]] = {
 }
 
 
-def resolve(design: Any, n: int | None, structure: Structure, dtype: Any) -> tuple[Design, int]:
+def resolve(design: DesignLike, n: int | None, structure: Structure, dtype: DTypeLike) -> tuple[Design, int]:
     """The design that the argument of `simulate` stands for, and its number of measurements."""
     resolved: Design
     if isinstance(design, Measurements):

@@ -1,7 +1,6 @@
 """One replicate: draw, fit, align, and compute intervals."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,12 +10,14 @@ from jaxtyping import Array
 from jlrs._batching import numbers_held
 from jlrs._estimator import queries
 from jlrs._estimator.fitting import fit
+from jlrs._estimator.queries import TargetLike
 from jlrs._inference.robust import Cluster
 from jlrs._measurements import Measurements
-from jlrs._model.layout import Layout
-from jlrs._model.problem import Predictor
+from jlrs._model.parameters import Parameters
+from jlrs._model.predictor import Predictor
 from jlrs._studies.designs import Design, Fixed
 from jlrs._tracing import cast_floats
+from jlrs._types import Flat
 from jlrs.losses import Loss
 from jlrs.solvers import Solver
 
@@ -24,19 +25,19 @@ from jlrs.solvers import Solver
 class Experiment(eqx.Module):
     """Everything that a replicate depends on, apart from its number."""
 
-    x: Array  # the true parameters
+    x: Flat  # the true parameters
     basis: Array  # of the horizontal space at the truth
     design: Design
     loss: Loss
     noise: Array
     sampler: Callable[[Array, Array], Array] | None
-    targets: Any
+    targets: TargetLike
     key: Array  # as raw data, which can be sent to several hosts
     solver: Solver | None
     tol: Array
     covariates: Array | None
     cluster: Cluster | None
-    layout: Layout = eqx.field(static=True)
+    parameters: Parameters = eqx.field(static=True)
     n: int = eqx.field(static=True)
     generator: str = eqx.field(static=True)
     method: str = eqx.field(static=True)
@@ -44,11 +45,11 @@ class Experiment(eqx.Module):
     ridge: float | str = eqx.field(static=True)
 
     def predictor(self, X: Measurements) -> Predictor:
-        return Predictor(cast_floats(X, self.x.dtype), self.layout, self.covariates)
+        return Predictor(cast_floats(X, self.x.dtype), self.parameters, self.covariates)
 
     def true_targets(self) -> Array:
-        anchors = jnp.ones(self.layout.structure.height, bool)
-        return queries.function_for(self.layout, anchors, self.targets, self.x.dtype)(self.x).ravel()
+        anchors = jnp.ones(self.parameters.structure.height, bool)
+        return queries.function_for(self.parameters, anchors, self.targets, self.x.dtype)(self.x).ravel()
 
     def outcomes(self, key: Array, z: Array) -> Array:
         y = self.loss.sample(key, z, self.noise) if self.sampler is None else self.sampler(key, z)
@@ -57,23 +58,23 @@ class Experiment(eqx.Module):
     def draw(self, key: Array) -> tuple[Predictor, Array]:
         """The measurements and outcomes of one replicate."""
         for_design, for_outcomes = jax.random.split(key)
-        predictor = self.predictor(self.design.draw(for_design).kernel(self.layout.structure.symmetric))
+        predictor = self.predictor(self.design.draw(for_design).kernel(self.parameters.structure.symmetric))
         return predictor, self.outcomes(for_outcomes, predictor(self.x))
 
     def replicate(self, number: Array) -> dict[str, Array]:
         """What is kept of one replicate. The fit sees only its own data, never the truth."""
         key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
         predictor, y = self.draw(key)
-        structure, theta = self.layout.structure, self.layout.theta(self.x)
-        layout = self.layout
+        structure, theta = self.parameters.structure, self.parameters.theta(self.x)
+        parameters = self.parameters
         result = fit(
             predictor.X,
             y,
             structure.rank_argument,
             loss=self.loss,
             structure=structure.name,
-            intercept=layout.intercept,
-            effects=layout.effects_argument,
+            intercept=parameters.intercept,
+            effects=parameters.effects_argument,
             covariates=self.covariates,
             ridge=self.ridge,
             solver=self.solver,
@@ -99,4 +100,4 @@ class Experiment(eqx.Module):
     def numbers_held(self) -> int:
         """About how many numbers a replicate holds while it runs."""
         drawn = jax.eval_shape(self.design.draw, jax.random.key(0))
-        return numbers_held(drawn, self.layout.size, isinstance(self.design, Fixed))
+        return numbers_held(drawn, self.parameters.size, isinstance(self.design, Fixed))

@@ -6,27 +6,28 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._linalg import eps
-from jlrs._model.problem import Information, Predictor
+from jlrs._model.information import Information
+from jlrs._model.predictor import Predictor
 from jlrs._studies.designs import Fixed
 from jlrs._studies.experiment import Experiment
 from jlrs._tracing import compiled, precise
-from jlrs.losses import Gaussian
+from jlrs.losses import Gaussian, Huber
 
 _DRAWS = 500_000
 _BATCHES = 25
 
 
 def _full(experiment: Experiment, predictor: Predictor, w: Array) -> Array:
-    return Information(predictor, experiment.x, w, jnp.zeros((), w.dtype)).matrices()[0]
+    return Information(predictor, experiment.x, w).matrix()
 
 
 def _directions(experiment: Experiment, full: np.ndarray) -> np.ndarray:
     """The horizontal basis in flat parameters, with the linear terms profiled out."""
-    layout = experiment.layout
-    in_factor = np.asarray(layout.penalised(jnp.ones_like(experiment.x))) > 0
+    parameters = experiment.parameters
+    in_factor = np.asarray(parameters.in_factor(experiment.x.dtype)) > 0
     basis, directions = (
         np.reshape(experiment.basis, (len(experiment.basis), -1)),
-        np.zeros((len(experiment.basis), layout.size)),
+        np.zeros((len(experiment.basis), parameters.size)),
     )
     directions[:, in_factor] = basis
     if not in_factor.all():
@@ -43,13 +44,30 @@ def _over_support(experiment: Experiment, X: Predictor, mass: Array) -> Array:
 
 @compiled()
 def _sampled(experiment: Experiment, key: Array) -> Array:
-    predictor, y = experiment.draw(key)
-    return _full(experiment, predictor, experiment.loss.information(predictor(experiment.x), y) / len(y))
+    (predictor, y), loss = experiment.draw(key), experiment.loss
+    z = predictor(experiment.x)
+    if isinstance(loss, Huber):  # the threshold that a fit would choose
+        loss = loss.refit(z, y, jnp.ones_like(y), jnp.asarray(len(y), z.dtype))
+    # The loss's `information` is an expectation over its own family, which a sampler replaces.
+    curvature = loss.information(z, y) if experiment.sampler is None else loss.derivative(z, y, 2)
+    return _full(experiment, predictor, curvature / len(y))
+
+
+def _known_curvature(experiment: Experiment) -> bool:
+    """Whether `information` is the expected curvature whatever outcome it is given."""
+    loss = experiment.loss
+    if not loss.likelihood:
+        return False
+    function = loss.information if experiment.sampler is None else lambda z, y: loss.derivative(z, y, 2)
+    predictor, y = experiment.draw(jax.random.key(0))
+    z = predictor(experiment.x)
+    with np.errstate(invalid="ignore"):  # the exact formulas pass z for y
+        return bool(np.allclose(function(z, y), loss.information(z, z), 100 * eps(z), 0))
 
 
 def _exact(experiment: Experiment) -> np.ndarray | None:
-    loss, structure = experiment.loss, experiment.layout.structure
-    if not loss.likelihood:  # its curvature may depend on the outcome
+    loss, structure = experiment.loss, experiment.parameters.structure
+    if not _known_curvature(experiment):
         return None
     per_measurement = any(np.ndim(leaf) for leaf in jax.tree.leaves(loss))
     if (support := experiment.design.support()) is not None:
@@ -61,7 +79,7 @@ def _exact(experiment: Experiment) -> np.ndarray | None:
         full = np.asarray(_over_support(experiment, experiment.predictor(X), mass), float)
         directions = _directions(experiment, full)
         return directions @ full @ directions.T
-    if per_measurement or experiment.layout.size > experiment.basis[0].size:
+    if per_measurement or experiment.parameters.size > experiment.basis[0].size:
         return None
 
     def matrix(theta: Array) -> Array:
@@ -71,7 +89,7 @@ def _exact(experiment: Experiment) -> np.ndarray | None:
     def curvature(z: np.ndarray) -> np.ndarray:
         return np.asarray(loss.information(jnp.asarray(z), jnp.asarray(z)))
 
-    M, tangent = jax.linearize(matrix, experiment.layout.theta(experiment.x))
+    M, tangent = jax.linearize(matrix, experiment.parameters.theta(experiment.x))
     B = np.asarray(jax.vmap(tangent)(experiment.basis), float)
     return experiment.design.information(
         B, np.asarray(M, float), None if type(loss) is Gaussian else curvature

@@ -5,12 +5,12 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import ArrayLike
 
 from jlrs._studies.experiment import Experiment
 from jlrs._tracing import precise
@@ -26,21 +26,21 @@ _ONE_CORE = {
 _SPLIT, _WHOLE = PartitionSpec("replicates"), PartitionSpec()
 
 
-def _chunk(experiment: Experiment, numbers: jax.Array) -> Any:
+def _chunk(experiment: Experiment, numbers: jax.Array) -> dict[str, jax.Array]:
     if len(numbers) == 1:  # without `vmap`, whose loops copy their state and run every branch
         return jax.tree.map(lambda a: a[None], experiment.replicate(numbers[0]))
     return jax.vmap(experiment.replicate)(numbers)
 
 
 @precise
-def _rounds(experiment: Experiment, numbers: jax.Array, last: jax.Array) -> Any:
+def _rounds(experiment: Experiment, numbers: jax.Array, last: jax.Array) -> dict[str, jax.Array]:
     """One chunk after another, in one call: a CPU pays dearly to touch each call's fresh memory."""
     run = jax.jit(_chunk)
     if len(numbers) == 1:
         return run(experiment, jnp.minimum(numbers[0], last - 1))
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, experiment, numbers[0]))
 
-    def one(chunk: jax.Array) -> Any:
+    def one(chunk: jax.Array) -> dict[str, jax.Array]:
         return jax.lax.cond(
             chunk[0] < last, lambda: run(experiment, jnp.minimum(chunk, last - 1)), lambda: blank
         )
@@ -49,7 +49,7 @@ def _rounds(experiment: Experiment, numbers: jax.Array, last: jax.Array) -> Any:
 
 
 @functools.cache
-def _program(mesh: Mesh, one_core: bool) -> Callable[..., Any]:
+def _program(mesh: Mesh, one_core: bool) -> Callable[..., dict[str, jax.Array]]:
     sharded = jax.shard_map(
         _rounds, mesh=mesh, in_specs=(_WHOLE, _SPLIT, _WHOLE), out_specs=_SPLIT, check_vma=False
     )
@@ -58,13 +58,13 @@ def _program(mesh: Mesh, one_core: bool) -> Callable[..., Any]:
     )
 
 
-def _place(array: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
+def _place(array: ArrayLike, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
     host = np.asarray(array)
     return jax.make_array_from_callback(host.shape, NamedSharding(mesh, spec), lambda index: host[index])
 
 
 def chunks(
-    experiment: Experiment, first: int, last: int, chunk: int, devices: Sequence[Any]
+    experiment: Experiment, first: int, last: int, chunk: int, devices: Sequence[jax.Device]
 ) -> Iterator[Results]:
     """The results of replicates `first` to `last - 1`, in order, `chunk` for each device at a time."""
     mesh = Mesh(np.array(devices), ("replicates",), axis_types=(AxisType.Auto,))
@@ -86,10 +86,13 @@ def chunks(
         return {name: np.asarray(value)[: last - start] for name, value in results.items()}
 
     pending: collections.deque[Future[Results]] = collections.deque()
-    with ThreadPoolExecutor(workers) as pool:
+    pool = ThreadPoolExecutor(workers)
+    try:
         for start in range(first, last, size):
             pending.append(pool.submit(run, start))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:  # after Ctrl-C, wait only for the calls that are running
+        pool.shutdown(cancel_futures=True)

@@ -1,8 +1,6 @@
 """The `simulate` function."""
 
-import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,27 +10,29 @@ from jlrs import losses
 from jlrs._batching import batch_size
 from jlrs._checks import random_key, require_memory, warn, whole
 from jlrs._estimator import queries
-from jlrs._estimator.inputs import covariate_table, non_negative
-from jlrs._estimator.queries import Named
+from jlrs._estimator.inputs import covariate_matrix, non_negative
+from jlrs._estimator.queries import Named, TargetLike
 from jlrs._inference.robust import Cluster
+from jlrs._linalg import resolution
 from jlrs._measurements import Entries, Measurements
 from jlrs._studies import designs
 from jlrs._studies.checkpoint import Checkpoint, settings_of
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.runner import Results, chunks
 from jlrs._studies.study import Study
-from jlrs._studies.truth import true_factor, true_parameters
+from jlrs._studies.truth import Effects, true_factor, true_parameters
 from jlrs._tracing import as_pytree, cast_floats
+from jlrs._types import Numbers, Path, Seed
+from jlrs.losses import LossLike
 from jlrs.solvers import Solver
-from jlrs.solvers._loop import default_tol
 
 
 def _collect(
     experiment: Experiment,
     replicates: int,
     chunk: int,
-    devices: Sequence[Any],
-    out: Any,
+    devices: Sequence[jax.Device],
+    out: Path | None,
     progress: bool | None,
 ) -> Results:
     """Run what the checkpoint lacks."""
@@ -75,30 +75,30 @@ def _collect(
 
 
 def simulate(
-    theta: Any,
-    design: Any,
+    theta: Numbers | tuple[Numbers, Numbers],
+    design: designs.DesignLike,
     *,
     n: int | None = None,
-    loss: Any = "gaussian",
+    loss: LossLike = "gaussian",
     noise: float = 1.0,
     replicates: int,
-    key: Any,
-    targets: Any = None,
+    key: Seed,
+    targets: TargetLike | None = None,
     method: str = "auto",
-    out: str | os.PathLike[str] | None = None,
-    covariance: Any = "model",
+    out: Path | None = None,
+    covariance: str | Cluster = "model",
     structure: str | None = None,
     rank: tuple[int, int] | None = None,
     intercept: float | None = None,
-    effects: Any = None,
-    covariates: Any = None,
-    coef: Any = None,
+    effects: Effects | None = None,
+    covariates: Numbers | None = None,
+    coef: Numbers | None = None,
     sampler: Callable[[Array, Array], Array] | None = None,
     ridge: float | str = 0.0,
     solver: Solver | None = None,
     tol: float | None = None,
     chunk: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     progress: bool | None = None,
 ) -> Study:
     """Draw data from a known truth many times, and fit each draw from its own spectral start.
@@ -132,9 +132,9 @@ def simulate(
     replicates, key = whole("replicates", replicates), random_key(key)
     kind, theta = true_factor(theta, structure, rank)
     resolved, n = designs.resolve(design, n, kind, theta.dtype)
-    covariates = covariate_table(covariates, n, theta.dtype)
+    covariates = covariate_matrix(covariates, n, theta.dtype)
     X = jax.eval_shape(resolved.draw, key)
-    layout, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef)
+    parameters, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef)
     count = (
         kind.shape[0] * kind.shape[1]
         if targets is None
@@ -152,7 +152,7 @@ def simulate(
         targets = targets.as_target(kind.symmetric)
     experiment = Experiment(
         x=x,
-        basis=queries.horizontal_basis(layout, layout.theta(x)),
+        basis=queries.horizontal_basis(parameters, parameters.theta(x)),
         design=resolved,
         loss=losses._resolve(loss),
         noise=non_negative("noise", noise, x.dtype),
@@ -160,9 +160,9 @@ def simulate(
         targets=Named(targets) if isinstance(targets, str) else as_pytree(targets),
         key=jax.random.key_data(key),
         solver=solver,
-        tol=non_negative("tol", max(default_tol(x.dtype), 1e-7) if tol is None else tol, x.dtype),
+        tol=non_negative("tol", max(resolution(x.dtype), 1e-7) if tol is None else tol, x.dtype),
         covariates=covariates,
-        layout=layout,
+        parameters=parameters,
         n=n,
         generator=str(jax.random.key_impl(key)),
         method=method,
@@ -173,7 +173,15 @@ def simulate(
     experiment, devices = cast_floats(experiment, x.dtype), list(devices or jax.devices())
     if chunk is None:
         chunk = batch_size(-(-replicates // len(devices)), experiment.numbers_held(), x.dtype.itemsize)
-    study = Study(experiment, _collect(experiment, replicates, whole("chunk", chunk), devices, out, progress))
+    chunk = whole("chunk", chunk)
+    held = (
+        2 * min(chunk, replicates) * experiment.numbers_held() * x.dtype.itemsize
+    )  # a draw, and its copy or its bits
+    what = f"A replicate of {n:,} measurements" if chunk == 1 else f"A chunk of {chunk:,} replicates"
+    require_memory(what, held, "lower n" if chunk == 1 else "lower chunk")
+    study = Study(
+        experiment, _collect(experiment, replicates, min(chunk, replicates), devices, out, progress)
+    )
     if failed := int(np.sum(~study.converged)):
         warn(
             f"{failed} of {replicates} replicates failed and are left out of the statistics: {study.counts}."

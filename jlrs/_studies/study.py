@@ -1,7 +1,8 @@
 """The result of a study."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def _stats() -> Any:
+def _stats() -> ModuleType:
     import scipy.stats  # slow to import
 
     return scipy.stats
@@ -172,7 +173,7 @@ class Study:
 
     def summary(self, level: float = 0.95) -> _tables.Report:
         """The counts by status, the checks against theory, and the table of targets."""
-        structure, size = self._experiment.layout.structure, self.errors.shape[1]
+        structure, size = self._experiment.parameters.structure, self.errors.shape[1]
         facts = {
             "matrix": str(structure),
             "loss": self._experiment.loss.name,

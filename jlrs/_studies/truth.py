@@ -1,20 +1,26 @@
 """The true parameters of a study, from the arguments of `simulate`."""
 
-from typing import Any
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jlrs._checks import finite
-from jlrs._estimator.inputs import layout_for
+from jlrs._estimator.inputs import parameters_for
 from jlrs._measurements import Measurements
-from jlrs._model.layout import Layout
+from jlrs._model.parameters import Parameters
 from jlrs._tracing import precise
+from jlrs._types import Numbers, Rank
 from jlrs.manifold._structures import Structure, structure_named
 
+Effects: TypeAlias = Numbers | tuple[Numbers | None, Numbers | None]
 
-def true_factor(theta: Any, structure: str | None, rank: Any) -> tuple[Structure, Array]:
+
+def true_factor(
+    theta: Numbers | tuple[Numbers, Numbers], structure: str | None, rank: Rank | None
+) -> tuple[Structure, Array]:
     """The structure and the stacked factor."""
     pair = isinstance(theta, tuple) and len(theta) == 2 and np.ndim(theta[0]) == 2
     sides = [jnp.asarray(finite("theta", side)) for side in (theta if pair else [theta])]
@@ -36,7 +42,7 @@ def true_factor(theta: Any, structure: str | None, rank: Any) -> tuple[Structure
     return kind, jnp.concatenate(sides)
 
 
-def _vector(name: str, values: Any, size: int, dtype: Any) -> Array:
+def _vector(name: str, values: Numbers | None, size: int, dtype: DTypeLike) -> Array:
     vector = jnp.zeros(size, dtype) if values is None else jnp.atleast_1d(finite(name, values, dtype))
     if vector.shape != (size,):
         raise ValueError(f"{name} has shape {vector.shape}, but it needs {size} values.")
@@ -48,12 +54,12 @@ def true_parameters(
     structure: Structure,
     theta: Array,
     X: Measurements,
-    intercept: Any,
-    effects: Any,
-    covariates: Any,
-    coef: Any,
-) -> tuple[Layout, Array]:
-    """The layout, and the flat truth in the form that a fit would give it."""
+    intercept: float | None,
+    effects: Effects | None,
+    covariates: Array | None,
+    coef: Numbers | None,
+) -> tuple[Parameters, Array]:
+    """The parameters, and the flat truth in the form that a fit would give it."""
     dtype, names = theta.dtype, None
     if effects is not None:
         sides = [effects] if structure.symmetric else list(effects)
@@ -66,12 +72,12 @@ def true_parameters(
             _vector("effects", side, size, dtype) for side, size in zip(sides, structure.shape, strict=False)
         ]
         theta = jnp.column_stack([theta, jnp.concatenate(effects)])
-    layout = layout_for(structure, X, intercept is not None, names, covariates)
+    parameters = parameters_for(structure, X, intercept is not None, names, covariates)
     linear = [
-        _vector("intercept", intercept, int(layout.intercept), dtype),
-        _vector("coef", coef, layout.covariates, dtype),
+        _vector("intercept", intercept, int(parameters.intercept), dtype),
+        _vector("coef", coef, parameters.covariates, dtype),
     ]
-    x = layout.centred(layout.join(theta, jnp.concatenate(linear)), jnp.ones(len(theta), bool))
-    return layout, x if structure.orthogonal else layout.with_theta(
-        x, structure.canonical(layout.theta(x))[0]
+    x = parameters.centred(parameters.join(theta, jnp.concatenate(linear)), jnp.ones(len(theta), bool))
+    return parameters, x if structure.orthogonal else parameters.with_theta(
+        x, structure.canonical(parameters.theta(x))[0]
     )

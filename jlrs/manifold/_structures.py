@@ -2,36 +2,41 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
 from jlrs._checks import one_of, whole
 from jlrs._lapack import eigh, qr, svd
 from jlrs._linalg import eps, root
+from jlrs._types import Count, Factor, Pair, PerColumn, Rank
 from jlrs.manifold._geometry import align, skew_basis
+
+Rows = TypeVar("Rows", Array, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure(abc.ABC):
-    """`M = left @ diag(signs) @ right.T`, where `left, right = split(theta)`."""
+    """`M = left @ diag(signs) @ right.T`, where `left, right = split(constrain(theta))`.
+
+    A structure with a constraint defines `constrain` and `relaxed`, and counts the directions that
+    `constrain` ignores among those of its `gauge`.
+    """
 
     shape: tuple[int, int]
     signs: tuple[int, ...]
     name: ClassVar[str]
     symmetric: ClassVar[bool] = True
-    orthogonal: ClassVar[bool] = (
-        False  # whether M is theta @ theta.T, so that every gauge motion is a rotation
-    )
+    orthogonal: ClassVar[bool] = False  # whether M is theta @ theta.T and every gauge motion a rotation
 
     @classmethod
-    def checked(cls, shape: tuple[int, int], rank: Any) -> "Structure":
+    def checked(cls, shape: tuple[int, int], rank: Rank) -> "Structure":
         """The structure of the rank that a user asked for."""
         if isinstance(rank, tuple | list):
             raise ValueError(f'rank={rank!r} is a pair, which needs structure="indefinite".')
-        return cls(shape, (1,) * whole("rank", rank))
+        return cls(shape, (1,) * whole("rank", rank, 0))
 
     def __post_init__(self) -> None:
         rows, columns = self.shape
@@ -40,9 +45,10 @@ class Structure(abc.ABC):
                 f'structure="{self.name}" needs a square matrix, but X measures a {rows} x {columns} one: '
                 'use structure="rectangular".'
             )
-        if not 1 <= self.rank <= min(self.shape):
+        if self.rank > min(self.shape):
             raise ValueError(
-                f"rank is {self.rank}, but a {rows} x {columns} matrix allows 1 to {min(self.shape)}."
+                f"rank is {self.rank}, but a {rows} x {columns} matrix allows 1 to {min(self.shape)}, "
+                "or 0 for no factor."
             )
 
     def __str__(self) -> str:
@@ -53,7 +59,7 @@ class Structure(abc.ABC):
         return len(self.signs)
 
     @property
-    def rank_argument(self) -> Any:
+    def rank_argument(self) -> Rank:
         """The rank as `fit` takes it."""
         return self.rank
 
@@ -61,7 +67,7 @@ class Structure(abc.ABC):
     def height(self) -> int:
         return self.shape[0] if self.symmetric else sum(self.shape)
 
-    def split(self, theta: Any) -> tuple[Any, Any]:
+    def split(self, theta: Rows) -> tuple[Rows, Rows]:
         """What belongs to the rows of M and what to its columns, along the first axis."""
         return theta, theta
 
@@ -69,30 +75,44 @@ class Structure(abc.ABC):
         """The transpose of `split`."""
         return left + right
 
-    def factors(self, theta: Array) -> tuple[Array, Array]:
+    def constrain(self, theta: Factor) -> Factor:
+        """The factor that meets the constraint and that theta stands for. It must be smooth and idempotent."""
+        return theta
+
+    def relaxed(self) -> "Structure":
+        """The structure without its constraint, in which a fit finds its start."""
+        return self
+
+    @property
+    def constrained(self) -> bool:
+        return self.relaxed() is not self
+
+    def factors(self, theta: Factor) -> Pair:
         """(L, R)."""
-        left, right = self.split(theta)
+        left, right = self.split(self.constrain(theta))
         return left, self.signed(right)
 
     def signed(self, A: Array) -> Array:
         """A with its last axis multiplied by the signs."""
-        return A if min(self.signs) > 0 else A * np.array(self.signs, A.dtype)
+        return A if -1 not in self.signs else A * np.array(self.signs, A.dtype)
 
-    def gauge_size(self, rank: Any) -> Any:
+    def gauge_size(self, rank: Count | int) -> Count | int:
         """How many directions leave M unchanged at the given rank."""
         return rank * (rank - 1) // 2
 
-    def gauge(self, theta: Array) -> tuple[Array, np.ndarray]:
+    def gauge(
+        self, theta: Factor
+    ) -> tuple[Float[Array, "directions height rank"], Bool[np.ndarray, " directions"]]:
         """The directions that leave M unchanged, and which of them also keep the norm of theta."""
         skew = skew_basis(self.rank).astype(theta.dtype)
         return self.signed(theta @ skew), np.einsum("gab,a,b->g", np.abs(skew), self.signs, self.signs) > 0
 
-    def align(self, V: Array, theta: Array) -> Array:
+    def align(self, V: Factor, theta: Factor) -> Factor:
         """The equivalent of V that is closest to theta."""
-        return align(V, theta)
+        return align(V, theta) if self.rank else V
 
     @abc.abstractmethod
-    def canonical(self, theta: Array) -> tuple[Array, Array]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
         """The equivalent factor of least norm with orthogonal columns, and M's absolute singular values.
 
         Columns of one sign come in order of falling size.
@@ -105,7 +125,7 @@ class Psd(Structure):
     name = "psd"
     orthogonal = True
 
-    def canonical(self, theta: Array) -> tuple[Array, Array]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
         theta = theta @ eigh(theta.T @ theta)[1][:, ::-1]
         return theta, jnp.sum(theta**2, axis=0)
 
@@ -121,22 +141,24 @@ class Rectangular(Structure):
     name = "rectangular"
     symmetric = False
 
-    def split(self, theta: Any) -> tuple[Any, Any]:
+    def split(self, theta: Rows) -> tuple[Rows, Rows]:
         return theta[: self.shape[0]], theta[self.shape[0] :]
 
     def join(self, left: Array, right: Array) -> Array:
         return jnp.concatenate([left, right])
 
-    def gauge_size(self, rank: Any) -> Any:
+    def gauge_size(self, rank: Count | int) -> Count | int:
         return rank * rank
 
-    def gauge(self, theta: Array) -> tuple[Array, np.ndarray]:
+    def gauge(
+        self, theta: Factor
+    ) -> tuple[Float[Array, "directions height rank"], Bool[np.ndarray, " directions"]]:
         (A, B), skew = self.split(theta), skew_basis(self.rank)
         stretches = np.concatenate([np.abs(skew), np.eye(self.rank)[:, :, None] * np.eye(self.rank)])
         W = np.concatenate([skew, stretches]).astype(theta.dtype)
         return jnp.concatenate([A @ W, -B @ W.mT], axis=1), np.arange(len(W)) < len(skew)
 
-    def canonical(self, theta: Array) -> tuple[Array, Array]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
         (left, A), (right, B) = map(qr, self.split(theta))
         U, values, Vt = svd(A @ B.T)
         values = _significant(values)
@@ -149,23 +171,26 @@ class Indefinite(Structure):
     name = "indefinite"
 
     @classmethod
-    def checked(cls, shape: tuple[int, int], rank: Any) -> Structure:
+    def checked(cls, shape: tuple[int, int], rank: Rank) -> Structure:
+        if np.shape(rank) == () and rank == 0:
+            return cls(shape, ())
         if np.shape(rank) != (2,):
             raise ValueError(
                 f'structure="indefinite" needs rank=(positive, negative) eigenvalues, not {rank!r}.'
             )
-        return cls(shape, (1,) * whole("rank[0]", rank[0], 0) + (-1,) * whole("rank[1]", rank[1], 0))
+        p, q = cast(tuple[int, int], rank)
+        return cls(shape, (1,) * whole("rank[0]", p, 0) + (-1,) * whole("rank[1]", q, 0))
 
     @property
     def rank_argument(self) -> tuple[int, int]:
         return self.signs.count(1), self.signs.count(-1)
 
-    def align(self, V: Array, theta: Array) -> Array:
+    def align(self, V: Factor, theta: Factor) -> Factor:
         p, q = self.rank_argument
         parts = [part for part, size in ((np.s_[:, :p], p), (np.s_[:, p:], q)) if size]
         return jnp.hstack([align(V[part], theta[part]) for part in parts])
 
-    def canonical(self, theta: Array) -> tuple[Array, Array]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
         (p, q), (Q, R) = self.rank_argument, qr(theta)
         values, E = eigh(self.signed(R) @ R.T)
         order = np.r_[p + q - 1 : q - 1 : -1, :q]
@@ -176,7 +201,9 @@ class Indefinite(Structure):
 STRUCTURES: dict[str, type[Structure]] = {kind.name: kind for kind in (Psd, Rectangular, Indefinite)}
 
 
-def structure_named(name: str, shape: tuple[int, int], rank: Any) -> Structure:
+def structure_named(name: str | type[Structure], shape: tuple[int, int], rank: Rank) -> Structure:
     """The structure that `fit` was asked for."""
+    if isinstance(name, type) and issubclass(name, Structure):
+        return name.checked(shape, rank)
     one_of("structure", name, STRUCTURES)
     return STRUCTURES[name].checked(shape, rank)

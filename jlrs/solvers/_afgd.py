@@ -1,11 +1,8 @@
 """The accelerated factored gradient descent of Zhou, Cao and Gu."""
 
-from typing import Any
-
-from jaxtyping import Array
-
 from jlrs._checks import whole
 from jlrs._model.objective import Objective
+from jlrs._types import Flat, Numbers, Scalar
 from jlrs.manifold import align
 from jlrs.solvers._agd import AGD
 from jlrs.solvers._projection import project_aligned
@@ -20,15 +17,15 @@ class AFGD(AGD):
         projection_tol, projection_steps: `tol` and `steps` of `project_aligned`.
     """
 
-    projection_tol: Any
-    projection_steps: Any
+    projection_tol: Scalar | None
+    projection_steps: int | None
 
     def __init__(
         self,
-        eta: Any = None,
-        gamma: Any = None,
+        eta: Numbers | None = None,
+        gamma: Numbers | None = None,
         *,
-        projection_tol: Any = None,
+        projection_tol: Numbers | None = None,
         projection_steps: int | None = None,
     ) -> None:
         super().__init__(eta, gamma)
@@ -38,11 +35,11 @@ class AFGD(AGD):
         )
 
     def check(self, objective: Objective) -> None:
-        if not objective.layout.structure.orthogonal:
+        if not objective.parameters.structure.orthogonal:
             raise ValueError('AFGD is defined only for structure="psd": use AGD() or the default solver.')
 
-    def confine(self, objective: Objective, x: Array, v: Array, start: Array) -> tuple[Array, Array]:
-        layout = objective.layout
-        U0 = layout.theta(start)
-        V = project_aligned(layout.theta(v), U0, tol=self.projection_tol, steps=self.projection_steps)
-        return layout.with_theta(x, align(layout.theta(x), U0)), layout.with_theta(v, V)
+    def confine(self, objective: Objective, x: Flat, v: Flat, start: Flat) -> tuple[Flat, Flat]:
+        parameters = objective.parameters
+        U0 = parameters.theta(start)
+        V = project_aligned(parameters.theta(v), U0, tol=self.projection_tol, steps=self.projection_steps)
+        return parameters.with_theta(x, align(parameters.theta(x), U0)), parameters.with_theta(v, V)

@@ -1,19 +1,19 @@
 """Nesterov's accelerated gradient descent."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from jlrs._model.objective import Objective, Point
 from jlrs._tracing import select
+from jlrs._types import Flat, Numbers, Scalar
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning, descend, positive
 
 
 class Momentum(NamedTuple):
-    v: Array
-    start: Array
+    v: Flat
+    start: Flat
     tuning: Tuning
 
 
@@ -27,20 +27,20 @@ class AGD(Solver):
             restarts whenever it points uphill.
     """
 
-    eta: Any
-    gamma: Any
+    eta: Scalar | None
+    gamma: Scalar | None
 
-    def __init__(self, eta: Any = None, gamma: Any = None) -> None:
+    def __init__(self, eta: Numbers | None = None, gamma: Numbers | None = None) -> None:
         self.eta, self.gamma = positive("eta", eta), positive("gamma", gamma)
 
     def init(self, objective: Objective, point: Point) -> Momentum:
         return Momentum(point.x, point.x, Tuning.unmeasured(objective, point))
 
-    def confine(self, objective: Objective, x: Array, v: Array, start: Array) -> tuple[Array, Array]:
+    def confine(self, objective: Objective, x: Flat, v: Flat, start: Flat) -> tuple[Flat, Flat]:
         """Where a subclass keeps the two sequences in a set."""
         return x, v
 
-    def step(self, objective: Objective, point: Point, state: Momentum, goal: Array) -> Step:
+    def step(self, objective: Objective, point: Point, state: Momentum, goal: Scalar) -> Step:
         tuning = state.tuning.refreshed(objective, point, self.eta, self.gamma)
         alpha = jnp.sqrt(tuning.eta * tuning.gamma)
         ahead = objective.evaluate((alpha * state.v + point.x) / (1 + alpha))

@@ -1,10 +1,7 @@
 """Factored gradient descent."""
 
-from typing import Any
-
-from jaxtyping import Array
-
 from jlrs._model.objective import Objective, Point
+from jlrs._types import Numbers, Scalar
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning, descend, positive
 
@@ -17,15 +14,15 @@ class FGD(Solver):
             Hessian's largest eigenvalue, with backtracking.
     """
 
-    eta: Any
+    eta: Scalar | None
 
-    def __init__(self, eta: Any = None) -> None:
+    def __init__(self, eta: Numbers | None = None) -> None:
         self.eta = positive("eta", eta)
 
     def init(self, objective: Objective, point: Point) -> Tuning:
         return Tuning.unmeasured(objective, point)
 
-    def step(self, objective: Objective, point: Point, state: Tuning, goal: Array) -> Step:
+    def step(self, objective: Objective, point: Point, state: Tuning, goal: Scalar) -> Step:
         tuning, gradient = state.refreshed(objective, point, self.eta, state.gamma), objective.gradient(point)
         new, eta = descend(objective, point, gradient, tuning.eta, self.eta is None)
         return Step(new, tuning._replace(eta=eta), tuning.error(gradient))

@@ -1,16 +1,24 @@
 """A record of a solver's progress."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
+from jlrs._checks import require_memory
 from jlrs._model.objective import Objective, Point
+from jlrs._padding import trim
 from jlrs._progress import note_step
 from jlrs._tracing import as_pytree, concrete, replace
+from jlrs._types import Count, Factor
+
+Watch: TypeAlias = bool | Callable[[Factor], Array]
 
 
 class History(eqx.Module):
@@ -19,15 +27,15 @@ class History(eqx.Module):
     `metric` holds the user's function of the factor, and is None if none was given.
     """
 
-    objective: Array
-    gradient_norm: Array
-    metric: Array | None
+    objective: Float[Array, " steps"]
+    gradient_norm: Float[Array, " steps"]
+    metric: Float[Array, "steps ..."] | None
 
     def _trimmed(self, steps: Array) -> "History":
         """Without the padding, where the number of steps is known."""
         if not concrete(steps) or steps.ndim:
             return self
-        return jax.tree.map(lambda values: values[: int(steps) + 1], self)
+        return jax.tree.map(lambda values: trim(values, int(steps) + 1, 0), self)
 
 
 class Recorder(eqx.Module):
@@ -39,7 +47,7 @@ class Recorder(eqx.Module):
 
     @classmethod
     def asked_for(
-        cls, history: Any, objective: Objective, limit: Array, dtype: Any, live: bool = False
+        cls, history: Watch | None, objective: Objective, limit: Count, dtype: DTypeLike, live: bool = False
     ) -> "Recorder | None":
         """What the `history` argument of `fit` asks for."""
         if history is False or history is None:
@@ -50,11 +58,15 @@ class Recorder(eqx.Module):
             )
 
         def blank(*shape: int) -> Array:
+            size = 4 * (int(limit) + 1) * math.prod(shape) * np.dtype(dtype).itemsize
+            require_memory("The history", size, "lower max_steps")
             return jnp.full((int(limit) + 1, *shape), jnp.nan, dtype)
 
         if history is True:
             return cls(History(blank(), blank(), None), None, live)
-        theta = jax.ShapeDtypeStruct((objective.layout.structure.height, objective.layout.rank), dtype)
+        theta = jax.ShapeDtypeStruct(
+            (objective.parameters.structure.height, objective.parameters.rank), dtype
+        )
         return cls(
             History(blank(), blank(), blank(*jax.eval_shape(history, theta).shape)), as_pytree(history), live
         )
@@ -64,7 +76,7 @@ class Recorder(eqx.Module):
             jax.debug.callback(note_step, step, point.value)
         if self.history is None:
             return self
-        metric = None if self.metric is None else self.metric(objective.layout.theta(point.x))
+        metric = None if self.metric is None else self.metric(objective.parameters.theta(point.x))
         row = History(point.value, jnp.linalg.norm(objective.gradient(point)), metric)
         history = jax.tree.map(
             lambda column, value: column.at[step].set(value.astype(column.dtype)), self.history, row

@@ -2,17 +2,24 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jlrs import _status
 from jlrs._model.objective import Objective, Point
 from jlrs._tracing import select, when
+from jlrs._types import Count, Flag, Scalar
 from jlrs.solvers._history import Recorder
+
+_EARLIEST_ESCAPE = 8  # steps; a separated z moves by about 1 in each, and saturates at 11 or more
+_OVERDUE = 8  # a finite minimiser is expected within this fraction of the step limit
+_ARMIJO = 1e-4  # the usual share of the promised decrease that a step must deliver
+_LONGEST_STEP = 64
+_TRIALS = 40  # each at least halves the step, which ends below the accuracy of any fit
 
 
 class Step(NamedTuple):
@@ -23,8 +30,8 @@ class Step(NamedTuple):
     """
 
     point: Point
-    state: Any
-    error: Array
+    state: PyTree[Array]
+    error: Scalar
     stuck: ArrayLike = False
 
 
@@ -38,12 +45,16 @@ class Solver(eqx.Module):
         """Raise `ValueError` if this solver is not defined for the objective."""
 
     @abc.abstractmethod
-    def init(self, objective: Objective, point: Point) -> Any:
+    def init(self, objective: Objective, point: Point) -> PyTree[Array]:
         """The state to carry from step to step."""
 
     @abc.abstractmethod
-    def step(self, objective: Objective, point: Point, state: Any, goal: Array) -> Step:
+    def step(self, objective: Objective, point: Point, state: PyTree[Array], goal: Scalar) -> Step:
         """Take one step. The loop stops once the error is below `goal`, so more accuracy is wasted."""
+
+    def _passes(self, state: PyTree[Array]) -> Count | int:
+        """About how many passes over the data the step that left this state made."""
+        return 2
 
 
 class Run(NamedTuple):
@@ -51,8 +62,8 @@ class Run(NamedTuple):
 
     point: Point
     previous: Point
-    steps: Array
-    status: Array
+    steps: Count
+    status: Count
     recorder: Recorder | None
 
     @classmethod
@@ -65,55 +76,72 @@ class Run(NamedTuple):
         )
 
 
-def default_tol(dtype: Any) -> float:
-    """About 4e-11 in float64 and 2e-5 in float32."""
-    return float(jnp.finfo(dtype).eps) ** (2 / 3)
-
-
-def iterate(
-    objective: Objective, solver: Solver, run: Run, tol: Array, limit: Array, slack: ArrayLike = 0.0
-) -> Run:
-    """Step until the error is below `tol` times the size of the data, or until `run.steps` reaches `limit`.
+class Stopping(NamedTuple):
+    """Stop once the error is below `tol` times the size of the data, or when `steps` reaches `limit`.
 
     A positive `slack` also accepts an error of that fraction of the residuals that remain.
     """
 
-    def advance(carry: tuple[Run, Any]) -> tuple[Run, Any]:
-        run, state = carry
-        signal, residual = objective.sizes(run.point)
-        goal = tol * (signal + residual) + slack * residual
-        point, state, error, stuck = solver.step(objective, run.point, state, goal)
-        broken = ~jnp.isfinite(point.value) | jnp.isnan(error)
-        point = select(broken, run.point, point)
-        close, overdue = error <= goal, run.steps >= jnp.maximum(limit, solver.default_steps) // 8
+    tol: Scalar
+    limit: Count
+    slack: ArrayLike = 0.0
 
-        def inspect(_: tuple[Array, Array]) -> tuple[Array, Array]:
-            # The residuals before the step may have been mostly the error that it removed.
-            near = error <= goal + slack * (objective.sizes(point)[1] - residual)
-            converged = close & jnp.where(
-                jnp.asarray(slack) > 0, near, objective.settled(run.point, point, tol)
-            )
-            return converged, objective.escaped(point, overdue & ~converged)
 
-        converged, escaped = when(close | (run.steps >= 8), inspect, (close, close))
-        status = jnp.select(
-            [broken, escaped, converged, jnp.asarray(stuck), run.steps + 1 >= limit],
-            [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED, _status.MAX_STEPS],
-            _status.RUNNING,
-        )
-        return Run(point, run.point, run.steps + 1, status.astype(jnp.int32), run.recorder).recorded(
-            objective
-        ), state
+class Iteration(NamedTuple):
+    """A run with its solver's state, from which it can go on."""
 
+    run: Run
+    state: PyTree[Array]
+
+
+def begin(objective: Objective, solver: Solver, run: Run, limit: Count) -> Iteration:
+    """Set a run going from where it stands."""
     status = jnp.where(run.steps < limit, _status.RUNNING, _status.MAX_STEPS)
-    run = run._replace(
-        status=jnp.where(jnp.isfinite(run.point.value), status, _status.NON_FINITE).astype(jnp.int32)
+    status = jnp.where(jnp.isfinite(run.point.value), status, _status.NON_FINITE).astype(jnp.int32)
+    return Iteration(run._replace(status=status).recorded(objective), solver.init(objective, run.point))
+
+
+def _step(objective: Objective, solver: Solver, iteration: Iteration, stopping: Stopping) -> Iteration:
+    (run, state), (tol, limit, slack) = iteration, stopping
+    norms = objective.norms(run.point)
+    goal = norms.goal(tol) + slack * norms.residual
+    point, state, error, stuck = solver.step(objective, run.point, state, goal)
+    broken = ~jnp.isfinite(point.value) | jnp.isnan(error)
+    point = select(broken, run.point, point)
+    close, overdue = error <= goal, run.steps >= jnp.maximum(limit, solver.default_steps) // _OVERDUE
+
+    def inspect(_: tuple[Flag, Flag]) -> tuple[Flag, Flag]:
+        # The residuals before the step may have been mostly the error that it removed.
+        near = error <= goal + slack * (objective.norms(point).residual - norms.residual)
+        converged = close & jnp.where(jnp.asarray(slack) > 0, near, objective.settled(run.point, point, tol))
+        return converged, objective.escaped(point, overdue & ~converged)
+
+    converged, escaped = when(close | (run.steps >= _EARLIEST_ESCAPE), inspect, (close, close))
+    status = jnp.select(
+        [broken, escaped, converged, jnp.asarray(stuck), run.steps + 1 >= limit],
+        [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED, _status.MAX_STEPS],
+        _status.RUNNING,
     )
-    carry = (run.recorded(objective), solver.init(objective, run.point))
-    return lax.while_loop(lambda carry: carry[0].status == _status.RUNNING, advance, carry)[0]
+    run = Run(point, run.point, run.steps + 1, status.astype(jnp.int32), run.recorder)
+    return Iteration(run.recorded(objective), state)
 
 
-def line_search(trial: Callable[[Array], Point], start: Point, slope: Array) -> tuple[Point, Array]:
+def iterate(
+    objective: Objective, solver: Solver, iteration: Iteration, stopping: Stopping, budget: Count | None
+) -> tuple[Iteration, Count | None]:
+    """Step until the run stops, or has used a budget of passes over the data. Also gives what is left of that."""
+
+    def more(carry: tuple[Iteration, Count | None]) -> Flag:
+        return (carry[0].run.status == _status.RUNNING) & (carry[1] is None or carry[1] > 0)
+
+    def advance(carry: tuple[Iteration, Count | None]) -> tuple[Iteration, Count | None]:
+        following, left = _step(objective, solver, carry[0], stopping), carry[1]
+        return following, None if left is None else left - solver._passes(following.state)
+
+    return lax.while_loop(more, advance, (iteration, budget))
+
+
+def line_search(trial: Callable[[Scalar], Point], start: Point, slope: Scalar) -> tuple[Point, Scalar]:
     """The accepted point and its step length, which is 0 if nothing lowers the objective.
 
     It tries 1, backtracks from a poor or non-finite value, and goes further while the objective falls faster
@@ -125,15 +153,15 @@ def line_search(trial: Callable[[Array], Point], start: Point, slope: Array) -> 
         point = trial(t)
         change = point.value - start.value
         good = jnp.isfinite(change) & jnp.where(
-            taken > 0, point.value < best.value, change <= 1e-4 * t * slope + start.rounding
+            taken > 0, point.value < best.value, change <= _ARMIJO * t * slope + start.rounding
         )
         parabola = -slope * t * t / (2 * (change - slope * t))
         shorter = jnp.where(jnp.isfinite(parabola), jnp.clip(parabola, 0.1 * t, 0.5 * t), 0.1 * t)
-        further = (t >= 1) & (t < 64) & (change < 0.6 * t * slope - start.rounding)
+        further = (t >= 1) & (t < _LONGEST_STEP) & (change < 0.6 * t * slope - start.rounding)
         following = jnp.where(good, jnp.where(further, 2 * t, 0), jnp.where(taken > 0, 0, shorter))
         return select(good, point, best), jnp.where(good, t, taken), following, tries + 1
 
     zero = jnp.zeros_like(start.value)
     state = (start, zero, jnp.where(slope < 0, 1, zero), jnp.int32(0))
-    best, taken, _, _ = lax.while_loop(lambda s: (s[2] > 0) & (s[3] < 40), attempt, state)
+    best, taken, _, _ = lax.while_loop(lambda s: (s[2] > 0) & (s[3] < _TRIALS), attempt, state)
     return best, taken

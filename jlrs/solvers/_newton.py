@@ -8,58 +8,64 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._checks import require_memory
 from jlrs._lapack import cholesky, cholesky_solve
 from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
 from jlrs._model.objective import Curvature, Metric, Objective, Point
 from jlrs._model.preconditioner import Preconditioner
 from jlrs._tracing import when
+from jlrs._types import Count, Directions, Flag, Flat, Scalar
 from jlrs.solvers._loop import Solver, Step, line_search
 
-_DIRECT_SIZE = 160
-_CG_STEPS = 200
+_DIRECT_SIZE = 160  # parameters; about where forming the Hessian comes to cost as much as CG does
+_CG_STEPS = 200  # a truncated solve still descends, and the next step starts from a better point
+_LOOSEST_SOLVE = 0.3  # the relative residual that a step may leave
+_FULL_STEP = 0.7  # the length from which the quadratic model counts as having been right
 
 
 class _Horizontal(eqx.Module):
     """A preconditioner among the directions orthogonal to the gauge in the metric of the information's blocks."""
 
     inverse: Preconditioner
-    gauge: Array
+    gauge: Directions
     dual: Array  # takes a vector to its coordinates along the gauge
 
     @classmethod
-    def of(cls, objective: Objective, x: Array, metric: Metric) -> "_Horizontal":
+    def of(cls, objective: Objective, x: Flat, metric: Metric) -> "_Horizontal":
         gauge = objective.gauge(x)
         images = jax.vmap(metric)(gauge)
         return cls(
-            Preconditioner(objective.layout, x, metric), gauge, sweep_inverse(gauge @ images.T) @ images
+            Preconditioner(objective.parameters, x, metric), gauge, sweep_inverse(gauge @ images.T) @ images
         )
 
-    def __call__(self, r: Array) -> Array:
+    def __call__(self, r: Flat) -> Flat:
         z = self.inverse(r)
         return z - (self.dual @ z) @ self.gauge
 
 
 class _State(NamedTuple):
-    damping: Array  # 1 is Gauss-Newton and 0 is Newton
-    caution: Array  # how far the loss's curvature is moved toward its safe one
-    decrement: Array  # the last step's length in the Hessian's metric
-    gradient: Array  # the last gradient's norm in the preconditioner's
+    damping: Flat  # 1 is Gauss-Newton and 0 is Newton
+    caution: Scalar  # how far the loss's curvature is moved toward its safe one
+    decrement: Scalar  # the last step's length in the Hessian's metric
+    gradient: Scalar  # the last gradient's norm in the preconditioner's
     preconditioner: _Horizontal | None  # kept while steps are short
-    stale: Array
+    stale: Flag
+    products: Count  # with the Hessian, in the last step
 
 
 class _Direction(NamedTuple):
-    v: Array
-    damping: Array  # what it was computed with, or what it should have been
-    inexactness: Array
-    gradient: Array
+    v: Flat
+    damping: Flat  # what it was computed with, or what it should have been
+    inexactness: Scalar
+    gradient: Scalar
+    products: Count
 
 
-def _more(damping: Array) -> Array:
+def _more(damping: Flat) -> Array:
     return jnp.clip(4 * damping, 0.02, 1)
 
 
-def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _State) -> _Direction:
+def _direct(curvature: Curvature, gauge: Directions, x: Flat, g: Flat, state: _State) -> _Direction:
     """Solve by Cholesky, damping until the matrix is positive definite off the gauge directions."""
     first, second = curvature.matrices()
     diagonal = jnp.abs(jnp.diagonal(first))
@@ -88,20 +94,21 @@ def _direct(curvature: Curvature, gauge: Array, x: Array, g: Array, state: _Stat
         jnp.minimum(damping, 1),
         jnp.where(solved, 0, jnp.ones_like(damping)),
         state.gradient,
+        jnp.int32(len(x) // 4),  # forming the Hessian costs about as much
     )
 
 
-def _iterative(curvature: Curvature, g: Array, state: _State, goal: Array) -> _Direction:
+def _iterative(curvature: Curvature, g: Flat, state: _State, goal: Scalar) -> _Direction:
     """Solve by truncated CG."""
     precondition = state.preconditioner
     assert precondition is not None
     size = root(g @ precondition.inverse.blocks(g))
     # Solve as accurately as the last step's progress warrants, and no further than the goal.
-    forcing = jnp.minimum(ratio(size, state.gradient, 1.0) ** 1.5, 0.3)
-    forcing = jnp.clip(0.2 * ratio(goal, size), forcing, 0.3)
+    forcing = jnp.minimum(ratio(size, state.gradient, 1.0) ** 1.5, _LOOSEST_SOLVE)
+    forcing = jnp.clip(0.2 * ratio(goal, size), forcing, _LOOSEST_SOLVE)
     solve = conjugate_gradients(curvature.operator(1 - state.damping), -g, precondition, forcing, _CG_STEPS)
     damping = jnp.where(solve.indefinite, _more(state.damping), state.damping)
-    return _Direction(solve.x, damping, jnp.where(solve.indefinite, 1, solve.residual), size)
+    return _Direction(solve.x, damping, jnp.where(solve.indefinite, 1, solve.residual), size, solve.steps)
 
 
 class Newton(Solver):
@@ -123,19 +130,22 @@ class Newton(Solver):
         one, zero = jnp.ones_like(point.value), jnp.zeros_like(point.value)
         small = len(point.x) <= _DIRECT_SIZE and objective.fits_in_full
         small &= not (objective.well_sampled and jax.default_backend() == "cpu")
+        if self.direct:
+            size = 8 * len(point.x) ** 2 * point.x.dtype.itemsize
+            require_memory("The Hessian in full", size, "leave direct out")
         if small if self.direct is None else self.direct:
-            return _State(one, one, zero, zero, None, jnp.array(True))
-        metric = Metric.blank(objective.layout, point.x.dtype)
+            return _State(one, one, zero, zero, None, jnp.array(True), jnp.int32(0))
+        metric = Metric.blank(objective.parameters, point.x.dtype)
         blank = jax.tree.map(
             jnp.zeros_like, jax.eval_shape(lambda: _Horizontal.of(objective, point.x, metric))
         )
-        return _State(one, one, zero, zero, blank, jnp.array(True))
+        return _State(one, one, zero, zero, blank, jnp.array(True), jnp.int32(0))
 
-    def step(self, objective: Objective, point: Point, state: _State, goal: Array) -> Step:
+    def step(self, objective: Objective, point: Point, state: _State, goal: Scalar) -> Step:
         curvature = objective.curvature(point, state.caution)
         x, g = point.x, curvature.gradient()
         if state.preconditioner is None:
-            v, damping, inexactness, size = _direct(curvature, objective.gauge(x), x, g, state)
+            v, damping, inexactness, size, products = _direct(curvature, objective.gauge(x), x, g, state)
         else:
             current = when(
                 state.stale,
@@ -143,18 +153,18 @@ class Newton(Solver):
                 state.preconditioner,
             )
             state = state._replace(preconditioner=current)
-            v, damping, inexactness, size = _iterative(curvature, g, state, goal)
+            v, damping, inexactness, size, products = _iterative(curvature, g, state, goal)
 
         new, length = line_search(lambda t: objective.evaluate(objective.retract(x + t * v)), point, g @ v)
         decrement = root(-g @ v)
         rate = jnp.maximum(ratio(decrement, state.decrement, 1.0), inexactness)
-        full = length >= 0.7
+        full = length >= _FULL_STEP
         error = decrement * jnp.where(full, jnp.minimum(2 * rate, 1), 1)
         error = jnp.where((decrement == 0) & (inexactness >= 1), jnp.inf, error)
 
         # Gauss-Newton is cheaper and as fast while the residuals are small beside the step.
         eager = full & (damping == state.damping)
-        relaxed = jnp.where(decrement > 0.5 * objective.sizes(point)[1], damping, 0.1 * damping**2)
+        relaxed = jnp.where(decrement > 0.5 * objective.norms(point).residual, damping, 0.1 * damping**2)
         following = _State(
             jnp.where(eager, relaxed, jnp.where(full, damping / 2, _more(damping))),
             jnp.where(full & (inexactness < 1), 0.1 * state.caution**2, jnp.clip(10 * state.caution, 0.1, 1)),
@@ -162,6 +172,10 @@ class Newton(Solver):
             size,
             state.preconditioner,
             ~full | (inexactness >= 1) | objective.moved_far(point, new),
+            products,
         )
         stuck = (length == 0) & (state.damping == 1) & (state.caution == 1)
         return Step(new, following, error, stuck)
+
+    def _passes(self, state: _State) -> Count:
+        return 2 + state.products

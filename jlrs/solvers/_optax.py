@@ -1,15 +1,19 @@
 """Any optax optimiser as a solver."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jlrs._model.objective import Objective, Point
+from jlrs._types import Scalar
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning
+
+if TYPE_CHECKING:
+    import optax
 
 
 class Optax(Solver):
@@ -18,9 +22,9 @@ class Optax(Solver):
     Each new optimiser object compiles anew, so make the solver once and reuse it.
     """
 
-    optimizer: Any = eqx.field(static=True, default=None)
+    optimizer: "optax.GradientTransformation | None" = eqx.field(static=True, default=None)
 
-    def _transformation(self) -> Any:
+    def _transformation(self) -> "optax.GradientTransformationExtraArgs":
         import optax  # slow to import
 
         return optax.with_extra_args_support(optax.lbfgs() if self.optimizer is None else self.optimizer)
@@ -39,11 +43,11 @@ class Optax(Solver):
             x += update
         return x - 1
 
-    def init(self, objective: Objective, point: Point) -> Any:
+    def init(self, objective: Objective, point: Point) -> PyTree[Array]:
         state = self._transformation().init(point.x)
         return state, objective.gradient(point), Tuning.unmeasured(objective, point)
 
-    def step(self, objective: Objective, point: Point, state: Any, goal: Array) -> Step:
+    def step(self, objective: Objective, point: Point, state: PyTree[Array], goal: Scalar) -> Step:
         import optax
 
         @jax.custom_jvp

@@ -1,6 +1,6 @@
 """Step sizes for first-order solvers, from the extreme eigenvalues of the horizontal Hessian."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,19 @@ from jlrs._lapack import eigh
 from jlrs._linalg import eps, off_span, probe, ratio, ritz_pairs, root
 from jlrs._model.objective import Metric, Objective, Point
 from jlrs._tracing import when
+from jlrs._types import Flat, Numbers, Scalar
 
-_LANCZOS_STEPS = 24
+_LANCZOS_STEPS = 24  # enough for the greatest eigenvalue to a few digits, and the least roughly
+_OUTDATED = 0.3  # the relative change in those eigenvalues after which a tuning is measured again
 
 
-def positive(name: str, value: Any) -> Any:
+def positive(name: str, value: Numbers | None) -> Scalar | None:
     """None, or a checked positive number."""
-    if value is not None:
-        value = finite(name, value)
-        require(name, value, value > 0, "it must be positive")
-    return value
+    if value is None:
+        return None
+    number = finite(name, value)
+    require(name, number, number > 0, "it must be positive")
+    return number
 
 
 def extreme_curvatures(objective: Objective, point: Point) -> tuple[Array, Array]:
@@ -41,20 +44,22 @@ def extreme_curvatures(objective: Objective, point: Point) -> tuple[Array, Array
 class Tuning(NamedTuple):
     """What was measured, and the extreme eigenvalues of the factor's Gram matrix when it was."""
 
-    eta: Array
-    gamma: Array
+    eta: Scalar
+    gamma: Scalar
     metric: Metric  # inverted
     measured_at: Array
 
     @classmethod
     def unmeasured(cls, objective: Objective, point: Point) -> "Tuning":
-        one, metric = jnp.ones_like(point.value), Metric.blank(objective.layout, point.x.dtype)
+        one, metric = jnp.ones_like(point.value), Metric.blank(objective.parameters, point.x.dtype)
         return cls(one, one, metric, jnp.full(2, jnp.nan, one.dtype))
 
-    def refreshed(self, objective: Objective, point: Point, eta: Any, gamma: Any) -> "Tuning":
+    def refreshed(
+        self, objective: Objective, point: Point, eta: Scalar | None, gamma: Scalar | None
+    ) -> "Tuning":
         """Measure again if the factor has changed much. An eta or gamma that is not None is kept."""
-        theta = objective.layout.theta(point.x)
-        now = eigh(theta.T @ theta)[0][jnp.array([0, -1])]
+        theta = objective.parameters.theta(point.x)
+        now = eigh(theta.T @ theta)[0][jnp.array([0, -1])] if theta.size else jnp.ones(2, theta.dtype)
         now = jnp.maximum(now, eps(now) ** 0.5 * now[1])
 
         def measure(_: Tuning) -> Tuning:
@@ -65,15 +70,15 @@ class Tuning(NamedTuple):
             modulus = jnp.minimum(least, 1 / step) if gamma is None else gamma
             return Tuning(step, modulus, objective.curvature(point, 0.01).metric().inverse(), now)
 
-        return when(~jnp.all(jnp.abs(now - self.measured_at) <= 0.3 * self.measured_at), measure, self)
+        return when(~jnp.all(jnp.abs(now - self.measured_at) <= _OUTDATED * self.measured_at), measure, self)
 
-    def error(self, gradient: Array) -> Array:
+    def error(self, gradient: Flat) -> Array:
         """About how far a point with this gradient is from the minimiser, in the information metric."""
         return root(gradient @ self.metric(gradient))
 
 
 def descend(
-    objective: Objective, point: Point, gradient: Array, eta: Array, backtrack: bool
+    objective: Objective, point: Point, gradient: Flat, eta: Scalar, backtrack: bool
 ) -> tuple[Point, Array]:
     """A gradient step and its size. With `backtrack`, eta shrinks until the step does what 1/L would."""
     promised = gradient @ gradient

@@ -12,7 +12,8 @@ from jaxtyping import Float
 from jlrs._estimator.inputs import confidence
 from jlrs._measurements import Measurements
 from jlrs._types import Numbers
-from jlrs.theory._instance import Instance, LossLike
+from jlrs.losses import LossLike
+from jlrs.theory._instance import Instance
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,24 +1,22 @@
 """A small problem written out in full."""
 
-from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jlrs._checks import finite
 from jlrs._estimator.inputs import build_problem
 from jlrs._measurements import Measurements
 from jlrs._tracing import cast_floats
 from jlrs._types import Factor, Numbers, Scalar
-from jlrs.losses import Loss
+from jlrs.losses import LossLike
 from jlrs.manifold import horizontal_basis
 
 _LARGEST = 40
 
-LossLike: TypeAlias = str | Loss | type[Loss] | Callable[[Array, Array], Array]
 HostFactor: TypeAlias = Float[np.ndarray, "d k"]
 
 
@@ -28,11 +26,16 @@ class Instance:
     def __init__(self, theta: Numbers, X: Measurements, y: Numbers, loss: LossLike) -> None:
         self.theta = np.asarray(finite("theta", theta), float)
         problem = cast_floats(build_problem(X, y, self.theta.shape[-1], loss), float)
-        if self.theta.shape != (X.shape[0], problem.layout.rank) or X.shape[0] > _LARGEST:
+        if self.theta.shape != (X.shape[0], problem.parameters.rank) or X.shape[0] > _LARGEST:
             raise ValueError(
                 f"theta must have shape (d, k) with d = {X.shape[0]}, and d can be at most {_LARGEST}."
             )
-        self.X, self.y, self.loss, self.n = cast_floats(X, float), problem.y, problem.loss, len(X)
+        self.X, self.y, self.loss, self.n = (
+            cast_floats(X, float),
+            problem.observations.y,
+            problem.likelihood.loss,
+            len(X),
+        )
         (self.d, self.k), self.sigma = self.theta.shape, np.linalg.svd(self.theta, compute_uv=False)
         units = jnp.eye(self.d)[:, :, None]
         self.A = np.asarray(jax.vmap(jax.vmap(self.X.apply, (None, 0), 1), (0, None), 1)(units, units))

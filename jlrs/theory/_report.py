@@ -6,8 +6,9 @@ import jax
 
 from jlrs._measurements import Measurements
 from jlrs._types import Numbers
+from jlrs.losses import LossLike
 from jlrs.theory import _bastani, _zhou_cao_gu
-from jlrs.theory._instance import Instance, LossLike
+from jlrs.theory._instance import Instance
 
 if TYPE_CHECKING:
     import pandas as pd

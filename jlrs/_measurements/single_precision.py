@@ -1,49 +1,48 @@
 """Products in float32, for the start and the inner iterations of a float64 solve."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.typing import DTypeLike
 
-from jlrs._measurements.base import Measurements, Pair, Products, to_single, unit_of
+from jlrs._measurements.base import Measurements, Products, to_single, unit_of
+from jlrs._types import Left, Pair, PerMeasurement, Right, Scalar
 
 
-class Rough(eqx.Module):
+class SinglePrecision(eqx.Module):
     """Measurements in float32, divided by `unit`. Their products read half the bytes.
 
     Every operand is scaled into float32's range, the factors column by column, so units do not matter.
     """
 
     X: Measurements
-    unit: Array
+    unit: Scalar
 
     @classmethod
-    def of(cls, X: Measurements, dtype: Any) -> "Rough | None":
+    def of(cls, X: Measurements, dtype: DTypeLike) -> "SinglePrecision | None":
         """None unless the problem is in float64 and X gains from such a version."""
         found = X.single() if dtype == jnp.float64 else None
         return found and cls(*found)
 
-    def adjoint(self, w: Array) -> Products:
+    def adjoint(self, w: PerMeasurement) -> Products:
         """`Measurements.adjoint`, to float32's precision."""
         largest = unit_of(w)
         multiply = self.X.adjoint(to_single(w, largest))
 
-        def product(L: Array, R: Array) -> Pair:
+        def product(L: Left, R: Right) -> Pair:
             left, right = unit_of(L, 0), unit_of(R, 0)
             GR, GL = multiply(to_single(L, left), to_single(R, right))
             return GR * (largest * self.unit * right), GL * (largest * self.unit * left)
 
         return product
 
-    def curvature(self, w: Array, L: Array, R: Array) -> Products:
+    def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         """`Measurements.curvature`, to float32's precision."""
         heaviest, left, right = unit_of(w), jnp.max(jnp.abs(L), 0), jnp.max(jnp.abs(R), 0)
         multiply = self.X.curvature(
             to_single(w, heaviest), to_single(L, unit_of(L, 0)), to_single(R, unit_of(R, 0))
         )
 
-        def product(dL: Array, dR: Array) -> Pair:
+        def product(dL: Left, dR: Right) -> Pair:
             dL, dR = dL * right, dR * left
             largest = unit_of(jnp.vstack([dL, dR]))
             GR, GL = multiply(to_single(dL, largest), to_single(dR, largest))

@@ -1,0 +1,51 @@
+"""Long computations, driven from Python where they can be, so that Ctrl-C stops them.
+
+A compiled program cannot be interrupted. So a direct call runs its work in short slices, with the loops
+around them in Python. Under `jit` or `vmap` the same loops are compiled, and nothing is sliced.
+"""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+_SLICE_SECONDS = 0.4
+_GROWTH = 8  # of a slice over the one before, whose time says little of one much longer
+_LONGEST = 2**24
+
+
+def in_slices(advance: Callable[[S, np.int32], S], done: Callable[[S], ArrayLike], state: S, first: int) -> S:
+    """Call `advance(state, budget)` until it is done, from a budget of `first`, at about 0.4 s a call."""
+    budget = max(first, 1)
+    while True:
+        start = time.perf_counter()
+        state = advance(state, np.int32(budget))
+        if np.asarray(done(state)):
+            return state
+        pace = _SLICE_SECONDS / max(time.perf_counter() - start, _SLICE_SECONDS / _GROWTH)
+        budget = int(np.clip(budget * pace, 1, _LONGEST))
+
+
+def while_loop(more: Callable[[S], Array], body: Callable[[S], S], state: S, direct: bool) -> S:
+    """`lax.while_loop`, in Python for a direct call."""
+    if not direct:
+        return lax.while_loop(more, body, state)
+    while more(state):
+        state = body(state)
+    return state
+
+
+def map_over(function: Callable[[S], T], stacked: S, direct: bool) -> T:
+    """`lax.map`, in Python and on the host for a direct call."""
+    if not direct:
+        return lax.map(function, stacked)
+    leaves, tree = jax.tree.flatten(jax.device_get(stacked))
+    results = [jax.device_get(function(tree.unflatten(item))) for item in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *results)

@@ -1,0 +1,113 @@
+"""Predictions, and intervals for new outcomes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jlrs._checks import one_of, random_key, require, require_memory
+from jlrs._estimator import inputs, queries
+from jlrs._estimator.confidence import Request, interval
+from jlrs._estimator.metadata import Metadata
+from jlrs._estimator.queries import Terms
+from jlrs._inference.intervals import ends
+from jlrs._inference.results import Interval
+from jlrs._linalg import map_in_batches, root
+from jlrs._measurements import Measurements
+from jlrs._model.predictor import Predictor
+from jlrs._model.solution import Solution
+from jlrs._padding import pad, trim
+from jlrs._tracing import cast_floats, compiled, compiled_quickly, concrete, replace
+from jlrs._types import Flat, Key, Numbers, PerMeasurement, PerTarget, Scalar
+from jlrs.losses import Loss, LossLike, _resolve
+
+_DRAWS = 4000  # 100 in each tail of a 95% interval
+
+
+@compiled()
+def _predict(predictor: Predictor, x: Flat) -> PerMeasurement:
+    return jnp.where(predictor.X.valid(), predictor(x), jnp.nan)
+
+
+def predict(
+    solution: Solution, metadata: Metadata, X: Measurements | None, scale: str, terms: Terms
+) -> PerMeasurement:
+    """`Fit.predict`."""
+    one_of("scale", scale, ("link", "response"))
+    predictor = queries.predictor(solution, metadata, X, terms)
+    z = _predict(queries.padded(predictor, solution, scale), solution.estimate.x)
+    return trim(solution.loss.mean(z) if scale == "response" else z, len(predictor.X))
+
+
+@compiled_quickly()
+def _normal(
+    estimate: PerTarget, stderr: PerTarget, weights: PerTarget, dispersion: Scalar, level: Scalar, df: Scalar
+) -> tuple[PerTarget, ...]:
+    """The standard deviation and the ends, for Gaussian outcomes."""
+    stderr = root(stderr**2 + dispersion / weights)
+    return stderr, *ends(estimate, stderr, 1 - level, df)
+
+
+@compiled()
+def _simulated(
+    solution: Solution, loss: Loss, z: Interval, weights: PerTarget | None, key: Key
+) -> tuple[PerTarget, ...]:
+    """The mean, standard deviation and quantiles of outcomes drawn at uncertain z."""
+    observations, unknown = solution.problem.observations, jnp.isinf(z.stderr)
+    n, noise = observations.size(), jnp.ones((), z.stderr.dtype) if weights is None else weights**-0.5
+    residuals = (observations.y - solution.estimate.z) * root(
+        observations.precisions() * n / solution.estimate.df
+    )
+
+    def draw(key: Key) -> PerTarget:
+        for_z, for_y = jax.random.split(key)
+        at = z.estimate + jnp.where(unknown, 0, z.stderr) * jax.random.normal(
+            for_z, unknown.shape, z.stderr.dtype
+        )
+        if loss.estimates_dispersion:  # the noise adds to z, and its shape is that of the residuals
+            return at + noise * jax.random.choice(for_y, residuals, at.shape, p=observations.used() / n)
+        return loss.sample(for_y, at, noise) if weights is None else loss._sample_weighted(for_y, at, weights)
+
+    draws = map_in_batches(draw, jax.random.split(key, _DRAWS), 8 * z.estimate.size)
+    ordered, cut = jnp.sort(draws, axis=0), ((1 - z.level) / 2 * _DRAWS).astype(jnp.int32)
+    return (
+        draws.mean(axis=0),
+        jnp.where(unknown, jnp.inf, draws.std(axis=0)),
+        jnp.where(unknown, -jnp.inf, ordered[cut]),
+        jnp.where(unknown, jnp.inf, ordered[-1 - cut]),
+    )
+
+
+def prediction_interval(
+    solution: Solution,
+    metadata: Metadata,
+    X: Measurements,
+    request: Request,
+    weights: Numbers | None,
+    loss: LossLike | None,
+) -> Interval:
+    """`Fit.prediction_interval`."""
+    z, dtype = (
+        interval(solution, metadata, inputs.measurements(X), request._replace(key=0)),
+        solution.problem.dtype,
+    )
+    loss = cast_floats(_resolve(loss or solution.problem.likelihood.trimmed_loss(metadata.count)), dtype)
+    if any(leaf.ndim and leaf.shape != (len(X),) for leaf in jax.tree.leaves(loss)):
+        raise ValueError(
+            "The loss has a parameter for each fitted measurement: pass loss= with the new ones'."
+        )
+    precisions = inputs.each("weights", 1 if weights is None else weights, len(X), dtype)
+    require("weights", precisions, precisions > 0, "a new outcome's precision must be positive")
+    if loss.estimates_dispersion and loss.likelihood:
+        padded = (pad(values) if values.ndim else values for values in (z.estimate, z.stderr, precisions))
+        stderr, lower, upper = (
+            trim(each, len(X)) for each in _normal(*padded, solution.dispersion, z.level, z.df)
+        )
+        return replace(z, stderr=stderr, lower=lower, upper=upper)
+    require_memory("A prediction interval", 3 * _DRAWS * len(X) * dtype.itemsize, "ask in parts")
+    unweighted = concrete(precisions) and bool(np.all(np.asarray(precisions) == 1))
+    if not unweighted and not loss.estimates_dispersion:  # outside `jit`, so that it can refuse the weights
+        loss._sample_weighted(jax.random.key(0), z.estimate, precisions)
+    mean, stderr, lower, upper = _simulated(
+        solution, loss, z, None if unweighted else precisions, random_key(request.key)
+    )
+    return replace(z, estimate=mean, stderr=stderr, lower=lower, upper=upper)

@@ -1,0 +1,1 @@
+"""From a problem to its estimate: preparation, stages, search, hyperparameters and one verdict."""

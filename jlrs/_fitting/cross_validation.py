@@ -1,0 +1,80 @@
+"""Rough fits without some of the measurements, and the losses on those."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jlrs import _status
+from jlrs._driver import map_over
+from jlrs._fitting.preparation import Preparation, prepare
+from jlrs._fitting.stages import Minimised, Task, minimise
+from jlrs._fitting.verdict import conclude
+from jlrs._linalg import resolution
+from jlrs._model.objective import Norms
+from jlrs._model.problem import Problem
+from jlrs._tracing import compiled, compiled_quickly, direct
+from jlrs._types import AnyArray, ColumnMask, Count, Flat, MeasurementMask, PerMeasurement, Scalar
+from jlrs.losses import Loss
+from jlrs.solvers._newton import Newton
+
+# A fold is fitted to this fraction of its residuals. That moves the held-out loss by its square, which is far
+# below the differences that cross-validation can resolve.
+_SLACK = 2e-3
+_STEPS = 60  # beyond those that growing the rank takes; a fold that needs more is ill-determined
+_STEPS_A_COLUMN = 10
+
+
+@compiled("folds", "most")
+def fold_masks(problem: Problem, folds: int, most: int) -> Bool[Array, "most n"]:
+    """Which measurements each of the first `most` folds holds out."""
+    keys = problem.X.shuffle_keys(problem.parameters.structure.symmetric)
+    return (keys % folds == jnp.arange(most, dtype=keys.dtype)[:, None]) & (problem.observations.used() > 0)
+
+
+class Fold(NamedTuple):
+    """A rough fit without some measurements."""
+
+    x: Flat
+    loss: Loss  # with its own parameters as fitted
+    losses: PerMeasurement  # of every measurement, in a form that compares fits
+    status: Count
+    df: Scalar
+    noise_variance: Scalar
+    norms: Norms
+
+
+@compiled_quickly()
+def _scored(problem: Problem, preparation: Preparation, minimised: Minimised, task: Task) -> Fold:
+    problem, point = problem.with_loss(minimised.loss), minimised.run.point
+    training, losses = preparation.applied_to(problem), problem.likelihood.held_out(point.z)
+    estimate = conclude(training, minimised, task, preparation.infinite_effects, preparation.valid)
+    if (
+        problem.parameters.effects and problem.parameters.cellwise
+    ):  # an infinite effect predicts alike in every model
+        losses = jnp.where(problem.predictor.touching(estimate.separated != 0, problem.dtype), 0, losses)
+    variance = training.likelihood.noise_variance(point.z)
+    return Fold(
+        point.x, minimised.loss, losses, estimate.status, estimate.df, variance, training.norms(point)
+    )
+
+
+def fit_folds(
+    problem: Problem, masks: Bool[Array, "folds n"], starts: Float[Array, "folds size"], columns: ColumnMask
+) -> Fold:
+    """Fit each fold from its own start, using only the given columns of the factor. The results are stacked."""
+    steps = _STEPS + _STEPS_A_COLUMN * problem.parameters.rank
+    task = Task.of(problem, resolution(problem.dtype), steps, _SLACK)._replace(columns=columns)
+
+    def fit(pair: tuple[MeasurementMask, Flat]) -> Fold:
+        preparation = prepare(problem, pair[0])
+        return _scored(
+            problem, preparation, minimise(preparation.applied_to(problem), Newton(), pair[1], task), task
+        )
+
+    return map_over(fit, (masks, starts), direct(problem, masks, starts, columns))
+
+
+def failed(status: AnyArray) -> AnyArray:
+    """Which fits reached no minimiser. One of lower rank than was asked for is still a minimiser."""
+    return (status != _status.CONVERGED) & (status != _status.COLLAPSED)

@@ -1,0 +1,89 @@
+"""Scoring ranks by held-out loss and by BIC."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jlrs import _status
+from jlrs._fitting.cross_validation import Fold, failed, fit_folds, fold_masks
+from jlrs._fitting.ridge import choose_ridge
+from jlrs._linalg import eps
+from jlrs._model.penalty import Ridge
+from jlrs._model.problem import Problem
+from jlrs._tracing import as_array, replace
+from jlrs.manifold._structures import Structure
+
+# BIC's n log(RSS / n) has no lower bound as the parameters use up the measurements. So the divisor is kept
+# within this multiple of a low quantile of the RSS's own distribution, which binds only near saturation.
+_DIVISOR_MULTIPLE, _DIVISOR_QUANTILE = 4, 1e-3
+
+
+class RankScore(NamedTuple):
+    """How one rank did."""
+
+    ridge: float
+    parameters: float
+    held_out: Float[np.ndarray, " used"]  # each measurement's loss in the fold that held it out
+    rounding: float  # the mean loss that the fits' own tolerance leaves, which must not favour a higher rank
+    bic: float
+    status: int  # of the fit to all the data; or of a fold that failed, if most of them did
+
+
+def _deviance(problem: Problem, fit: Fold, n: int, least_variance: float) -> float:
+    """Twice the negative log-likelihood, up to a constant."""
+    from scipy.special import chdtri
+
+    if not problem.likelihood.loss.estimates_dispersion:
+        return 2 * float(np.sum(fit.losses, dtype=float))
+    if fit.df < 1:
+        return np.inf
+    divisor = min(n, _DIVISOR_MULTIPLE * chdtri(float(fit.df), 1 - _DIVISOR_QUANTILE))
+    return n * np.log(max(float(fit.noise_variance) * n / divisor, least_variance, np.finfo(float).tiny) / 2)
+
+
+def score_ranks(
+    problem: Problem, structures: Sequence[Structure], folds: int, auto_ridge: bool
+) -> list[RankScore]:
+    """Each rank starts from the fits of the one before.
+
+    All run in the shapes of the problem's own rank, with the other columns held at zero, so one program serves.
+    """
+    parameters, signs = problem.parameters, problem.parameters.structure.signs
+    masks = np.asarray(fold_masks(problem, folds, folds + 1))  # the last holds nothing out
+    xs, used = np.zeros((len(masks), parameters.size), problem.dtype), masks.any(axis=0)
+    n, scores = int(used.sum()), []
+    for structure in structures:
+        columns = as_array(
+            [signs[:j].count(sign) < structure.signs.count(sign) for j, sign in enumerate(signs)], bool
+        )
+        if auto_ridge:
+            ridge, columns, *_ = choose_ridge(problem, columns)
+            problem = replace(problem, penalty=Ridge(ridge))
+        embeddings = np.array(parameters.split(xs)[0])
+        embeddings[..., : parameters.rank] *= np.asarray(columns)
+        xs = np.hstack([embeddings.reshape(len(xs), -1), parameters.split(xs)[1]])
+        fits = fit_folds(problem, masks, xs, columns)
+        whole = jax.tree.map(lambda leaf: leaf[-1], fits)
+        # A fit that ran off is no start for the next.
+        xs = np.where(
+            ((fits.status == _status.DIVERGED) | (fits.status == _status.NON_FINITE))[:, None], xs, fits.x
+        )
+        rounding = (eps(xs) * float(whole.norms.signal) ** 2 + (10 * float(whole.norms.rounding)) ** 2) / n
+        failures = fits.status[:-1][failed(fits.status[:-1])]
+        free = n - float(whole.df)
+        scores.append(
+            RankScore(
+                ridge=float(problem.penalty.as_ridge()),
+                parameters=free,
+                held_out=np.sum(np.where(masks, fits.losses, 0), axis=0, dtype=float)[used],
+                rounding=rounding,
+                bic=_deviance(problem, whole, n, rounding) + np.log(n) * free,
+                status=int(
+                    failures[0] if 2 * len(failures) > folds and not failed(whole.status) else whole.status
+                ),
+            )
+        )
+    return scores

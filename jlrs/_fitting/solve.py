@@ -1,0 +1,50 @@
+"""From a problem to its solution: prepare, start, minimise, search, conclude."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from jlrs._fitting.preparation import prepare
+from jlrs._fitting.stages import Task, minimise
+from jlrs._fitting.verdict import conclude
+from jlrs._model.problem import Problem
+from jlrs._model.solution import Solution
+from jlrs._tracing import as_array, direct, replace
+from jlrs._types import Flat
+from jlrs.solvers._history import History, Recorder
+from jlrs.solvers._loop import Solver
+from jlrs.solvers._newton import Newton
+
+
+def _spectral_start(problem: Problem, task: Task) -> Flat:
+    """Fill the columns without any constraint, with Newton steps between the stages but none after the last."""
+    parameters = dataclasses.replace(problem.parameters, structure=problem.parameters.structure.relaxed())
+    relaxed = replace(problem, predictor=replace(problem.predictor, parameters=parameters))
+    filling = Task.of(problem, task.tol, Newton.default_steps)._replace(
+        columns=task.columns, finish=as_array(False, bool)
+    )
+    return minimise(
+        relaxed, Newton(), as_array(np.zeros(parameters.size), problem.dtype), filling
+    ).run.point.x
+
+
+def solve(
+    problem: Problem, solver: Solver, task: Task, start: Flat | None = None, recorder: Recorder | None = None
+) -> tuple[Solution, History | None]:
+    """Minimise from the given start, or from the spectral one. Columns of zeros are filled on the way."""
+    preparation = prepare(problem)
+    problem, x = preparation.applied_to(problem), start
+    if not direct(preparation):  # a direct call has refused bad input already
+        task = task._replace(limit=jnp.where(preparation.valid, task.limit, -1))
+    if x is None:
+        own_start = solver.builds_start and not problem.parameters.structure.constrained
+        x = (
+            as_array(np.zeros(problem.parameters.size), problem.dtype)
+            if own_start
+            else _spectral_start(problem, task)
+        )
+    minimised = minimise(problem, solver, x, task, 0, recorder)
+    estimate = conclude(problem, minimised, task, preparation.infinite_effects, preparation.valid)
+    recorded = minimised.run.recorder
+    return Solution(problem.with_loss(minimised.loss), estimate), recorded.history if recorded else None

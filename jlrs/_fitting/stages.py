@@ -1,0 +1,227 @@
+"""Minimise from any start, in stages that grow the rank and estimate the loss's own parameters.
+
+One spectral start misses weak directions, since the strong ones' sampling noise hides them; they show once the
+strong ones are fitted. So each stage fills some empty columns and runs the solver. Zeros are a valid start.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jlrs import _status
+from jlrs._driver import in_slices
+from jlrs._fitting.growth import grow
+from jlrs._linalg import negligible
+from jlrs._measurements.single_precision import SinglePrecision
+from jlrs._model.objective import Point
+from jlrs._model.problem import Problem
+from jlrs._tracing import as_array, compiled, compiled_quickly, direct, replace, select, when
+from jlrs._types import ColumnMask, Count, Flag, Flat, Scalar
+from jlrs.losses import Loss
+from jlrs.solvers._history import Recorder
+from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
+
+ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
+_ROUGH_STEPS = 15
+_REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
+_GROWTH_PASSES = 8  # about what opening and closing a stage cost
+_NUMBERS_A_SLICE = 2**27  # what a slow core reads in a few tenths of a second
+_FIRST_SLICE = 128  # passes at most, since a user's own loss or measurements may be of any speed
+
+
+class Task(NamedTuple):
+    """What a minimisation is asked for. All are arrays, so that one program serves every use."""
+
+    tol: Scalar
+    limit: Count
+    slack: Scalar  # as in `Stopping`, for the last stage
+    columns: ColumnMask  # those that may be filled
+    refit: Flag  # whether the loss's own parameters are estimated
+    finish: Flag  # False stops as soon as the columns are filled
+
+    @classmethod
+    def of(cls, problem: Problem, tol: ArrayLike, limit: ArrayLike, slack: float = 0.0) -> "Task":
+        """To use every column and estimate everything."""
+        dtype, columns = problem.dtype, np.ones(problem.parameters.rank, bool)
+        numbers = (as_array(tol, dtype), as_array(limit, np.int32), as_array(slack, dtype))
+        return cls(*numbers, as_array(columns, bool), as_array(True, bool), as_array(True, bool))
+
+
+class Minimised(NamedTuple):
+    """A run in canonical form, with the loss as estimated and the columns that stayed at zero.
+
+    Its status is `CONVERGED` only if the last stage converged and left nothing to be done.
+    """
+
+    run: Run
+    loss: Loss
+    empty: ColumnMask
+
+
+class _Stage(NamedTuple):
+    number: Count
+    fills: Count  # the stages so far that began by filling a column
+    rough: Flag
+    stop: Count  # its step limit
+    exhausted: Flag  # whether it began with a thorough look, at a minimiser, that found no column to fill
+    refitted: Flag  # whether it ended by changing the loss
+
+
+class _State(NamedTuple):
+    minimised: Minimised
+    solver_state: PyTree[Array]  # None where stages are never interrupted
+    stage: _Stage
+    largest: Scalar  # the largest singular value so far, beside which a column counts as zero
+    done: Flag
+
+
+def _growth_stages(problem: Problem) -> int:
+    """Enough to fill each column twice. One that is still found and lost after that is negligible."""
+    return 2 * problem.parameters.rank + 2
+
+
+def _with_refitted_loss(problem: Problem, point: Point, rank: Count, tol: Scalar) -> tuple[Loss, Flag]:
+    return problem.likelihood.refitted(point.z, problem.residual_df(point.x, point.z, rank), tol)
+
+
+def _start(problem: Problem, x: Flat, task: Task, steps: Count, recorder: Recorder | None) -> _State:
+    point, no = problem.evaluate(x), jnp.array(False)
+    if problem.likelihood.adaptive:
+        loss = _with_refitted_loss(problem, point, jnp.int32(0), task.tol)[0]
+        problem = problem.with_loss(select(task.refit, loss, problem.likelihood.loss))
+        point = problem.point(x, point.z)
+    run = Run.start(point, recorder)._replace(steps=steps, status=jnp.int32(_status.MAX_STEPS))
+    empty = jnp.all(problem.parameters.theta(x) == 0, axis=0)
+    stage = _Stage(jnp.int32(0), jnp.int32(0), no, jnp.int32(0), no, no)
+    return _State(
+        Minimised(run, problem.likelihood.loss, empty),
+        None,
+        stage,
+        jnp.zeros_like(point.value),
+        task.limit < 0,
+    )
+
+
+def _open(problem: Problem, solver: Solver, task: Task, state: _State) -> _State:
+    """Fill what can be filled, and set the solver going."""
+    (run, loss, empty), parameters, number = state.minimised, problem.parameters, state.stage.number
+    wanted, at_minimiser = empty & task.columns, (run.status == _status.CONVERGED) & ~state.stage.rough
+    # From nothing, the linear terms come first: their residuals are what the factor has to explain.
+    waits = (number == 0) & jnp.all(empty) & parameters.has_linear_terms & jnp.any(wanted)
+    point, filled = run.point, jnp.zeros_like(empty)
+    if parameters.rank and not parameters.structure.constrained:
+        looks = jnp.any(wanted) & ~waits & (state.stage.fills < _growth_stages(problem))
+        point, filled = when(
+            looks, lambda s: grow(problem, s[0], wanted, task.tol, at_minimiser), (point, filled)
+        )
+    rough = waits | (jnp.any(filled) & jnp.any(wanted & ~filled))
+    stop = jnp.where(
+        rough,
+        jnp.minimum(task.limit, run.steps + _ROUGH_STEPS),
+        jnp.where(task.finish, task.limit, run.steps),
+    )
+    exhausted = at_minimiser & ~jnp.any(filled)
+    started, solver_state = begin(problem, solver, run._replace(point=point), stop)
+    # If looking for a column was all that was left to do, the last stage's result stands.
+    started = select(exhausted & ~state.stage.refitted, run, started)
+    largest = jnp.maximum(state.largest, jnp.max(jnp.sum(parameters.theta(point.x) ** 2, axis=0), initial=0))
+    stage = _Stage(number, state.stage.fills + jnp.any(filled), rough, stop, exhausted, jnp.array(False))
+    return _State(Minimised(started, loss, empty), solver_state, stage, largest, state.done)
+
+
+def _close(problem: Problem, task: Task, state: _State) -> _State:
+    """Put the solver's result in canonical form, refit the loss, and see what is left to do."""
+    (run, loss, before), parameters, stage = state.minimised, problem.parameters, state.stage
+    x, strengths = problem.canonical(run.point.x)
+    largest = jnp.maximum(state.largest, jnp.max(strengths, initial=0))
+    empty = negligible(strengths, largest)
+    point = run.point._replace(x=parameters.with_theta(x, jnp.where(empty, 0, parameters.theta(x))))
+    converged, refitted = (run.status == _status.CONVERGED) & ~stage.rough, jnp.array(False)
+    # A column that stayed empty or collapsed may have a direction to take.
+    unexplored = jnp.any(empty & task.columns) & ~(stage.exhausted & jnp.all(empty == before))
+    if problem.likelihood.adaptive:
+        accuracy = jnp.maximum(task.tol**0.75, 10 * task.slack)
+        estimated, refitted = _with_refitted_loss(problem, point, jnp.sum(~empty), accuracy)
+        allowed = task.refit & (stage.number < _growth_stages(problem) + _REFITS)
+        loss, refitted = select(allowed, estimated, loss), refitted & allowed
+        point = problem.with_loss(loss).evaluate(point.x)
+    unfinished = stage.rough | (converged & (unexplored | refitted))
+    # At the step limit one more stage may still look for a column, since that takes no step.
+    blocked = (run.status == _status.NON_FINITE) | ((run.steps >= task.limit) & (stage.rough | refitted))
+    status = jnp.where(
+        unfinished & blocked & (run.status == _status.CONVERGED), _status.MAX_STEPS, run.status
+    )
+    minimised = Minimised(run._replace(point=point, status=status), loss, empty)
+    stage = stage._replace(number=stage.number + 1, refitted=refitted)
+    return _State(minimised, state.solver_state, stage, largest, ~unfinished | blocked)
+
+
+def _advance(problem: Problem, solver: Solver, task: Task, state: _State, budget: Count | None) -> _State:
+    """Run stages until they are done, or a budget of passes over the data is used."""
+    problem = replace(problem, single=SinglePrecision.of(problem.X, problem.dtype))
+
+    def running(state: _State) -> Flag:
+        return state.minimised.run.status == _status.RUNNING
+
+    def stage(carry: tuple[_State, Count | None]) -> tuple[_State, Count | None]:
+        state, left = carry
+        current = problem.with_loss(state.minimised.loss)
+        opening, closing = (
+            functools.partial(_open, current, solver, task),
+            functools.partial(_close, current, task),
+        )
+        state = opening(state) if left is None else when(~running(state), opening, state)
+        stopping = Stopping(task.tol, state.stage.stop, jnp.where(state.stage.rough, ROUGH_SLACK, task.slack))
+        (run, solver_state), left = iterate(
+            current, solver, Iteration(state.minimised.run, state.solver_state), stopping, left
+        )
+        state = state._replace(minimised=state.minimised._replace(run=run), solver_state=solver_state)
+        if left is None:
+            return closing(state)._replace(solver_state=None), None
+        return when(~running(state), closing, state), left - _GROWTH_PASSES
+
+    return lax.while_loop(lambda c: ~c[0].done & (c[1] is None or c[1] > 0), stage, (state, budget))[0]
+
+
+@compiled()
+def _in_one_go(
+    problem: Problem, solver: Solver, x: Flat, task: Task, steps: Count, recorder: Recorder | None
+) -> Minimised:
+    return _advance(problem, solver, task, _start(problem, x, task, steps, recorder), None).minimised
+
+
+@compiled_quickly()
+def _resumable_start(
+    problem: Problem, solver: Solver, x: Flat, task: Task, steps: Count, recorder: Recorder | None
+) -> _State:
+    state = _start(problem, x, task, steps, recorder)
+    shapes = jax.eval_shape(solver.init, problem, state.minimised.run.point)
+    return state._replace(solver_state=jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes))
+
+
+_slice = compiled_quickly()(_advance)
+
+
+def minimise(
+    problem: Problem,
+    solver: Solver,
+    x: Flat,
+    task: Task,
+    steps: ArrayLike = 0,
+    recorder: Recorder | None = None,
+) -> Minimised:
+    """Minimise a prepared problem from x, counting on from `steps`. A negative limit does nothing."""
+    arguments = (problem, solver, x, task, as_array(steps, np.int32), recorder)
+    if not direct(arguments):
+        return _in_one_go(*arguments)
+    numbers = (
+        sum(leaf.size for leaf in jax.tree.leaves(problem.X)) + len(problem.X) * problem.parameters.width
+    )
+    advance = functools.partial(_slice, problem, solver, task)
+    first = min(_NUMBERS_A_SLICE // numbers, _FIRST_SLICE)
+    return in_slices(advance, lambda state: state.done, _resumable_start(*arguments), first).minimised

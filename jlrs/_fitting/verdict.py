@@ -1,0 +1,69 @@
+"""How a fit ended. This is the one place that decides it."""
+
+import jax.numpy as jnp
+
+from jlrs import _status
+from jlrs._fitting.stages import Minimised, Task
+from jlrs._linalg import eps
+from jlrs._model.objective import Norms
+from jlrs._model.parameters import Parameters
+from jlrs._model.problem import Problem
+from jlrs._model.solution import Estimate
+from jlrs._tracing import compiled_quickly
+from jlrs._types import Count, Flag, Flat, PerRow, Scalar
+
+_STILL_MOVING = 0.3  # in z; on a separated outcome each Newton step moves by about 1
+_EXACT = 100  # residuals within this many tolerances of the signal are those of an exact fit
+_TIE = 0.999  # entries this close to a column's largest count as tied with it, so that rounding picks no sign
+
+
+def is_exact(norms: Norms, tol: Scalar) -> Flag:
+    """Whether the residuals are no more than the solver and rounding leave."""
+    return norms.residual <= _EXACT * jnp.maximum(tol, eps(tol)) * norms.signal + 10 * norms.rounding
+
+
+def _status_of(problem: Problem, minimised: Minimised, task: Task) -> Count:
+    """The stages' status, unless the fit ran off or lost rank."""
+    run, unpenalised = minimised.run, problem.invariances.factor
+    converged, saturated = run.status == _status.CONVERGED, problem.likelihood.saturated(run.point.z)
+    still_moving = jnp.any(saturated & (problem.motion(run.previous, run.point) > _STILL_MOVING))
+    gave_up = (run.status == _status.MAX_STEPS) | (run.status == _status.STALLED)
+    ran_off = (converged & still_moving) | (gave_up & jnp.any(saturated) & unpenalised)
+    # A lower rank is the right answer if it fits exactly, or if a penalty chose it and left something.
+    asked = jnp.sum(task.columns)
+    lost = jnp.sum(~minimised.empty) < jnp.where(unpenalised, asked, jnp.minimum(asked, 1))
+    collapsed = converged & lost & ~is_exact(problem.norms(run.point), task.tol)
+    return jnp.select([ran_off, collapsed], [_status.DIVERGED, _status.COLLAPSED], run.status)
+
+
+def _with_fixed_signs(parameters: Parameters, x: Flat) -> Flat:
+    """Make positive the first of each column's largest entries."""
+    theta = parameters.theta(x)
+    first = jnp.argmax(jnp.abs(theta) >= _TIE * jnp.max(jnp.abs(theta), axis=0), axis=0)
+    return parameters.with_theta(x, jnp.where(theta[first, jnp.arange(parameters.rank)] < 0, -theta, theta))
+
+
+@compiled_quickly()
+def conclude(
+    problem: Problem, minimised: Minimised, task: Task, infinite_effects: PerRow, valid: Flag
+) -> Estimate:
+    """The estimate that a minimisation of a prepared problem stands for, with its status."""
+    problem, parameters = problem.with_loss(minimised.loss), problem.parameters
+    run, rank = minimised.run, jnp.sum(~minimised.empty).astype(jnp.int32)
+    x, z = run.point.x, run.point.z
+    df = problem.residual_df(x, z, rank)
+    if parameters.effects:
+        embedding, coefficients = parameters.split(x)
+        x = parameters.join(embedding.at[:, -1].add(infinite_effects), coefficients)
+    valid &= jnp.all(jnp.isfinite(z))  # a solver never accepts such a point, so it came with the input
+    return Estimate(
+        x=jnp.where(valid, _with_fixed_signs(parameters, x) if parameters.rank else x, jnp.nan),
+        z=z,
+        value=run.point.value,
+        steps=run.steps,
+        status=jnp.where(valid, _status_of(problem, minimised, task), _status.BAD_INPUT).astype(jnp.int32),
+        effective_rank=rank,
+        separated=jnp.sign(infinite_effects),
+        df=df,
+        score_ratio=problem.likelihood.score_ratio(z, df),
+    )

@@ -1,0 +1,74 @@
+"""Reasons to distrust intervals, as bits of one integer so that they pass through `jit` and `vmap`."""
+
+import enum
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jlrs._inference.targets import HorizontalChange
+from jlrs._linalg import ratio, sum_in_batches
+from jlrs._model.solution import Solution
+from jlrs._types import AnyArray, Count, Directions
+
+_FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
+_NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
+_LOOSEST = 0.5  # the mean variance of z, beyond which a logit or a log link is far from linear
+
+
+class Doubt(enum.Enum):
+    """Each has the bit of its position."""
+
+    FEW_MEASUREMENTS = "there are too few measurements for each parameter"
+    WEAK_COLUMN = "the smallest singular value is within the noise, as when the rank is too high"
+    NO_LIKELIHOOD = (
+        'the loss is no normalised likelihood, so model-based errors may be wrong: pass covariance="sandwich"'
+    )
+    APPROXIMATION = (
+        "the fast approximation of the standard errors failed its check: ask for fewer targets, "
+        "or pass exact=True"
+    )
+    FAILED_REFITS = "over 5% of the bootstrap's refits failed"
+    ROW_IN_ONE_GROUP = (
+        "a row or column lies within one group, whose residuals cannot show its error: "
+        "use other groups for it"
+    )
+
+    def where(self, condition: ArrayLike) -> Count:
+        """This doubt's bit if the condition holds, else 0."""
+        return jnp.where(condition, 1 << list(Doubt).index(self), 0).astype(jnp.int32)
+
+
+def reasons(doubts: AnyArray) -> list[str]:
+    """The doubts that any member of a batch has, in words."""
+    return [doubt.value for bit, doubt in enumerate(Doubt) if np.any(np.asarray(doubts) >> bit & 1)]
+
+
+def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
+    """The doubts that hold whatever the target. The directions' outer products sum to the covariance."""
+    problem, estimate, parameters, loss = (
+        solution.problem,
+        solution.estimate,
+        solution.parameters,
+        solution.loss,
+    )
+    n = problem.observations.size()
+    free = n - estimate.df
+    few = n < _FEWEST * free
+    if loss.concordance:  # a logistic or count loss, which bends on a scale of 1
+        few |= (n <= 2 * _FEWEST * free) | (free > _LOOSEST * jnp.sum(solution.information_weights()))
+    change = HorizontalChange(solution, parameters.theta)
+    variances = sum_in_batches(lambda v: jnp.sum(change(v) ** 2, axis=0), directions, 4 * parameters.size)
+    # The share of the variance that is the penalty's prior, and not noise, raises the bar.
+    precisions = jnp.mean(parameters.theta(problem.prior(estimate.x)), axis=0)
+    prior = ratio(precisions * variances, parameters.structure.height * solution.dispersion)
+    noisy = jnp.any(ratio(variances, jnp.sum(parameters.theta(estimate.x) ** 2, axis=0)) > _NOISIEST + prior)
+    unsound = jnp.asarray(not robust and loss.likelihood is False)
+    if not robust and loss.likelihood is None and not loss.estimates_dispersion:
+        # Off by a tenth, and by four standard errors of a variance.
+        unsound = jnp.abs(jnp.log(estimate.score_ratio)) > jnp.maximum(0.1, 4 * (2 / estimate.df) ** 0.5)
+    return (
+        Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)
+        | Doubt.WEAK_COLUMN.where(noisy)
+        | Doubt.NO_LIKELIHOOD.where(unsound)
+    )

@@ -1,0 +1,261 @@
+"""The information, factorised once for each fit: in full, or as a preconditioner for matrix-free solves."""
+
+import abc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jlrs._inference.ambiguity import without_mirror_ambiguity
+from jlrs._inference.robust import Scores
+from jlrs._lapack import eigh, one_at_a_time
+from jlrs._linalg import (
+    AT_ONCE,
+    conjugate_gradients,
+    eps,
+    map_in_batches,
+    probe,
+    ratio,
+    resolution,
+    root,
+    sum_in_batches,
+)
+from jlrs._measurements.single_precision import SinglePrecision
+from jlrs._memo import memoised
+from jlrs._model.information import Information
+from jlrs._model.preconditioner import Preconditioner
+from jlrs._model.predictor import Predictor
+from jlrs._model.solution import Solution
+from jlrs._tracing import compiled_quickly, replace
+from jlrs._types import (
+    Count,
+    Covariances,
+    Determined,
+    Directions,
+    Flat,
+    Key,
+    Operator,
+    PerMeasurement,
+    Square,
+)
+
+_DIRECT_SIZE = 1500  # parameters; an eigendecomposition of this size takes about a second
+_CG_STEPS = 1000  # a determined target takes tens
+_SINGLE_ACCURACY = 1e-3  # of a solve, down to which products in float32 suffice
+_SAMPLE_ACCURACY = 0.03  # of a solve whose error counts only by its square, or beside a sample's own
+_FULL_SAMPLES, _MATRIX_FREE_SAMPLES = 32, 8  # directions that stand for all; a matrix-free one costs a solve
+_EXACT_WORK = 2**28  # parameters times measurements, above which sums over all directions are sampled
+
+
+def _scale(diagonal: Flat) -> Flat:
+    """What makes a diagonal all ones. A coordinate with no information gets a typical scale."""
+    typical = jnp.maximum(jnp.mean(diagonal), jnp.finfo(diagonal.dtype).tiny)
+    return 1 / root(jnp.where(diagonal > 0, diagonal, typical))
+
+
+@one_at_a_time
+def _fitted_variances(predictor: Predictor, x: Flat, directions: Directions) -> PerMeasurement:
+    return sum_in_batches(lambda v: predictor.change(x, v) ** 2, directions, predictor.X.workspace())
+
+
+class Factorisation(eqx.Module):
+    """A generalised inverse of the information. A determined target gets the same result from any."""
+
+    @abc.abstractmethod
+    def covariances(self, linear: Operator, cost: int) -> tuple[Covariances, Determined]:
+        """For a linear map of the parameters to shape (groups, m): the (groups, m, m) covariances, and
+        which of the (groups, m) values the data determine. `cost` is the map's working memory."""
+
+    @abc.abstractmethod
+    def solve(self, g: Flat) -> Array:
+        """The inverse times g, to a few digits at least."""
+
+    @abc.abstractmethod
+    def directions(self, work: int, count: Count | None) -> Directions:
+        """Rows whose outer products sum to the inverse. `work` is the cost of using one of them, and
+        `count` the number of measurements before any padding."""
+
+    def fitted_variances(self, predictor: Predictor, x: Flat, directions: Directions) -> PerMeasurement:
+        """The variance of each measurement's z."""
+        return _fitted_variances(predictor, x, directions)
+
+    def with_data(self, predictor: Predictor | None) -> "Factorisation":
+        """With or without the measurements, which a compiled program would hand back as a copy."""
+        return self
+
+    def samples(self, work: int) -> bool:
+        """Whether those directions give the inverse only on average."""
+        return True
+
+    @abc.abstractmethod
+    def sandwich(self, scores: Scores, predictor: Predictor) -> "Factorisation":
+        """This with `covariances` giving inverse @ (covariance of the scores) @ inverse."""
+
+    def root(self) -> Array | None:
+        """Rows whose outer products sum to what `covariances` gives, if they are at hand."""
+        return None
+
+
+class Spectral(Factorisation):
+    """An eigendecomposition. The gauge, and whatever else the data leave free, is its null space."""
+
+    basis: Square  # one direction a row
+    deviations: Flat  # along each direction; zero in the null space
+    null: Bool[Array, " size"]
+    robust_root: Square | None
+    variances: PerMeasurement | None  # of z, if the Jacobian was at hand
+
+    def __init__(self, matrix: Square) -> None:
+        scale = _scale(jnp.diagonal(matrix))
+        values, vectors = eigh(scale[:, None] * matrix * scale)
+        self.null = ~(values > 10 * len(values) ** 0.5 * eps(values) * jnp.max(values, initial=0))
+        self.deviations = ratio(1.0, root(jnp.where(self.null, 0, values)))
+        self.basis, self.robust_root, self.variances = vectors.T * scale, None, None
+
+    def root(self) -> Array:
+        return self.deviations[:, None] * self.basis if self.robust_root is None else self.robust_root
+
+    def covariances(self, linear: Operator, cost: int) -> tuple[Covariances, Determined]:
+        def terms(item: tuple[Array, Array, Array, Array | None]) -> tuple[Array, Array, Array]:
+            direction, deviation, null, robust = item
+            a = linear(direction)
+            b = deviation * a if robust is None else linear(robust)
+            return b[:, :, None] * b[:, None, :], null * a * a, a * a
+
+        groups, m = jax.eval_shape(linear, self.deviations).shape
+        items = (self.basis, self.deviations, self.null.astype(self.basis.dtype), self.robust_root)
+        covariance, leak, total = sum_in_batches(terms, items, cost + groups * m * m)
+        return covariance, leak < resolution(leak.dtype) * total
+
+    def solve(self, g: Flat) -> Array:
+        return (self.deviations**2 * (self.basis @ g)) @ self.basis
+
+    def directions(self, work: int, count: Count | None) -> Directions:
+        rows = self.deviations[:, None] * self.basis
+        if not self.samples(work):
+            return rows
+        return probe((_FULL_SAMPLES, len(rows)), rows.dtype) @ rows / _FULL_SAMPLES**0.5
+
+    def fitted_variances(self, predictor: Predictor, x: Flat, directions: Directions) -> PerMeasurement:
+        return (
+            super().fitted_variances(predictor, x, directions) if self.variances is None else self.variances
+        )
+
+    def samples(self, work: int) -> bool:
+        return len(self.basis) * work > _EXACT_WORK
+
+    def sandwich(self, scores: Scores, predictor: Predictor) -> Factorisation:
+        rows = self.root()
+        values, vectors = eigh(scores.covariance(predictor, rows))
+        return replace(self, robust_root=(vectors * root(values)).T @ rows)
+
+
+class Iterative(Factorisation):
+    """Preconditioned CG for each target. Where it finds no solution, the target is not determined."""
+
+    predictor: Predictor
+    x: Flat
+    w: PerMeasurement
+    prior: Flat
+    preconditioner: Preconditioner
+    scale: Flat
+    scores: Scores | None
+
+    def __init__(self, predictor: Predictor, x: Flat, w: PerMeasurement, prior: Flat) -> None:
+        self.predictor, self.x, self.w, self.prior, self.scores = predictor, x, w, prior, None
+        metric = self.information().metric()
+        self.preconditioner, self.scale = (
+            Preconditioner(predictor.parameters, x, metric),
+            _scale(metric.diagonal()),
+        )
+
+    def with_data(self, predictor: Predictor | None) -> Factorisation:
+        return replace(self, predictor=predictor)
+
+    def information(self) -> Information:
+        return Information(self.predictor, self.x, self.w, self.prior)
+
+    def operator(self, accuracy: float) -> Operator:
+        """The information's product, in float32 where that is quicker and the accuracy allows."""
+        single = SinglePrecision.of(self.predictor.X, self.x.dtype) if accuracy >= _SINGLE_ACCURACY else None
+        return Information(self.predictor, self.x, self.w, self.prior, single).operator()
+
+    def work(self) -> int:
+        """The memory of one solve."""
+        return 8 * self.predictor.X.workspace() + 8 * len(self.x)
+
+    def covariances(
+        self, linear: Operator, cost: int, chosen: Array | None = None
+    ) -> tuple[Covariances, Determined]:
+        accuracy = eps(self.x) ** (1 / 3)
+        transpose, (groups, m) = jax.linear_transpose(linear, self.x), jax.eval_shape(linear, self.x).shape
+        if chosen is not None:  # a check on an approximation; a variance's error is the square of the solve's
+            accuracy = max(accuracy, _SAMPLE_ACCURACY)
+        operator = self.operator(accuracy)
+
+        def solve(index: Array) -> tuple[Array, Array, Array]:
+            (g,) = transpose(jax.nn.one_hot(index, groups * m, dtype=self.x.dtype).reshape(groups, m))
+            v = conjugate_gradients(operator, g, self.preconditioner, accuracy / 10, _CG_STEPS).x
+            missed = jnp.linalg.norm(self.scale * (operator(v) - g))
+            determined = missed < 3 * accuracy * jnp.linalg.norm(self.scale * g)
+            return (
+                (g, v, determined)
+                if self.scores is None
+                else (*[self.scores(self.predictor, v)] * 2, determined)
+            )  # type: ignore[return-value]
+
+        def group(first: Array) -> tuple[Array, Array]:
+            g, v, determined = map_in_batches(solve, first + jnp.arange(m), cost + self.work())
+            return (g @ v.T + v @ g.T) / 2, determined
+
+        return map_in_batches(
+            group, m * (jnp.arange(groups) if chosen is None else chosen), m * (cost + self.work())
+        )
+
+    def solve(self, g: Flat, accuracy: float = 1e-2) -> Array:
+        return conjugate_gradients(self.operator(accuracy), g, self.preconditioner, accuracy, _CG_STEPS).x
+
+    def directions(self, work: int, count: Count | None) -> Directions:
+        n, size, operator = len(self.w), len(self.x), self.operator(_SAMPLE_ACCURACY)
+
+        def draw(key: Key) -> Flat:  # the estimate's response to simulated noise
+            signs = jax.random.rademacher(key, (n + size,), jnp.int8)
+            g = self.predictor.transpose(self.x, root(self.w) * signs[:n])
+            g += root(self.prior) * lax.dynamic_slice_in_dim(signs, n if count is None else count, size)
+            return conjugate_gradients(operator, g, self.preconditioner, _SAMPLE_ACCURACY, _CG_STEPS).x
+
+        keys = jax.random.split(jax.random.key(0), _MATRIX_FREE_SAMPLES)
+        return map_in_batches(draw, keys, self.work()) / _MATRIX_FREE_SAMPLES**0.5
+
+    def sandwich(self, scores: Scores, predictor: Predictor) -> Factorisation:
+        return replace(self, scores=scores)
+
+
+@one_at_a_time
+def _through_the_jacobian(predictor: Predictor, x: Flat, w: PerMeasurement, prior: Flat) -> Spectral:
+    """Where the Jacobian is small enough to keep, it gives both the information and the variances of z."""
+    jacobian = predictor.jacobian(x)
+    found = Spectral((jacobian * w) @ jacobian.T + jnp.diag(prior))
+    return replace(found, variances=jnp.ones_like(x) @ (found.root() @ jacobian) ** 2)
+
+
+@memoised(most=8)
+@compiled_quickly("with_prior", "direct")
+def factorise(solution: Solution, with_prior: bool, direct: bool | None = None) -> Factorisation:
+    """The expected information at the estimate, with or without the penalty's curvature.
+
+    By default it is in full when it is small. A concrete solution's is kept. It comes without its data.
+    """
+    problem, parameters, x = solution.problem, solution.parameters, solution.estimate.x
+    w, prior = without_mirror_ambiguity(solution, solution.information_weights()), jnp.zeros_like(x)
+    if with_prior:  # a row that was never measured would get the prior's variance, which the data do not back
+        rows, coefficients = parameters.split(problem.prior(x))
+        prior = parameters.join(rows * solution.measured[:, None], coefficients)
+    small = len(x) <= _DIRECT_SIZE
+    if direct is not False and small and not problem.X.cellwise and len(x) * problem.X.workspace() <= AT_ONCE:
+        return _through_the_jacobian(problem.predictor, x, w, prior)
+    if small and problem.fits_in_full if direct is None else direct:
+        return Spectral(Information(problem.predictor, x, w, prior).matrix())
+    return Iterative(problem.predictor, x, w, prior).with_data(None)

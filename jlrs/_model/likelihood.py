@@ -1,0 +1,112 @@
+"""A loss together with the observations that it is taken over."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jlrs._linalg import ratio, root
+from jlrs._model.observations import Observations
+from jlrs._padding import pad, trim
+from jlrs._tracing import replace
+from jlrs._types import Flag, Key, MeasurementMask, PerMeasurement, Scalar
+from jlrs.losses import Loss
+
+
+class Likelihood(eqx.Module):
+    """The weighted losses as functions of z. It owns the loss's own parameters and the dispersion.
+
+    A weight is a precision: it multiplies the information, and so divides the variance of the loss's slope.
+    """
+
+    loss: Loss
+    observations: Observations
+    tilt: PerMeasurement | None = None  # a term linear in z, which `resampled` adds
+
+    def losses(self, z: PerMeasurement) -> PerMeasurement:
+        values = self.observations.weigh(self.loss(z, self.observations.y))
+        return values if self.tilt is None else values + self.tilt * z
+
+    def slopes(self, z: PerMeasurement) -> PerMeasurement:
+        values = self.observations.weigh(self.loss.derivative(z, self.observations.y))
+        return values if self.tilt is None else values + self.tilt
+
+    def curvatures(self, z: PerMeasurement) -> PerMeasurement:
+        return self.observations.weigh(self.loss.derivative(z, self.observations.y, 2))
+
+    def safe_curvatures(self, z: PerMeasurement) -> PerMeasurement:
+        return self.observations.weigh(self.loss.safe_curvature(z, self.observations.y))
+
+    def information(self, z: PerMeasurement) -> PerMeasurement:
+        return self.observations.weigh(self.loss.information(z, self.observations.y))
+
+    def skewness(self, z: PerMeasurement, dispersion: Scalar) -> PerMeasurement:
+        return self.observations.weigh(self.loss.skewness(z, self.observations.y, dispersion))
+
+    def held_out(self, z: PerMeasurement) -> PerMeasurement:
+        return self.observations.weigh(self.loss.held_out(z, self.observations.y))
+
+    def saturated(self, z: PerMeasurement) -> MeasurementMask:
+        """Which measurements sit where the loss has flattened out, as it does at a separated outcome."""
+        return self.loss._saturated(z, self.observations.y) & (self.observations.used() > 0)
+
+    def residual_norm(self, z: PerMeasurement) -> Scalar:
+        """About the distance from z to a perfect fit, in the information metric."""
+        return root(ratio(jnp.sum(self.slopes(z) ** 2), self.observations.mean(self.safe_curvatures(z))))
+
+    def score_ratio(self, z: PerMeasurement, df: Scalar) -> Scalar:
+        """The variance of the loss's slope over its curvature: 1 for a true likelihood."""
+        observations = self.observations
+        squares = jnp.sum(observations.weigh(self.loss.derivative(z, observations.y) ** 2))
+        curvature = observations.mean(self.loss.information(z, observations.y))
+        return ratio(squares, (df > 0.5) * curvature * df, jnp.inf)
+
+    def dispersion(self, score_ratio: Scalar) -> Scalar:
+        """The noise variance where the loss estimates one, else 1."""
+        return score_ratio if self.loss.estimates_dispersion else jnp.ones_like(score_ratio)
+
+    def noise_variance(self, z: PerMeasurement) -> Scalar:
+        """For a loss that estimates it, the variance of the residuals at a weight of 1."""
+        return self.loss._noise_variance(z, self.observations.y, self.observations.precisions())
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether the loss has parameters of its own to estimate."""
+        return type(self.loss).refit is not Loss.refit and getattr(self.loss, "adaptive", True)
+
+    def refitted(self, z: PerMeasurement, df: Scalar, tol: Scalar) -> tuple[Loss, Flag]:
+        """The loss with its parameters estimated, and whether any moved by more than `tol` of itself."""
+        loss = self.loss.refit(z, self.observations.y, self.observations.precisions(), df)
+        pairs = zip(jax.tree.leaves(loss), jax.tree.leaves(self.loss), strict=True)
+        return loss, jnp.any(jnp.array([jnp.any(jnp.abs(a - b) > tol * jnp.abs(b)) for a, b in pairs]))
+
+    def resampled(self, key: Key, z: PerMeasurement, dispersion: Scalar) -> "Likelihood":
+        """With outcomes drawn from the model at z.
+
+        A family without a free variance draws at a weight of 1, so its weighted slope has w times the
+        variance that the weight promises. The tilt takes out that excess, whatever the family.
+        """
+        loss, weights = self.loss, self.observations.weights
+        y = loss.sample(key, z, root(ratio(dispersion, self.observations.precisions())))
+        drawn = replace(self, observations=replace(self.observations, y=y))
+        if weights is None or loss.estimates_dispersion:
+            return drawn
+        return replace(
+            drawn, tilt=jnp.where(weights > 0, (root(weights) - weights) * loss.derivative(z, y), 0)
+        )
+
+    def valid(self) -> Flag:
+        return self.observations.valid() & jnp.all(self.loss.accepts(self.observations.y))
+
+    def padded(self) -> "Likelihood":
+        shape = self.observations.y.shape
+        loss = jax.tree.map(lambda leaf: pad(leaf) if leaf.shape == shape else leaf, self.loss)
+        return Likelihood(loss, self.observations.padded())
+
+    def trimmed_loss(self, count: int) -> Loss:
+        if self.observations.count is None:
+            return self.loss
+        shape = self.observations.y.shape
+        return jax.tree.map(lambda leaf: trim(leaf, count) if leaf.shape == shape else leaf, self.loss)
+
+    def trimmed(self, count: int) -> "Likelihood":
+        return Likelihood(self.trimmed_loss(count), self.observations.trimmed(count))

@@ -1,0 +1,61 @@
+"""The outcomes and their weights, and every sum over measurements."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jlrs._linalg import ratio
+from jlrs._padding import capacity, pad, trim
+from jlrs._tracing import replace
+from jlrs._types import Count, Flag, PerMeasurement, Scalar
+
+
+class Observations(eqx.Module):
+    """Outcomes with precision weights. Padding has a weight of zero, as has whatever else is left out."""
+
+    y: PerMeasurement
+    weights: PerMeasurement | None = None
+    count: Count | None = None  # of the measurements before the padding, if there is any
+
+    def __len__(self) -> int:
+        return self.y.shape[-1]
+
+    def weigh(self, values: PerMeasurement) -> PerMeasurement:
+        """Times the weights. A weight of zero removes even an infinite value."""
+        return values if self.weights is None else jnp.where(self.weights > 0, self.weights * values, 0)
+
+    def precisions(self) -> PerMeasurement:
+        """The weights, with ones where none were given."""
+        return self.weigh(jnp.ones_like(self.y))
+
+    def used(self) -> PerMeasurement:
+        """1 for each measurement with a positive weight, else 0."""
+        return (self.precisions() > 0).astype(self.y.dtype)
+
+    def size(self) -> Scalar:
+        """How many measurements are used."""
+        return jnp.sum(self.used())
+
+    def mean(self, values: PerMeasurement) -> Scalar:
+        """The plain mean over the measurements that are used."""
+        return ratio(jnp.sum(jnp.where(self.used() > 0, values, 0)), self.size())
+
+    def reweighted(self, multipliers: PerMeasurement) -> "Observations":
+        return replace(self, weights=self.weigh(multipliers.astype(self.y.dtype)))
+
+    def valid(self) -> Flag:
+        """The checks that raise on concrete input, for input that was traced."""
+        good, weights = jnp.all(jnp.isfinite(self.y)), self.weights
+        if weights is None:
+            return good
+        return good & jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.any(weights > 0)
+
+    def padded(self) -> "Observations":
+        """Concrete observations at their capacity."""
+        weights = np.zeros(capacity(len(self)), self.y.dtype)
+        weights[: len(self)] = 1 if self.weights is None else self.weights
+        return Observations(pad(self.y), *jax.device_put((weights, np.int32(len(self)))))
+
+    def trimmed(self, count: int) -> "Observations":
+        return Observations(trim(self.y, count), None if self.weights is None else trim(self.weights, count))

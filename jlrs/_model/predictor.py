@@ -1,0 +1,90 @@
+"""The linear predictor z, as a function of the flat parameters."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jlrs._measurements import Measurements
+from jlrs._model.parameters import Parameters
+from jlrs._padding import pad, trim
+from jlrs._types import Directions, Flat, MeasurementMask, PerMeasurement, RowMask, Scalar
+
+
+class Predictor(eqx.Module):
+    """`offset + intercept + effects + covariates @ coef + <X, M>` for some measurements."""
+
+    X: Measurements
+    parameters: Parameters = eqx.field(static=True)
+    covariates: Float[Array, "n covariates"] | None = None
+    offset: PerMeasurement | Scalar | None = None
+
+    def regressors(self, dtype: DTypeLike) -> Float[Array, "coefficients n"]:
+        """What multiplies each coefficient, one a row."""
+        ones = jnp.ones((int(self.parameters.intercept), len(self.X)), dtype)
+        return ones if self.covariates is None else jnp.vstack([ones, self.covariates.T])
+
+    def _with_coefficients(self, z: PerMeasurement, x: Flat) -> PerMeasurement:
+        coefficients = self.parameters.split(x)[1]
+        return z + coefficients @ self.regressors(x.dtype) if len(coefficients) else z
+
+    def __call__(self, x: Flat) -> PerMeasurement:
+        z = self._with_coefficients(self.X.apply(*self.parameters.factors(x)), x)
+        return z if self.offset is None else z + self.offset
+
+    def linear_terms(self, x: Flat) -> tuple[PerMeasurement, PerMeasurement]:
+        """What z holds besides M, and the sum of the sizes of those terms."""
+        parameters, regressors = self.parameters, self.regressors(x.dtype)
+        coefficients, offset = parameters.split(x)[1], 0 if self.offset is None else self.offset
+        terms = coefficients @ regressors + offset
+        size = jnp.abs(coefficients) @ jnp.abs(regressors) + jnp.abs(offset)
+        if not parameters.effects:
+            return terms, size
+        effects = self.X.apply(*(side[:, parameters.rank :] for side in parameters.factors(x)))
+        return terms + effects, size + jnp.abs(effects)
+
+    def change(self, x: Flat, v: Flat) -> PerMeasurement:
+        """`J @ v`, for the Jacobian J at x."""
+        dz = self.X.tangent(*self.parameters.factors(x), *self.parameters.pushforward(x, v))
+        return self._with_coefficients(dz, v)
+
+    def second_order_change(self, x: Flat, directions: Directions) -> PerMeasurement:
+        """Half the second derivative of z, summed over the directions."""
+        parameters = self.parameters
+        change = self.X.apply_sum(*jax.vmap(functools.partial(parameters.pushforward, x))(directions))
+        if parameters.structure.constrained:
+            change += self.X.tangent(*parameters.factors(x), *parameters.second_order_change(x, directions))
+        return change
+
+    def jacobian(self, x: Flat) -> Float[Array, "size n"]:
+        """`J.T` in full."""
+        parameters = self.parameters
+        pushforward = functools.partial(parameters.pushforward, x)
+        embedding = self.X.jacobian(*parameters.factors(x), pushforward, parameters.embedding_size)
+        return jnp.vstack([embedding, self.regressors(x.dtype)])
+
+    def transpose(self, x: Flat, w: PerMeasurement) -> Flat:
+        """`J.T @ w`, for the Jacobian J at x."""
+        embedding = self.parameters.pullback(x, *self.X.adjoint(w)(*self.parameters.factors(x)))
+        return jnp.concatenate([embedding, self.regressors(x.dtype) @ w])
+
+    def touching(self, rows: RowMask, dtype: DTypeLike) -> MeasurementMask:
+        """Which entries lie in the given rows of the embedding."""
+        left, right = self.parameters.structure.split(rows.astype(dtype)[:, None])
+        return self.X.tangent(jnp.ones_like(left), jnp.ones_like(right), left, right) > 0
+
+    def padded(self) -> "Predictor | None":
+        """At its capacity; None if the measurements cannot be padded."""
+        if (X := self.X._padded()) is None:
+            return None
+        terms = jax.tree.map(lambda a: pad(a) if a.ndim else a, (self.covariates, self.offset))
+        return Predictor(X, self.parameters, *terms)
+
+    def trimmed(self, count: int) -> "Predictor":
+        if len(self.X) == count:
+            return self
+        terms = jax.tree.map(lambda a: trim(a, count, 0) if a.ndim else a, (self.covariates, self.offset))
+        return Predictor(self.X._trimmed(count), self.parameters, *terms)
