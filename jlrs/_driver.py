@@ -47,5 +47,5 @@ def map_over(function: Callable[[S], T], stacked: S, direct: bool) -> T:
     if not direct:
         return lax.map(function, stacked)
     leaves, tree = jax.tree.flatten(jax.device_get(stacked))
-    results = [jax.device_get(function(tree.unflatten(item))) for item in zip(*leaves, strict=True)]
+    results = [jax.device_get(function(jax.tree.unflatten(tree, item))) for item in zip(*leaves, strict=True)]
     return jax.tree.map(lambda *parts: np.stack(parts), *results)

@@ -5,7 +5,7 @@ as there are cores, every thread waits and none works. One matrix at a time neve
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
 
 
 eigh = one_at_a_time(lambda A: tuple(jnp.linalg.eigh(A)))
-_householder = one_at_a_time(lambda A: tuple(jnp.linalg.qr(A)))
+_householder = one_at_a_time(lambda A: cast(tuple[Array, Array], tuple(jnp.linalg.qr(A))))
 svd = one_at_a_time(lambda A: tuple(jnp.linalg.svd(A, full_matrices=False)))
 cholesky = one_at_a_time(lambda A: lax.linalg.cholesky(A, symmetrize_input=False))
 cholesky_solve = one_at_a_time(lambda factor, b: jax.scipy.linalg.cho_solve((factor, True), b))

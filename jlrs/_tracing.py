@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 import jax
@@ -73,10 +73,10 @@ def direct(*trees: object) -> bool:
     return concrete(trees, jax.device_put(0))
 
 
-def as_pytree(function: F) -> F:
+def as_pytree(function: T) -> T:
     """Make a function an argument that `jit` accepts: arrays it holds as a pytree stay dynamic."""
     plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(function))
-    return cast(F, jax.tree_util.Partial(function)) if plain else function
+    return cast(T, jax.tree_util.Partial(function)) if plain else function
 
 
 def select(condition: Array, yes: T, no: T) -> T:
@@ -91,7 +91,7 @@ def when(condition: Array, update: Callable[[T], T], value: T) -> T:
     ]
 
 
-def as_array(value: ArrayLike, dtype: DTypeLike) -> Array:
+def as_array(value: ArrayLike | Sequence[float], dtype: DTypeLike) -> Array:
     """An argument for a compiled program. A host value stays there, since converting it would itself compile."""
     return value.astype(dtype) if isinstance(value, jax.Array) else cast(Array, np.asarray(value, dtype))
 

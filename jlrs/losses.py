@@ -9,7 +9,7 @@ import abc
 import functools
 import re
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias, cast
 
 import equinox as eqx
 import jax
@@ -452,6 +452,6 @@ def _resolve(loss: LossLike) -> Loss:
     if isinstance(loss, type) and issubclass(loss, Loss):
         return loss()
     if callable(loss):
-        return _Function(as_pytree(loss))
+        return _Function(as_pytree(cast(Callable[[Array, Array], Array], loss)))
     one_of("loss", loss, _NAMED)
     return _NAMED[loss]()

@@ -42,9 +42,8 @@ def _batch(
         else:
             drawn = replace(problem, likelihood=problem.likelihood.resampled(own, z, solution.dispersion))
         # Where the data chose to have no factor, so do the refits.
-        refitted = solve(
-            drawn, Newton(), task._replace(columns=task.columns & (solution.estimate.effective_rank > 0))
-        )[0]
+        columns = task.columns & (solution.estimate.effective_rank > 0)
+        refitted = solve(drawn, Newton(), task._replace(columns=columns), restart=False)[0]
         return refitted.estimate.x, refitted.converged
 
     return jax.vmap(refit)(numbers) if len(numbers) > 1 else lax.map(refit, numbers)

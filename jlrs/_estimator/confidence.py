@@ -23,7 +23,7 @@ from jlrs._measurements import Entries
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._padding import trim
-from jlrs._tracing import compiled_quickly, concrete
+from jlrs._tracing import as_array, compiled_quickly, concrete
 from jlrs._types import Count, Covariances, Flat, Numbers, PerTarget, Positions, Seed, Square
 from jlrs.losses import Loss
 
@@ -109,14 +109,16 @@ def interval(solution: Solution, metadata: Metadata, target: TargetLike, request
         analysis.factorisation, Spectral
     ):  # otherwise each padded target would cost a solve
         function = queries.padded(function, solution, request.scale)
-    found = intervals.estimates(solution, analysis, function, level, simultaneous, local, np.int32(count))
+    found = intervals.estimates(
+        solution, analysis, function, level, simultaneous, local, as_array(count, np.int32)
+    )
     if method == "bootstrap":
         cluster = request.covariance if isinstance(request.covariance, Cluster) else None
         # Random draws depend on the length of the data, so refits are to the data as they were given.
         given = solution.trimmed(metadata.count)
         refits = bootstrap.refits(given, kind != "model", cluster, random_key(request.key), replicates)
         found = bootstrap.resampled(found, function, *refits, level, simultaneous)
-    values = (
+    values: tuple[PerTarget, ...] = (
         found.estimate,
         found.stderr,
         *intervals.ends(found.estimate, found.stderr, found.tail, analysis.df),

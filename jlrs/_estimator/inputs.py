@@ -172,7 +172,7 @@ def build_problem(
 def require_room(problem: Problem) -> None:
     """Refuse a fit that cannot be held. The most goes to the gauge directions and to the start's Krylov space."""
     parameters = problem.parameters
-    vectors = 3 * parameters.gauge_size(parameters.rank) + 4 * parameters.width + 30
+    vectors = 3 * int(parameters.gauge_size(parameters.rank)) + 4 * parameters.width + 30
     size = vectors * max(parameters.size, parameters.structure.height) * problem.dtype.itemsize
     require_memory(
         f"A fit of {parameters.size:,} parameters", size, "lower the rank, or drop empty rows and columns"
@@ -216,7 +216,7 @@ def start_from(init: Init | None, problem: Problem) -> Flat | None:
         return None
     pair = isinstance(init, tuple) and not parameters.structure.symmetric
     theta = (
-        jnp.concatenate([finite("init", side, dtype) for side in init])
+        jnp.concatenate([finite("init", side, dtype) for side in cast(tuple[Numbers, ...], init)])
         if pair
         else finite("init", init, dtype)
     )

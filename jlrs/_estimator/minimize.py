@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -15,7 +16,7 @@ from jlrs._model.parameters import Parameters
 from jlrs._model.smooth import Smooth
 from jlrs._status import Status
 from jlrs._tracing import as_pytree, compiled, concrete, direct
-from jlrs._types import Count, Flat, Numbers
+from jlrs._types import Count, Flag, Flat, Numbers
 from jlrs.manifold._structures import structure_named
 from jlrs.solvers._history import History, Recorder, Watch
 from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
@@ -35,7 +36,7 @@ class Minimum(eqx.Module):
     @property
     def converged(self) -> Array:
         """Whether the tolerance was met."""
-        return self.status == Status.CONVERGED
+        return cast(Flag, self.status == Status.CONVERGED)
 
 
 @compiled()

@@ -1,6 +1,6 @@
 """The scores of a row that was not in the fit."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 import equinox as eqx
@@ -108,7 +108,7 @@ def _level(problem: Problem, x: Flat) -> Array:
 
 
 def _check_order(cols: Selection, y: Numbers) -> None:
-    series, labels = cast("pd.Series", y), cast(Sequence[Hashable], cols)
+    series, labels = cast("pd.Series", y), cast(Sequence[str], cols)
     if (
         hasattr(y, "iloc")
         and type(series.index).__name__ != "RangeIndex"

@@ -98,9 +98,12 @@ def prediction_interval(
     precisions = inputs.each("weights", 1 if weights is None else weights, len(X), dtype)
     require("weights", precisions, precisions > 0, "a new outcome's precision must be positive")
     if loss.estimates_dispersion and loss.likelihood:
-        padded = (pad(values) if values.ndim else values for values in (z.estimate, z.stderr, precisions))
+        estimate, stderr, precisions = (
+            pad(values) if values.ndim else values for values in (z.estimate, z.stderr, precisions)
+        )
         stderr, lower, upper = (
-            trim(each, len(X)) for each in _normal(*padded, solution.dispersion, z.level, z.df)
+            trim(each, len(X))
+            for each in _normal(estimate, stderr, precisions, solution.dispersion, z.level, z.df)
         )
         return replace(z, stderr=stderr, lower=lower, upper=upper)
     require_memory("A prediction interval", 3 * _DRAWS * len(X) * dtype.itemsize, "ask in parts")

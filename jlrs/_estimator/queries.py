@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from jlrs import _tables
 from jlrs._checks import one_of, require_memory, warn
@@ -33,7 +33,7 @@ class Named(eqx.Module):
     name: str = eqx.field(static=True)
 
 
-TargetLike: TypeAlias = Measurements | str | Named | Callable[[Array], ArrayLike]
+TargetLike: TypeAlias = Measurements | str | Named | Callable[[Array], Array]
 Selection: TypeAlias = Hashable | Iterable[Hashable]  # one label or several
 Function = TypeVar("Function", bound=Target)
 Index: TypeAlias = _tables.Cells | _tables.Names | None
@@ -49,11 +49,13 @@ class Terms(NamedTuple):
 def positions(metadata: Metadata, axis: int, labels: Selection) -> AnyArray:
     """Where labels stand on an axis. Without labels on the data, they are positions already."""
     if metadata.labels is None:
-        return labels if np.ndim(labels) else [labels]
+        places = cast(AnyArray, labels)
+        return places if np.ndim(places) else cast(AnyArray, [places])
     if isinstance(labels, jax.Array):
         labels = labels.tolist()
     single = labels in tuple(metadata.labels)[axis] if isinstance(labels, tuple) else not np.iterable(labels)
-    return metadata.labels.positions(axis, [labels] if single or isinstance(labels, str) else labels)
+    several = cast(Iterable[Hashable], [labels] if single or isinstance(labels, str) else labels)
+    return metadata.labels.positions(axis, several)
 
 
 def cells(solution: Solution, metadata: Metadata, rows: Selection, cols: Selection) -> Entries:
@@ -72,7 +74,7 @@ def _bare(parameters: Parameters, X: Measurements, dtype: DTypeLike) -> Predicto
     return Predictor(cast_floats(X.as_target(parameters.structure.symmetric), dtype), parameters, zeros)
 
 
-def _by_name(covariates: "Numbers | pd.DataFrame", names: tuple[str, ...]) -> Numbers:
+def _by_name(covariates: "pd.DataFrame", names: tuple[str, ...]) -> Numbers:
     """A DataFrame's columns in the fit's order. Without names on both sides they go by position."""
     if not hasattr(covariates, "columns"):
         return covariates
@@ -95,13 +97,13 @@ def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, te
         )
     if covariates is not None:
         inputs.same_order(covariates=covariates, offset=offset)
-        covariates = _by_name(covariates, metadata.names[parameters.intercept :])
-        covariates = inputs.covariate_matrix(covariates, len(result.X), dtype)
-        if covariates.shape[1] != parameters.covariates:
+        named = _by_name(covariates, metadata.names[parameters.intercept :])
+        matrix = cast(Array, inputs.covariate_matrix(named, len(result.X), dtype))
+        if matrix.shape[1] != parameters.covariates:
             raise ValueError(
-                f"covariates has {covariates.shape[1]} columns, but the fit has {parameters.covariates}."
+                f"covariates has {matrix.shape[1]} columns, but the fit has {parameters.covariates}."
             )
-        result = replace(result, covariates=covariates)
+        result = replace(result, covariates=matrix)
     if offset is not None:
         result = replace(result, offset=inputs.each("offset", offset, len(result.X), dtype))
     elif fitted.offset is not None and fitted.offset.ndim == 0:

@@ -12,7 +12,7 @@ from jlrs._estimator import inputs
 from jlrs._fitting.cross_validation import failed
 from jlrs._fitting.ranks import score_ranks
 from jlrs._measurements import Measurements
-from jlrs._types import Numbers, Rank
+from jlrs._types import AnyArray, Numbers, Rank
 from jlrs.manifold._structures import Structure, structure_named
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def select_rank(
     means, usable = held_out.mean(axis=1), ~failed(np.array([score.status for score in scores]))
     bics = np.array([score.bic for score in scores])
 
-    def choose(among: np.ndarray) -> tuple[int, np.ndarray]:
+    def choose(among: AnyArray) -> tuple[int, np.ndarray]:
         with np.errstate(invalid="ignore"):
             excess = held_out - held_out[np.argmin(np.where(among & ~np.isnan(means), means, np.inf))]
             stderr = excess.std(axis=1) / held_out.shape[1] ** 0.5

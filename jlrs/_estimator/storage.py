@@ -106,7 +106,7 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
         _described(problem.X, _MEASUREMENTS),
         _described(solution.loss, _LOSSES),
     )
-    header = {
+    header: dict[str, Json] = {
         "measurements": measurements,
         "shape": parameters.structure.shape,
         "loss": loss,
@@ -116,8 +116,8 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
         "intercept": parameters.intercept,
         "effects": parameters.effects_argument,
         "penalised": metadata.penalised,
-        "status": status.name,
-        "labels": metadata.labels and _encoded(tuple(metadata.labels)),
+        "status": str(status.name),
+        "labels": _encoded(tuple(metadata.labels)) if metadata.labels else None,
         "names": metadata.names,
     }
     embedding, coefficients = parameters.split(estimate.x)
@@ -187,6 +187,6 @@ def parts(
         history = History(
             arrays["history_objective"], arrays["history_gradient_norm"], arrays.get("history_metric")
         )
-    labels = header["labels"] and Labels(*_decoded(header["labels"]))
+    labels = header["labels"] and Labels(*(tuple(map(_decoded, side)) for side in header["labels"]))
     metadata = Metadata(len(observations), labels, tuple(header["names"]), header["penalised"])
     return Solution(problem, estimate), metadata, history

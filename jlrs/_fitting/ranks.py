@@ -52,8 +52,8 @@ def score_ranks(
     All run in the shapes of the problem's own rank, with the other columns held at zero, so one program serves.
     """
     parameters, signs = problem.parameters, problem.parameters.structure.signs
-    masks = np.asarray(fold_masks(problem, folds, folds + 1))  # the last holds nothing out
-    xs, used = np.zeros((len(masks), parameters.size), problem.dtype), masks.any(axis=0)
+    masks = fold_masks(problem, folds, folds + 1)  # the last holds nothing out
+    xs, used = as_array(np.zeros((len(masks), parameters.size)), problem.dtype), np.asarray(masks).any(axis=0)
     n, scores = int(used.sum()), []
     for structure in structures:
         columns = as_array(
@@ -64,13 +64,15 @@ def score_ranks(
             problem = replace(problem, penalty=Ridge(ridge))
         embeddings = np.array(parameters.split(xs)[0])
         embeddings[..., : parameters.rank] *= np.asarray(columns)
-        xs = np.hstack([embeddings.reshape(len(xs), -1), parameters.split(xs)[1]])
+        xs = as_array(
+            np.hstack([embeddings.reshape(len(xs), parameters.embedding_size), parameters.split(xs)[1]]),
+            xs.dtype,
+        )
         fits = fit_folds(problem, masks, xs, columns)
         whole = jax.tree.map(lambda leaf: leaf[-1], fits)
         # A fit that ran off is no start for the next.
-        xs = np.where(
-            ((fits.status == _status.DIVERGED) | (fits.status == _status.NON_FINITE))[:, None], xs, fits.x
-        )
+        ran_off = np.isin(fits.status, [_status.DIVERGED, _status.NON_FINITE])
+        xs = as_array(np.where(ran_off[:, None], xs, fits.x), xs.dtype)
         rounding = (eps(xs) * float(whole.norms.signal) ** 2 + (10 * float(whole.norms.rounding)) ** 2) / n
         failures = fits.status[:-1][failed(fits.status[:-1])]
         free = n - float(whole.df)

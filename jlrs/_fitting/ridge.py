@@ -1,11 +1,11 @@
 """Choosing the ridge by cross-validation, with the model that has no factor among the choices."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jlrs._driver import while_loop
@@ -109,8 +109,12 @@ def choose_ridge(problem: Problem, columns: ColumnMask) -> RidgeChoice:
     count = min(_FOLDS, -(-_ENOUGH_HELD_OUT * _FOLDS // capacity(n)))
     if problem.parameters.rank == 0:
         return RidgeChoice(as_array(0, dtype), columns, as_array(0, np.int32), count)
-    masks, zeros = fold_masks(problem, _FOLDS, count), functools.partial(np.zeros, dtype=dtype)
-    null = fit_folds(problem, np.zeros((1, n), bool), zeros((1, size)), np.zeros(len(columns), bool))
+    masks = fold_masks(problem, _FOLDS, count)
+
+    def filled(*shape: int, value: float = 0, kind: DTypeLike = dtype) -> Array:
+        return as_array(np.full(shape, value), kind)
+
+    null = fit_folds(problem, filled(1, n, kind=bool), filled(1, size), filled(len(columns), kind=bool))
     x, loss = jax.tree.map(lambda leaf: leaf[0], (null.x, null.loss))
     top = _largest_useful(prepare(problem).applied_to(problem).with_loss(loss), x)
 
@@ -119,17 +123,16 @@ def choose_ridge(problem: Problem, columns: ColumnMask) -> RidgeChoice:
         folds = fit_folds(replace(problem.with_loss(path.loss), penalty=penalty), masks, path.xs, allowed)
         return _recorded(path, masks, folds, problem.observations)
 
-    positions = _HALVINGS + 2
     start = _Path(
-        x + zeros((count, 1)),
-        loss,
-        top,
-        np.int32(0),
-        zeros(positions) + np.inf,
-        zeros(positions),
-        np.zeros(positions, np.int32),
-        zeros(n),
-        np.True_,
+        xs=x + filled(count, 1),
+        loss=loss,
+        top=top,
+        position=filled(kind=np.int32),
+        scores=filled(_HALVINGS + 2, value=np.inf),
+        errors=filled(_HALVINGS + 2),
+        failures=filled(_HALVINGS + 2, kind=np.int32),
+        null_losses=filled(n),
+        more=filled(value=True, kind=bool),
     )
     path = while_loop(lambda path: path.more, advance, start, direct(problem, columns))
     return RidgeChoice(*_chosen(path, columns), count)

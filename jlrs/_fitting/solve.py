@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs._fitting.preparation import prepare
+from jlrs._fitting.search import best_minimiser
 from jlrs._fitting.stages import Task, minimise
 from jlrs._fitting.verdict import conclude
 from jlrs._model.problem import Problem
@@ -30,9 +31,18 @@ def _spectral_start(problem: Problem, task: Task) -> Flat:
 
 
 def solve(
-    problem: Problem, solver: Solver, task: Task, start: Flat | None = None, recorder: Recorder | None = None
+    problem: Problem,
+    solver: Solver,
+    task: Task,
+    start: Flat | None = None,
+    recorder: Recorder | None = None,
+    *,
+    restart: bool = True,
 ) -> tuple[Solution, History | None]:
-    """Minimise from the given start, or from the spectral one. Columns of zeros are filled on the way."""
+    """Minimise from the given start, or from the spectral one. Columns of zeros are filled on the way.
+
+    `restart` allows random starts, if the first minimiser is suspect.
+    """
     preparation = prepare(problem)
     problem, x = preparation.applied_to(problem), start
     if not direct(preparation):  # a direct call has refused bad input already
@@ -44,7 +54,9 @@ def solve(
             if own_start
             else _spectral_start(problem, task)
         )
-    minimised = minimise(problem, solver, x, task, 0, recorder)
+    minimised = best_minimiser(
+        problem, solver, x, task, recorder, given_start=start is not None, restart=restart
+    )
     estimate = conclude(problem, minimised, task, preparation.infinite_effects, preparation.valid)
     recorded = minimised.run.recorder
     return Solution(problem.with_loss(minimised.loss), estimate), recorded.history if recorded else None

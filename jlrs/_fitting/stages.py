@@ -29,6 +29,10 @@ from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
 ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
 _ROUGH_STEPS = 15
 _REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
+# A loss's estimate depends on the rank, and the rank that a penalty leaves depends on the loss, so the two can
+# chase each other. After this many stages, each change of rank halves the share of a refit that is taken. That
+# closes in on the loss at which the rank changes, until the share is too small to matter.
+_PATIENCE, _LEAST_SHARE = 10, 1 / 32
 _GROWTH_PASSES = 8  # about what opening and closing a stage cost
 _NUMBERS_A_SLICE = 2**27  # what a slow core reads in a few tenths of a second
 _FIRST_SLICE = 128  # passes at most, since a user's own loss or measurements may be of any speed
@@ -65,7 +69,7 @@ class Minimised(NamedTuple):
 
 class _Stage(NamedTuple):
     number: Count
-    fills: Count  # the stages so far that began by filling a column
+    fills: Count  # the stages so far that began by filling a column, with no change of loss to cause it
     rough: Flag
     stop: Count  # its step limit
     exhausted: Flag  # whether it began with a thorough look, at a minimiser, that found no column to fill
@@ -76,6 +80,7 @@ class _State(NamedTuple):
     minimised: Minimised
     solver_state: PyTree[Array]  # None where stages are never interrupted
     stage: _Stage
+    share: Scalar  # of a refit that is taken
     largest: Scalar  # the largest singular value so far, beside which a column counts as zero
     done: Flag
 
@@ -89,19 +94,20 @@ def _with_refitted_loss(problem: Problem, point: Point, rank: Count, tol: Scalar
     return problem.likelihood.refitted(point.z, problem.residual_df(point.x, point.z, rank), tol)
 
 
-def _start(problem: Problem, x: Flat, task: Task, steps: Count, recorder: Recorder | None) -> _State:
+def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> _State:
     point, no = problem.evaluate(x), jnp.array(False)
     if problem.likelihood.adaptive:
         loss = _with_refitted_loss(problem, point, jnp.int32(0), task.tol)[0]
         problem = problem.with_loss(select(task.refit, loss, problem.likelihood.loss))
         point = problem.point(x, point.z)
-    run = Run.start(point, recorder)._replace(steps=steps, status=jnp.int32(_status.MAX_STEPS))
+    run = Run.start(point, recorder)._replace(status=jnp.int32(_status.MAX_STEPS))
     empty = jnp.all(problem.parameters.theta(x) == 0, axis=0)
     stage = _Stage(jnp.int32(0), jnp.int32(0), no, jnp.int32(0), no, no)
     return _State(
         Minimised(run, problem.likelihood.loss, empty),
         None,
         stage,
+        jnp.ones_like(point.value),
         jnp.zeros_like(point.value),
         task.limit < 0,
     )
@@ -130,8 +136,15 @@ def _open(problem: Problem, solver: Solver, task: Task, state: _State) -> _State
     # If looking for a column was all that was left to do, the last stage's result stands.
     started = select(exhausted & ~state.stage.refitted, run, started)
     largest = jnp.maximum(state.largest, jnp.max(jnp.sum(parameters.theta(point.x) ** 2, axis=0), initial=0))
-    stage = _Stage(number, state.stage.fills + jnp.any(filled), rough, stop, exhausted, jnp.array(False))
-    return _State(Minimised(started, loss, empty), solver_state, stage, largest, state.done)
+    stage = _Stage(
+        number,
+        state.stage.fills + (jnp.any(filled) & ~state.stage.refitted),
+        rough,
+        stop,
+        exhausted,
+        jnp.array(False),
+    )
+    return _State(Minimised(started, loss, empty), solver_state, stage, state.share, largest, state.done)
 
 
 def _close(problem: Problem, task: Task, state: _State) -> _State:
@@ -144,11 +157,18 @@ def _close(problem: Problem, task: Task, state: _State) -> _State:
     converged, refitted = (run.status == _status.CONVERGED) & ~stage.rough, jnp.array(False)
     # A column that stayed empty or collapsed may have a direction to take.
     unexplored = jnp.any(empty & task.columns) & ~(stage.exhausted & jnp.all(empty == before))
+    share = state.share
     if problem.likelihood.adaptive:
+        chasing = (stage.number - stage.fills > _PATIENCE) & jnp.any(empty != before)
+        share = jnp.where(chasing, share / 2, share)
         accuracy = jnp.maximum(task.tol**0.75, 10 * task.slack)
         estimated, refitted = _with_refitted_loss(problem, point, jnp.sum(~empty), accuracy)
-        allowed = task.refit & (stage.number < _growth_stages(problem) + _REFITS)
-        loss, refitted = select(allowed, estimated, loss), refitted & allowed
+        # A refit that is not followed by a stage would leave x a minimiser of some other loss.
+        allowed = task.refit & (stage.number < _growth_stages(problem) + _REFITS) & (share >= _LEAST_SHARE)
+        moved = jax.tree.map(
+            lambda old, new: (new + (1 - share) * (old - new)).astype(new.dtype), loss, estimated
+        )
+        loss, refitted = select(allowed, moved, loss), refitted & allowed
         point = problem.with_loss(loss).evaluate(point.x)
     unfinished = stage.rough | (converged & (unexplored | refitted))
     # At the step limit one more stage may still look for a column, since that takes no step.
@@ -158,7 +178,7 @@ def _close(problem: Problem, task: Task, state: _State) -> _State:
     )
     minimised = Minimised(run._replace(point=point, status=status), loss, empty)
     stage = stage._replace(number=stage.number + 1, refitted=refitted)
-    return _State(minimised, state.solver_state, stage, largest, ~unfinished | blocked)
+    return _State(minimised, state.solver_state, stage, share, largest, ~unfinished | blocked)
 
 
 def _advance(problem: Problem, solver: Solver, task: Task, state: _State, budget: Count | None) -> _State:
@@ -189,17 +209,15 @@ def _advance(problem: Problem, solver: Solver, task: Task, state: _State, budget
 
 
 @compiled()
-def _in_one_go(
-    problem: Problem, solver: Solver, x: Flat, task: Task, steps: Count, recorder: Recorder | None
-) -> Minimised:
-    return _advance(problem, solver, task, _start(problem, x, task, steps, recorder), None).minimised
+def _in_one_go(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None) -> Minimised:
+    return _advance(problem, solver, task, _start(problem, x, task, recorder), None).minimised
 
 
 @compiled_quickly()
 def _resumable_start(
-    problem: Problem, solver: Solver, x: Flat, task: Task, steps: Count, recorder: Recorder | None
+    problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None
 ) -> _State:
-    state = _start(problem, x, task, steps, recorder)
+    state = _start(problem, x, task, recorder)
     shapes = jax.eval_shape(solver.init, problem, state.minimised.run.point)
     return state._replace(solver_state=jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes))
 
@@ -212,11 +230,10 @@ def minimise(
     solver: Solver,
     x: Flat,
     task: Task,
-    steps: ArrayLike = 0,
     recorder: Recorder | None = None,
 ) -> Minimised:
-    """Minimise a prepared problem from x, counting on from `steps`. A negative limit does nothing."""
-    arguments = (problem, solver, x, task, as_array(steps, np.int32), recorder)
+    """Minimise a prepared problem from x. A negative limit does nothing."""
+    arguments = (problem, solver, x, task, recorder)
     if not direct(arguments):
         return _in_one_go(*arguments)
     numbers = (

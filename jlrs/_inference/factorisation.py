@@ -195,7 +195,7 @@ class Iterative(Factorisation):
             accuracy = max(accuracy, _SAMPLE_ACCURACY)
         operator = self.operator(accuracy)
 
-        def solve(index: Array) -> tuple[Array, Array, Array]:
+        def solve(index: Count) -> tuple[Array, ...]:
             (g,) = transpose(jax.nn.one_hot(index, groups * m, dtype=self.x.dtype).reshape(groups, m))
             v = conjugate_gradients(operator, g, self.preconditioner, accuracy / 10, _CG_STEPS).x
             missed = jnp.linalg.norm(self.scale * (operator(v) - g))

@@ -112,7 +112,7 @@ def local_row_covariances(
 def _corrected(solution: Solution, analysis: Analysis, target: Target) -> Array:
     """The estimate less its second-order bias, wherever that is finite."""
     x = solution.estimate.x
-    if analysis.bias is None:
+    if analysis.bias is None or analysis.directions is None:
         return target(x).ravel()
 
     def bend(v: Array) -> Array:

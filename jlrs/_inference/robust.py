@@ -1,7 +1,7 @@
 """The covariance of the score, estimated from the residuals."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
@@ -28,13 +28,12 @@ class Cluster(eqx.Module):
     codes: Positions
     slots: int = eqx.field(static=True)
 
-    def __init__(self, groups: Sequence[Hashable] | AnyArray | SupportsArray) -> None:
-        if np.ndim(groups) != 1:
-            raise ValueError(
-                f"groups must hold one label for each measurement, not shape {np.shape(groups)}."
-            )
+    def __init__(self, groups: Sequence[str | int] | AnyArray | SupportsArray) -> None:
+        if len(shape := np.shape(groups)) != 1:
+            raise ValueError(f"groups must hold one label for each measurement, not shape {shape}.")
         if not concrete(groups):
-            self.codes, self.slots = jnp.unique(groups, return_inverse=True, size=len(groups))[1], len(groups)
+            traced = jnp.asarray(groups)
+            self.codes, self.slots = jnp.unique(traced, return_inverse=True, size=len(traced))[1], len(traced)
             return
         import pandas as pd
 

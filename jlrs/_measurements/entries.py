@@ -1,6 +1,7 @@
 """Measurements of single entries."""
 
 import contextlib
+from typing import TYPE_CHECKING, cast
 
 import equinox as eqx
 import jax
@@ -16,6 +17,9 @@ from jlrs._memo import memoised
 from jlrs._padding import capacity, pad, trim
 from jlrs._tracing import concrete, replace, when
 from jlrs._types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Right
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def checked_positions(name: str, values: Numbers, axis: str, size: int) -> AnyArray:
@@ -186,7 +190,8 @@ def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
     rows, cols = np.nonzero(~np.isnan(values))
     if len(rows) == 0:
         raise ValueError("Y has no observed cell.")
-    labels = (Y.index, Y.columns) if hasattr(Y, "columns") else None
+    frame = cast("pd.DataFrame", Y)
+    labels = (frame.index, frame.columns) if hasattr(frame, "columns") else None
     y = values[rows, cols]
     return Entries(rows, cols, values.shape, labels), jnp.asarray(
         y if y.dtype.kind == "f" else y.astype(float)

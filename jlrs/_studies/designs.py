@@ -134,7 +134,7 @@ class SampledEntries(_Named):
 
     def support(self) -> tuple[Measurements, Array]:
         size = self.structure.shape[0] * self.structure.shape[1]
-        mass = jnp.full(size, 1 / size) if self.probabilities is None else self.probabilities.ravel()
+        mass = jnp.full(size, 1 / size) if self.probabilities is None else jnp.ravel(self.probabilities)
         return self._at(np.arange(size)), mass
 
 

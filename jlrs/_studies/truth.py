@@ -1,13 +1,14 @@
 """The true parameters of a study, from the arguments of `simulate`."""
 
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jlrs._checks import finite
+from jlrs._checks import finite, numbers
 from jlrs._estimator.inputs import parameters_for
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
@@ -22,8 +23,10 @@ def true_factor(
     theta: Numbers | tuple[Numbers, Numbers], structure: str | None, rank: Rank | None
 ) -> tuple[Structure, Array]:
     """The structure and the stacked factor."""
-    pair = isinstance(theta, tuple) and len(theta) == 2 and np.ndim(theta[0]) == 2
-    sides = [jnp.asarray(finite("theta", side)) for side in (theta if pair else [theta])]
+    pair = isinstance(theta, tuple) and len(theta) == 2 and numbers("theta", theta[0]).ndim == 2
+    sides = [
+        jnp.asarray(finite("theta", side)) for side in cast(Sequence[Numbers], theta if pair else [theta])
+    ]
     for side in sides:
         if (
             side.ndim != 2
@@ -62,16 +65,16 @@ def true_parameters(
     """The parameters, and the flat truth in the form that a fit would give it."""
     dtype, names = theta.dtype, None
     if effects is not None:
-        sides = [effects] if structure.symmetric else list(effects)
+        sides = list(cast(Sequence[Numbers | None], [effects] if structure.symmetric else effects))
         if len(sides) != 2 - structure.symmetric:
             raise ValueError(
                 "effects must be a pair (rows, columns) for a rectangular matrix; one may be None."
             )
         names = "columns" if sides[0] is None else "rows" if sides[-1] is None else "both"
-        effects = [
+        vectors = [
             _vector("effects", side, size, dtype) for side, size in zip(sides, structure.shape, strict=False)
         ]
-        theta = jnp.column_stack([theta, jnp.concatenate(effects)])
+        theta = jnp.column_stack([theta, jnp.concatenate(vectors)])
     parameters = parameters_for(structure, X, intercept is not None, names, covariates)
     linear = [
         _vector("intercept", intercept, int(parameters.intercept), dtype),
