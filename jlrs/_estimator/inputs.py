@@ -170,9 +170,9 @@ def build_problem(
 
 
 def require_room(problem: Problem) -> None:
-    """Refuse a fit that cannot be held. The most goes to the gauge directions and to the start's Krylov space."""
+    """Refuse a fit that cannot be held. The most goes to the information's blocks and the start's Krylov space."""
     parameters = problem.parameters
-    vectors = 3 * int(parameters.gauge_size(parameters.rank)) + 4 * parameters.width + 30
+    vectors = 8 * parameters.width + 30
     size = vectors * max(parameters.size, parameters.structure.height) * problem.dtype.itemsize
     require_memory(
         f"A fit of {parameters.size:,} parameters", size, "lower the rank, or drop empty rows and columns"

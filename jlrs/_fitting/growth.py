@@ -93,7 +93,9 @@ def grow(
     clear = (rate >= _CLOSE_TO_BEST * best) | (
         (rate > _FAR_BELOW_BEST * best) & (rate > _CLEAR_OF_NOISE * edge)
     )
-    chosen = (rate > 0) & ((rate == best) | (clear & ~jnp.any(clear & _spiky(V))))
+    # At a penalised minimiser, whatever overcomes the penalty is wanted, and no spike can run off.
+    clear = (clear & ~jnp.any(clear & _spiky(V))) | (thorough & ~jnp.asarray(problem.invariances.factor))
+    chosen = (rate > 0) & ((rate == best) | clear)
     V *= root(jnp.where(chosen, rate, 0))
 
     # z is linear in t along theta + sqrt(t) V, since V occupies columns that were zero.

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jlrs._linalg import resolution, row_dot, sweep_inverse
-from jlrs._model.parameters import Parameters
+from jlrs._model.parameters import Invariances, Parameters
 from jlrs._types import Directions, Flag, Flat, Operator, Scalar, Square
 
 ROUNDINGS = 8  # rounding units in a sum of losses: a few for each term, and a few for the pairwise sum
@@ -109,9 +109,14 @@ class Objective(eqx.Module):
     @abc.abstractmethod
     def norms(self, point: Point) -> Norms: ...
 
-    @abc.abstractmethod
+    @property
+    def invariances(self) -> Invariances:
+        """What any penalty leaves free."""
+        return Invariances(True, True, True)
+
     def gauge(self, x: Flat) -> Directions:
         """The flat directions, one a row."""
+        return self.parameters.gauge(x, self.invariances)
 
     @property
     def fits_in_full(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jlrs._checks import require_memory
 from jlrs._linalg import ratio
 from jlrs._types import (
     Coefficients,
@@ -207,6 +208,8 @@ class Parameters:
 
     def gauge(self, x: Flat, free: Invariances) -> Directions:
         """The directions, one a row, along which the objective is constant. Some rows may be zero."""
+        size = 3 * int(self.gauge_size(self.rank)) * self.size * x.dtype.itemsize
+        require_memory(f"The gauge at rank {self.rank}", size, "lower the rank")
         theta = self.theta(x)
         motions, keeps_norm = self.factor_gauge(theta), self.structure.gauge(theta)[1]
         if self.effects:  # adding a vector to all of one factor's rows is undone by the other side's effects

@@ -36,14 +36,7 @@ class Preconditioner(eqx.Module):
         self.spans = tuple(map(span, self._sides()))
 
     def _sides(self) -> list[slice]:
-        structure = self.parameters.structure
-        if not 0 < structure.rank <= _HIGHEST_RANK:
-            return []
-        return (
-            [slice(None)]
-            if structure.symmetric
-            else [slice(structure.shape[0]), slice(structure.shape[0], None)]
-        )
+        return self.parameters.structure.sides if 0 < self.parameters.rank <= _HIGHEST_RANK else []
 
     def __call__(self, r: Flat) -> Flat:
         parameters, z, halves = self.parameters, self.blocks(r), []

@@ -14,7 +14,7 @@ from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.penalty import Penalty
 from jlrs._model.predictor import Predictor
 from jlrs._tracing import replace, when
-from jlrs._types import Count, Directions, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
+from jlrs._types import Count, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
 
 # With this many dense measurements for each parameter, the information is within about a half of its
@@ -112,9 +112,6 @@ class Problem(Objective):
         # A large level, trend or effect must not hide M. It counts only as far as its rounding error does.
         terms, size = self.predictor.linear_terms(point.x)
         return Norms(root(w @ (z - terms) ** 2), residual, 4 * eps(z) * root(w @ (jnp.abs(z) + size) ** 2))
-
-    def gauge(self, x: Flat) -> Directions:
-        return self.parameters.gauge(x, self.invariances)
 
     def retract(self, x: Flat) -> Flat:
         return (

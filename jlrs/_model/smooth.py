@@ -9,8 +9,8 @@ from jaxtyping import Array, ArrayLike
 
 from jlrs._linalg import eps, norm, ratio, root
 from jlrs._model.objective import ROUNDINGS, Curvature, Metric, Norms, Objective, Point
-from jlrs._model.parameters import Invariances, Parameters
-from jlrs._types import Directions, Flat, Operator, Square
+from jlrs._model.parameters import Parameters
+from jlrs._types import Flat, Operator, Square
 
 
 class Smooth(Objective):
@@ -39,9 +39,6 @@ class Smooth(Objective):
         (S, curvature), theta = point.z, self.parameters.theta(point.x)
         signal = root(curvature) * norm(theta.T @ theta)
         return Norms(signal, ratio(norm(S) / 2, root(curvature)), jnp.zeros_like(signal))
-
-    def gauge(self, x: Flat) -> Directions:
-        return self.parameters.gauge(x, Invariances(True, True, True))
 
 
 class _Curvature(Curvature):

@@ -67,6 +67,11 @@ class Structure(abc.ABC):
     def height(self) -> int:
         return self.shape[0] if self.symmetric else sum(self.shape)
 
+    @property
+    def sides(self) -> list[slice]:
+        """The rows of the stacked factor for each side of M that has its own."""
+        return [slice(None)] if self.symmetric else [slice(self.shape[0]), slice(self.shape[0], None)]
+
     def split(self, theta: Rows) -> tuple[Rows, Rows]:
         """What belongs to the rows of M and what to its columns, along the first axis."""
         return theta, theta
@@ -103,7 +108,10 @@ class Structure(abc.ABC):
     def gauge(
         self, theta: Factor
     ) -> tuple[Float[Array, "directions height rank"], Bool[np.ndarray, " directions"]]:
-        """The directions that leave M unchanged, and which of them also keep the norm of theta."""
+        """The directions that leave M unchanged, and which of them also keep the norm of theta.
+
+        On each side, each direction must be theta times a fixed matrix.
+        """
         skew = skew_basis(self.rank).astype(theta.dtype)
         return self.signed(theta @ skew), np.einsum("gab,a,b->g", np.abs(skew), self.signs, self.signs) > 0
 

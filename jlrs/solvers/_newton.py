@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jlrs._checks import require_memory
 from jlrs._lapack import cholesky, cholesky_solve
 from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
+from jlrs._model.gauge import HorizontalProjection
 from jlrs._model.objective import Curvature, Metric, Objective, Point
 from jlrs._model.preconditioner import Preconditioner
 from jlrs._tracing import when
@@ -27,20 +28,18 @@ class _Horizontal(eqx.Module):
     """A preconditioner among the directions orthogonal to the gauge in the metric of the information's blocks."""
 
     inverse: Preconditioner
-    gauge: Directions
-    dual: Array  # takes a vector to its coordinates along the gauge
+    projection: HorizontalProjection
 
     @classmethod
     def of(cls, objective: Objective, x: Flat, metric: Metric) -> "_Horizontal":
-        gauge = objective.gauge(x)
-        images = jax.vmap(metric)(gauge)
+        parameters = objective.parameters
         return cls(
-            Preconditioner(objective.parameters, x, metric), gauge, sweep_inverse(gauge @ images.T) @ images
+            Preconditioner(parameters, x, metric),
+            HorizontalProjection(parameters, objective.invariances, x, metric),
         )
 
     def __call__(self, r: Flat) -> Flat:
-        z = self.inverse(r)
-        return z - (self.dual @ z) @ self.gauge
+        return self.projection(self.inverse(r))
 
 
 class _State(NamedTuple):

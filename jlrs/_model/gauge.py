@@ -1,0 +1,64 @@
+"""Projection off the gauge directions, without forming them."""
+
+import dataclasses
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jlrs._linalg import sweep_inverse
+from jlrs._model.objective import Metric
+from jlrs._model.parameters import Invariances, Parameters
+from jlrs._types import Flat
+
+
+class HorizontalProjection(eqx.Module):
+    """Removes a vector's part along the gauge, in the metric of the information's blocks.
+
+    On each side of M, a gauge direction moves every row by the same affine map of that row of the factor. So the
+    directions are held as those small maps, and a projection costs no more than one product with the blocks.
+    """
+
+    metric: Metric
+    rows: Float[Array, "height rank+1"]  # the factor, and a column of ones
+    maps: Float[Array, "directions sides rank+1 width"]
+    coefficients: Float[Array, "directions coefficients"]
+    inverse_gram: Float[Array, "directions directions"]
+    parameters: Parameters = eqx.field(static=True)
+
+    def __init__(self, parameters: Parameters, free: Invariances, x: Flat, metric: Metric) -> None:
+        k, sides, theta = parameters.rank, parameters.structure.sides, parameters.theta(x)
+        self.parameters, self.metric = parameters, metric
+        self.rows = jnp.hstack([theta, jnp.ones((len(theta), 1), x.dtype)])
+        # The maps can be read off the gauge of a small factor whose rows are the unit vectors and zero.
+        small = dataclasses.replace(
+            parameters, structure=dataclasses.replace(parameters.structure, shape=(k + 1, k + 1))
+        )
+        units = small.with_theta(
+            jnp.zeros(small.size, x.dtype), jnp.tile(jnp.eye(k + 1, k, dtype=x.dtype), (len(sides), 1))
+        )
+        images, self.coefficients = small.split(small.gauge(units, free))
+        images = images.reshape(len(images), len(sides), k + 1, parameters.width)
+        self.maps = images.at[:, :, :k].add(-images[:, :, k:])
+
+        gram = self.coefficients @ metric.coef @ self.coefficients.T
+        for side, maps in zip(sides, self.maps.swapaxes(0, 1), strict=True):
+            rows = self.rows[side]
+            moments = jnp.tensordot(rows[:, :, None] * rows[:, None, :], metric.rows[side], (0, 0))
+            gram += jnp.tensordot(jnp.tensordot(maps, moments, ((1, 2), (0, 2))), maps, ((1, 2), (1, 2)))
+        self.inverse_gram = sweep_inverse(gram)
+
+    def __call__(self, v: Flat) -> Flat:
+        if len(self.maps) == 0:
+            return v
+        sides, (embedding, coefficients) = (
+            self.parameters.structure.sides,
+            self.parameters.split(self.metric(v)),
+        )
+        moments = jnp.stack([self.rows[side].T @ embedding[side] for side in sides])
+        amounts = self.inverse_gram @ (
+            jnp.tensordot(self.maps, moments, 3) + self.coefficients @ coefficients
+        )
+        maps = jnp.tensordot(amounts, self.maps, 1)
+        motion = jnp.vstack([self.rows[side] @ each for side, each in zip(sides, maps, strict=True)])
+        return v - self.parameters.join(motion, amounts @ self.coefficients)
