@@ -96,10 +96,18 @@ def as_array(value: ArrayLike | Sequence[float], dtype: DTypeLike) -> Array:
     return value.astype(dtype) if isinstance(value, jax.Array) else cast(Array, np.asarray(value, dtype))
 
 
+def on_device(array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """Like `jnp.asarray`, which compiles a program for each new shape of host array, as this does not."""
+    if isinstance(array, jax.Array):
+        return jnp.asarray(array, dtype)
+    with jax.ensure_compile_time_eval():  # a copy, since a CPU device would share the caller's memory
+        return jax.device_put(np.array(array, dtype))
+
+
 def cast_floats(tree: T, dtype: DTypeLike) -> T:
     """Give every floating-point leaf the dtype."""
     return jax.tree.map(
-        lambda a: jnp.asarray(a, dtype) if jnp.issubdtype(jnp.result_type(a), jnp.floating) else a, tree
+        lambda a: on_device(a, dtype) if jnp.issubdtype(jnp.result_type(a), jnp.floating) else a, tree
     )
 
 

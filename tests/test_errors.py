@@ -38,7 +38,7 @@ A[1, 0, 1] = np.nan
         (lambda: jlrs.fit(X, y, 1, loss="cauchy"), "loss must be one of 'gaussian'"),
         (lambda: jlrs.fit(X, y, 1, loss=lambda z, y: (z - y).sum()), "one value for each"),
         (lambda: jlrs.fit(X, y, 4), "rank is 4.*allows 1 to 3"),
-        (lambda: jlrs.fit(X, y, 0), "rank must be a whole number"),
+        (lambda: jlrs.fit(X, y, -1), "rank must be a whole number"),
         (lambda: jlrs.fit(X, y, 1.5), "rank must be a whole number"),
         (lambda: jlrs.fit(X, y, 1, ridge=-1), "ridge is -1"),
         (lambda: jlrs.fit(np.eye(3), y, 1), "jlrs.observed"),

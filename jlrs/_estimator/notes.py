@@ -99,8 +99,7 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
         * bool(solution.problem.invariances.factor),
         1,
     )
-    has_parameters = (solution.parameters.rank > 0) | solution.parameters.has_effect
-    if len(thin := np.flatnonzero((counts < needed) & has_parameters & (separated == 0))):
+    if len(thin := np.flatnonzero((counts < needed) & solution.parameters.has_parameters & (separated == 0))):
         rows = _listed(
             solution,
             metadata,

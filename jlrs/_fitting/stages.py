@@ -234,6 +234,11 @@ def minimise(
 ) -> Minimised:
     """Minimise a prepared problem from x. A negative limit does nothing."""
     arguments = (problem, solver, x, task, recorder)
+    if problem.parameters.size == 0:
+        run = Run.start(problem.evaluate(jnp.asarray(x)), recorder)._replace(
+            status=jnp.int32(_status.CONVERGED)
+        )
+        return Minimised(run.recorded(problem), problem.likelihood.loss, task.columns)
     if not direct(arguments):
         return _in_one_go(*arguments)
     numbers = (

@@ -73,6 +73,9 @@ def _finish(
     solution: Solution, analysis: Analysis, target: Target, covariance: Covariances, determined: Determined
 ) -> Covariances:
     """A value that is not determined has an infinite variance, and NaN for its covariances."""
+    if solution.parameters.rank == 0:  # with no factor, a target that has no gradient is a constant
+        x = solution.estimate.x
+        determined |= _linearised(solution, target, determined.shape)(probe(x.shape, x.dtype)) == 0
     determined &= solution.converged & jnp.isfinite(analysis.scale)
     determined &= jnp.isfinite(jnp.diagonal(covariance, axis1=1, axis2=2))
     if analysis.parts is not None and not isinstance(target, HorizontalChange):
@@ -162,7 +165,11 @@ def estimates(
         estimate, stderr = jnp.where(valid, estimate, jnp.nan), jnp.where(valid, stderr, jnp.inf)
         # With a factor of zeros, an entry of an unmeasured row has no gradient to show it.
         if target.X.cellwise:
-            stderr = jnp.where(target.touching(~solution.measured, stderr.dtype), jnp.inf, stderr)
+            stderr = jnp.where(
+                target.touching(~solution.measured & solution.parameters.has_parameters, stderr.dtype),
+                jnp.inf,
+                stderr,
+            )
     if simultaneous:
         rows = analysis.factorisation.root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:

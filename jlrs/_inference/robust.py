@@ -14,7 +14,7 @@ from jlrs._measurements import Entries
 from jlrs._model.information import Information
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._tracing import concrete
+from jlrs._tracing import concrete, on_device
 from jlrs._types import AnyArray, Directions, Flat, PerMeasurement, Positions, RowMask, Square, SupportsArray
 
 
@@ -44,7 +44,7 @@ class Cluster(eqx.Module):
             raise ValueError(
                 "groups has one label only: a cluster covariance needs two or more, and better 30."
             )
-        self.codes, self.slots = jnp.asarray(codes, jnp.int32), len(labels)
+        self.codes, self.slots = on_device(codes, jnp.int32), len(labels)
 
     def _sums(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.codes, self.slots)

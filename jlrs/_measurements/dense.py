@@ -24,7 +24,7 @@ from jlrs._measurements.base import (
 )
 from jlrs._memo import memoised
 from jlrs._padding import pad, trim
-from jlrs._tracing import compiled, concrete, replace
+from jlrs._tracing import compiled, concrete, on_device, replace
 from jlrs._types import Count, Left, Numbers, PerMeasurement, Right
 
 _RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
@@ -180,7 +180,7 @@ class Dense(_Explicit):
         A = finite("A", A)
         if A.ndim < 3 or 0 in A.shape:
             raise ValueError(f"A must have shape (n, d1, d2), not {A.shape}; for one matrix C pass C[None].")
-        self.A = jnp.asarray(A)
+        self.A = on_device(A)
 
     @property
     def shape(self) -> tuple[int, int]:

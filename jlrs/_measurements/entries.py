@@ -15,7 +15,7 @@ from jlrs._measurements.labels import LabelPair, Labels
 from jlrs._measurements.segments import LARGE, Pattern, cell_products, take, unfused
 from jlrs._memo import memoised
 from jlrs._padding import capacity, pad, trim
-from jlrs._tracing import concrete, replace, when
+from jlrs._tracing import concrete, on_device, replace, when
 from jlrs._types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Right
 
 if TYPE_CHECKING:
@@ -69,8 +69,7 @@ class Entries(Measurements):
         cols = checked_positions("cols", cols, "column", self.shape[1])
         if rows.shape != cols.shape or rows.size == 0:
             raise ValueError(f"rows and cols need the same, non-zero length: {rows.shape} and {cols.shape}.")
-        with jax.ensure_compile_time_eval():
-            self.rows, self.cols = jax.device_put((rows, cols))
+        self.rows, self.cols = on_device(rows), on_device(cols)
         self.labels = None if labels is None else Labels.checked(labels, self.shape)
         indexed = concrete(rows, cols) and rows.ndim == 1 and not self._mostly_observed
         self._pattern = _pattern_of(self.rows, self.cols, self.shape) if indexed else None
@@ -193,6 +192,4 @@ def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
     frame = cast("pd.DataFrame", Y)
     labels = (frame.index, frame.columns) if hasattr(frame, "columns") else None
     y = values[rows, cols]
-    return Entries(rows, cols, values.shape, labels), jnp.asarray(
-        y if y.dtype.kind == "f" else y.astype(float)
-    )
+    return Entries(rows, cols, values.shape, labels), on_device(y if y.dtype.kind == "f" else y.astype(float))

@@ -8,6 +8,7 @@ from jlrs._checks import finite
 from jlrs._linalg import row_dot
 from jlrs._measurements.base import LARGEST_COPY, Measurements, Products
 from jlrs._padding import pad, trim
+from jlrs._tracing import on_device
 from jlrs._types import Left, Numbers, Pair, PerMeasurement, Right
 
 
@@ -21,8 +22,8 @@ class RankOne(Measurements):
     b: Float[Array, "n columns"] | None
 
     def __init__(self, a: Numbers, b: Numbers | None = None) -> None:
-        self.a = jnp.asarray(finite("a", a))
-        self.b = None if b is None else jnp.asarray(finite("b", b))
+        self.a = on_device(finite("a", a))
+        self.b = None if b is None else on_device(finite("b", b))
         for name, vectors in (("a", self.a), ("b", self._right)):
             if vectors.ndim < 2 or 0 in vectors.shape:
                 raise ValueError(f"{name} must have shape (n, d), one vector a row, not {vectors.shape}.")

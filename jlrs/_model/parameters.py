@@ -167,6 +167,11 @@ class Parameters:
         return np.repeat([self.row_effects, self.column_effects], self.structure.shape)
 
     @property
+    def has_parameters(self) -> np.ndarray:
+        """Which rows of the embedding hold anything to estimate."""
+        return self.has_effect | (self.rank > 0)
+
+    @property
     def in_use(self) -> np.ndarray:
         """Which flat coordinates are parameters: all but the effect slots of rows that have no effect."""
         embedding = np.ones((self.structure.height, self.width), bool)

@@ -1,0 +1,62 @@
+"""Bad local minima and saddles are left behind."""
+
+import jax
+import numpy as np
+import pytest
+
+import jlrs
+
+close = np.testing.assert_allclose
+
+
+def band(structure, seed):
+    """The data, and the true factor. benchmarks/minima.py counts the misses over more seeds."""
+    rng, (i, j) = np.random.default_rng(seed), np.indices((60, 60))
+    A, B = rng.normal(size=(2, 60, 2))
+    if structure == "psd":
+        (rows, cols), M, truth = np.nonzero((j >= i) & (j - i <= 12)), A @ A.T, A
+    else:
+        (rows, cols), M, truth = np.nonzero(abs(i - j) <= 8), A @ B.T, np.vstack([A, B])
+    return jlrs.Entries(rows, cols, (60, 60)), M[rows, cols] + 0.1 * rng.normal(size=len(rows)), truth
+
+
+@pytest.mark.filterwarnings("ignore:Not converged:jlrs.FitWarning")
+@pytest.mark.parametrize("structure, allowed", [("psd", 1), ("rectangular", 3)])
+def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, allowed, optimised):
+    misses = 0
+    for seed in range(1000, 1030):
+        X, y, truth = band(structure, seed)
+        fit, best = (jlrs.fit(X, y, 2, structure=structure, init=init) for init in (None, truth))
+        misses += not (fit.converged and fit.objective <= best.objective * (1 + 1e-6))
+    assert misses <= allowed
+
+
+def test_the_search_runs_under_vmap_and_in_float32():
+    X, ys, truths = (
+        band("psd", 0)[0],
+        *zip(*(band("psd", seed)[1:] for seed in range(1000, 1012)), strict=True),
+    )
+    fits = jax.vmap(lambda y: jlrs.fit(X, y, 2))(np.array(ys, np.float32))
+    assert fits.converged.all()
+    for M, truth in zip(fits.matrix(), truths, strict=True):
+        assert np.linalg.norm(M - truth @ truth.T) < 0.3 * np.linalg.norm(truth @ truth.T)  # a miss is near 1
+
+
+def test_the_karate_club_ends_at_the_best_minimum_for_its_dispersion(rng):
+    X, y = jlrs.datasets.karate(counts=True)
+    model = {"structure": "indefinite", "intercept": True, "ridge": 2.0}
+    fit = jlrs.fit(X, y, (1, 1), loss="negative_binomial", **model)
+    held = jlrs.losses.NegativeBinomial(fit.loss.dispersion)
+    others = [jlrs.fit(X, y, (1, 1), loss=held, init=rng.normal(size=(34, 2)), **model) for _ in range(8)]
+    assert fit.converged
+    close(fit.objective, min(other.objective for other in others), 1e-8)
+    close(jlrs.fit(X, y, (1, 1), loss=jlrs.losses.NegativeBinomial(15.738), **model).objective, 104.545, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Every entry comes with a mirror:jlrs.FitWarning")
+def test_a_start_at_a_saddle_is_left(rng):
+    Q = np.linalg.qr(rng.normal(size=(6, 6)))[0]
+    X, y = jlrs.Entries(*np.divmod(np.arange(36), 6), (6, 6)), (Q[:, :2] * [4, 1] @ Q[:, :2].T).ravel()
+    fit = jlrs.fit(X, y, 1, init=Q[:, 1:2])
+    assert fit.converged
+    close(fit.matrix(), 4 * np.outer(Q[:, 0], Q[:, 0]), atol=1e-8)
