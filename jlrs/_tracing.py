@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike
 
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
+_SMALL = 2**15  # numbers, on which even an unoptimised fit takes a fraction of a second
 
 
 def precise(function: F) -> F:
@@ -36,7 +37,7 @@ def compiled(*static: str) -> Callable[[F], F]:
 
 
 def compiled_quickly(*static: str) -> Callable[[F], F]:
-    """Like `compiled`, but a direct call on small arrays on a CPU skips the optimiser.
+    """Like `compiled`, but a direct call on a CPU skips the optimiser if its first argument is small.
 
     Optimising would take seconds and save microseconds.
     """
@@ -53,7 +54,7 @@ def compiled_quickly(*static: str) -> Callable[[F], F]:
 
         @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> object:
-            small = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs))) <= 2**15
+            small = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(args[0])) <= _SMALL
             # `jit` allows no compiler options below the top.
             hasty = small and jax.default_backend() == "cpu" and direct(args, kwargs)
             return (quick if hasty else full)(*args, **kwargs)
