@@ -16,13 +16,13 @@ from jaxtyping import Array, ArrayLike
 S = TypeVar("S")
 T = TypeVar("T")
 
-_SLICE_SECONDS = 0.4
+_SLICE_SECONDS = 0.6  # each call pays for fresh working memory, which can take a twentieth of this
 _GROWTH = 8  # of a slice over the one before, whose time says little of one much longer
 _LONGEST = 2**24
 
 
 def in_slices(advance: Callable[[S, np.int32], S], done: Callable[[S], ArrayLike], state: S, first: int) -> S:
-    """Call `advance(state, budget)` until it is done, from a budget of `first`, at about 0.4 s a call."""
+    """Call `advance(state, budget)` until it is done, from a budget of `first`, at about 0.6 s a call."""
     budget = max(first, 1)
     while True:
         start = time.perf_counter()

@@ -188,12 +188,8 @@ def _sigmoids(z: Array) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _softpluses(z: Array) -> tuple[Array, Array]:
     """Of z and of -z."""
-    # log(1 + t) = 2 atanh(t / (2 + t)), as a series: XLA vectorises that on a CPU, and not always log1p.
-    tail = jnp.exp(-jnp.abs(z))
-    s, series = tail / (2 + tail), jnp.zeros_like(z)
-    for power in range(33 if z.dtype == jnp.float64 else 15, 0, -2):
-        series = series * (s * s) + 2 / power
-    return jnp.maximum(z, 0) + s * series, jnp.maximum(-z, 0) + s * series
+    rest = jnp.log1p(jnp.exp(-jnp.abs(z)))
+    return jnp.maximum(z, 0) + rest, jnp.maximum(-z, 0) + rest
 
 
 _softpluses.defjvps(lambda dz, _, z: (_sigmoids(z)[0] * dz, -_sigmoids(z)[1] * dz))

@@ -42,11 +42,11 @@ def _outcomes(solution: Solution) -> np.ndarray:
 
 
 def _failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
-    y, notes = _outcomes(solution), []
+    notes = []
     if not _converged(solution):
         status = Status(solution.estimate.status)
         notes.append(f"Not converged ({status.name}): {status.message}.")
-    if (notes or isinstance(solution.loss, Logistic)) and len(y) > 1 and not np.ptp(y):
+    if (notes or isinstance(solution.loss, Logistic)) and len(y := _outcomes(solution)) > 1 and not np.ptp(y):
         notes.append(
             f'The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, pass absent="zero".'
         )

@@ -34,7 +34,7 @@ _REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
 # closes in on the loss at which the rank changes, until the share is too small to matter.
 _PATIENCE, _LEAST_SHARE = 10, 1 / 32
 _GROWTH_PASSES = 8  # about what opening and closing a stage cost
-_NUMBERS_A_SLICE = 2**27  # what a slow core reads in a few tenths of a second
+_NUMBERS_A_SLICE = 2**30  # what a CPU works through in about half a second
 _FIRST_SLICE = 128  # passes at most, since a user's own loss or measurements may be of any speed
 
 

@@ -9,7 +9,7 @@ from jlrs._fitting.verdict import is_exact
 from jlrs._linalg import ratio, root
 from jlrs._model.objective import Norms
 from jlrs._model.problem import Problem
-from jlrs._tracing import compiled_quickly
+from jlrs._tracing import compiled_quickly, when
 from jlrs._types import Flag, Flat, PerMeasurement, Scalar
 
 # A row's squared residuals, in standard deviations above their expectation. Noise gives up to about 7 over
@@ -48,7 +48,7 @@ def suspect(problem: Problem, minimised: Minimised, task: Task, given_start: boo
         return converged & inexact & (run.steps <= _AT_ONCE)
     penalised, signs = ~jnp.asarray(problem.invariances.factor), np.array(problem.parameters.structure.signs)
     if problem.X.cellwise:
-        misfit = _concentration(problem, run.point.z) > _CONCENTRATED
+        misfit = when(inexact, lambda _: _concentration(problem, run.point.z) > _CONCENTRATED, inexact)
     else:
         few = problem.observations.size() < _UNDERSAMPLED * problem.parameters.size
         misfit = few & (norms.residual > _MISFIT * norms.signal)
