@@ -1,6 +1,7 @@
 """Confidence intervals, tests and covariances for a fit: their arguments checked, and their parts put together."""
 
 import math
+import operator
 from typing import NamedTuple
 
 import jax
@@ -63,7 +64,7 @@ def _shape_of(function: Target, x: Flat) -> tuple[int, ...]:
     if isinstance(function, Predictor):
         return (len(function.X),)
     try:
-        return jax.eval_shape(lambda f, x: f(x), function, x).shape
+        return jax.eval_shape(operator.call, function, x).shape
     except jax.errors.JAXTypeError as error:
         raise ValueError(
             "target must be a function that JAX can differentiate: use jax.numpy, not NumPy, float() or if."

@@ -96,7 +96,11 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
         yield f"The effect is infinite, and has no finite interval, where the outcomes are all at one end: {rows}."
     needed = np.maximum(
         (int(solution.estimate.effective_rank) + solution.parameters.has_effect)
-        * bool(solution.problem.invariances.factor),
+        * bool(
+            jax.device_get(solution.problem.penalty)
+            .invariances(solution.parameters, solution.problem.dtype)
+            .factor
+        ),
         1,
     )
     if len(thin := np.flatnonzero((counts < needed) & solution.parameters.has_parameters & (separated == 0))):

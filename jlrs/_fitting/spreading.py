@@ -4,11 +4,14 @@ On a poorly connected design, such as a band, a spectral start settles distant p
 and no small step reconciles them. A fit that spreads from one place has one rotation throughout.
 """
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jlrs._linalg import ratio
+from jlrs._measurements import Entries
 from jlrs._model.problem import Problem
 from jlrs._types import Count, Flag, PerRow, RowMask
 
@@ -19,9 +22,10 @@ _HOPS = 8  # within which a well-connected design reaches nearly all of its entr
 
 def _from_neighbours(problem: Problem, values: PerRow) -> PerRow:
     """For each row, the mean of the values over the rows that it shares an entry with."""
-    structure = problem.parameters.structure
-    sums = structure.join(*problem.X.adjoint(problem.observations.used())(*structure.split(values[:, None])))
-    return ratio(sums[:, 0], jnp.asarray(problem.counts))
+    X, structure, used = cast(Entries, problem.X), problem.parameters.structure, problem.observations.used()
+    left, right = structure.split(values)
+    sums = structure.join(X._margins(used * right[X.cols])[0], X._margins(used * left[X.rows])[1])
+    return ratio(sums, jnp.asarray(problem.counts))
 
 
 def _seed(problem: Problem) -> PerRow:

@@ -16,7 +16,7 @@ from jlrs._types import Flag, Flat, PerMeasurement, Scalar
 # thousands of rows. Where two parts of a fit disagree by a rotation, the rows on the seam give 20 to 80.
 _CONCENTRATED = 10
 _LONG_RUN = 100  # Newton steps; a run that fails sooner was cut short, and one that fails later is lost
-_UNDERSAMPLED = 6  # dense measurements for each parameter, below which spurious minima are common
+_UNDERSAMPLED = 5  # dense measurements for each parameter, below which spurious minima are common
 _MISFIT = 0.1  # of the signal; a spurious minimum of dense measurements leaves larger residuals
 _AT_ONCE = 2  # steps; a start from which a solver converges so soon was a critical point, and may be a saddle
 

@@ -115,6 +115,11 @@ class Measurements(eqx.Module):
 
         return lambda L, R: (spread(R, rows), spread(L, columns))
 
+    def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
+        """The sums of `squared` along each row of M and along each column."""
+        left, right = self.squared(w)(*(jnp.ones((size, 1), w.dtype) for size in self.shape))
+        return left[:, 0], right[:, 0]
+
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         """The Gauss-Newton product: (dL, dR) goes to the adjoint of `w * tangent`, at (L, R)."""
         return lambda dL, dR: self.adjoint(w * self.tangent(L, R, dL, dR))(L, R)

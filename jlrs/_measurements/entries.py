@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jlrs._checks import numbers, require, whole
 from jlrs._measurements.base import Measurements, Products, Pushforward, products, scramble, side_by_side
@@ -131,6 +131,14 @@ class Entries(Measurements):
 
     def squared(self, w: PerMeasurement) -> Products:
         return self.adjoint(w)
+
+    def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
+        if self._mostly_observed:
+            return super()._margins(w)
+        # For one column a scatter is nearly as quick as the pattern, and far quicker to compile.
+        return jax.ops.segment_sum(w, self.rows, self.shape[0]), jax.ops.segment_sum(
+            w, self.cols, self.shape[1]
+        )
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         if not self._mostly_observed:

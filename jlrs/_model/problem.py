@@ -171,9 +171,7 @@ class Problem(Objective):
 
     def row_totals(self, w: PerMeasurement) -> PerRow:
         """The sum of w over the measurements that touch each row of the embedding; exact for entries."""
-        structure = self.parameters.structure
-        ones = (jnp.ones((size, 1), w.dtype) for size in structure.shape)
-        return structure.join(*self.X.squared(w)(*ones))[:, 0]
+        return self.parameters.structure.join(*self.X._margins(w))
 
     def count_rows(self) -> PerRow:
         """How many measurements each row of the embedding has."""
