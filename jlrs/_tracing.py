@@ -71,7 +71,7 @@ def concrete(*trees: object) -> bool:
 
 def direct(*trees: object) -> bool:
     """Whether a call on these values runs now. Inside `jit` it does not, however concrete they are."""
-    return concrete(trees) and concrete(jax.lax.neg(np.int32(0)))
+    return concrete(trees, jax.device_put(0))
 
 
 def as_pytree(function: T) -> T:

@@ -98,6 +98,11 @@ class Loss(eqx.Module):
         """Whether all of the code is known, as it is not for a subclass or a function."""
         return type(self) in (Gaussian, Logistic, Binomial, Poisson, NegativeBinomial, Huber)
 
+    @property
+    def _stays_finite(self) -> bool:
+        """Whether it is known not to overflow at any z that a fit can reach."""
+        return self._built_in and not isinstance(self, Poisson)
+
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
         """Draw outcomes whose precisions are the weights."""
         return self.sample(key, z, weights**-0.5)

@@ -94,16 +94,10 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
             lambda row: "(high)" if separated[row] > 0 else "(low)",
         )
         yield f"The effect is infinite, and has no finite interval, where the outcomes are all at one end: {rows}."
-    needed = np.maximum(
-        (int(solution.estimate.effective_rank) + solution.parameters.has_effect)
-        * bool(
-            jax.device_get(solution.problem.penalty)
-            .invariances(solution.parameters, solution.problem.dtype)
-            .factor
-        ),
-        1,
-    )
-    if len(thin := np.flatnonzero((counts < needed) & solution.parameters.has_parameters & (separated == 0))):
+    penalty, parameters = jax.device_get(solution.problem.penalty), solution.parameters
+    unpenalised = bool(penalty.invariances(parameters, solution.problem.dtype).factor)
+    needed = np.maximum((int(solution.estimate.effective_rank) + parameters.has_effect) * unpenalised, 1)
+    if len(thin := np.flatnonzero((counts < needed) & parameters.has_parameters & (separated == 0))):
         rows = _listed(
             solution,
             metadata,

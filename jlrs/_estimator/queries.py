@@ -19,8 +19,18 @@ from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.entries import checked_positions
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
+from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
-from jlrs._tracing import as_array, as_pytree, cast_floats, compiled, concrete, direct, replace
+from jlrs._tracing import (
+    as_array,
+    as_pytree,
+    cast_floats,
+    compiled,
+    compiled_quickly,
+    concrete,
+    direct,
+    replace,
+)
 from jlrs._types import AnyArray, Numbers, RowMask
 
 if TYPE_CHECKING:
@@ -170,6 +180,11 @@ def function_for(
     return OfMatrix(as_pytree(target), parameters, centring)
 
 
+@compiled_quickly()
+def _centring(problem: Problem) -> RowMask | None:
+    return problem.centring if problem.parameters.effects else None
+
+
 def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Terms) -> tuple[Target, Index]:
     """The function that a target stands for in a fit, and what labels its values."""
     parameters = solution.parameters
@@ -180,7 +195,7 @@ def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Te
         return predictor(solution, metadata, target, terms), index
     if terms.covariates is not None or terms.offset is not None:
         raise ValueError("covariates and offset belong to a target of measurements: leave them out here.")
-    function = function_for(parameters, solution.problem.centring, target, solution.problem.dtype)
+    function = function_for(parameters, _centring(solution.problem), target, solution.problem.dtype)
     if not isinstance(target, str) or isinstance(function, Spectrum):
         return function, None
     rows, columns = metadata.labels or map(range, parameters.structure.shape)

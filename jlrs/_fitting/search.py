@@ -39,7 +39,7 @@ _MOST_LEGS = 256  # of a spreading attempt, each of which passes over all the da
 _SPREADING_RIDGE = 0.01  # of the ridge at which the factor vanishes, as are those that follow
 _FALLING_RIDGES = (1 / 2, 1 / 8, 1 / 32, 1 / 128)
 _LEG_SLACK, _LEG_STEPS = 0.02, 30
-_LAST_LEG_STEPS = 150  # an attempt that is going to win converges in tens
+_LAST_LEG_STEPS = 100  # an attempt that is going to win converges in tens
 _START_SIZE, _NUDGE = 0.1, 1e-3  # of the factor's expected size
 _FIRST, _SPREAD = 0, 1  # the numbers of those attempts; random starts follow
 

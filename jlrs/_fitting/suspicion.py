@@ -56,4 +56,5 @@ def suspect(problem: Problem, minimised: Minimised, task: Task, given_start: boo
     # With a column of each sign to spare, and no use for it, the minimiser is that of a convex problem.
     spare = jnp.all(jnp.array([jnp.any(empty & (signs == sign)) for sign in set(signs)]))
     gave_up = (run.status == _status.MAX_STEPS) | (run.status == _status.STALLED)
+    gave_up &= penalised | ~jnp.any(problem.likelihood.saturated(run.point.z))  # else there is no minimiser
     return inexact & ((converged & misfit & ~spare) | (gave_up & (run.steps >= _LONG_RUN)))

@@ -134,7 +134,8 @@ class Pattern(eqx.Module):
         """Fill slots by a gather, which is slow and needless when w is all one number, as weights often are."""
         if not _large_on_a_cpu(source):
             return gather(values, source)
-        alike = jnp.all((w == w[0]) | (jnp.arange(len(w), dtype=jnp.int32) >= self.count))
+        real = jnp.arange(len(w), dtype=jnp.int32) < self.count
+        alike = lax.cond(w[0] == w[self.count - 1], lambda: jnp.all(w == w[0], where=real), lambda: False)
         return lax.cond(alike, lambda _, source: jnp.where(source < empty, w[0], 0), gather, values, source)
 
     def _slotted(self, w: PerMeasurement) -> Array:

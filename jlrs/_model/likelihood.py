@@ -22,28 +22,31 @@ class Likelihood(eqx.Module):
     observations: Observations
     tilt: PerMeasurement | None = None  # a term linear in z, which `resampled` adds
 
+    def _weigh(self, values: PerMeasurement) -> PerMeasurement:
+        return self.observations.weigh(values, finite=self.loss._stays_finite)
+
     def losses(self, z: PerMeasurement) -> PerMeasurement:
-        values = self.observations.weigh(self.loss(z, self.observations.y))
+        values = self._weigh(self.loss(z, self.observations.y))
         return values if self.tilt is None else values + self.tilt * z
 
     def slopes(self, z: PerMeasurement) -> PerMeasurement:
-        values = self.observations.weigh(self.loss.derivative(z, self.observations.y))
+        values = self._weigh(self.loss.derivative(z, self.observations.y))
         return values if self.tilt is None else values + self.tilt
 
     def curvatures(self, z: PerMeasurement) -> PerMeasurement:
-        return self.observations.weigh(self.loss.derivative(z, self.observations.y, 2))
+        return self._weigh(self.loss.derivative(z, self.observations.y, 2))
 
     def safe_curvatures(self, z: PerMeasurement) -> PerMeasurement:
-        return self.observations.weigh(self.loss.safe_curvature(z, self.observations.y))
+        return self._weigh(self.loss.safe_curvature(z, self.observations.y))
 
     def information(self, z: PerMeasurement) -> PerMeasurement:
-        return self.observations.weigh(self.loss.information(z, self.observations.y))
+        return self._weigh(self.loss.information(z, self.observations.y))
 
     def skewness(self, z: PerMeasurement, dispersion: Scalar) -> PerMeasurement:
-        return self.observations.weigh(self.loss.skewness(z, self.observations.y, dispersion))
+        return self._weigh(self.loss.skewness(z, self.observations.y, dispersion))
 
     def held_out(self, z: PerMeasurement) -> PerMeasurement:
-        return self.observations.weigh(self.loss.held_out(z, self.observations.y))
+        return self._weigh(self.loss.held_out(z, self.observations.y))
 
     def saturated(self, z: PerMeasurement) -> MeasurementMask:
         """Which measurements sit where the loss has flattened out, as it does at a separated outcome."""
@@ -51,7 +54,8 @@ class Likelihood(eqx.Module):
 
     def residual_norm(self, z: PerMeasurement) -> Scalar:
         """About the distance from z to a perfect fit, in the information metric."""
-        return root(ratio(jnp.sum(self.slopes(z) ** 2), self.observations.mean(self.safe_curvatures(z))))
+        slopes, curvature = self.slopes(z), jnp.sum(self.safe_curvatures(z))
+        return root(ratio(slopes @ slopes, curvature) * self.observations.size())
 
     def score_ratio(self, z: PerMeasurement, df: Scalar) -> Scalar:
         """The variance of the loss's slope over its curvature: 1 for a true likelihood."""

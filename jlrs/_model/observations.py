@@ -21,17 +21,19 @@ class Observations(eqx.Module):
     def __len__(self) -> int:
         return self.y.shape[-1]
 
-    def weigh(self, values: PerMeasurement) -> PerMeasurement:
-        """Times the weights. A weight of zero removes even an infinite value."""
-        return values if self.weights is None else jnp.where(self.weights > 0, self.weights * values, 0)
+    def weigh(self, values: PerMeasurement, finite: bool = False) -> PerMeasurement:
+        """Times the weights. A weight of zero removes even an infinite value, unless they are known `finite`."""
+        if self.weights is None:
+            return values
+        return self.weights * values if finite else jnp.where(self.weights > 0, self.weights * values, 0)
 
     def precisions(self) -> PerMeasurement:
         """The weights, with ones where none were given."""
-        return self.weigh(jnp.ones_like(self.y))
+        return jnp.ones_like(self.y) if self.weights is None else self.weights
 
     def used(self) -> PerMeasurement:
         """1 for each measurement with a positive weight, else 0."""
-        return (self.precisions() > 0).astype(self.y.dtype)
+        return jnp.sign(self.precisions())
 
     def size(self) -> Scalar:
         """How many measurements are used."""

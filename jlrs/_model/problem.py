@@ -163,7 +163,7 @@ class Problem(Objective):
 
     def moved_far(self, before: Point, after: Point) -> Flag:
         old, new = (self.likelihood.safe_curvatures(point.z) for point in (before, after))
-        return super().moved_far(before, after) | jnp.any(jnp.abs(new - old) > old / 2)
+        return super().moved_far(before, after) | (jnp.max(jnp.abs(new - old) - old / 2) > 0)
 
     def escaped(self, point: Point, overdue: Flag) -> Flag:
         saturated = jnp.sum(self.likelihood.saturated(point.z))

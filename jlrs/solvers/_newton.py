@@ -1,5 +1,6 @@
 """Safeguarded Newton steps on the quotient."""
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from jlrs._lapack import cholesky, cholesky_solve
 from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
 from jlrs._model.gauge import HorizontalProjection
 from jlrs._model.objective import Curvature, Metric, Objective, Point
+from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.preconditioner import Preconditioner
 from jlrs._tracing import when
 from jlrs._types import Count, Directions, Flag, Flat, Scalar
@@ -30,16 +32,15 @@ class _Horizontal(eqx.Module):
     inverse: Preconditioner
     projection: HorizontalProjection
 
-    @classmethod
-    def of(cls, objective: Objective, x: Flat, metric: Metric) -> "_Horizontal":
-        parameters = objective.parameters
-        return cls(
-            Preconditioner(parameters, x, metric),
-            HorizontalProjection(parameters, objective.invariances, x, metric),
-        )
-
     def __call__(self, r: Flat) -> Flat:
         return self.projection(self.inverse(r))
+
+
+@functools.partial(jax.jit, static_argnums=0)  # a fit needs its shapes several times, and this traces once
+def _horizontal(parameters: Parameters, free: Invariances, x: Flat, metric: Metric) -> _Horizontal:
+    return _Horizontal(
+        Preconditioner(parameters, x, metric), HorizontalProjection(parameters, free, x, metric)
+    )
 
 
 class _State(NamedTuple):
@@ -136,7 +137,8 @@ class Newton(Solver):
             return _State(one, one, zero, zero, None, jnp.array(True), jnp.int32(0))
         metric = Metric.blank(objective.parameters, point.x.dtype)
         blank = jax.tree.map(
-            jnp.zeros_like, jax.eval_shape(lambda: _Horizontal.of(objective, point.x, metric))
+            jnp.zeros_like,
+            jax.eval_shape(lambda: _horizontal(objective.parameters, objective.invariances, point.x, metric)),
         )
         return _State(one, one, zero, zero, blank, jnp.array(True), jnp.int32(0))
 
@@ -148,7 +150,7 @@ class Newton(Solver):
         else:
             current = when(
                 state.stale,
-                lambda _: _Horizontal.of(objective, x, curvature.metric()),
+                lambda _: _horizontal(objective.parameters, objective.invariances, x, curvature.metric()),
                 state.preconditioner,
             )
             state = state._replace(preconditioner=current)
