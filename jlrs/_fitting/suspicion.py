@@ -15,7 +15,7 @@ from jlrs._types import Flag, Flat, PerMeasurement, Scalar
 # A row's squared residuals, in standard deviations above their expectation. Noise gives up to about 7 over
 # thousands of rows. Where two parts of a fit disagree by a rotation, the rows on the seam give 20 to 80.
 _CONCENTRATED = 10
-_LONG_RUN = 100  # Newton steps; a run that fails sooner was cut short, and one that fails later is lost
+_LONG_RUN = 60  # Newton steps; a run that fails sooner was cut short, and one that fails later is lost
 _UNDERSAMPLED = 5  # dense measurements for each parameter, below which spurious minima are common
 _MISFIT = 0.1  # of the signal; a spurious minimum of dense measurements leaves larger residuals
 _AT_ONCE = 2  # steps; a start from which a solver converges so soon was a critical point, and may be a saddle
@@ -54,7 +54,7 @@ def suspect(problem: Problem, minimised: Minimised, task: Task, given_start: boo
         misfit = few & (norms.residual > _MISFIT * norms.signal)
     misfit |= penalised & _has_weak_column(problem, run.point.x, norms)
     # With a column of each sign to spare, and no use for it, the minimiser is that of a convex problem.
-    spare = jnp.all(jnp.array([jnp.any(empty & (signs == sign)) for sign in set(signs)]))
+    spare = jnp.all(jnp.array([jnp.any(empty & task.columns & (signs == sign)) for sign in set(signs)]))
     gave_up = (run.status == _status.MAX_STEPS) | (run.status == _status.STALLED)
     gave_up &= penalised | ~jnp.any(problem.likelihood.saturated(run.point.z))  # else there is no minimiser
     return inexact & ((converged & misfit & ~spare) | (gave_up & (run.steps >= _LONG_RUN)))
