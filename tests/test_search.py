@@ -31,6 +31,19 @@ def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, 
     assert misses <= allowed
 
 
+def test_a_seam_is_found_where_outliers_hide_it():
+    for seed in range(1000, 1020):
+        X, y, truth = band("psd", seed)
+        y += 0.1 * np.random.default_rng(seed).standard_t(3, len(y))
+        fit, best = (jlrs.fit(X, y, 2, loss=jlrs.losses.Huber(0.2), init=init) for init in (None, truth))
+        assert fit.converged and fit.objective <= best.objective * (1 + 1e-6)
+
+
+def test_the_rank_of_a_banded_design_is_not_judged_from_bad_minima():
+    for seed in range(1000, 1003):
+        assert jlrs.select_rank(*band("rectangular", seed)[:2], range(3), structure="rectangular").rank == 2
+
+
 def test_the_search_runs_under_vmap_and_in_float32():
     X, ys, truths = (
         band("psd", 0)[0],

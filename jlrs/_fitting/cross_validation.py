@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 from jlrs import _status
 from jlrs._driver import map_over
 from jlrs._fitting.preparation import Preparation, prepare
+from jlrs._fitting.search import best_minimiser
 from jlrs._fitting.stages import Minimised, Task, minimise
 from jlrs._fitting.verdict import conclude
 from jlrs._linalg import resolution
@@ -60,17 +61,28 @@ def _scored(problem: Problem, preparation: Preparation, minimised: Minimised, ta
 
 
 def fit_folds(
-    problem: Problem, masks: Bool[Array, "folds n"], starts: Float[Array, "folds size"], columns: ColumnMask
+    problem: Problem,
+    masks: Bool[Array, "folds n"],
+    starts: Float[Array, "folds size"],
+    columns: ColumnMask,
+    *,
+    search: bool = False,
 ) -> Fold:
-    """Fit each fold from its own start, using only the given columns of the factor. The results are stacked."""
+    """Fit each fold from its own start, using only the given columns of the factor. The results are stacked.
+
+    `search` looks past a suspect minimum. A falling ridge does much the same, and needs none.
+    """
     steps = _STEPS + _STEPS_A_COLUMN * problem.parameters.rank
     task = Task.of(problem, resolution(problem.dtype), steps, _SLACK)._replace(columns=columns)
 
     def fit(pair: tuple[MeasurementMask, Flat]) -> Fold:
         preparation = prepare(problem, pair[0])
-        return _scored(
-            problem, preparation, minimise(preparation.applied_to(problem), Newton(), pair[1], task), task
-        )
+        training = preparation.applied_to(problem)
+        if search:
+            found = best_minimiser(training, Newton(), pair[1], task, None, given_start=False, restart=False)
+        else:
+            found = minimise(training, Newton(), pair[1], task)
+        return _scored(problem, preparation, found, task)
 
     return map_over(fit, (masks, starts), direct(problem, masks, starts, columns))
 

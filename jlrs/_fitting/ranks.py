@@ -68,7 +68,7 @@ def score_ranks(
             np.hstack([embeddings.reshape(len(xs), parameters.embedding_size), parameters.split(xs)[1]]),
             xs.dtype,
         )
-        fits = fit_folds(problem, masks, xs, columns)
+        fits = fit_folds(problem, masks, xs, columns, search=True)
         whole = jax.tree.map(lambda leaf: leaf[-1], fits)
         # A fit that ran off is no start for the next.
         ran_off = np.isin(fits.status, [_status.DIVERGED, _status.NON_FINITE])

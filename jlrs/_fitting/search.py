@@ -21,12 +21,11 @@ from jlrs import _status
 from jlrs._driver import while_loop
 from jlrs._fitting.spreading import first_rows, next_rows, poorly_connected
 from jlrs._fitting.stages import Minimised, Task, minimise
-from jlrs._fitting.suspicion import suspect
+from jlrs._fitting.suspicion import is_small, suspect
 from jlrs._linalg import probe, ratio, root
 from jlrs._model.objective import Point
 from jlrs._model.penalty import Penalty
 from jlrs._model.problem import Problem
-from jlrs._padding import capacity
 from jlrs._tracing import as_array, compiled_quickly, direct, replace, select, when
 from jlrs._types import Count, Flag, Flat, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
@@ -34,7 +33,6 @@ from jlrs.solvers._history import Recorder
 from jlrs.solvers._loop import Solver
 
 _RESTARTS = 4
-_SMALL = 2**17  # measurements times columns, up to which a whole search takes less time than compiling does
 _MOST_LEGS = 256  # of a spreading attempt, each of which passes over all the data
 _SPREADING_RIDGE = 0.01  # of the ridge at which the factor vanishes, as are those that follow
 _FALLING_RIDGES = (1 / 2, 1 / 8, 1 / 32, 1 / 128)
@@ -111,7 +109,7 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
         )
         observations = problem.observations.reweighted(~problem.predictor.touching(~rows, dtype))
         weights, counts = observations.weights, problem.with_observations(observations).count_rows()
-        if not _is_small(problem):
+        if not is_small(problem):
             more &= ~fresh | poorly_connected(problem)
     last = extra == 0
     leg_task = task._replace(
@@ -132,10 +130,6 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
     return search._replace(leg=leg, rows=rows, last=last, more=more)
 
 
-def _is_small(problem: Problem) -> bool:
-    return capacity(len(problem.X)) * problem.parameters.width <= _SMALL
-
-
 @compiled_quickly("given_start", "restarts")
 def _advance(
     problem: Problem, task: Task, search: _Search, found: Minimised, given_start: bool, restarts: int
@@ -151,7 +145,7 @@ def _advance(
     spreads = problem.X.cellwise and not given_start
     attempt = search.attempt + ended + (ended & first & (not spreads))
     attempts = _SPREAD + (1 if given_start else restarts)
-    more = ~ended | ((attempt <= attempts) & suspect(problem, best, task, given_start))
+    more = ~ended | ((attempt <= attempts) & suspect(problem, best, task, given_start, first))
     search = search._replace(best=best, attempt=attempt, legs=jnp.where(ended, 0, search.legs + 1), more=more)
     search = when(
         more & ~refit, functools.partial(_plan, problem, task, given_start, found.run.point.x), search
@@ -171,7 +165,7 @@ def best_minimiser(
 ) -> Minimised:
     """Minimise a prepared problem from x, and search on while the result is suspect."""
     parameters, zero = problem.parameters, as_array(0, np.int32)
-    restarts = _RESTARTS if restart and _is_small(problem) else 0
+    restarts = _RESTARTS if restart and is_small(problem) else 0
     hopeful = problem.X.cellwise or (restarts and not problem.well_sampled)
     own_start = solver.builds_start and not parameters.structure.constrained
     if parameters.rank == 0 or not (given_start or (own_start and hopeful)):
@@ -201,7 +195,7 @@ def best_minimiser(
     now = direct(problem, solver, x, task)
     if now:  # most fits end here, and never compile the rest
         found = run(leg)
-        if not suspect(problem, found, task, given_start):
+        if not suspect(problem, found, task, given_start, yes):
             return found
         search = advance(_Search(found, leg, zero, zero, rows, yes, yes), found)
     else:

@@ -10,14 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jlrs._linalg import ratio
+from jlrs._linalg import probe, ratio
 from jlrs._measurements import Entries
 from jlrs._model.problem import Problem
-from jlrs._types import Count, Flag, PerRow, RowMask
+from jlrs._types import Count, Flag, PerRow, RowMask, Scalar
 
 _FIRST_SHARE = 5  # the first set is this fraction of the rows: enough to fix a factor, too few to hold a seam
 _WALK = 4  # steps of the random walk that finds it
-_HOPS = 8  # within which a well-connected design reaches nearly all of its entries, however large it is
+_SMOOTHINGS = 10  # steps of a lazy walk, after which little is left of a generic vector but its slowest part
+_SLOW = (
+    0.75  # that part's eigenvalue: about 2 / sqrt(entries a row) for a random design, and near 1 for a band
+)
 
 
 def _from_neighbours(problem: Problem, values: PerRow) -> PerRow:
@@ -47,10 +50,15 @@ def next_rows(problem: Problem, rows: RowMask) -> RowMask:
 
 
 def poorly_connected(problem: Problem) -> Flag:
-    """Whether a few hops from the most measured row leave over a tenth of the entries unreached."""
+    """Whether a random walk over the entries mixes slowly."""
+    counts, parameters = jnp.asarray(problem.counts), problem.parameters
+    if len(counts) <= 2 * _FIRST_SHARE * parameters.rank:  # the first set would be too small to fix a factor
+        return jnp.array(False)
 
-    def hop(_: Count, reached: PerRow) -> PerRow:
-        return jnp.sign(reached + _from_neighbours(problem, reached))
+    def smooth(_: Count, state: tuple[PerRow, Scalar]) -> tuple[PerRow, Scalar]:
+        v = state[0] - ratio(counts @ state[0], jnp.sum(counts))
+        walked = _from_neighbours(problem, v)
+        return (v + walked) / 2, ratio(counts @ (v * walked), counts @ v**2)
 
-    counts = jnp.asarray(problem.counts)
-    return lax.fori_loop(0, _HOPS, hop, _seed(problem)) @ counts < 0.9 * jnp.sum(counts)
+    start = (probe(counts.shape, counts.dtype), jnp.zeros((), counts.dtype))
+    return lax.fori_loop(0, _SMOOTHINGS, smooth, start)[1] > _SLOW

@@ -4,21 +4,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs import _status
+from jlrs._fitting.spreading import poorly_connected
 from jlrs._fitting.stages import Minimised, Task
 from jlrs._fitting.verdict import is_exact
 from jlrs._linalg import ratio, root
 from jlrs._model.objective import Norms
 from jlrs._model.problem import Problem
+from jlrs._padding import capacity
 from jlrs._tracing import compiled_quickly, when
-from jlrs._types import Flag, Flat, PerMeasurement, Scalar
+from jlrs._types import ColumnMask, Flag, Flat, PerMeasurement, Scalar
 
 # A row's squared residuals, in standard deviations above their expectation. Noise gives up to about 7 over
 # thousands of rows. Where two parts of a fit disagree by a rotation, the rows on the seam give 20 to 80.
 _CONCENTRATED = 10
+_SMALL = 2**17  # measurements times columns
 _LONG_RUN = 60  # Newton steps; a run that fails sooner was cut short, and one that fails later is lost
 _UNDERSAMPLED = 5  # dense measurements for each parameter, below which spurious minima are common
 _MISFIT = 0.1  # of the signal; a spurious minimum of dense measurements leaves larger residuals
 _AT_ONCE = 2  # steps; a start from which a solver converges so soon was a critical point, and may be a saddle
+
+
+def is_small(problem: Problem) -> bool:
+    """Whether a whole search takes less time than compiling the fit does."""
+    return capacity(len(problem.X)) * problem.parameters.width <= _SMALL
 
 
 def _concentration(problem: Problem, z: PerMeasurement) -> Scalar:
@@ -31,16 +39,21 @@ def _concentration(problem: Problem, z: PerMeasurement) -> Scalar:
     return jnp.max(ratio(problem.row_totals(squares - expected), root(problem.row_totals(variances))))
 
 
-def _has_weak_column(problem: Problem, x: Flat, norms: Norms) -> Flag:
+def _has_weak_column(problem: Problem, x: Flat, columns: ColumnMask, norms: Norms) -> Flag:
     """Whether the weakest column is so like one fitted to the residuals that they may swap."""
     strengths = jnp.sum(problem.parameters.theta(x) ** 2, axis=0)
-    weakest = norms.signal**2 * ratio(jnp.min(strengths) ** 2, strengths @ strengths)
+    weakest = norms.signal**2 * ratio(
+        jnp.min(strengths, initial=jnp.inf, where=columns) ** 2, strengths @ strengths
+    )
     return weakest < 2 * sum(problem.X.shape) * norms.residual**2 / problem.observations.size()
 
 
 @compiled_quickly("given_start")
-def suspect(problem: Problem, minimised: Minimised, task: Task, given_start: bool) -> Flag:
-    """Whether to look for a better minimiser. From a given start, only whether this is one at all."""
+def suspect(problem: Problem, minimised: Minimised, task: Task, given_start: bool, first: Flag) -> Flag:
+    """Whether to look for a better minimiser. From a given start, only whether this is one at all.
+
+    A `first` minimiser on a poorly connected design is always suspect, since noise can hide a seam.
+    """
     problem, (run, _, empty) = problem.with_loss(minimised.loss), minimised
     norms, converged = problem.norms(run.point), run.status == _status.CONVERGED
     inexact = ~is_exact(norms, task.tol) & jnp.any(task.columns)
@@ -49,10 +62,12 @@ def suspect(problem: Problem, minimised: Minimised, task: Task, given_start: boo
     penalised, signs = ~jnp.asarray(problem.invariances.factor), np.array(problem.parameters.structure.signs)
     if problem.X.cellwise:
         misfit = when(inexact, lambda _: _concentration(problem, run.point.z) > _CONCENTRATED, inexact)
+        if is_small(problem):
+            misfit = when(first & inexact & ~misfit, lambda _: poorly_connected(problem), misfit)
     else:
         few = problem.observations.size() < _UNDERSAMPLED * problem.parameters.size
         misfit = few & (norms.residual > _MISFIT * norms.signal)
-    misfit |= penalised & _has_weak_column(problem, run.point.x, norms)
+    misfit |= penalised & _has_weak_column(problem, run.point.x, task.columns, norms)
     # With a column of each sign to spare, and no use for it, the minimiser is that of a convex problem.
     spare = jnp.all(jnp.array([jnp.any(empty & task.columns & (signs == sign)) for sign in set(signs)]))
     gave_up = (run.status == _status.MAX_STEPS) | (run.status == _status.STALLED)
