@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _SLICE_SECONDS = 0.6  # each call pays for fresh working memory, which can take a twentieth of this
 _GROWTH = 8  # of a slice over the one before, whose time says little of one much longer
-_LONGEST = 2**24
+_LONGEST = 2**24  # passes, so that a budget stays far inside int32
 
 
 def in_slices(advance: Callable[[S, np.int32], S], done: Callable[[S], ArrayLike], state: S, first: int) -> S:

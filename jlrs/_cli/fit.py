@@ -10,7 +10,7 @@ import jlrs
 from jlrs._checks import require_memory
 from jlrs._cli import csv_files
 from jlrs.datasets import ModelOptions
-from jlrs.losses import _NAMED
+from jlrs.losses._arguments import _NAMED
 from jlrs.manifold._structures import STRUCTURES
 
 _BUNDLED = ("karate", "lesmis", "fertility")

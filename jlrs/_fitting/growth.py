@@ -13,13 +13,11 @@ from jlrs._types import ColumnMask, Count, Factor, Flag, Scalar
 from jlrs.solvers._loop import line_search
 
 _KRYLOV_DEPTH = 6  # a direction that stands clear of the noise is found to a digit or two
-_RESTARTS = 30
+_RESTARTS = 30  # a bound; the rate settles in a few
 _SETTLED = 0.003  # a restart that raises the best rate by less than this share of it is the last
 _THIN_ROW = 0.1  # of the mean information, added to each row's so that thin rows do not take over either
-_CLOSE_TO_BEST, _FAR_BELOW_BEST = (
-    0.7,
-    0.1,
-)  # rates, as shares of the best: the latter may be its sampling noise
+_CLOSE_TO_BEST = 0.7  # a rate with this share of the best is not hidden by it
+_FAR_BELOW_BEST = 0.1  # and one below this share may be no more than its sampling noise
 _CLEAR_OF_NOISE = 1.5  # a rate, over the first one that has no column to fill
 
 

@@ -24,9 +24,8 @@ from jlrs.losses import Loss
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 50_000  # measurements; more would hardly move the choice
 _HALVINGS = 30  # by then the ridge is 1e-9 of the largest useful one, and as good as none
-_FLAT = (
-    0.01  # a change in the summed held-out loss, over the loss of one measurement, that is not worth another
-)
+# A change in the summed held-out loss, over the loss of one measurement, that is not worth another.
+_FLAT = 0.01
 
 
 class RidgeChoice(NamedTuple):

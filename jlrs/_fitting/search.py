@@ -32,11 +32,11 @@ from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
 from jlrs.solvers._loop import Solver
 
-_RESTARTS = 4
+_RESTARTS = 4  # on real networks each finds a better minimum, if there is one, about a third of the time
 _MOST_LEGS = 256  # of a spreading attempt, each of which passes over all the data
 _SPREADING_RIDGE = 0.01  # of the ridge at which the factor vanishes, as are those that follow
 _FALLING_RIDGES = (1 / 2, 1 / 8, 1 / 32, 1 / 128)
-_LEG_SLACK, _LEG_STEPS = 0.02, 30
+_LEG_SLACK, _LEG_STEPS = 0.02, 30  # a rough leg need only settle in its basin
 _LAST_LEG_STEPS = 100  # an attempt that is going to win converges in tens
 _START_SIZE, _NUDGE = 0.1, 1e-3  # of the factor's expected size
 _FIRST, _SPREAD = 0, 1  # the numbers of those attempts; random starts follow
@@ -172,12 +172,9 @@ def best_minimiser(
         return minimise(problem, solver, x, task, recorder)
 
     def run(leg: _Leg) -> Minimised:
-        current = problem.with_observations(replace(problem.observations, weights=leg.weights)).with_loss(
-            leg.loss
-        )
-        return minimise(
-            replace(current, penalty=leg.penalty, counts=leg.counts), solver, leg.x, leg.task, recorder
-        )
+        current = problem.with_observations(replace(problem.observations, weights=leg.weights))
+        current = replace(current.with_loss(leg.loss), penalty=leg.penalty, counts=leg.counts)
+        return minimise(current, solver, leg.x, leg.task, recorder)
 
     def advance(search: _Search, found: Minimised) -> _Search:
         return _advance(problem, task, search, found, given_start, restarts)

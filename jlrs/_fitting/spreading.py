@@ -18,9 +18,8 @@ from jlrs._types import Count, Flag, PerRow, RowMask, Scalar
 _FIRST_SHARE = 5  # the first set is this fraction of the rows: enough to fix a factor, too few to hold a seam
 _WALK = 4  # steps of the random walk that finds it
 _SMOOTHINGS = 10  # steps of a lazy walk, after which little is left of a generic vector but its slowest part
-_SLOW = (
-    0.75  # that part's eigenvalue: about 2 / sqrt(entries a row) for a random design, and near 1 for a band
-)
+# That part's eigenvalue: about 2 / sqrt(entries a row) for a random design, and near 1 for a band.
+_SLOW = 0.75
 
 
 def _from_neighbours(problem: Problem, values: PerRow) -> PerRow:

@@ -26,8 +26,8 @@ from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
 from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
 
-ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
-_ROUGH_STEPS = 15
+_ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
+_ROUGH_STEPS = 15  # by then it is crawling, and the next column will help more
 _REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
 # A loss's estimate depends on the rank, and the rank that a penalty leaves depends on the loss, so the two can
 # chase each other. After this many stages, each change of rank halves the share of a refit that is taken. That
@@ -92,6 +92,10 @@ def _growth_stages(problem: Problem) -> int:
 
 def _with_refitted_loss(problem: Problem, point: Point, rank: Count, tol: Scalar) -> tuple[Loss, Flag]:
     return problem.likelihood.refitted(point.z, problem.residual_df(point.x, point.z, rank), tol)
+
+
+def _part_way(share: Scalar, old: Array, new: Array) -> Array:
+    return jnp.where(share < 1, share * new + (1 - share) * old, new).astype(jnp.result_type(new))
 
 
 def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> _State:
@@ -165,9 +169,7 @@ def _close(problem: Problem, task: Task, state: _State) -> _State:
         estimated, refitted = _with_refitted_loss(problem, point, jnp.sum(~empty), accuracy)
         # A refit that is not followed by a stage would leave x a minimiser of some other loss.
         allowed = task.refit & (stage.number < _growth_stages(problem) + _REFITS) & (share >= _LEAST_SHARE)
-        moved = jax.tree.map(
-            lambda old, new: (new + (1 - share) * (old - new)).astype(new.dtype), loss, estimated
-        )
+        moved = jax.tree.map(functools.partial(_part_way, share), loss, estimated)
         loss, refitted = select(allowed, moved, loss), refitted & allowed
         point = problem.with_loss(loss).evaluate(point.x)
     unfinished = stage.rough | (converged & (unexplored | refitted))
@@ -196,7 +198,9 @@ def _advance(problem: Problem, solver: Solver, task: Task, state: _State, budget
             functools.partial(_close, current, task),
         )
         state = opening(state) if left is None else when(~running(state), opening, state)
-        stopping = Stopping(task.tol, state.stage.stop, jnp.where(state.stage.rough, ROUGH_SLACK, task.slack))
+        stopping = Stopping(
+            task.tol, state.stage.stop, jnp.where(state.stage.rough, _ROUGH_SLACK, task.slack)
+        )
         (run, solver_state), left = iterate(
             current, solver, Iteration(state.minimised.run, state.solver_state), stopping, left
         )
@@ -235,9 +239,8 @@ def minimise(
     """Minimise a prepared problem from x. A negative limit does nothing."""
     arguments = (problem, solver, x, task, recorder)
     if problem.parameters.size == 0:
-        run = Run.start(problem.evaluate(jnp.asarray(x)), recorder)._replace(
-            status=jnp.int32(_status.CONVERGED)
-        )
+        run = Run.start(problem.evaluate(jnp.asarray(x)), recorder)
+        run = run._replace(status=jnp.int32(_status.CONVERGED))
         return Minimised(run.recorded(problem), problem.likelihood.loss, task.columns)
     if not direct(arguments):
         return _in_one_go(*arguments)

@@ -17,7 +17,7 @@ from jlrs._types import Count, Covariances, Determined, Flag, Operator
 
 MANY = 24  # with fewer targets, exact solves are about as quick
 _CHECKED = 6  # targets, spread from the least variance to the greatest
-_TOLERANCE = 0.007  # of a checked standard error
+_TOLERANCE = 0.007  # of a checked standard error, so that the unchecked ones stay within 1%
 _EXACT_AT_MOST = 2048  # values that are solved for one by one if the check fails; it is a padded length
 
 

@@ -13,8 +13,8 @@ from jlrs._studies.experiment import Experiment
 from jlrs._tracing import compiled, precise
 from jlrs.losses import Gaussian, Huber
 
-_DRAWS = 500_000
-_BATCHES = 25
+_DRAWS = 500_000  # measurements, which give H* to a few parts in a thousand
+_BATCHES = 25  # enough to estimate that error to about 15%
 
 
 def _full(experiment: Experiment, predictor: Predictor, w: Array) -> Array:

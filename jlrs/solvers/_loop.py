@@ -18,7 +18,7 @@ from jlrs.solvers._history import Recorder
 _EARLIEST_ESCAPE = 8  # steps; a separated z moves by about 1 in each, and saturates at 11 or more
 _OVERDUE = 8  # a finite minimiser is expected within this fraction of the step limit
 _ARMIJO = 1e-4  # the usual share of the promised decrease that a step must deliver
-_LONGEST_STEP = 64
+_LONGEST_STEP = 64  # on an exponential tail this is already beyond saturation
 _TRIALS = 40  # each at least halves the step, which ends below the accuracy of any fit
 
 

@@ -15,6 +15,7 @@ from jlrs._tracing import when
 from jlrs._types import Flat, Numbers, Scalar
 
 _LANCZOS_STEPS = 24  # enough for the greatest eigenvalue to a few digits, and the least roughly
+_CAUTION = 0.01  # enough of the safe curvature to keep a flat loss from giving an infinite step
 _OUTDATED = 0.3  # the relative change in those eigenvalues after which a tuning is measured again
 
 
@@ -29,7 +30,10 @@ def positive(name: str, value: Numbers | None) -> Scalar | None:
 
 def extreme_curvatures(objective: Objective, point: Point) -> tuple[Array, Array]:
     """Lanczos estimates of the least positive and the greatest Gauss-Newton curvature off the gauge."""
-    multiply, horizontal = objective.curvature(point, 0.01).operator(0.0), off_span(objective.gauge(point.x))
+    multiply, horizontal = (
+        objective.curvature(point, _CAUTION).operator(0.0),
+        off_span(objective.gauge(point.x)),
+    )
     start = horizontal(probe(point.x.shape, point.x.dtype))
     middle = start @ multiply(start) / (start @ start)
 
@@ -68,7 +72,7 @@ class Tuning(NamedTuple):
             )
             step = ratio(1.0, most, 1.0) if eta is None else eta
             modulus = jnp.minimum(least, 1 / step) if gamma is None else gamma
-            return Tuning(step, modulus, objective.curvature(point, 0.01).metric().inverse(), now)
+            return Tuning(step, modulus, objective.curvature(point, _CAUTION).metric().inverse(), now)
 
         return when(~jnp.all(jnp.abs(now - self.measured_at) <= _OUTDATED * self.measured_at), measure, self)
 

@@ -1,0 +1,125 @@
+"""What every loss provides, with defaults from autodiff."""
+
+import abc
+import functools
+import re
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jlrs._linalg import ratio, resolution
+from jlrs._types import AnyArray
+
+
+class Loss(eqx.Module):
+    """Base class of losses. Only `__call__` is required.
+
+    Class attributes: `outcomes` words the accepted values of y for error messages; `estimates_dispersion`
+    says that the noise variance is a free parameter; `likelihood` is True for a normalised negative
+    log-likelihood, False for a loss that is none, and None to have the data checked for it;
+    `concordance` is a C with `|third derivative| <= C * second derivative`, which certificates need.
+    """
+
+    outcomes: ClassVar[str] = "finite numbers"
+    estimates_dispersion: ClassVar[bool] = False
+    likelihood: ClassVar[bool | None] = None
+    concordance: ClassVar[float | None] = None
+
+    @abc.abstractmethod
+    def __call__(self, z: Array, y: Array) -> Array:
+        """The loss of each measurement."""
+
+    @property
+    def name(self) -> str:
+        """The name shown in summaries."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def derivative(self, z: Array, y: Array, order: int = 1) -> Array:
+        """The elementwise derivative in z of the given order."""
+        return _derivative(self, z, y, order)
+
+    def information(self, z: Array, y: Array) -> Array:
+        """The expected second derivative; by default the observed one."""
+        return self.derivative(z, y, 2)
+
+    def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
+        """What drives the bias: `E[l3] - 2 E[l1 l2] / dispersion`, where lj is the j-th derivative.
+
+        By default observed values stand in for expected ones. The product is left out if the curvature is
+        free of y, as it is on a canonical link, since its expectation is then zero.
+        """
+        first, second, third = (self.derivative(z, y, order) for order in (1, 2, 3))
+        other = self.derivative(z, jnp.roll(y, 1), 2)
+        canonical = jnp.all(jnp.abs(other - second) <= 1e-5 * jnp.mean(jnp.abs(second)))
+        return third - jnp.where(canonical, 0, 2 * ratio(first * second, dispersion))
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        """A non-negative curvature for the solver to use far from the optimum."""
+        slope, curvature = self.derivative(z, y), self.derivative(z, y, 2)
+        typical = jnp.mean(jnp.abs(curvature))
+        flat = (curvature <= 0) & (slope != 0)
+        return jnp.where(flat, jnp.where(typical > 0, typical, 1), jnp.abs(curvature))
+
+    def accepts(self, y: AnyArray) -> AnyArray:
+        """Which outcomes are in range. It may be given NumPy or JAX arrays."""
+        return y == y
+
+    def refit(self, z: Array, y: Array, weights: Array, freedom: Array) -> "Loss":
+        """This loss with its own parameters estimated, given `freedom` residual degrees of freedom."""
+        return self
+
+    def held_out(self, z: Array, y: Array) -> Array:
+        """The loss in a form that compares fits with different values of its own parameters."""
+        return self(z, y)
+
+    def mean(self, z: Array) -> Array:
+        """The expected outcome."""
+        raise ValueError(f"The {self.name} loss has no mean: subclass jlrs.losses.Loss and define mean(z).")
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        """Draw outcomes. `noise` is a standard deviation, for families that have a free one."""
+        raise ValueError(f"The {self.name} loss cannot draw outcomes: pass sampler=, or define its sample.")
+
+    @property
+    def _built_in(self) -> bool:
+        """Whether all of the code is known, as it is not for a subclass or a function."""
+        return type(self).__module__.startswith(f"{__package__}.")
+
+    @property
+    def _stays_finite(self) -> bool:
+        """Whether it is known not to overflow at any z that a fit can reach."""
+        return self._built_in
+
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+        """Draw outcomes whose precisions are the weights."""
+        return self.sample(key, z, weights**-0.5)
+
+    def _noise_variance(self, z: Array, y: Array, weights: Array) -> Array:
+        """Where the dispersion is estimated, the variance of the residuals at a weight of 1."""
+        return 2 * mean_over(weights, weights * self.held_out(z, y))
+
+    def _saturated(self, z: Array, y: Array) -> Array:
+        """Where the loss has flattened out on its way to an infimum at infinity.
+
+        Nothing is known of its domain or its scale in z, so this goes by its shape where it is. On such a
+        tail `slope * third / second**2` is 1 or more, and at a minimum it is less; `slope**2 / second` is
+        about the loss that is still to be gained. Further out the slope underflows.
+        """
+        slope, second, third = (self.derivative(z, y, order) for order in (1, 2, 3))
+        tail = (ratio(slope, second) * ratio(third, second) > 0.9) & (slope**2 < resolution(z.dtype) * second)
+        return tail | ((slope == 0) & (z != 0) & (self.derivative(2 * z, y) == 0))
+
+
+def mean_over(weights: Array, values: Array) -> Array:
+    """The plain mean of the values whose weights are positive."""
+    return jnp.mean(values, where=weights > 0)
+
+
+@functools.partial(jax.jit, static_argnames="order")  # a fit asks dozens of times, and this traces once
+def _derivative(loss: Loss, z: Array, y: Array, order: int) -> Array:
+    if order == 0:
+        return loss(z, y)
+    return jax.jvp(lambda z: _derivative(loss, z, y, order - 1), (z,), (jnp.ones_like(z),))[1]

@@ -1,0 +1,111 @@
+"""Losses for counts."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jlrs._checks import finite, require
+from jlrs._linalg import ratio
+from jlrs._tracing import replace
+from jlrs._types import AnyArray, Numbers
+from jlrs.losses._base import Loss
+from jlrs.losses._links import Canonical, binary, flat_beside_zero, sigmoid, softpluses
+
+
+class Poisson(Canonical):
+    """`exp(z) - y z`, for counts."""
+
+    outcomes = "counts, which are 0 or more"
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        return jnp.exp(z) - y * z
+
+    @property
+    def _stays_finite(self) -> bool:
+        return False
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        # With exp(z) alone, a count far above its mean asks for a step of y / exp(z).
+        return jnp.maximum(jnp.exp(z), (jnp.exp(z) + y) / 2)
+
+    def accepts(self, y: AnyArray) -> AnyArray:
+        return y >= 0
+
+    def mean(self, z: Array) -> Array:
+        return jnp.exp(z)
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        return jax.random.poisson(key, jnp.exp(z)).astype(z.dtype)
+
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+        return self.sample(key, z + jnp.log(weights), 1.0) / weights
+
+
+class NegativeBinomial(Loss):
+    """Counts with mean `exp(z)` and variance `mean + dispersion * mean**2`.
+
+    Without `dispersion`, a fit estimates it by likelihood, adjusted for the number of parameters;
+    `fit.loss.dispersion` is the estimate. Its intervals take the dispersion as known.
+    """
+
+    dispersion: Array
+    adaptive: bool = eqx.field(static=True)
+    outcomes = Poisson.outcomes
+    likelihood = True
+    concordance = 1.0
+
+    def __init__(self, dispersion: Numbers | None = None) -> None:
+        self.adaptive = dispersion is None
+        self.dispersion = finite("dispersion", 1.0 if dispersion is None else dispersion)
+        require("dispersion", self.dispersion, self.dispersion > 0, "it must be positive")
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        return binary(z + jnp.log(self.dispersion), y, 1 / self.dispersion)
+
+    def information(self, z: Array, y: Array) -> Array:
+        return sigmoid(z + jnp.log(self.dispersion)) / self.dispersion
+
+    def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
+        return self.information(z, y)
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        return jnp.maximum(self.derivative(z, y, 2), jnp.abs(self.derivative(z, y)) / 2)
+
+    def accepts(self, y: AnyArray) -> AnyArray:
+        return y >= 0
+
+    def held_out(self, z: Array, y: Array) -> Array:
+        size = 1 / self.dispersion
+        return self(z, y) + jax.lax.lgamma(size) - jax.lax.lgamma(y + size)
+
+    def refit(self, z: Array, y: Array, weights: Array, freedom: Array) -> Loss:
+        if not self.adaptive:
+            return self
+        leverage = 1 - jnp.maximum(freedom, 0) / jnp.sum(weights > 0)
+
+        def adjusted(logarithm: Array) -> Array:  # Cox and Reid's term, with equal leverages
+            loss = replace(self, dispersion=jnp.exp(logarithm))
+            terms = weights * loss.held_out(z, y) - leverage / 2 * softpluses(z + logarithm)[0]
+            return jnp.sum(jnp.where(weights > 0, terms, 0))
+
+        # One secant step; the fit alternates it with steps in z until neither moves.
+        now = jnp.log(self.dispersion)
+        slope, ahead = jax.vmap(jax.grad(adjusted))(jnp.stack([now, now + 0.05]))
+        step = jnp.clip(ratio(-0.05 * slope, ahead - slope, -jnp.sign(slope)), -1.5, 1.5)
+        return replace(self, dispersion=jnp.exp(jnp.clip(now + step, -8, 8)))
+
+    def mean(self, z: Array) -> Array:
+        return jnp.exp(z)
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        for_rate, for_count = jax.random.split(key)
+        rate = jax.random.gamma(for_rate, 1 / self.dispersion, z.shape, z.dtype) * self.dispersion
+        return jax.random.poisson(for_count, rate * jnp.exp(z)).astype(z.dtype)
+
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+        total = replace(self, dispersion=self.dispersion / weights)
+        return total.sample(key, z + jnp.log(weights), 1.0) / weights
+
+    def _saturated(self, z: Array, y: Array) -> Array:
+        return flat_beside_zero(self, z, y)

@@ -1,0 +1,83 @@
+"""Losses for real outcomes, whose noise has a free variance."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jlrs._checks import finite, require
+from jlrs._linalg import eps, ratio
+from jlrs._tracing import replace
+from jlrs._types import Numbers
+from jlrs.losses._base import Loss, mean_over
+
+
+class Gaussian(Loss):
+    """`(z - y)**2 / 2`, with the noise variance estimated from the residuals."""
+
+    estimates_dispersion = True
+    concordance: ClassVar[float | None] = 0.0
+    likelihood = True
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        return 0.5 * (z - y) * (z - y)
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        return jnp.ones_like(z)
+
+    def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
+        return jnp.zeros_like(z)
+
+    def mean(self, z: Array) -> Array:
+        return z
+
+    def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
+        return z + noise * jax.random.normal(key, z.shape, z.dtype)
+
+    def _saturated(self, z: Array, y: Array) -> Array:
+        return jnp.zeros(z.shape, bool)
+
+
+class Huber(Gaussian):
+    """Half the squared residual up to `delta`, and linear beyond. It is no likelihood.
+
+    Without `delta`, a fit sets it to 1.345 robust standard deviations of its own residuals, so that the
+    units of y do not matter; `fit.loss.delta` is the value used.
+    """
+
+    delta: Array
+    adaptive: bool = eqx.field(static=True)
+    likelihood = False
+    concordance = None
+
+    def __init__(self, delta: Numbers | None = None) -> None:
+        self.adaptive = delta is None
+        self.delta = finite("delta", 1.345 if delta is None else delta)
+        require("delta", self.delta, self.delta > 0, "it must be positive")
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        inside = jnp.abs(z - y) <= self.delta
+        near = jnp.where(inside, z - y, 0)
+        return jnp.where(inside, 0.5 * near * near, self.delta * (jnp.abs(z - y) - self.delta / 2))
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        return jnp.minimum(1, ratio(self.delta, jnp.abs(z - y), 1.0))
+
+    def held_out(self, z: Array, y: Array) -> Array:
+        return jnp.abs(z - y) if self.adaptive else self(z, y)
+
+    def refit(self, z: Array, y: Array, weights: Array, freedom: Array) -> Loss:
+        if not self.adaptive:
+            return self
+        size = jnp.where(weights > 0, jnp.abs(z - y), jnp.nan)
+        inflation = jnp.sqrt(jnp.sum(weights > 0) / jnp.maximum(freedom, 1))
+        deviation = jnp.nanmedian(size) / 0.6744897501960817 * inflation
+        # An exact fit of most of the data must not drive delta to zero.
+        floor = jnp.maximum(eps(z) ** 0.5 * mean_over(weights, jnp.abs(y)), jnp.finfo(z.dtype).tiny)
+        return replace(self, delta=jnp.maximum(1.345 * deviation, floor).astype(z.dtype))
+
+    def _noise_variance(self, z: Array, y: Array, weights: Array) -> Array:
+        # From the absolute residuals, so that outliers count little; normal noise gets its variance.
+        return jnp.pi / 2 * mean_over(weights, jnp.sqrt(weights) * jnp.abs(z - y)) ** 2
