@@ -1,6 +1,6 @@
 """Long computations, driven from Python where they can be, so that Ctrl-C stops them.
 
-A compiled program cannot be interrupted. So a direct call runs its work in short slices, with the loops
+A compiled program cannot be interrupted. So an eager call runs its work in short slices, with the loops
 around them in Python. Under `jit` or `vmap` the same loops are compiled, and nothing is sliced.
 """
 
@@ -33,18 +33,18 @@ def in_slices(advance: Callable[[S, np.int32], S], done: Callable[[S], ArrayLike
         budget = int(np.clip(budget * pace, 1, _LONGEST))
 
 
-def while_loop(more: Callable[[S], Array], body: Callable[[S], S], state: S, direct: bool) -> S:
-    """`lax.while_loop`, in Python for a direct call."""
-    if not direct:
+def while_loop(more: Callable[[S], Array], body: Callable[[S], S], state: S, eager: bool) -> S:
+    """`lax.while_loop`, in Python for an eager call."""
+    if not eager:
         return lax.while_loop(more, body, state)
     while more(state):
         state = body(state)
     return state
 
 
-def map_over(function: Callable[[S], T], stacked: S, direct: bool) -> T:
-    """`lax.map`, in Python and on the host for a direct call."""
-    if not direct:
+def map_over(function: Callable[[S], T], stacked: S, eager: bool) -> T:
+    """`lax.map`, in Python and on the host for an eager call."""
+    if not eager:
         return lax.map(function, stacked)
     leaves, tree = jax.tree.flatten(jax.device_get(stacked))
     results = [jax.device_get(function(jax.tree.unflatten(tree, item))) for item in zip(*leaves, strict=True)]

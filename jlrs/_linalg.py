@@ -210,6 +210,8 @@ def extreme_eigenvalues(
     operator: Operator, size: int, dtype: DTypeLike, exact_up_to: int = 300
 ) -> tuple[Array, Array]:
     """The least and greatest eigenvalues of a symmetric operator on vectors; by restarted Lanczos if large."""
+    if size == 0:
+        return jnp.array(jnp.inf, dtype), jnp.array(0, dtype)
     if size <= exact_up_to:
         values = eigh(map_in_batches(operator, jnp.eye(size, dtype=dtype), 2**16))[0]
         return values[0], values[-1]

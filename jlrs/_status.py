@@ -12,7 +12,8 @@ from jlrs._types import AnyArray, Flag
 _MESSAGES = {
     "converged": "the fit converged",
     "max_steps": 'the step limit was reached; raise max_steps, or use ridge="auto" if the data are thin',
-    "stalled": "no step lowers the objective; loosen tol, use float64, or check that the loss is smooth",
+    "stalled": "no step lowers the objective; loosen tol, use float64, check that the loss is smooth, "
+    "or give an init where its slope is not zero",
     "diverged": "no finite estimate exists: the fit runs off to infinity because some outcomes are perfectly "
     'separated. Use ridge="auto"; if a ridge is already set, an intercept or a covariate separates them',
     "collapsed": "the rank collapsed: the data support fewer directions than were asked for. Lower the rank "

@@ -37,7 +37,7 @@ def compiled(*static: str) -> Callable[[F], F]:
 
 
 def compiled_quickly(*static: str) -> Callable[[F], F]:
-    """Like `compiled`, but a direct call on a CPU skips the optimiser if its first argument is small.
+    """Like `compiled`, but an eager call on a CPU skips the optimiser if its first argument is small.
 
     Optimising would take seconds and save microseconds.
     """
@@ -56,7 +56,7 @@ def compiled_quickly(*static: str) -> Callable[[F], F]:
         def call(*args: object, **kwargs: object) -> object:
             small = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(args[0])) <= _SMALL
             # `jit` allows no compiler options below the top.
-            hasty = small and jax.default_backend() == "cpu" and direct(args, kwargs)
+            hasty = small and jax.default_backend() == "cpu" and eager(args, kwargs)
             return (quick if hasty else full)(*args, **kwargs)
 
         return cast(F, call)
@@ -69,7 +69,7 @@ def concrete(*trees: object) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def direct(*trees: object) -> bool:
+def eager(*trees: object) -> bool:
     """Whether a call on these values runs now. Inside `jit` it does not, however concrete they are."""
     return concrete(trees, jax.device_put(0))
 

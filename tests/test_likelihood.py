@@ -36,6 +36,28 @@ def test_a_weighted_bootstrap_has_walds_standard_error(loss, rng):
         close(bootstrap, wald, 4 / np.sqrt(2 * 400))
 
 
+class KnownNoise(jlrs.losses.Loss):
+    """Its own draws already have the precision of their weights."""
+
+    def __call__(self, z, y):
+        return (z - y) ** 2 / 2
+
+    def sample(self, key, z, noise):
+        return z + noise * jax.random.normal(key, z.shape, z.dtype)
+
+
+@pytest.mark.filterwarnings("ignore:The outcomes are overdispersed:jlrs.FitWarning")
+@pytest.mark.parametrize("loss", ["poisson", "logistic", KnownNoise()], ids=["poisson", "logistic", "own"])
+def test_heavy_weights_on_rare_outcomes_separate_no_row_of_a_bootstrap(loss):
+    rows, cols = np.divmod(np.arange(120), 60)
+    y = cols < np.array([1, 20])[rows]  # at a weight of 1, a third of the draws of row 0 would be all zeros
+    model = {"structure": "rectangular", "effects": "rows", "loss": loss, "weights": 200.4}
+    fit = jlrs.fit(jlrs.Entries(rows, cols, (2, 60)), y, 0, **model)
+    wald, bootstrap = (fit.interval("row_effects", method=method) for method in ("wald", "bootstrap"))
+    close(bootstrap.stderr, wald.stderr, 4 / np.sqrt(2 * 400))
+    assert np.all(np.abs(bootstrap.estimate - wald.estimate) < 0.3 * wald.stderr)
+
+
 def test_a_weighted_prediction_is_for_a_mean_of_that_many_counts():
     X = jlrs.Entries(np.zeros(2000, int), np.zeros(2000, int), (1, 1))
     fit, new = (
@@ -45,7 +67,7 @@ def test_a_weighted_prediction_is_for_a_mean_of_that_many_counts():
     found = fit.prediction_interval(new, weights=4.0)
     close(found.stderr, np.sqrt(20 / 4), 4 / np.sqrt(2 * 4000))
     close(np.ravel([found.lower, found.upper]), np.array(stats.poisson.interval(0.95, 80)) / 4, atol=0.5)
-    with pytest.raises(ValueError, match="whole number of trials"):
+    with pytest.warns(jlrs.FitWarning, match="weight 0.5, so that interval is for a weight of 1"):
         fit.prediction_interval(new, weights=0.5, loss="logistic")
 
 

@@ -50,7 +50,7 @@ def test_ctrl_c_stops_the_steps_and_leaves_none_running(task, rng):
     assert 100 <= len(steps) < 10**5
 
 
-def test_a_direct_fit_comes_back_to_python_between_slices_and_is_none_the_worse(rng, monkeypatch):
+def test_an_eager_fit_comes_back_to_python_between_slices_and_is_none_the_worse(rng, monkeypatch):
     X, A = oracle.design("dense", rng, 30, (3, 3))
     y, calls, original = oracle.measure(A, THETA @ THETA.T) + rng.normal(size=30) / 9, [], stages._slice
     whole = jlrs.fit(X, y, 1)
@@ -74,6 +74,7 @@ def test_work_beyond_any_memory_is_refused_with_its_size(rng):
         lambda: jlrs.fit(X, y, 1).interval(jnp.trace, method="bootstrap", replicates=10**11),
         lambda: jlrs.fit(wide, [1.0], 10**4),
         lambda: jlrs.fit(wide, [1.0], 5, solver=jlrs.solvers.Newton(direct=True)),
+        lambda: jlrs.Entries([0], [0], (10**12, 10**12)),
         lambda: jlrs.select_rank(X, y, folds=10**11),
     ):
         with pytest.raises(ValueError, match=r"needs about [\d,]+ GB"):

@@ -97,3 +97,24 @@ def test_the_automatic_ridge_reports_folds_that_failed(rng, monkeypatch):
     monkeypatch.setattr("jlrs._fitting.cross_validation._STEPS", -19)  # one step for each fold
     with pytest.warns(jlrs.FitWarning, match="5 of 5 folds did not converge"):
         jlrs.fit(TABLE, rng.normal(size=30)[ROWS] + rng.normal(size=180), 2, ridge="auto", **TWO_WAY)
+
+
+def test_each_rank_chooses_its_ridge_afresh(rng):
+    y = 1000 * (2 * rng.normal(size=30)[ROWS] * rng.normal(size=6)[COLS] + rng.normal(size=180))
+    after, alone = (
+        jlrs.select_rank(TABLE, y, ranks, ridge="auto", structure="rectangular") for ranks in ([0, 1], [1])
+    )
+    assert after.rank == 1 and after.table.ridge[0] == 0
+    close(after.ridge, alone.ridge)
+
+
+def test_a_model_with_no_parameters_estimates_its_loss(rng):
+    y = 100 * rng.normal(size=180)
+    fit = jlrs.fit(TABLE, y, 0, structure="rectangular", loss="huber")
+    close(fit.loss.delta, 1.345 * np.median(np.abs(y)) / 0.67449, 1e-5)
+    assert fit.certify().gradient_norm == 0
+
+
+def test_a_first_order_solver_fits_rank_zero(rng):
+    X, y = jlrs.RankOne(rng.normal(size=(12, 3))), rng.normal(size=12)
+    close(jlrs.fit(X, y, 0, intercept=True, solver=jlrs.solvers.AFGD()).intercept, y.mean())

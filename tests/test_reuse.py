@@ -55,7 +55,12 @@ def test_padding_changes_no_result(kind, rng, monkeypatch):
     def results():
         fit = jlrs.fit(X, y, 1, loss=jlrs.losses.Binomial(trials), intercept=True, ridge=0.1)
         found = fit.interval(targets, covariance=groups, simultaneous=True, scale="response")
-        return len(fit._solution.estimate.z), (fit.objective, fit.predict(), fit.loss.trials, found.lower)
+        return len(fit._solution.padded().estimate.z), (
+            fit.objective,
+            fit.predict(),
+            fit.loss.trials,
+            found.lower,
+        )
 
     padded = results()
     monkeypatch.setattr(Predictor, "padded", lambda _: None)
@@ -63,6 +68,14 @@ def test_padding_changes_no_result(kind, rng, monkeypatch):
     assert padded[0] > plain[0] == n
     for a, b in zip(padded[1], plain[1], strict=True):
         close(a, b, 1e-8, 1e-10)
+
+
+def test_an_eager_fit_has_the_shapes_of_a_compiled_one(rng):
+    X, A = oracle.design("entries", rng, 301, (4, 4))
+    y, model = rng.poisson(3, 301), {"loss": "poisson", "effects": "both"}
+    for options in ({"intercept": True}, model):
+        fits = jlrs.fit(X, y, 0, **options), jax.jit(lambda y, o=options: jlrs.fit(X, y, 0, **o))(y)
+        close(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *fits).predict())
 
 
 def test_a_fit_factorises_its_information_once(rng, monkeypatch):

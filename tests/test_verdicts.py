@@ -95,3 +95,25 @@ def test_a_status_is_found_among_names_and_constants():
     status = jlrs.Status(jnp.int32(0))
     assert status in {"converged"} and status in {jlrs.Status.CONVERGED} and status not in {"collapsed"}
     assert {status: 1}["converged"] == 1
+
+
+def test_a_peak_of_the_loss_is_no_minimiser(rng):
+    X, A = oracle.design("entries", rng, 300, (8, 8))
+    y = 1 + rng.random(300)
+    assert jlrs.fit(X, y, 1, loss=lambda z, y: (z * z - y) ** 2).status == "stalled"
+
+
+@pytest.mark.parametrize("link", ["logit", "probit"])
+@pytest.mark.parametrize("kind", ["dummy", "contrast"])
+def test_a_covariate_that_separates_some_outcomes_shows_in_a_loss_of_ones_own(link, kind, rng):
+    def loss(z, y):
+        return (
+            jnp.logaddexp(0, z) - y * z if link == "logit" else -jax.scipy.special.log_ndtr((2 * y - 1) * z)
+        )
+
+    X, y, dummy = oracle.design("entries", rng, 300, (8, 8))[0], rng.integers(0, 2, 300), np.arange(300) < 6
+    covariate = dummy if kind == "dummy" else ~dummy  # with the intercept, these span the same model
+    assert jlrs.fit(X, y | dummy, 0, loss=loss, intercept=True, covariates=covariate).status == "diverged"
+    assert jlrs.fit(
+        X, np.where(dummy, np.arange(300) % 2, y), 0, loss=loss, intercept=True, covariates=covariate
+    ).converged

@@ -18,7 +18,7 @@ from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import Target
 from jlrs._linalg import ratio, resolution
 from jlrs._model.solution import Solution
-from jlrs._tracing import as_array, compiled, direct, replace
+from jlrs._tracing import as_array, compiled, eager, replace
 from jlrs._types import Count, Flag, Flat, Key
 from jlrs.solvers._newton import Newton
 
@@ -60,7 +60,7 @@ def refits(
     batch = batch_size(replicates, numbers_held(solution.problem.X, len(x), shared=True), x.dtype.itemsize)
     numbers = np.arange(-(-replicates // batch) * batch, dtype=np.uint32).reshape(-1, batch)
     run = functools.partial(_batch, solution, robust, cluster, key)
-    found = map_over(run, as_array(numbers, np.uint32), direct(solution, cluster, key))
+    found = map_over(run, as_array(numbers, np.uint32), eager(solution, cluster, key))
     return jax.tree.map(lambda a: a.reshape(numbers.size, *a.shape[2:])[:replicates], found)
 
 

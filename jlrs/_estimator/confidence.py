@@ -46,18 +46,16 @@ class Request(NamedTuple):
 def _analysis_for(
     solution: Solution, metadata: Metadata, method: str, covariance: str | Cluster, *, resample: bool = False
 ) -> tuple[Analysis, str, str]:
-    """The analysis, and the names of the method and the covariance."""
+    """The analysis of the padded solution, and the names of the method and the covariance."""
     one_of("method", method, ("auto", "wald", "corrected", "posterior", *["bootstrap"] * resample))
     if method == "auto":
         method = "posterior" if metadata.penalised else "corrected"
     if not isinstance(covariance, Cluster):
         one_of("covariance", covariance, ("model", "sandwich"))
-        return analyse(solution, method, covariance != "model"), method, covariance
-    if covariance.codes.shape != (metadata.count,):
-        raise ValueError(
-            f"groups has {len(covariance.codes)} labels, but there are {metadata.count} measurements."
-        )
-    return analyse(solution, method, True, covariance), method, "cluster"
+        return analyse(solution.padded(), method, covariance != "model"), method, covariance
+    if covariance.codes.shape != (n := len(solution.problem.observations),):
+        raise ValueError(f"groups has {len(covariance.codes)} labels, but there are {n} measurements.")
+    return analyse(solution.padded(), method, True, covariance), method, "cluster"
 
 
 def _shape_of(function: Target, x: Flat) -> tuple[int, ...]:
@@ -93,6 +91,7 @@ def _on_response_scale(loss: Loss, *link: PerTarget) -> tuple[PerTarget, ...]:
 def interval(solution: Solution, metadata: Metadata, target: TargetLike, request: Request) -> Interval:
     """`Fit.interval`."""
     one_of("scale", request.scale, ("link", "response"))
+    given, solution = solution, solution.padded()
     x, simultaneous = solution.estimate.x, bool(request.simultaneous)
     level = inputs.confidence(request.level, x.dtype)
     function, index = queries.target(solution, metadata, target, request.terms)
@@ -102,9 +101,7 @@ def interval(solution: Solution, metadata: Metadata, target: TargetLike, request
         replicates = whole("replicates", request.replicates, 20)
         size = 4 * replicates * (len(x) + count + 1) * x.dtype.itemsize
         require_memory(f"A bootstrap of {replicates:,} refits", size, "use fewer replicates or targets")
-    analysis, method, kind = _analysis_for(
-        solution, metadata, request.method, request.covariance, resample=True
-    )
+    analysis, method, kind = _analysis_for(given, metadata, request.method, request.covariance, resample=True)
     local = isinstance(target, Entries) and not request.exact and intervals.is_local(analysis, count)
     if local or isinstance(
         analysis.factorisation, Spectral
@@ -116,7 +113,6 @@ def interval(solution: Solution, metadata: Metadata, target: TargetLike, request
     if method == "bootstrap":
         cluster = request.covariance if isinstance(request.covariance, Cluster) else None
         # Random draws depend on the length of the data, so refits are to the data as they were given.
-        given = solution.trimmed(metadata.count)
         refits = bootstrap.refits(given, kind != "model", cluster, random_key(request.key), replicates)
         found = bootstrap.resampled(found, function, *refits, level, simultaneous)
     values: tuple[PerTarget, ...] = (
@@ -144,7 +140,7 @@ def wald_test(
     terms: Terms,
 ) -> TestResult:
     """`Fit.wald_test`."""
-    function, x = queries.target(solution, metadata, target, terms)[0], solution.estimate.x
+    function, x = queries.target(solution.padded(), metadata, target, terms)[0], solution.estimate.x
     shape, value = _shape_of(function, x), finite("value", value, x.dtype)
     if value.ndim and value.shape != shape:
         raise ValueError(f"value has shape {value.shape}, but the target has shape {shape}.")
@@ -155,7 +151,7 @@ def wald_test(
             f"{count} contrasts cannot be tested with {covariance.slots} groups: test fewer than that."
         )
     analysis = _analysis_for(solution, metadata, method, covariance)[0]
-    result = intervals.wald_test(solution, analysis, function, value)
+    result = intervals.wald_test(solution.padded(), analysis, function, value)
     _warn_of(analysis.doubts, solution)
     if concrete(result) and jnp.isnan(result.pvalue):
         warn("The data do not determine every contrast, so the test has no p-value.")
@@ -171,10 +167,8 @@ def factor_covariance(
     rows: Positions | None = None,
 ) -> Covariances:
     """Of a linear readout of the horizontal change in the parameters. If it picks rows, they are given."""
-    analysis, target = (
-        _analysis_for(solution, metadata, method, covariance)[0],
-        HorizontalChange(solution, readout),
-    )
+    analysis, solution = _analysis_for(solution, metadata, method, covariance)[0], solution.padded()
+    target = HorizontalChange(solution, readout)
     if rows is not None and intervals.is_local(analysis, len(rows)):
         result, doubts = intervals.local_row_covariances(solution, analysis, target, rows)
     else:

@@ -8,12 +8,12 @@ from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.notes import about_folds, warnings_for
 from jlrs._estimator.result import Fit
 from jlrs._fitting.ridge import choose_ridge
-from jlrs._fitting.solve import solve
+from jlrs._fitting.solve import solve, without_padding
 from jlrs._fitting.stages import Task
 from jlrs._measurements import Measurements
 from jlrs._model.penalty import Penalty, Ridge
 from jlrs._progress import status_line
-from jlrs._tracing import concrete, direct, replace
+from jlrs._tracing import concrete, eager, replace
 from jlrs._types import Numbers, Rank
 from jlrs.losses import LossLike
 from jlrs.solvers._history import Recorder, Watch
@@ -78,8 +78,8 @@ def fit(
     solver, tolerance, limit = inputs.controls(solver, tol, max_steps, problem.dtype)
     solver.check(problem)
     inputs.require_room(problem)
-    now = direct(problem, solver, tolerance, limit, init)
-    problem = problem.padded() if now else problem
+    now = eager(problem, solver, tolerance, limit, init)
+    given, problem = problem, problem.padded() if now else problem
     start, task = inputs.start_from(init, problem), Task.of(problem, tolerance, limit)
     recorder = Recorder.asked_for(history, problem, limit, problem.dtype, live=bool(progress) and now)
     choice = None
@@ -93,11 +93,12 @@ def fit(
             )
         enter("fitting")
         solution, record = solve(problem, solver, task, start, recorder)
+    solution = without_padding(solution, given)
 
     penalised = isinstance(ridge, str | Penalty) or not concrete(ridge) or bool(np.asarray(ridge) > 0)
     penalised &= problem.parameters.rank > 0 or isinstance(ridge, Penalty)  # a ridge acts on the factor alone
     names = inputs.coefficient_names(problem.parameters, covariates)
-    metadata = Metadata(len(X), getattr(X, "labels", None), names, penalised)
+    metadata = Metadata(getattr(X, "labels", None), names, penalised)
     if concrete(solution):
         for message in (*warnings_for(solution, metadata), *(about_folds(choice) if choice else ())):
             warn(message)

@@ -132,7 +132,7 @@ def _observations(y: AnyArray, weights: Numbers | None, loss: Loss, n: int, dtyp
     require("weights", given, given >= 0, "weights cannot be negative")
     if concrete(given) and not np.any(given):
         raise ValueError("weights are all zero, so there is nothing to fit.")
-    return Observations(outcomes, precisions)
+    return Observations(outcomes, precisions if precisions.ndim else precisions * np.ones(n, dtype))
 
 
 def _penalty(ridge: RidgeLike, dtype: DTypeLike) -> Penalty:

@@ -7,9 +7,8 @@ from jlrs._measurements import Labels
 
 @dataclasses.dataclass(frozen=True)
 class Metadata:
-    """It is kept out of the `Solution`, so that other labels or another count compile nothing."""
+    """It is kept out of the `Solution`, so that other labels compile nothing."""
 
-    count: int  # of the measurements, without padding
     labels: Labels | None
     names: tuple[str, ...]  # of the intercept and the covariates
     penalised: bool  # whether the penalty is, or may be, more than zero

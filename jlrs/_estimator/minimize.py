@@ -15,7 +15,7 @@ from jlrs._estimator.inputs import controls
 from jlrs._model.parameters import Parameters
 from jlrs._model.smooth import Smooth
 from jlrs._status import Status
-from jlrs._tracing import as_pytree, compiled, concrete, direct
+from jlrs._tracing import as_pytree, compiled, concrete, eager
 from jlrs._types import Count, Flag, Flat, Numbers
 from jlrs.manifold._structures import structure_named
 from jlrs.solvers._history import History, Recorder, Watch
@@ -56,7 +56,7 @@ def _run(objective: Smooth, solver: Solver, x: Flat, stopping: Stopping, recorde
         _begin(objective, solver, x, stopping.limit, recorder),
         functools.partial(_slice, objective, solver, stopping),
     )
-    if not direct(objective, start, stopping):
+    if not eager(objective, start, stopping):
         return advance(start, None).run
     return in_slices(advance, lambda now: int(now.run.status) != _status.RUNNING, start, _FIRST_SLICE).run
 

@@ -136,7 +136,7 @@ def score_row(
     cols = queries.positions(metadata, 1, cols)
     X = Entries(jnp.zeros(len(cols), int), cols, parameters.structure.shape)
     fitted, structure = solution.problem, parameters.structure
-    loss = loss or fitted.likelihood.trimmed_loss(metadata.count)
+    loss = loss or solution.loss
     problem = inputs.build_problem(X, y, structure.rank_argument, loss, type(structure), weights=weights)
     problem = replace(
         cast_floats(problem, x.dtype), predictor=queries.predictor(solution, metadata, X, terms)
@@ -145,9 +145,9 @@ def score_row(
     row = NewRow(problem, X.cols, prior[: parameters.rank + parameters.row_effects])
     scores, inverse, determined = fit_row(row, x)
     method = "posterior" if metadata.penalised else "wald"
-    change = ScoreChange(row, x, scores, inverse, _level(solution.problem, x))
+    change = ScoreChange(row, x, scores, inverse, _level(solution.padded().problem, x))
     inherited = confidence.factor_covariance(solution, metadata, change, method, "model")[0]
-    if (parts := components(solution)) is not None:  # unconnected parts have unrelated signs
+    if (parts := components(solution.padded())) is not None:  # unconnected parts have unrelated signs
         parts, used = parameters.structure.split(parts)[1][X.cols], problem.observations.used() > 0
         determined &= jnp.all((parts == parts[jnp.argmax(used)]) | ~used)
     stderr = jnp.where(determined, root(jnp.diagonal(solution.dispersion * inverse + inherited)), jnp.inf)

@@ -60,7 +60,8 @@ _norms = compiled_quickly()(Problem.norms)
 def _rank_lost_in_rounding(solution: Solution) -> bool:
     if int(solution.estimate.effective_rank) == solution.parameters.rank or not _converged(solution):
         return False
-    problem, estimate = solution.problem, solution.estimate
+    padded = solution.padded()
+    problem, estimate = padded.problem, padded.estimate
     norms = _norms(problem, Point(estimate.x, estimate.value, estimate.value, estimate.z))
     return 0 < float(norms.signal) + float(norms.residual) < _FEWEST_UNITS / 100 * float(norms.rounding)
 
@@ -124,14 +125,11 @@ def _mirrored(solution: Solution, metadata: Metadata) -> Iterator[str]:
     problem = solution.problem
     if not (problem.parameters.structure.symmetric and isinstance(problem.X, Entries)):
         return
-    rows, cols = (np.asarray(side)[: metadata.count] for side in (problem.X.rows, problem.X.cols))
+    rows, cols = np.asarray(problem.X.rows), np.asarray(problem.X.cols)
     if np.count_nonzero(rows < cols) != np.count_nonzero(rows > cols) or not _converged(solution):
         return
-    weigh = problem.observations.weigh
-    y, z = (
-        np.asarray(weigh(values), float)[: metadata.count]
-        for values in (problem.observations.y, solution.estimate.z)
-    )
+    weights = np.asarray(1 if problem.observations.weights is None else problem.observations.weights)
+    y, z = (weights * np.asarray(values, float) for values in (problem.observations.y, solution.estimate.z))
     terms = np.sin(np.minimum(rows, cols) + 2**0.5 * np.maximum(rows, cols)) * y * np.sign(rows - cols)
     exact = np.allclose(z, y, 0, 1e-4 * np.abs(y).max())
     if not exact and abs(terms.sum()) < 1e-12 * np.abs(terms).sum():

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jlrs._checks import one_of, random_key, require, require_memory
+from jlrs._checks import one_of, random_key, require, require_memory, warn
 from jlrs._estimator import inputs, queries
 from jlrs._estimator.confidence import Request, interval
 from jlrs._estimator.metadata import Metadata
@@ -65,7 +65,9 @@ def _simulated(
         )
         if loss.estimates_dispersion:  # the noise adds to z, and its shape is that of the residuals
             return at + noise * jax.random.choice(for_y, residuals, at.shape, p=observations.used() / n)
-        return loss.sample(for_y, at, noise) if weights is None else loss._sample_weighted(for_y, at, weights)
+        return (
+            loss.sample(for_y, at, noise) if weights is None else loss._sample_weighted(for_y, at, weights)[0]
+        )
 
     draws = map_in_batches(draw, jax.random.split(key, _DRAWS), 8 * z.estimate.size)
     ordered, cut = jnp.sort(draws, axis=0), ((1 - z.level) / 2 * _DRAWS).astype(jnp.int32)
@@ -90,7 +92,7 @@ def prediction_interval(
         interval(solution, metadata, inputs.measurements(X), request._replace(key=0)),
         solution.problem.dtype,
     )
-    loss = cast_floats(_resolve(loss or solution.problem.likelihood.trimmed_loss(metadata.count)), dtype)
+    loss = cast_floats(_resolve(loss or solution.loss), dtype)
     if any(leaf.ndim and leaf.shape != (len(X),) for leaf in jax.tree.leaves(loss)):
         raise ValueError(
             "The loss has a parameter for each fitted measurement: pass loss= with the new ones'."
@@ -108,8 +110,15 @@ def prediction_interval(
         return replace(z, stderr=stderr, lower=lower, upper=upper)
     require_memory("A prediction interval", 3 * _DRAWS * len(X) * dtype.itemsize, "ask in parts")
     unweighted = concrete(precisions) and bool(np.all(np.asarray(precisions) == 1))
-    if not unweighted and not loss.estimates_dispersion:  # outside `jit`, so that it can refuse the weights
-        loss._sample_weighted(jax.random.key(0), z.estimate, precisions)
+    if not unweighted and not loss.estimates_dispersion:
+        each = jnp.broadcast_to(precisions, z.estimate.shape)
+        drawn_at = loss._sample_weighted(jax.random.key(0), jnp.nan_to_num(z.estimate), each)[1]
+        if concrete(drawn_at, each) and np.any(missed := np.asarray(drawn_at != each)):
+            i = np.argmax(missed)
+            warn(
+                f"The {loss.name} loss cannot draw an outcome of weight {each[i]:g}, so that interval is for a "
+                f"weight of {drawn_at[i]:g}. Trials must come out whole, and your own sample must heed its noise."
+            )
     mean, stderr, lower, upper = _simulated(
         solution, loss, z, None if unweighted else precisions, random_key(request.key)
     )

@@ -28,7 +28,7 @@ from jlrs._tracing import (
     compiled,
     compiled_quickly,
     concrete,
-    direct,
+    eager,
     replace,
 )
 from jlrs._types import AnyArray, Numbers, RowMask
@@ -100,7 +100,7 @@ def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, te
     """z of new measurements, or of the fit's own."""
     fitted, parameters, dtype = solution.problem.predictor, solution.parameters, solution.problem.dtype
     covariates, offset = terms
-    result = fitted.trimmed(metadata.count) if X is None else _bare(parameters, X, dtype)
+    result = fitted if X is None else _bare(parameters, X, dtype)
     if metadata.labels and getattr(X, "labels", None) not in (None, metadata.labels):
         raise ValueError(
             "X has other labels than the fitted data: ask for its cells with fit.cells(rows, cols)."
@@ -129,8 +129,8 @@ def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, te
 
 
 def padded(function: Function, solution: Solution, scale: str) -> Function:
-    """A target of measurements at its capacity, in a direct call. A user's own `mean` never sees padding."""
-    if not (isinstance(function, Predictor) and direct(function, solution)):
+    """A target of measurements at its capacity, in an eager call. A user's own `mean` never sees padding."""
+    if not (isinstance(function, Predictor) and eager(function, solution)):
         return function
     return (
         cast(Function, function.padded() or function)
@@ -182,7 +182,7 @@ def function_for(
 
 @compiled_quickly()
 def _centring(problem: Problem) -> RowMask | None:
-    return problem.centring if problem.parameters.effects else None
+    return problem.centring
 
 
 def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Terms) -> tuple[Target, Index]:
@@ -195,7 +195,12 @@ def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Te
         return predictor(solution, metadata, target, terms), index
     if terms.covariates is not None or terms.offset is not None:
         raise ValueError("covariates and offset belong to a target of measurements: leave them out here.")
-    function = function_for(parameters, _centring(solution.problem), target, solution.problem.dtype)
+    function = function_for(
+        parameters,
+        _centring(solution.problem) if parameters.effects else None,
+        target,
+        solution.problem.dtype,
+    )
     if not isinstance(target, str) or isinstance(function, Spectrum):
         return function, None
     rows, columns = metadata.labels or map(range, parameters.structure.shape)

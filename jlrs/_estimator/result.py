@@ -120,7 +120,7 @@ class Fit(eqx.Module):
     @property
     def loss(self) -> Loss:
         """The loss, with any parameters that the fit estimated."""
-        return self._solution.problem.likelihood.trimmed_loss(self._metadata.count)
+        return self._solution.loss
 
     @property
     def objective(self) -> Array:
@@ -278,6 +278,8 @@ class Fit(eqx.Module):
         """Confidence ellipsoids for rows of the factor, up to its rotation. The rest go to `row_covariance`."""
         from scipy.special import chdtri
 
+        if self._parameters.rank == 0:
+            raise ValueError("The model has rank 0, and so no factor whose rows have ellipses.")
         radius = float(chdtri(self._parameters.rank, 1 - inputs.confidence(level, float))) ** 0.5
         centres = self.factor[
             ..., queries.factor_rows(self._solution, self._metadata, rows, cols).selector, :
@@ -317,7 +319,7 @@ class Fit(eqx.Module):
 
     def certify(self) -> Certificate:
         """What can be proved about the estimate: that a local minimiser is near, and that it is global."""
-        return self._each(lambda solution, _: certify(solution))
+        return self._each(lambda solution, _: certify(solution.padded()))
 
     def summary(self, level: float = 0.95) -> _tables.Report:
         """The model, how the fit went, and its main estimates, as text that also displays in a notebook."""

@@ -18,7 +18,6 @@ from jlrs._measurements.labels import plain
 from jlrs._model.observations import Observations
 from jlrs._model.penalty import Ridge
 from jlrs._model.solution import Estimate, Solution
-from jlrs._padding import pad
 from jlrs._status import Status
 from jlrs._tracing import cast_floats, concrete, precise, replace
 from jlrs._types import Path
@@ -96,7 +95,6 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
     status = Status(solution.estimate.status)
     if status == "bad_input":
         raise ValueError(f"There is no fit to save: {status.message}.")
-    solution = solution.trimmed(metadata.count)
     problem, estimate, parameters = solution.problem, solution.estimate, solution.parameters
     if not isinstance(problem.penalty, Ridge) or type(parameters.structure) not in STRUCTURES.values():
         raise ValueError(
@@ -169,8 +167,9 @@ def parts(
         offset=arrays.get("offset"),
         ridge=arrays["ridge"],
     )
-    observations = Observations(problem.observations.y, arrays.get("weights"))
-    problem = replace(problem.with_observations(observations), counts=arrays["counts"]).padded()
+    weights = jnp.broadcast_to(arrays["weights"], arrays["y"].shape) if "weights" in arrays else None
+    observations = Observations(problem.observations.y, weights)
+    problem = replace(problem.with_observations(observations), counts=arrays["counts"])
     x = problem.parameters.join(arrays["table"], arrays["coefficients"])
     if loss is not None or X is not None:
         point = precise(problem.evaluate)(x)
@@ -180,13 +179,11 @@ def parts(
             )
     status = jnp.int32(_status.NAMES.index(header["status"]))
     estimate = Estimate(x=x, status=status, **{field: arrays[name] for name, field in _RESULTS.items()})
-    if problem.observations.count is not None:
-        estimate = replace(estimate, z=pad(estimate.z))
     history = None
     if "history_objective" in arrays:
         history = History(
             arrays["history_objective"], arrays["history_gradient_norm"], arrays.get("history_metric")
         )
     labels = header["labels"] and Labels(*(tuple(map(_decoded, side)) for side in header["labels"]))
-    metadata = Metadata(len(observations), labels, tuple(header["names"]), header["penalised"])
+    metadata = Metadata(labels, tuple(header["names"]), header["penalised"])
     return Solution(problem, estimate), metadata, history

@@ -9,12 +9,12 @@ from jlrs import _status
 from jlrs._driver import map_over
 from jlrs._fitting.preparation import Preparation, prepare
 from jlrs._fitting.search import best_minimiser
-from jlrs._fitting.stages import Minimised, Task, minimise
+from jlrs._fitting.stages import Minimised, Task, run_stages
 from jlrs._fitting.verdict import conclude
 from jlrs._linalg import resolution
 from jlrs._model.objective import Norms
 from jlrs._model.problem import Problem
-from jlrs._tracing import compiled, compiled_quickly, direct
+from jlrs._tracing import compiled, compiled_quickly, eager
 from jlrs._types import AnyArray, ColumnMask, Count, Flat, MeasurementMask, PerMeasurement, Scalar
 from jlrs.losses import Loss
 from jlrs.solvers._newton import Newton
@@ -26,11 +26,11 @@ _STEPS = 60  # beyond those that growing the rank takes; a fold that needs more 
 _STEPS_A_COLUMN = 10
 
 
-@compiled("folds", "most")
-def fold_masks(problem: Problem, folds: int, most: int) -> Bool[Array, "most n"]:
-    """Which measurements each of the first `most` folds holds out."""
+@compiled("folds", "count")
+def fold_masks(problem: Problem, folds: int, count: int) -> Bool[Array, "count n"]:
+    """Which measurements each of the first `count` folds holds out."""
     keys = problem.X.shuffle_keys(problem.parameters.structure.symmetric)
-    return (keys % folds == jnp.arange(most, dtype=keys.dtype)[:, None]) & (problem.observations.used() > 0)
+    return (keys % folds == jnp.arange(count, dtype=keys.dtype)[:, None]) & (problem.observations.used() > 0)
 
 
 class Fold(NamedTuple):
@@ -81,10 +81,10 @@ def fit_folds(
         if search:
             found = best_minimiser(training, Newton(), pair[1], task, None, given_start=False, restart=False)
         else:
-            found = minimise(training, Newton(), pair[1], task)
+            found = run_stages(training, Newton(), pair[1], task)
         return _scored(problem, preparation, found, task)
 
-    return map_over(fit, (masks, starts), direct(problem, masks, starts, columns))
+    return map_over(fit, (masks, starts), eager(problem, masks, starts, columns))
 
 
 def failed(status: AnyArray) -> AnyArray:

@@ -52,7 +52,9 @@ def score_ranks(
     All run in the shapes of the problem's own rank, with the other columns held at zero, so one program serves.
     """
     parameters, signs = problem.parameters, problem.parameters.structure.signs
-    masks = fold_masks(problem, folds, folds + 1)  # the last holds nothing out
+    masks = as_array(
+        np.pad(fold_masks(problem, folds, folds), ((0, 1), (0, 0))), bool
+    )  # the last holds nothing out
     xs, used = as_array(np.zeros((len(masks), parameters.size)), problem.dtype), np.asarray(masks).any(axis=0)
     n, scores = int(used.sum()), []
     for structure in structures:
@@ -75,6 +77,11 @@ def score_ranks(
         xs = as_array(np.where(ran_off[:, None], xs, fits.x), xs.dtype)
         rounding = (eps(xs) * float(whole.norms.signal) ** 2 + (10 * float(whole.norms.rounding)) ** 2) / n
         failures = fits.status[:-1][failed(fits.status[:-1])]
+        status = failures[0] if 2 * len(failures) > folds and not failed(whole.status) else whole.status
+        if (
+            status == _status.CONVERGED and structure.rank and not np.any(columns)
+        ):  # as `fit` has it at this ridge
+            status = np.int32(_status.COLLAPSED)
         free = n - float(whole.df)
         scores.append(
             RankScore(
@@ -83,9 +90,7 @@ def score_ranks(
                 held_out=np.sum(np.where(masks, fits.losses, 0), axis=0, dtype=float)[used],
                 rounding=rounding,
                 bic=_deviance(problem, whole, n, rounding) + np.log(n) * free,
-                status=int(
-                    failures[0] if 2 * len(failures) > folds and not failed(whole.status) else whole.status
-                ),
+                status=int(status),
             )
         )
     return scores

@@ -17,7 +17,7 @@ from jlrs._model.observations import Observations
 from jlrs._model.penalty import Ridge
 from jlrs._model.problem import Problem
 from jlrs._padding import capacity
-from jlrs._tracing import as_array, compiled_quickly, direct, replace
+from jlrs._tracing import as_array, compiled_quickly, concrete, eager, replace
 from jlrs._types import ColumnMask, Count, Flag, Flat, PerMeasurement, Scalar
 from jlrs.losses import Loss
 
@@ -106,7 +106,8 @@ def choose_ridge(problem: Problem, columns: ColumnMask) -> RidgeChoice:
     """
     dtype, n, size = problem.dtype, len(problem.observations), problem.parameters.size
     count = min(_FOLDS, -(-_ENOUGH_HELD_OUT * _FOLDS // capacity(n)))
-    if problem.parameters.rank == 0:
+    problem = replace(problem, penalty=Ridge(as_array(0, dtype)))
+    if problem.parameters.rank == 0 or (concrete(columns) and not np.any(columns)):
         return RidgeChoice(as_array(0, dtype), columns, as_array(0, np.int32), count)
     masks = fold_masks(problem, _FOLDS, count)
 
@@ -133,5 +134,5 @@ def choose_ridge(problem: Problem, columns: ColumnMask) -> RidgeChoice:
         null_losses=filled(n),
         more=filled(value=True, kind=bool),
     )
-    path = while_loop(lambda path: path.more, advance, start, direct(problem, columns))
+    path = while_loop(lambda path: path.more, advance, start, eager(problem, columns))
     return RidgeChoice(*_chosen(path, columns), count)

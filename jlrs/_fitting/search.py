@@ -20,13 +20,13 @@ import numpy as np
 from jlrs import _status
 from jlrs._driver import while_loop
 from jlrs._fitting.spreading import first_rows, next_rows, poorly_connected
-from jlrs._fitting.stages import Minimised, Task, minimise
+from jlrs._fitting.stages import Minimised, Task, run_stages
 from jlrs._fitting.suspicion import is_small, suspect
 from jlrs._linalg import probe, ratio, root
 from jlrs._model.objective import Point
 from jlrs._model.penalty import Penalty
 from jlrs._model.problem import Problem
-from jlrs._tracing import as_array, compiled_quickly, direct, replace, select, when
+from jlrs._tracing import as_array, compiled_quickly, eager, replace, select, when
 from jlrs._types import Count, Flag, Flat, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
@@ -131,7 +131,7 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
 
 
 @compiled_quickly("given_start", "restarts")
-def _advance(
+def _take_in(
     problem: Problem, task: Task, search: _Search, found: Minimised, given_start: bool, restarts: int
 ) -> _Search:
     """Take in a leg's result, and plan the next."""
@@ -169,27 +169,27 @@ def best_minimiser(
     hopeful = problem.X.cellwise or (restarts and not problem.well_sampled)
     own_start = solver.builds_start and not parameters.structure.constrained
     if parameters.rank == 0 or not (given_start or (own_start and hopeful)):
-        return minimise(problem, solver, x, task, recorder)
+        return run_stages(problem, solver, x, task, recorder)
 
     def run(leg: _Leg) -> Minimised:
         current = problem.with_observations(replace(problem.observations, weights=leg.weights))
         current = replace(current.with_loss(leg.loss), penalty=leg.penalty, counts=leg.counts)
-        return minimise(current, solver, leg.x, leg.task, recorder)
+        return run_stages(current, solver, leg.x, leg.task, recorder)
 
     def advance(search: _Search, found: Minimised) -> _Search:
-        return _advance(problem, task, search, found, given_start, restarts)
+        return _take_in(problem, task, search, found, given_start, restarts)
 
     weights = problem.observations.weights
     if weights is None and problem.X.cellwise and not given_start:
         weights = (
             as_array(np.ones(len(problem.X), bool), problem.dtype)
-            if direct(problem)
+            if eager(problem)
             else problem.observations.precisions()
         )
     penalty = problem.penalty.plus_ridge(as_array(0, problem.dtype))
     leg = _Leg(x, weights, cast(PerRow, problem.counts), penalty, problem.likelihood.loss, task)
     yes, rows = as_array(True, bool), as_array(np.ones(parameters.structure.height), bool)
-    now = direct(problem, solver, x, task)
+    now = eager(problem, solver, x, task)
     if now:  # most fits end here, and never compile the rest
         found = run(leg)
         if not suspect(problem, found, task, given_start, yes):

@@ -12,6 +12,12 @@ _INFINITY = 20.0  # what stands for an infinite effect: a probability or a rate 
 _FAR = 40  # a z at which a logit or a log link has saturated, even in float64
 
 
+def may_separate(problem: Problem) -> bool:
+    """Whether the model is of a kind whose rows can be separated."""
+    parameters = problem.parameters
+    return parameters.effects and parameters.cellwise and not problem.likelihood.loss.estimates_dispersion
+
+
 def without_separated_rows(problem: Problem) -> tuple[Observations, PerRow]:
     """The observations without those rows' measurements, and what stands for each infinite effect.
 
@@ -20,7 +26,7 @@ def without_separated_rows(problem: Problem) -> tuple[Observations, PerRow]:
     """
     parameters, likelihood, observations = problem.parameters, problem.likelihood, problem.observations
     y, infinite = observations.y, jnp.zeros(parameters.structure.height, problem.dtype)
-    if not (parameters.effects and parameters.cellwise) or likelihood.loss.estimates_dispersion:
+    if not may_separate(problem):
         return observations, infinite
     ends = [likelihood.saturated(jnp.full_like(y, far)).astype(y.dtype) for far in (_FAR, -_FAR)]
 

@@ -2,16 +2,20 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jlrs._fitting.preparation import prepare
 from jlrs._fitting.search import best_minimiser
-from jlrs._fitting.stages import Task, minimise
+from jlrs._fitting.separation import may_separate
+from jlrs._fitting.stages import Task, run_stages
 from jlrs._fitting.verdict import conclude
+from jlrs._model.likelihood import Likelihood
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
-from jlrs._tracing import as_array, direct, replace
+from jlrs._padding import trim
+from jlrs._tracing import as_array, eager, replace
 from jlrs._types import Flat
 from jlrs.solvers._history import History, Recorder
 from jlrs.solvers._loop import Solver
@@ -25,7 +29,7 @@ def _spectral_start(problem: Problem, task: Task) -> Flat:
     filling = Task.of(problem, task.tol, Newton.default_steps)._replace(
         columns=task.columns, finish=as_array(False, bool)
     )
-    return minimise(
+    return run_stages(
         relaxed, Newton(), as_array(np.zeros(parameters.size), problem.dtype), filling
     ).run.point.x
 
@@ -45,7 +49,7 @@ def solve(
     """
     preparation = prepare(problem)
     problem, x = preparation.applied_to(problem), start
-    if not direct(preparation):  # a direct call has refused bad input already
+    if not eager(preparation):  # an eager call has refused bad input already
         task = task._replace(limit=jnp.where(preparation.valid, task.limit, -1))
     if x is None:
         own_start = solver.builds_start and not problem.parameters.structure.constrained
@@ -60,3 +64,17 @@ def solve(
     estimate = conclude(problem, minimised, task, preparation.infinite_effects, preparation.valid)
     recorded = minimised.run.recorder
     return Solution(problem.with_loss(minimised.loss), estimate), recorded.history if recorded else None
+
+
+def without_padding(solution: Solution, given: Problem) -> Solution:
+    """The solution of a padded problem, in the shapes of the problem that was given."""
+    fitted, observations, n = solution.problem, given.observations, len(given.observations)
+    if fitted.observations.count is None:
+        return solution
+    if may_separate(given):
+        observations = replace(observations, weights=trim(fitted.observations.precisions(), n))
+    loss = jax.tree.map(
+        lambda new, old: new if new.shape == old.shape else trim(new, n), solution.loss, given.likelihood.loss
+    )
+    problem = replace(fitted, predictor=given.predictor, likelihood=Likelihood(loss, observations))
+    return Solution(problem, replace(solution.estimate, z=trim(solution.estimate.z, n)))

@@ -18,13 +18,13 @@ from jlrs._driver import in_slices
 from jlrs._fitting.growth import grow
 from jlrs._linalg import negligible
 from jlrs._measurements.single_precision import SinglePrecision
-from jlrs._model.objective import Point
+from jlrs._model.objective import Objective, Point
 from jlrs._model.problem import Problem
-from jlrs._tracing import as_array, compiled, compiled_quickly, direct, replace, select, when
+from jlrs._tracing import as_array, compiled, compiled_quickly, eager, replace, select, when
 from jlrs._types import ColumnMask, Count, Flag, Flat, Scalar
 from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
-from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
+from jlrs.solvers._loop import Iteration, Run, Solver, Step, Stopping, begin, iterate
 
 _ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
 _ROUGH_STEPS = 15  # by then it is crawling, and the next column will help more
@@ -83,6 +83,16 @@ class _State(NamedTuple):
     share: Scalar  # of a refit that is taken
     largest: Scalar  # the largest singular value so far, beside which a column counts as zero
     done: Flag
+
+
+class _Stay(Solver):
+    """For a model with no parameters, whose loss may still have its own."""
+
+    def init(self, objective: Objective, point: Point) -> None:
+        return None
+
+    def step(self, objective: Objective, point: Point, state: None, goal: Scalar) -> Step:
+        return Step(point, None, jnp.zeros_like(goal))
 
 
 def _growth_stages(problem: Problem) -> int:
@@ -229,7 +239,7 @@ def _resumable_start(
 _slice = compiled_quickly()(_advance)
 
 
-def minimise(
+def run_stages(
     problem: Problem,
     solver: Solver,
     x: Flat,
@@ -237,12 +247,9 @@ def minimise(
     recorder: Recorder | None = None,
 ) -> Minimised:
     """Minimise a prepared problem from x. A negative limit does nothing."""
+    solver = solver if problem.parameters.size else _Stay()
     arguments = (problem, solver, x, task, recorder)
-    if problem.parameters.size == 0:
-        run = Run.start(problem.evaluate(jnp.asarray(x)), recorder)
-        run = run._replace(status=jnp.int32(_status.CONVERGED))
-        return Minimised(run.recorded(problem), problem.likelihood.loss, task.columns)
-    if not direct(arguments):
+    if not eager(arguments):
         return _in_one_go(*arguments)
     numbers = (
         sum(leaf.size for leaf in jax.tree.leaves(problem.X)) + len(problem.X) * problem.parameters.width

@@ -1,10 +1,10 @@
-"""How a fit ended. This is the one place that decides it."""
+"""How a fit ended: the last word on the status with which its stages stopped."""
 
 import jax.numpy as jnp
 
 from jlrs import _status
 from jlrs._fitting.stages import Minimised, Task
-from jlrs._linalg import eps
+from jlrs._linalg import eps, resolution
 from jlrs._model.objective import Norms
 from jlrs._model.parameters import Parameters
 from jlrs._model.problem import Problem
@@ -23,7 +23,7 @@ def is_exact(norms: Norms, tol: Scalar) -> Flag:
 
 
 def _status_of(problem: Problem, minimised: Minimised, task: Task) -> Count:
-    """The stages' status, unless the fit ran off or lost rank."""
+    """The stages' status, unless the fit ran off, stood on a peak or lost rank."""
     run, unpenalised = minimised.run, problem.invariances.factor
     converged, saturated = run.status == _status.CONVERGED, problem.likelihood.saturated(run.point.z)
     still_moving = jnp.any(saturated & (problem.motion(run.previous, run.point) > _STILL_MOVING))
@@ -32,8 +32,22 @@ def _status_of(problem: Problem, minimised: Minimised, task: Task) -> Count:
     # A lower rank is the right answer if it fits exactly, or if a penalty chose it and left something.
     asked = jnp.sum(task.columns)
     lost = jnp.sum(~minimised.empty) < jnp.where(unpenalised, asked, jnp.minimum(asked, 1))
-    collapsed = converged & lost & ~is_exact(problem.norms(run.point), task.tol)
-    return jnp.select([ran_off, collapsed], [_status.DIVERGED, _status.COLLAPSED], run.status)
+    exact = is_exact(problem.norms(run.point), task.tol)
+    collapsed, peaked = converged & lost & ~exact, jnp.array(False)
+    if not problem.likelihood.loss._built_in:
+        # Slopes of zero are an exact fit only where the loss is convex.
+        curvatures = problem.likelihood.curvatures(run.point.z)
+        peaked = (
+            converged
+            & exact
+            & (jnp.min(curvatures) < -resolution(problem.dtype) * jnp.max(jnp.abs(curvatures)))
+        )
+        # Its slope may underflow to zero while a coefficient is still running off.
+        sizes = jnp.abs(problem.predictor.regressors(problem.dtype)) * problem.observations.used()
+        ran_off |= converged & jnp.any((sizes @ ~saturated == 0) & (sizes @ saturated > 0))
+    return jnp.select(
+        [ran_off, peaked, collapsed], [_status.DIVERGED, _status.STALLED, _status.COLLAPSED], run.status
+    )
 
 
 def _with_fixed_signs(parameters: Parameters, x: Flat) -> Flat:

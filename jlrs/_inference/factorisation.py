@@ -93,7 +93,7 @@ class Factorisation(eqx.Module):
     def sandwich(self, scores: Scores, predictor: Predictor) -> "Factorisation":
         """This with `covariances` giving inverse @ (covariance of the scores) @ inverse."""
 
-    def root(self) -> Array | None:
+    def square_root(self) -> Array | None:
         """Rows whose outer products sum to what `covariances` gives, if they are at hand."""
         return None
 
@@ -114,7 +114,7 @@ class Spectral(Factorisation):
         self.deviations = ratio(1.0, root(jnp.where(self.null, 0, values)))
         self.basis, self.robust_root, self.variances = vectors.T * scale, None, None
 
-    def root(self) -> Array:
+    def square_root(self) -> Array:
         return self.deviations[:, None] * self.basis if self.robust_root is None else self.robust_root
 
     def covariances(self, linear: Operator, cost: int) -> tuple[Covariances, Determined]:
@@ -147,7 +147,7 @@ class Spectral(Factorisation):
         return len(self.basis) * work > _EXACT_WORK
 
     def sandwich(self, scores: Scores, predictor: Predictor) -> Factorisation:
-        rows = self.root()
+        rows = self.square_root()
         values, vectors = eigh(scores.covariance(predictor, rows))
         return replace(self, robust_root=(vectors * root(values)).T @ rows)
 
@@ -238,7 +238,7 @@ def _through_the_jacobian(predictor: Predictor, x: Flat, w: PerMeasurement, prio
     """Where the Jacobian is small enough to keep, it gives both the information and the variances of z."""
     jacobian = predictor.jacobian(x)
     found = Spectral((jacobian * w) @ jacobian.T + jnp.diag(prior))
-    return replace(found, variances=jnp.ones_like(x) @ (found.root() @ jacobian) ** 2)
+    return replace(found, variances=jnp.ones_like(x) @ (found.square_root() @ jacobian) ** 2)
 
 
 @memoised(most=8)

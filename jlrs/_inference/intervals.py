@@ -30,9 +30,7 @@ from jlrs._model.solution import Solution
 from jlrs._tracing import compiled, compiled_quickly
 from jlrs._types import Count, Covariances, Determined, Operator, PerTarget, Scalar
 
-_MOST_LOADINGS = (
-    2**22
-)  # targets times parameters, up to which their maximum is simulated in under a few seconds
+_MOST_LOADINGS = 2**22  # targets times parameters, up to which their maximum is simulated within seconds
 _ABSORBED = 25  # the inflation of a variance, by a standard error five times as large
 
 
@@ -171,7 +169,7 @@ def estimates(
                 stderr,
             )
     if simultaneous:
-        rows = analysis.factorisation.root()
+        rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
             tail = quantiles.sidak(tail, count)
         else:
@@ -217,4 +215,5 @@ def _absorbed(solution: Solution, factorisation: Factorisation) -> Bool[Array, "
 
 def absorbed(solution: Solution) -> Bool[Array, " coefficients"]:
     """Which coefficients have their variance much inflated by the factors and effects, any penalty aside."""
+    solution = solution.padded()
     return _absorbed(solution, factorise(solution, False, None))

@@ -96,7 +96,8 @@ class Spectrum(eqx.Module):
             self.parameters.structure,
             self.parameters.theta(self.parameters.centred(x, self.centring)),
         )
-        floor = eps(x) ** 2 * jnp.sum(theta**2) * jnp.eye(structure.rank, dtype=x.dtype)
+        least = jnp.maximum(eps(x) ** 2 * jnp.sum(theta**2), jnp.finfo(x.dtype).tiny)
+        floor = least * jnp.eye(structure.rank, dtype=x.dtype)
         left, right = (
             jnp.linalg.cholesky(side.T @ side + floor) for side in structure.split(structure.constrain(theta))
         )

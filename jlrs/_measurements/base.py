@@ -84,10 +84,6 @@ class Measurements(eqx.Module):
         """These concrete measurements at their capacity, with copies of the last; None if they cannot be."""
         return None
 
-    def _trimmed(self, count: int) -> "Measurements":
-        """The first `count` of measurements that `_padded` gave."""
-        raise NotImplementedError
-
     def valid(self) -> ArrayLike:
         """False if there is bad input that could not be refused because it was traced."""
         return True

@@ -23,7 +23,7 @@ from jlrs._measurements.base import (
     unit_of,
 )
 from jlrs._memo import memoised
-from jlrs._padding import pad, trim
+from jlrs._padding import pad
 from jlrs._tracing import compiled, concrete, on_device, replace
 from jlrs._types import Count, Left, Numbers, PerMeasurement, Right
 
@@ -138,9 +138,6 @@ class Packed(_Explicit):
     def _padded(self) -> Measurements | None:
         return Packed(pad(self.columns, 1), self.shape) if self.columns.size <= LARGEST_COPY else None
 
-    def _trimmed(self, count: int) -> Measurements:
-        return Packed(trim(self.columns, count), self.shape)
-
 
 @compiled()
 def _pack(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
@@ -196,9 +193,6 @@ class Dense(_Explicit):
     def _padded(self) -> Measurements | None:
         known = type(self) is Dense and self.A.size <= LARGEST_COPY
         return replace(self, A=pad(self.A)) if known else None
-
-    def _trimmed(self, count: int) -> Measurements:
-        return replace(self, A=trim(self.A, count, 0))
 
     @property
     def design(self) -> Array:

@@ -14,7 +14,7 @@ from jlrs._measurements.base import Measurements, Products, Pushforward, product
 from jlrs._measurements.labels import LabelPair, Labels
 from jlrs._measurements.segments import LARGE, Pattern, cell_products, take, unfused
 from jlrs._memo import memoised
-from jlrs._padding import capacity, pad, trim
+from jlrs._padding import capacity, pad
 from jlrs._tracing import concrete, on_device, replace, when
 from jlrs._types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Right
 
@@ -97,9 +97,6 @@ class Entries(Measurements):
 
     def _padded(self) -> Measurements | None:
         return replace(self, rows=pad(self.rows), cols=pad(self.cols)) if type(self) is Entries else None
-
-    def _trimmed(self, count: int) -> Measurements:
-        return replace(self, rows=trim(self.rows, count), cols=trim(self.cols, count))
 
     def as_target(self, symmetric: bool) -> "Entries":
         return replace(self, labels=None, _pattern=None)

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from jlrs._checks import finite
 from jlrs._linalg import row_dot
 from jlrs._measurements.base import LARGEST_COPY, Measurements, Products
-from jlrs._padding import pad, trim
+from jlrs._padding import pad
 from jlrs._tracing import on_device
 from jlrs._types import Left, Numbers, Pair, PerMeasurement, Right
 
@@ -45,9 +45,6 @@ class RankOne(Measurements):
     def _padded(self) -> Measurements | None:
         known = type(self) is RankOne and self.a.size + self._right.size <= LARGEST_COPY
         return jax.tree.map(pad, self) if known else None
-
-    def _trimmed(self, count: int) -> Measurements:
-        return jax.tree.map(lambda vectors: trim(vectors, count, 0), self)
 
     def apply(self, L: Left, R: Right) -> PerMeasurement:
         return row_dot(self.a @ L, self._right @ R)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._checks import require_memory
 from jlrs._measurements.base import Products
 from jlrs._padding import capacity
 from jlrs._tracing import concrete
@@ -102,6 +103,8 @@ class Pattern(eqx.Module):
     room: int = eqx.field(static=True)  # their capacity
 
     def __init__(self, rows: AnyArray, cols: AnyArray, shape: tuple[int, int]) -> None:
+        what = f"An index of a {shape[0]:,} x {shape[1]:,} matrix"  # it takes some six 8-byte numbers a row
+        require_memory(what, 48 * sum(shape), "number the rows and columns from 0, as jlrs.from_frame does")
         xp: ModuleType = np if concrete(rows, cols) else jnp
         rows, cols = xp.asarray(rows), xp.asarray(cols)
         by_row, other = Segments.grouped(xp, rows, cols, shape[0]), Segments.grouped(xp, cols, rows, shape[1])

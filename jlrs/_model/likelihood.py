@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jlrs._linalg import ratio, root
 from jlrs._model.observations import Observations
-from jlrs._padding import pad, trim
+from jlrs._padding import pad
 from jlrs._tracing import replace
 from jlrs._types import Flag, Key, MeasurementMask, PerMeasurement, Scalar
 from jlrs.losses import Loss
@@ -50,7 +50,8 @@ class Likelihood(eqx.Module):
 
     def saturated(self, z: PerMeasurement) -> MeasurementMask:
         """Which measurements sit where the loss has flattened out, as it does at a separated outcome."""
-        return self.loss._saturated(z, self.observations.y) & (self.observations.used() > 0)
+        flat = self.loss._saturated(z, self.observations.y) & (self.observations.used() > 0)
+        return flat if self.tilt is None else flat & (self.tilt == 0)
 
     def residual_norm(self, z: PerMeasurement) -> Scalar:
         """About the distance from z to a perfect fit, in the information metric."""
@@ -84,33 +85,25 @@ class Likelihood(eqx.Module):
         return loss, jnp.any(jnp.array([jnp.any(jnp.abs(a - b) > tol * jnp.abs(b)) for a, b in pairs]))
 
     def resampled(self, key: Key, z: PerMeasurement, dispersion: Scalar) -> "Likelihood":
-        """With outcomes drawn from the model at z.
+        """With outcomes drawn from the model at z, as precise as their weights promise.
 
-        A family without a free variance draws at a weight of 1, so its weighted slope has w times the
-        variance that the weight promises. The tilt takes out that excess, whatever the family.
+        Where the family cannot draw at a weight w, it draws at some v, and the weighted slope would have w / v
+        times the promised variance. The tilt takes out that excess.
         """
         loss, weights = self.loss, self.observations.weights
-        y = loss.sample(key, z, root(ratio(dispersion, self.observations.precisions())))
-        drawn = replace(self, observations=replace(self.observations, y=y))
         if weights is None or loss.estimates_dispersion:
-            return drawn
-        return replace(
-            drawn, tilt=jnp.where(weights > 0, (root(weights) - weights) * loss.derivative(z, y), 0)
-        )
+            y = loss.sample(key, z, root(ratio(dispersion, self.observations.precisions())))
+            return replace(self, observations=replace(self.observations, y=y))
+        y, drawn_at = loss._sample_weighted(key, z, jnp.where(weights > 0, weights, 1))
+        excess = jnp.where(drawn_at == weights, 0, root(weights * drawn_at) - weights)
+        tilt = jnp.where(excess != 0, excess * loss.derivative(z, y), 0)
+        return Likelihood(loss, replace(self.observations, y=y), tilt)
 
     def valid(self) -> Flag:
-        return self.observations.valid() & jnp.all(self.loss.accepts(self.observations.y))
+        drawn = self.tilt is not None  # such an outcome may be a mean of several
+        return self.observations.valid() & (drawn | jnp.all(self.loss.accepts(self.observations.y)))
 
     def padded(self) -> "Likelihood":
         shape = self.observations.y.shape
         loss = jax.tree.map(lambda leaf: pad(leaf) if leaf.shape == shape else leaf, self.loss)
         return Likelihood(loss, self.observations.padded())
-
-    def trimmed_loss(self, count: int) -> Loss:
-        if self.observations.count is None:
-            return self.loss
-        shape = self.observations.y.shape
-        return jax.tree.map(lambda leaf: trim(leaf, count) if leaf.shape == shape else leaf, self.loss)
-
-    def trimmed(self, count: int) -> "Likelihood":
-        return Likelihood(self.trimmed_loss(count), self.observations.trimmed(count))

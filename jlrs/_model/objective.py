@@ -141,6 +141,6 @@ class Objective(eqx.Module):
         old, new = self.parameters.theta(before.x), self.parameters.theta(after.x)
         return jnp.any(jnp.sum((new - old) ** 2, axis=0) > 0.01 * jnp.sum(new**2, axis=0))
 
-    def escaped(self, point: Point, overdue: Flag) -> Flag:
+    def escaped(self, before: Point, after: Point, tol: Scalar, overdue: Flag) -> Flag:
         """True once it is plain that the infimum lies at infinity. `overdue`: a finite one takes fewer steps."""
         return jnp.array(False)

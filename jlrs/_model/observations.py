@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs._linalg import ratio
-from jlrs._padding import capacity, pad, trim
+from jlrs._padding import capacity, pad
 from jlrs._tracing import replace
 from jlrs._types import Count, Flag, PerMeasurement, Scalar
 
@@ -58,6 +58,3 @@ class Observations(eqx.Module):
         weights = np.zeros(capacity(len(self)), self.y.dtype)
         weights[: len(self)] = 1 if self.weights is None else self.weights
         return Observations(pad(self.y), *jax.device_put((weights, np.int32(len(self)))))
-
-    def trimmed(self, count: int) -> "Observations":
-        return Observations(trim(self.y, count), None if self.weights is None else trim(self.weights, count))

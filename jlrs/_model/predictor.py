@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
-from jlrs._padding import pad, trim
+from jlrs._padding import pad
 from jlrs._types import Directions, Flat, MeasurementMask, PerMeasurement, RowMask, Scalar
 
 
@@ -82,9 +82,3 @@ class Predictor(eqx.Module):
             return None
         terms = jax.tree.map(lambda a: pad(a) if a.ndim else a, (self.covariates, self.offset))
         return Predictor(X, self.parameters, *terms)
-
-    def trimmed(self, count: int) -> "Predictor":
-        if len(self.X) == count:
-            return self
-        terms = jax.tree.map(lambda a: trim(a, count, 0) if a.ndim else a, (self.covariates, self.offset))
-        return Predictor(self.X._trimmed(count), self.parameters, *terms)

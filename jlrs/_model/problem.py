@@ -20,6 +20,7 @@ from jlrs.losses import Loss
 # With this many dense measurements for each parameter, the information is within about a half of its
 # expectation, so a few CG steps solve it and the landscape has no spurious minima.
 _WELL_SAMPLED = 20
+_FALLING = 0.6  # on an exponential tail, a Newton step leaves 1 / e of the slope
 _LARGEST_JACOBIAN = 2**26  # numbers: half a gigabyte
 
 
@@ -68,14 +69,10 @@ class Problem(Objective):
 
     def padded(self) -> "Problem":
         """A concrete problem at its capacity. Users' own code is left alone: it may hold arrays of length n."""
-        if not self.likelihood.loss._built_in or (predictor := self.predictor.padded()) is None:
+        unfit = self.observations.count is not None or not self.likelihood.loss._built_in
+        if unfit or (predictor := self.predictor.padded()) is None:
             return self
         return replace(self, predictor=predictor, likelihood=self.likelihood.padded())
-
-    def trimmed(self, count: int) -> "Problem":
-        return replace(
-            self, predictor=self.predictor.trimmed(count), likelihood=self.likelihood.trimmed(count)
-        )
 
     def valid(self) -> Flag:
         """The checks that raise on concrete input, for input that was traced."""
@@ -165,9 +162,18 @@ class Problem(Objective):
         old, new = (self.likelihood.safe_curvatures(point.z) for point in (before, after))
         return super().moved_far(before, after) | (jnp.max(jnp.abs(new - old) - old / 2) > 0)
 
-    def escaped(self, point: Point, overdue: Flag) -> Flag:
-        saturated = jnp.sum(self.likelihood.saturated(point.z))
-        return (saturated == self.observations.size()) | (overdue & (saturated > 0) & self.invariances.factor)
+    def escaped(self, before: Point, after: Point, tol: Scalar, overdue: Flag) -> Flag:
+        likelihood, saturated = self.likelihood, self.likelihood.saturated(after.z)
+        plain = (jnp.sum(saturated) == self.observations.size()) | (
+            overdue & jnp.any(saturated) & self.invariances.factor
+        )
+        if likelihood.loss._built_in:
+            return plain
+        # A user's loss may lose its slope to rounding before the solver stops, so catch it while it still falls.
+        falling = jnp.abs(likelihood.slopes(after.z)) < _FALLING * jnp.abs(likelihood.slopes(before.z))
+        return plain | (
+            jnp.any(saturated & falling) & self.settled(before, after, tol) & self.invariances.factor
+        )
 
     def row_totals(self, w: PerMeasurement) -> PerRow:
         """The sum of w over the measurements that touch each row of the embedding; exact for entries."""

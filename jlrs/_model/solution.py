@@ -4,10 +4,11 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from jlrs import _status
+from jlrs._memo import memoised
 from jlrs._model.parameters import Parameters
 from jlrs._model.problem import Problem
-from jlrs._padding import trim
-from jlrs._tracing import replace
+from jlrs._padding import pad
+from jlrs._tracing import eager, replace
 from jlrs._types import Count, Flag, Flat, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
 
@@ -57,6 +58,14 @@ class Solution(eqx.Module):
         """Each measurement's expected curvature at the estimate."""
         return self.problem.likelihood.information(self.estimate.z)
 
-    def trimmed(self, count: int) -> "Solution":
-        """Without the padding that follows the first `count` measurements."""
-        return Solution(self.problem.trimmed(count), replace(self.estimate, z=trim(self.estimate.z, count)))
+    def padded(self) -> "Solution":
+        """In an eager call, at its capacity, so that the programs that are asked about it serve many sizes."""
+        if not eager(self) or (found := _padded(self)) is None:
+            return self
+        return Solution(found[0], replace(self.estimate, z=found[1]))
+
+
+@memoised(most=8)  # the same arrays each time, so that what is derived from them is kept too
+def _padded(solution: Solution) -> tuple[Problem, PerMeasurement] | None:
+    problem = solution.problem.padded()
+    return None if problem is solution.problem else (problem, pad(solution.estimate.z))

@@ -93,9 +93,11 @@ class Loss(eqx.Module):
         """Whether it is known not to overflow at any z that a fit can reach."""
         return self._built_in
 
-    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
-        """Draw outcomes whose precisions are the weights."""
-        return self.sample(key, z, weights**-0.5)
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
+        """Draw outcomes with precisions as near the weights as the family allows, and give those precisions."""
+        y = self.sample(key, z, weights**-0.5)
+        heeds_noise = jnp.any(y != self.sample(key, z, jnp.ones_like(weights)))
+        return y, jnp.where(heeds_noise, weights, 1)
 
     def _noise_variance(self, z: Array, y: Array, weights: Array) -> Array:
         """Where the dispersion is estimated, the variance of the residuals at a weight of 1."""

@@ -10,12 +10,12 @@ from jlrs._types import AnyArray, Numbers
 from jlrs.losses._links import Canonical, binary, sigmoid
 
 
-def _proportion(key: Array, z: Array, trials: Array | int, weights: Array) -> Array:
-    """The mean of `weights` binomial outcomes."""
-    total = trials * weights
-    rule = "a weight stands for that many outcomes averaged, so it must make a whole number of trials"
-    require("weights", weights, jnp.abs(total - jnp.round(total)) <= 4 * eps(z) * total, rule)
-    return jax.random.binomial(key, jnp.round(total), sigmoid(z)).astype(z.dtype) / weights
+def _averaged(key: Array, z: Array, trials: Array | int, weights: Array) -> tuple[Array, Array]:
+    """The mean of about `weights` binomial outcomes, and how many that was: the trials must be whole."""
+    total = jnp.maximum(jnp.round(trials * weights), 1)
+    whole = (jnp.abs(total - trials * weights) <= 4 * eps(z) * total) | (trials == 0)
+    successes = jax.random.binomial(key, total, sigmoid(z)).astype(z.dtype)
+    return jnp.minimum(successes * trials / total, trials), jnp.where(whole, weights, total / trials)
 
 
 class Logistic(Canonical):
@@ -35,8 +35,9 @@ class Logistic(Canonical):
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         return jax.random.bernoulli(key, sigmoid(z)).astype(z.dtype)
 
-    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
-        return _proportion(key, z, 1, weights)
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
+        y, drawn_at = _averaged(key, z, 1, weights)
+        return jnp.where(drawn_at == 1, self.sample(key, z, 1.0), y), drawn_at
 
 
 class Binomial(Canonical):
@@ -64,5 +65,5 @@ class Binomial(Canonical):
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         return jax.random.binomial(key, self.trials, sigmoid(z)).astype(z.dtype)
 
-    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
-        return _proportion(key, z, self.trials, weights)
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
+        return _averaged(key, z, self.trials, weights)

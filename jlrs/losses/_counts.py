@@ -38,8 +38,8 @@ class Poisson(Canonical):
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         return jax.random.poisson(key, jnp.exp(z)).astype(z.dtype)
 
-    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
-        return self.sample(key, z + jnp.log(weights), 1.0) / weights
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
+        return self.sample(key, z + jnp.log(weights), 1.0) / weights, weights
 
 
 class NegativeBinomial(Loss):
@@ -103,9 +103,9 @@ class NegativeBinomial(Loss):
         rate = jax.random.gamma(for_rate, 1 / self.dispersion, z.shape, z.dtype) * self.dispersion
         return jax.random.poisson(for_count, rate * jnp.exp(z)).astype(z.dtype)
 
-    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> Array:
+    def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         total = replace(self, dispersion=self.dispersion / weights)
-        return total.sample(key, z + jnp.log(weights), 1.0) / weights
+        return total.sample(key, z + jnp.log(weights), 1.0) / weights, weights
 
     def _saturated(self, z: Array, y: Array) -> Array:
         return flat_beside_zero(self, z, y)

@@ -40,6 +40,8 @@ class AFGD(AGD):
 
     def confine(self, objective: Objective, x: Flat, v: Flat, start: Flat) -> tuple[Flat, Flat]:
         parameters = objective.parameters
+        if parameters.rank == 0:
+            return x, v
         U0 = parameters.theta(start)
         V = project_aligned(parameters.theta(v), U0, tol=self.projection_tol, steps=self.projection_steps)
         return parameters.with_theta(x, align(parameters.theta(x), U0)), parameters.with_theta(v, V)

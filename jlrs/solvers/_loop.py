@@ -114,7 +114,7 @@ def _step(objective: Objective, solver: Solver, iteration: Iteration, stopping: 
         # The residuals before the step may have been mostly the error that it removed.
         near = error <= goal + slack * (objective.norms(point).residual - norms.residual)
         converged = close & jnp.where(jnp.asarray(slack) > 0, near, objective.settled(run.point, point, tol))
-        return converged, objective.escaped(point, overdue & ~converged)
+        return converged, objective.escaped(run.point, point, tol, overdue & ~converged)
 
     converged, escaped = when(close | (run.steps >= _EARLIEST_ESCAPE), inspect, (close, close))
     status = jnp.select(
