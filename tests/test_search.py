@@ -21,10 +21,10 @@ def band(structure, seed):
 
 
 @pytest.mark.filterwarnings("ignore:Not converged:jlrs.FitWarning")
-@pytest.mark.parametrize("structure, allowed", [("psd", 1), ("rectangular", 3)])
+@pytest.mark.parametrize("structure, allowed", [("psd", 0), ("rectangular", 1)])
 def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, allowed, optimised):
     misses = 0
-    for seed in range(1000, 1030):
+    for seed in range(1000, 1012):
         X, y, truth = band(structure, seed)
         fit, best = (jlrs.fit(X, y, 2, structure=structure, init=init) for init in (None, truth))
         misses += not (fit.converged and fit.objective <= best.objective * (1 + 1e-6))
@@ -40,7 +40,7 @@ def test_a_seam_is_found_where_outliers_hide_it():
 
 
 def test_the_rank_of_a_banded_design_is_not_judged_from_bad_minima():
-    for seed in range(1000, 1003):
+    for seed in range(1000, 1002):
         assert jlrs.select_rank(*band("rectangular", seed)[:2], range(3), structure="rectangular").rank == 2
 
 

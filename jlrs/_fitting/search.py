@@ -19,7 +19,7 @@ import numpy as np
 
 from jlrs import _status
 from jlrs._driver import while_loop
-from jlrs._fitting.spreading import first_rows, next_rows, poorly_connected
+from jlrs._fitting.spreading import can_spread, first_rows, next_rows
 from jlrs._fitting.stages import Minimised, Task, run_stages
 from jlrs._fitting.suspicion import is_small, suspect
 from jlrs._linalg import probe, ratio, root
@@ -97,8 +97,8 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
         best.run.point.x, theta + _NUDGE * noise if given_start else _START_SIZE * noise
     )
     extra = jnp.where((attempt % 2 == 1) & (not given_start), falling, 0)
-    rows, weights, counts, more = search.rows, search.leg.weights, search.leg.counts, search.more
-    if problem.X.cellwise and not given_start:
+    rows, weights, counts = search.rows, search.leg.weights, search.leg.counts
+    if can_spread(problem) and not given_start:
         spreading = attempt == _SPREAD
         start = jnp.where(spreading, 0, start)
         extra = jnp.where(spreading, _SPREADING_RIDGE * (fresh | ~jnp.all(rows)).astype(dtype), extra)
@@ -109,8 +109,6 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
         )
         observations = problem.observations.reweighted(~problem.predictor.touching(~rows, dtype))
         weights, counts = observations.weights, problem.with_observations(observations).count_rows()
-        if not is_small(problem):
-            more &= ~fresh | poorly_connected(problem)
     last = extra == 0
     leg_task = task._replace(
         limit=jnp.minimum(
@@ -127,7 +125,7 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
         best.loss,
         leg_task,
     )
-    return search._replace(leg=leg, rows=rows, last=last, more=more)
+    return search._replace(leg=leg, rows=rows, last=last)
 
 
 @compiled_quickly("given_start", "restarts")
@@ -142,10 +140,10 @@ def _take_in(
     # A winner's loss is estimated anew, in one more leg, before the search goes on.
     refit = won & ~first & problem.likelihood.adaptive & task.refit
     ended = search.last & ~refit
-    spreads = problem.X.cellwise and not given_start
+    spreads = can_spread(problem) and not given_start
     attempt = search.attempt + ended + (ended & first & (not spreads))
     attempts = _SPREAD + (1 if given_start else restarts)
-    more = ~ended | ((attempt <= attempts) & suspect(problem, best, task, given_start, first))
+    more = ~ended | ((attempt <= attempts) & suspect(problem, best, task, given_start, restarts > 0, first))
     search = search._replace(best=best, attempt=attempt, legs=jnp.where(ended, 0, search.legs + 1), more=more)
     search = when(
         more & ~refit, functools.partial(_plan, problem, task, given_start, found.run.point.x), search
@@ -166,7 +164,7 @@ def best_minimiser(
     """Minimise a prepared problem from x, and search on while the result is suspect."""
     parameters, zero = problem.parameters, as_array(0, np.int32)
     restarts = _RESTARTS if restart and is_small(problem) else 0
-    hopeful = problem.X.cellwise or (restarts and not problem.well_sampled)
+    hopeful = can_spread(problem) or (restarts and not problem.oversampled)
     own_start = solver.builds_start and not parameters.structure.constrained
     if parameters.rank == 0 or not (given_start or (own_start and hopeful)):
         return run_stages(problem, solver, x, task, recorder)
@@ -180,7 +178,7 @@ def best_minimiser(
         return _take_in(problem, task, search, found, given_start, restarts)
 
     weights = problem.observations.weights
-    if weights is None and problem.X.cellwise and not given_start:
+    if weights is None and can_spread(problem) and not given_start:
         weights = (
             as_array(np.ones(len(problem.X), bool), problem.dtype)
             if eager(problem)
@@ -192,7 +190,7 @@ def best_minimiser(
     now = eager(problem, solver, x, task)
     if now:  # most fits end here, and never compile the rest
         found = run(leg)
-        if not suspect(problem, found, task, given_start, yes):
+        if not suspect(problem, found, task, given_start, restarts > 0, yes):
             return found
         search = advance(_Search(found, leg, zero, zero, rows, yes, yes), found)
     else:

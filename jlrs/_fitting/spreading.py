@@ -36,6 +36,12 @@ def _seed(problem: Problem) -> PerRow:
     return jax.nn.one_hot(jnp.argmax(counts), len(counts), dtype=counts.dtype)
 
 
+def can_spread(problem: Problem) -> bool:
+    """Whether the measurements are entries, of a matrix so large that the first set of rows can fix a factor."""
+    parameters = problem.parameters
+    return problem.X.cellwise and parameters.structure.height > 2 * _FIRST_SHARE * parameters.rank
+
+
 def first_rows(problem: Problem) -> RowMask:
     """Those closest to the most measured row."""
     heat = lax.fori_loop(0, _WALK, lambda _, heat: heat + _from_neighbours(problem, heat), _seed(problem))
@@ -50,8 +56,8 @@ def next_rows(problem: Problem, rows: RowMask) -> RowMask:
 
 def poorly_connected(problem: Problem) -> Flag:
     """Whether a random walk over the entries mixes slowly."""
-    counts, parameters = jnp.asarray(problem.counts), problem.parameters
-    if len(counts) <= 2 * _FIRST_SHARE * parameters.rank:  # the first set would be too small to fix a factor
+    counts = jnp.asarray(problem.counts)
+    if not can_spread(problem):
         return jnp.array(False)
 
     def smooth(_: Count, state: tuple[PerRow, Scalar]) -> tuple[PerRow, Scalar]:

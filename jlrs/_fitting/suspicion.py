@@ -48,11 +48,14 @@ def _has_weak_column(problem: Problem, x: Flat, columns: ColumnMask, norms: Norm
     return weakest < 2 * sum(problem.X.shape) * norms.residual**2 / problem.observations.size()
 
 
-@compiled_quickly("given_start")
-def suspect(problem: Problem, minimised: Minimised, task: Task, given_start: bool, first: Flag) -> Flag:
+@compiled_quickly("given_start", "restart")
+def suspect(
+    problem: Problem, minimised: Minimised, task: Task, given_start: bool, restart: bool, first: Flag
+) -> Flag:
     """Whether to look for a better minimiser. From a given start, only whether this is one at all.
 
     A `first` minimiser on a poorly connected design is always suspect, since noise can hide a seam.
+    Without `restart` the only attempt is to spread, which can help on no other design.
     """
     problem, (run, _, empty) = problem.with_loss(minimised.loss), minimised
     norms, converged = problem.norms(run.point), run.status == _status.CONVERGED
@@ -72,4 +75,5 @@ def suspect(problem: Problem, minimised: Minimised, task: Task, given_start: boo
     spare = jnp.all(jnp.array([jnp.any(empty & task.columns & (signs == sign)) for sign in set(signs)]))
     gave_up = (run.status == _status.MAX_STEPS) | (run.status == _status.STALLED)
     gave_up &= penalised | ~jnp.any(problem.likelihood.saturated(run.point.z))  # else there is no minimiser
-    return inexact & ((converged & misfit & ~spare) | (gave_up & (run.steps >= _LONG_RUN)))
+    found = inexact & ((converged & misfit & ~spare) | (gave_up & (run.steps >= _LONG_RUN)))
+    return found if restart else when(found, lambda _: poorly_connected(problem), found)

@@ -13,11 +13,12 @@ from jlrs._model.observations import Observations
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.penalty import Penalty
 from jlrs._model.predictor import Predictor
+from jlrs._padding import capacity
 from jlrs._tracing import replace, when
 from jlrs._types import Count, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
 
-# With this many dense measurements for each parameter, the information is within about a half of its
+# With this many even measurements for each parameter, the information is within about a half of its
 # expectation, so a few CG steps solve it and the landscape has no spurious minima.
 _WELL_SAMPLED = 20
 _FALLING = 0.6  # on an exponential tail, a Newton step leaves 1 / e of the slope
@@ -55,7 +56,11 @@ class Problem(Objective):
 
     @property
     def well_sampled(self) -> bool:
-        return not self.X.cellwise and len(self.X) >= _WELL_SAMPLED * self.parameters.size
+        return not self.X.cellwise and self.oversampled
+
+    @property
+    def oversampled(self) -> bool:
+        return capacity(len(self.X)) >= _WELL_SAMPLED * self.parameters.size
 
     @property
     def fits_in_full(self) -> bool:
