@@ -41,7 +41,7 @@ def normals(key: Array, shape: tuple[int, ...], transposed: bool = False) -> Arr
 
     On a CPU, JAX runs the rounds of its Threefry generator as a loop over whole arrays. Written out as
     here they fuse into one vectorised pass, which gives the same numbers several times sooner.
-    benchmarks/normals.py measures the gain on a whole study.
+    benchmarks/plumbing.py measures the gain on a whole study.
     """
     if jax.default_backend() != "cpu" or str(jax.random.key_impl(key)) != "threefry2x32":
         drawn = jax.random.normal(key, shape, jnp.float32)
