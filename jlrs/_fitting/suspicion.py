@@ -14,8 +14,8 @@ from jlrs._padding import capacity
 from jlrs._tracing import compiled_quickly, when
 from jlrs._types import ColumnMask, Flag, Flat, PerMeasurement, Scalar
 
-# A row's squared residuals, in standard deviations above their expectation. Noise gives up to about 7 over
-# thousands of rows. Where two parts of a fit disagree by a rotation, the rows on the seam give 20 to 80.
+# A row's squared residuals, in standard deviations above their expectation. Noise gives up to about 6 over
+# a hundred rows. Where two parts of a fit disagree by a rotation, the rows on the seam often give 20 to 80.
 _CONCENTRATED = 10
 _SMALL = 2**17  # measurements times columns
 _LONG_RUN = 60  # Newton steps; a run that fails sooner was cut short, and one that fails later is lost
@@ -73,7 +73,7 @@ def suspect(
     misfit |= penalised & _has_weak_column(problem, run.point.x, task.columns, norms)
     # With a column of each sign to spare, and no use for it, the minimiser is that of a convex problem.
     spare = jnp.all(jnp.array([jnp.any(empty & task.columns & (signs == sign)) for sign in set(signs)]))
-    gave_up = (run.status == _status.MAX_STEPS) | (run.status == _status.STALLED)
-    gave_up &= penalised | ~jnp.any(problem.likelihood.saturated(run.point.z))  # else there is no minimiser
+    # An unpenalised run that gave up with saturated outcomes has no minimiser to find.
+    gave_up = run.gave_up & (penalised | ~jnp.any(problem.likelihood.saturated(run.point.z)))
     found = inexact & ((converged & misfit & ~spare) | (gave_up & (run.steps >= _LONG_RUN)))
     return found if restart else when(found, lambda _: poorly_connected(problem), found)

@@ -27,8 +27,7 @@ def _status_of(problem: Problem, minimised: Minimised, task: Task) -> Count:
     run, unpenalised = minimised.run, problem.invariances.factor
     converged, saturated = run.status == _status.CONVERGED, problem.likelihood.saturated(run.point.z)
     still_moving = jnp.any(saturated & (problem.motion(run.previous, run.point) > _STILL_MOVING))
-    gave_up = (run.status == _status.MAX_STEPS) | (run.status == _status.STALLED)
-    ran_off = (converged & still_moving) | (gave_up & jnp.any(saturated) & unpenalised)
+    ran_off = (converged & still_moving) | (run.gave_up & jnp.any(saturated) & unpenalised)
     # A lower rank is the right answer if it fits exactly, or if a penalty chose it and left something.
     asked = jnp.sum(task.columns)
     lost = jnp.sum(~minimised.empty) < jnp.where(unpenalised, asked, jnp.minimum(asked, 1))

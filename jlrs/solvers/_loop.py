@@ -70,6 +70,11 @@ class Run(NamedTuple):
     def start(cls, point: Point, recorder: Recorder | None = None) -> "Run":
         return cls(point, point, jnp.int32(0), jnp.int32(_status.RUNNING), recorder)
 
+    @property
+    def gave_up(self) -> Flag:
+        """Whether it ran out of steps, or of steps that help."""
+        return (self.status == _status.MAX_STEPS) | (self.status == _status.STALLED)
+
     def recorded(self, objective: Objective) -> "Run":
         return self._replace(
             recorder=self.recorder and self.recorder.record(objective, self.point, self.steps)
