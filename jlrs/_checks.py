@@ -109,12 +109,22 @@ def one_of(name: str, value: object, choices: Collection[str | None]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def require_memory(what: str, size: float, alternative: str) -> None:
-    """Refuse at once something whose bytes are more than half of the device's memory."""
+def _total_memory() -> int:
     total = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     if total is None:
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**35
-    if size > total / 2:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**35
+    return total
+
+
+def has_memory(size: float) -> bool:
+    """Whether so many bytes are at most half of the device's memory."""
+    return size <= _total_memory() / 2
+
+
+def require_memory(what: str, size: float, alternative: str) -> None:
+    """Refuse at once something that there is no memory for."""
+    if not has_memory(size):
+        total = _total_memory()
         raise ValueError(
             f"{what} needs about {size / 1e9:,.0f} GB, and there are {total / 1e9:,.0f} GB: {alternative}."
         )

@@ -67,6 +67,11 @@ def outer_triangles(rows: Array) -> Array:
     return rows[:, a] * rows[:, b]
 
 
+def triangles(matrices: AnyArray) -> AnyArray:
+    """The upper triangle of each matrix."""
+    return matrices[..., *np.triu_indices(matrices.shape[-1])]
+
+
 def from_triangles(triangles: Array, size: int) -> Array:
     """The symmetric matrices whose upper triangles lie along the last axis."""
     a, b = np.triu_indices(size)
@@ -82,23 +87,36 @@ def probe(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:
     return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
 
 
-def sweep_inverse(matrices: Array) -> Array:
-    """Generalised inverses of small positive semidefinite matrices: dependent coordinates are dropped."""
-    size = matrices.shape[-1]
+def _eliminate(matrices: Array) -> tuple[Array, Array]:
+    """Generalised inverses by the sweep operator, and the pivots that it met."""
+    size, diagonals = matrices.shape[-1], jnp.diagonal(matrices, axis1=-2, axis2=-1)
     if size == 0:
-        return matrices
-    scale = ratio(1.0, root(jnp.diagonal(matrices, axis1=-2, axis2=-1)))
+        return matrices, diagonals
+    scale = ratio(1.0, root(diagonals))
     scale = scale[..., :, None] * scale[..., None, :]
 
-    def sweep(j: Array, a: Array) -> Array:
+    def sweep(a: Array, j: Array) -> tuple[Array, Array]:
         column, here = a[..., j], jnp.arange(size) == j
-        pivot = column[..., j, None, None]
+        pivot = column[..., j]
         column = jnp.where(here, -1, column)
         rest = jnp.where(here[:, None] | here, 0, a)
-        inverse = ratio(1.0, jnp.where(pivot > 100 * eps(a), pivot, 0))
-        return rest - inverse * column[..., :, None] * column[..., None, :]
+        inverse = ratio(1.0, jnp.where(pivot > 100 * eps(a), pivot, 0))[..., None, None]
+        return rest - inverse * column[..., :, None] * column[..., None, :], pivot
 
-    return -lax.fori_loop(0, size, sweep, matrices * scale) * scale
+    swept, pivots = lax.scan(sweep, matrices * scale, jnp.arange(size))
+    return -swept * scale, jnp.moveaxis(pivots, 0, -1)
+
+
+def sweep_inverse(matrices: Array) -> Array:
+    """Generalised inverses of small positive semidefinite matrices: dependent coordinates are dropped."""
+    return _eliminate(matrices)[0]
+
+
+def inverse_and_log_determinant(matrices: Array) -> tuple[Array, Array]:
+    """Of small symmetric matrices. The logarithm is NaN for one that is not clearly positive definite."""
+    inverses, pivots = _eliminate(matrices)
+    pivots = jnp.where(pivots > 100 * eps(pivots), pivots, jnp.nan) * jnp.diagonal(matrices, axis1=-2, axis2=-1)
+    return inverses, jnp.sum(jnp.log(pivots), axis=-1)
 
 
 class Solve(NamedTuple):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jlrs._checks import warn
-from jlrs._estimator import inputs
+from jlrs._checks import one_of, warn
+from jlrs._estimator import inputs, learning
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.notes import about_folds, warnings_for
 from jlrs._estimator.result import Fit
@@ -12,18 +12,49 @@ from jlrs._fitting.solve import solve, without_padding
 from jlrs._fitting.stages import Task
 from jlrs._measurements import Measurements
 from jlrs._model.penalty import Penalty, Ridge
+from jlrs._model.problem import Problem
+from jlrs._model.solution import Solution
 from jlrs._progress import status_line
 from jlrs._tracing import concrete, eager, replace
 from jlrs._types import Numbers, Rank
 from jlrs.losses import LossLike
-from jlrs.solvers._history import Recorder, Watch
+from jlrs.solvers._history import History, Recorder, Watch
 from jlrs.solvers._loop import Solver
+
+
+def _minimise(
+    given: Problem,
+    ridge: inputs.RidgeLike,
+    solver: Solver | None,
+    init: inputs.Init | None,
+    tol: Numbers | None,
+    max_steps: int | None,
+    history: Watch,
+    progress: bool | None,
+) -> tuple[Solution, History | None, list[str]]:
+    """The solution without a prior, its history, and any notes on the choice of a ridge."""
+    solver, tolerance, limit = inputs.controls(solver, tol, max_steps, given.dtype)
+    solver.check(given)
+    inputs.require_room(given)
+    now = eager(given, solver, tolerance, limit, init)
+    problem, notes = given.padded() if now else given, []
+    start, task = inputs.start_from(init, problem), Task.of(problem, tolerance, limit)
+    recorder = Recorder.asked_for(history, problem, limit, problem.dtype, live=bool(progress) and now)
+    with status_line(progress if now else False) as enter:
+        if isinstance(ridge, str):
+            enter("choosing the ridge")
+            choice = choose_ridge(problem, task.columns)
+            problem, task = replace(problem, penalty=Ridge(choice.ridge)), task._replace(columns=choice.columns)
+            notes = about_folds(choice)
+        enter("fitting")
+        solution, record = solve(problem, solver, task, start, recorder)
+    return without_padding(solution, given), record, notes
 
 
 def fit(
     X: Measurements,
     y: Numbers,
-    rank: Rank,
+    rank: Rank | None = None,
     *,
     loss: LossLike = "gaussian",
     structure: str = "psd",
@@ -33,6 +64,7 @@ def fit(
     offset: Numbers | None = None,
     weights: Numbers | None = None,
     ridge: inputs.RidgeLike = 0.0,
+    prior: str | None = None,
     solver: Solver | None = None,
     init: inputs.Init | None = None,
     tol: Numbers | None = None,
@@ -42,14 +74,15 @@ def fit(
 ) -> Fit:
     """Fit a low-rank matrix M by minimising `sum(weights * loss(z, y)) + ridge / 2 * |factors|^2`.
 
-    Here `z = offset + intercept + effects + covariates @ coef + <X, M>`. It works under `jit` and `vmap`,
-    where trouble sets each member's `status` and nothing raises or warns.
+    Here `z = offset + intercept + effects + covariates @ coef + <X, M>`. With `prior="auto"` it learns
+    priors for the factor and the effects in place of the penalty, and gives posterior means. It works under `jit`
+    and `vmap`, where trouble sets each member's `status` and nothing raises or warns.
 
     Args:
         X: the measurements: `Dense`, `Entries` or `RankOne`.
         y: one outcome for each measurement.
         rank: the rank of M; for "indefinite", the numbers of positive and of negative eigenvalues. At 0 the
-            model has its linear terms alone.
+            model has its linear terms alone. With a prior it is an upper limit, and may be left out.
         loss: "gaussian", "logistic", "poisson", "negative_binomial", "huber", an object from
             `jlrs.losses`, or any pure elementwise function `(z, y)`.
         structure: "psd" for `theta @ theta.T`, "rectangular" for `A @ B.T`, or "indefinite" for
@@ -62,44 +95,36 @@ def fit(
         weights: precision weights: a weight of 2 means half the variance, and 0 leaves a measurement out.
         ridge: the penalty on the factors, or "auto" to choose it by cross-validation, which may
             find that no factor is best.
+        prior: "auto", for `Entries`, learns the rank, the noise, and the variances of the effects and of each
+            column of the factor. It takes no ridge, solver or init.
         solver: one of `jlrs.solvers`; `Newton()` by default.
         init: a starting factor or pair (A, B), "gradient" or a `solvers.GradientStart`. By default
             the start is spectral.
         tol: the relative accuracy of the fitted values: 4e-11 in float64 and 2e-5 in float32 by default.
+            With a prior, how far a sweep may still move them, in posterior standard deviations: 0.001.
         max_steps: the step limit; each solver has its own default.
         history: True keeps the objective and gradient norm of every step in `fit.history`; a function of
             the factor keeps its values as well.
         progress: by default a terminal or notebook shows the phase and the time after ten seconds. True
             shows each step too, through a callback that slows the loop; False shows nothing.
     """
+    one_of("prior", prior, (None, "auto"))
+    if rank is None and prior is None:
+        raise ValueError('Give a rank, or pass prior="auto" to learn it from entries.')
     problem = inputs.build_problem(
-        X, y, rank, loss, structure, intercept, effects, covariates, offset, weights, ridge
+        X, y, 0 if rank is None else rank, loss, structure, intercept, effects, covariates, offset, weights, ridge
     )
-    solver, tolerance, limit = inputs.controls(solver, tol, max_steps, problem.dtype)
-    solver.check(problem)
-    inputs.require_room(problem)
-    now = eager(problem, solver, tolerance, limit, init)
-    given, problem = problem, problem.padded() if now else problem
-    start, task = inputs.start_from(init, problem), Task.of(problem, tolerance, limit)
-    recorder = Recorder.asked_for(history, problem, limit, problem.dtype, live=bool(progress) and now)
-    choice = None
-    with status_line(progress if now else False) as enter:
-        if isinstance(ridge, str):
-            enter("choosing the ridge")
-            choice = choose_ridge(problem, task.columns)
-            problem, task = (
-                replace(problem, penalty=Ridge(choice.ridge)),
-                task._replace(columns=choice.columns),
-            )
-        enter("fitting")
-        solution, record = solve(problem, solver, task, start, recorder)
-    solution = without_padding(solution, given)
+    if prior is None:
+        solution, record, notes = _minimise(problem, ridge, solver, init, tol, max_steps, history, progress)
+    else:
+        learning.check(problem, ridge, solver, init)
+        solution, record, notes = learning.fit(problem, rank is None, tol, max_steps, history, progress)
 
     penalised = isinstance(ridge, str | Penalty) or not concrete(ridge) or bool(np.asarray(ridge) > 0)
     penalised &= problem.parameters.rank > 0 or isinstance(ridge, Penalty)  # a ridge acts on the factor alone
     names = inputs.coefficient_names(problem.parameters, covariates)
-    metadata = Metadata(getattr(X, "labels", None), names, penalised)
+    metadata = Metadata(getattr(X, "labels", None), names, penalised or prior is not None)
     if concrete(solution):
-        for message in (*warnings_for(solution, metadata), *(about_folds(choice) if choice else ())):
+        for message in (*warnings_for(solution, metadata), *notes):
             warn(message)
     return Fit(solution, metadata, record and record._trimmed(solution.estimate.steps))

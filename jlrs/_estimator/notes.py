@@ -11,6 +11,7 @@ from jlrs._fitting.ridge import RidgeChoice
 from jlrs._inference.intervals import absorbed
 from jlrs._measurements import Entries
 from jlrs._model.objective import Point
+from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs._status import Status
@@ -83,6 +84,8 @@ def _rounded(solution: Solution, metadata: Metadata) -> Iterator[str]:
 
 
 def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    if isinstance(solution, Posterior):  # a prior determines every row
+        return
     counts, separated = (
         np.asarray(solution.problem.counts).astype(int),
         np.asarray(solution.estimate.separated),

@@ -12,20 +12,21 @@ from jlrs._estimator.queries import Terms
 from jlrs._inference.intervals import ends
 from jlrs._inference.results import Interval
 from jlrs._linalg import map_in_batches, root
-from jlrs._measurements import Measurements
+from jlrs._measurements import Entries, Measurements
+from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._padding import pad, trim
 from jlrs._tracing import cast_floats, compiled, compiled_quickly, concrete, replace
-from jlrs._types import Flat, Key, Numbers, PerMeasurement, PerTarget, Scalar
+from jlrs._types import Key, Numbers, PerMeasurement, PerTarget, Scalar
 from jlrs.losses import Loss, LossLike, _resolve
 
 _DRAWS = 4000  # 100 in each tail of a 95% interval
 
 
-@compiled()
-def _predict(predictor: Predictor, x: Flat) -> PerMeasurement:
-    return jnp.where(predictor.X.valid(), predictor(x), jnp.nan)
+@compiled("response")
+def _predict(solution: Solution, predictor: Predictor, response: bool) -> PerMeasurement:
+    return jnp.where(predictor.X.valid(), solution.predictions(predictor, response), jnp.nan)
 
 
 def predict(
@@ -33,9 +34,10 @@ def predict(
 ) -> PerMeasurement:
     """`Fit.predict`."""
     one_of("scale", scale, ("link", "response"))
-    predictor = queries.predictor(solution, metadata, X, terms)
-    z = _predict(queries.padded(predictor, solution, scale), solution.estimate.x)
-    return trim(solution.loss.mean(z) if scale == "response" else z, len(predictor.X))
+    predictor, response = queries.predictor(solution, metadata, X, terms), scale == "response"
+    if response and isinstance(solution, Posterior) and not isinstance(predictor.X, Entries):
+        raise ValueError('With a prior, scale="response" needs X to be jlrs.Entries: otherwise average fit.draw.')
+    return trim(_predict(solution.padded(), queries.padded(predictor, solution, scale), response), len(predictor.X))
 
 
 @compiled_quickly()

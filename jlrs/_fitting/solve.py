@@ -12,6 +12,7 @@ from jlrs._fitting.separation import may_separate
 from jlrs._fitting.stages import Task, run_stages
 from jlrs._fitting.verdict import conclude
 from jlrs._model.likelihood import Likelihood
+from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs._padding import trim
@@ -71,10 +72,10 @@ def without_padding(solution: Solution, given: Problem) -> Solution:
     fitted, observations, n = solution.problem, given.observations, len(given.observations)
     if fitted.observations.count is None:
         return solution
-    if may_separate(given):
+    if may_separate(given) and not isinstance(solution, Posterior):
         observations = replace(observations, weights=trim(fitted.observations.precisions(), n))
     loss = jax.tree.map(
         lambda new, old: new if new.shape == old.shape else trim(new, n), solution.loss, given.likelihood.loss
     )
-    problem = replace(fitted, predictor=given.predictor, likelihood=Likelihood(loss, observations))
-    return Solution(problem, replace(solution.estimate, z=trim(solution.estimate.z, n)))
+    problem = replace(fitted, predictor=replace(given.predictor, parameters=fitted.parameters), likelihood=Likelihood(loss, observations))
+    return replace(solution, problem=problem, estimate=replace(solution.estimate, z=trim(solution.estimate.z, n)))

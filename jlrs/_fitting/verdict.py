@@ -6,11 +6,10 @@ from jlrs import _status
 from jlrs._fitting.stages import Minimised, Task
 from jlrs._linalg import eps, resolution
 from jlrs._model.objective import Norms
-from jlrs._model.parameters import Parameters
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled_quickly
-from jlrs._types import Count, Flag, Flat, PerRow, Scalar
+from jlrs._types import Count, Factor, Flag, PerColumn, PerRow, Scalar
 
 _STILL_MOVING = 0.3  # in z; on a separated outcome each Newton step moves by about 1
 _EXACT = 100  # residuals within this many tolerances of the signal are those of an exact fit
@@ -49,11 +48,10 @@ def _status_of(problem: Problem, minimised: Minimised, task: Task) -> Count:
     )
 
 
-def _with_fixed_signs(parameters: Parameters, x: Flat) -> Flat:
-    """Make positive the first of each column's largest entries."""
-    theta = parameters.theta(x)
+def column_signs(theta: Factor) -> PerColumn:
+    """What makes positive the first of each column's largest entries."""
     first = jnp.argmax(jnp.abs(theta) >= _TIE * jnp.max(jnp.abs(theta), axis=0), axis=0)
-    return parameters.with_theta(x, jnp.where(theta[first, jnp.arange(parameters.rank)] < 0, -theta, theta))
+    return jnp.where(theta[first, jnp.arange(theta.shape[1])] < 0, -1, 1).astype(theta.dtype)
 
 
 @compiled_quickly()
@@ -68,9 +66,10 @@ def conclude(
     if parameters.effects:
         embedding, coefficients = parameters.split(x)
         x = parameters.join(embedding.at[:, -1].add(infinite_effects), coefficients)
+    theta = parameters.theta(x)
     valid &= jnp.all(jnp.isfinite(z))  # a solver never accepts such a point, so it came with the input
     return Estimate(
-        x=jnp.where(valid, _with_fixed_signs(parameters, x) if parameters.rank else x, jnp.nan),
+        x=jnp.where(valid, parameters.with_theta(x, theta * column_signs(theta)), jnp.nan),
         z=z,
         value=run.point.value,
         steps=run.steps,

@@ -32,7 +32,7 @@ def components(solution: Solution) -> Int[Array, " height"] | None:
 
     roots = lax.while_loop(lambda state: state[1], merge, (nodes, jnp.array(True)))[0]
     return jnp.where(
-        solution.measured, jnp.cumsum((roots == nodes) & solution.measured)[roots] - 1, 0
+        solution.problem.measured, jnp.cumsum((roots == nodes) & solution.problem.measured)[roots] - 1, 0
     ).astype(jnp.int32)
 
 

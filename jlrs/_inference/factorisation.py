@@ -252,7 +252,7 @@ def factorise(solution: Solution, with_prior: bool, direct: bool | None = None) 
     w, prior = without_mirror_ambiguity(solution, solution.information_weights()), jnp.zeros_like(x)
     if with_prior:  # a row that was never measured would get the prior's variance, which the data do not back
         rows, coefficients = parameters.split(problem.prior(x))
-        prior = parameters.join(rows * solution.measured[:, None], coefficients)
+        prior = parameters.join(rows * solution.problem.measured[:, None], coefficients)
     small = len(x) <= _DIRECT_SIZE
     if direct is not False and small and not problem.X.cellwise and len(x) * problem.X.workspace() <= AT_ONCE:
         return _through_the_jacobian(problem.predictor, x, w, prior)

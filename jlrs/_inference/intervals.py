@@ -164,7 +164,7 @@ def estimates(
         # With a factor of zeros, an entry of an unmeasured row has no gradient to show it.
         if target.X.cellwise:
             stderr = jnp.where(
-                target.touching(~solution.measured & solution.parameters.has_parameters, stderr.dtype),
+                target.touching(~solution.problem.measured & solution.parameters.has_parameters, stderr.dtype),
                 jnp.inf,
                 stderr,
             )

@@ -81,7 +81,7 @@ def generic_point(solution: Solution) -> Flat:
     parameters, x = solution.problem.parameters, solution.estimate.x
     theta = parameters.theta(x)
     filler = probe(theta.shape, x.dtype) * root(jnp.sum(theta**2) / max(theta.size, 1))
-    return parameters.with_theta(x, jnp.where(solution.measured[:, None], theta, filler))
+    return parameters.with_theta(x, jnp.where(solution.problem.measured[:, None], theta, filler))
 
 
 class Spectrum(eqx.Module):

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlrs._checks import numbers, require, whole
+from jlrs._linalg import map_in_batches
 from jlrs._measurements.base import Measurements, Products, Pushforward, products, scramble, side_by_side
 from jlrs._measurements.labels import LabelPair, Labels
 from jlrs._measurements.segments import LARGE, Pattern, cell_products, take, unfused
@@ -109,6 +110,14 @@ class Entries(Measurements):
         if self._mostly_observed:
             return unfused(take, (L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
         return unfused(cell_products, L, R, self.rows, self.cols)
+
+    def _apply_wide(self, L: Left, R: Right) -> PerMeasurement:
+        """`apply` for factors of so many columns that code for each column would be slow to compile."""
+        if self._mostly_observed:
+            return self.apply(L, R)
+        return map_in_batches(
+            lambda cell: take(L, cell[0]) @ take(R, cell[1]), (self.rows, self.cols), 32 * L.shape[1]
+        )
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return (

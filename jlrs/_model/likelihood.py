@@ -4,7 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jlrs._linalg import ratio, root
+from jlrs._linalg import eps, ratio, root
 from jlrs._model.observations import Observations
 from jlrs._padding import pad
 from jlrs._tracing import replace
@@ -48,6 +48,23 @@ class Likelihood(eqx.Module):
     def held_out(self, z: PerMeasurement) -> PerMeasurement:
         return self._weigh(self.loss.held_out(z, self.observations.y))
 
+    def expected(self, z: PerMeasurement, variance: PerMeasurement) -> tuple[PerMeasurement, ...]:
+        """The means of the losses, slopes and curvatures, when z is normal with this variance."""
+        y = self.observations.y
+        value, slope, curvature = self.loss._expected(z, variance, y)
+        sure = variance <= (100 * eps(z) * z) ** 2  # too narrow for a quadrature to see a curvature
+        curvature = jnp.where(sure, self.loss.safe_curvature(z, y), curvature)
+        return tuple(map(self._weigh, (value, slope, curvature)))
+
+    def normalisers(self, dispersion: Scalar) -> PerMeasurement:
+        """What the losses over the dispersion lack of a negative log-likelihood, as far as a fit can change it."""
+        used = self.observations.used() > 0
+        weights = jnp.where(used, self.observations.precisions(), 1)
+        terms = self.loss._normaliser(self.observations.y, weights)
+        if self.loss.estimates_dispersion:
+            terms += jnp.log(2 * jnp.pi * dispersion / weights) / 2
+        return jnp.where(used, terms, 0)
+
     def saturated(self, z: PerMeasurement) -> MeasurementMask:
         """Which measurements sit where the loss has flattened out, as it does at a separated outcome."""
         flat = self.loss._saturated(z, self.observations.y) & (self.observations.used() > 0)
@@ -83,6 +100,12 @@ class Likelihood(eqx.Module):
         loss = self.loss.refit(z, self.observations.y, self.observations.precisions(), df)
         pairs = zip(jax.tree.leaves(loss), jax.tree.leaves(self.loss), strict=True)
         return loss, jnp.any(jnp.array([jnp.any(jnp.abs(a - b) > tol * jnp.abs(b)) for a, b in pairs]))
+
+    def refitted_in_expectation(self, z: PerMeasurement, variance: PerMeasurement, df: Scalar) -> Loss:
+        """The loss with its parameters estimated, when z is normal with this variance."""
+        if not self.adaptive:
+            return self.loss
+        return self.loss._refit_in_expectation(z, variance, self.observations.y, self.observations.precisions(), df)
 
     def resampled(self, key: Key, z: PerMeasurement, dispersion: Scalar) -> "Likelihood":
         """With outcomes drawn from the model at z, as precise as their weights promise.

@@ -138,6 +138,11 @@ class Problem(Objective):
         return parameters.with_theta(x, theta), strengths
 
     @property
+    def measured(self) -> RowMask:
+        """Which rows of the embedding have a measurement that counts."""
+        return jnp.asarray(self.counts) > 0
+
+    @property
     def anchors(self) -> RowMask | None:
         """The rows that have enough measurements to take part in fixing the gauge."""
         if self.counts is None:

@@ -1,15 +1,20 @@
 """A fitted problem: everything that inference needs, as one pytree."""
 
+import functools
+from typing import Self
+
 import equinox as eqx
-import jax.numpy as jnp
+import numpy as np
 
 from jlrs import _status
 from jlrs._memo import memoised
 from jlrs._model.parameters import Parameters
+from jlrs._model.penalty import Ridge
+from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
 from jlrs._padding import pad
-from jlrs._tracing import eager, replace
-from jlrs._types import Count, Flag, Flat, PerMeasurement, PerRow, RowMask, Scalar
+from jlrs._tracing import eager, on_device, replace
+from jlrs._types import Count, Flag, Flat, PerMeasurement, PerRow, Scalar
 from jlrs.losses import Loss
 
 
@@ -49,20 +54,33 @@ class Solution(eqx.Module):
     def dispersion(self) -> Scalar:
         return self.problem.likelihood.dispersion(self.estimate.score_ratio)
 
-    @property
-    def measured(self) -> RowMask:
-        """Which rows of the embedding have a measurement that counts."""
-        return jnp.asarray(self.problem.counts) > 0
+    def slopes(self) -> PerMeasurement:
+        """Each measurement's slope at the estimate."""
+        return self.problem.likelihood.slopes(self.estimate.z)
 
     def information_weights(self) -> PerMeasurement:
         """Each measurement's expected curvature at the estimate."""
         return self.problem.likelihood.information(self.estimate.z)
 
-    def padded(self) -> "Solution":
+    def predictions(self, predictor: Predictor, response: bool) -> PerMeasurement:
+        """z for some measurements, or their expected outcomes."""
+        z = predictor(self.estimate.x)
+        return self.loss.mean(z) if response else z
+
+    def without_penalty(self) -> Self:
+        """The same estimate, to be analysed by the likelihood alone."""
+        return replace(self, problem=replace(self.problem, penalty=_no_ridge(self.problem.dtype)))
+
+    def padded(self) -> Self:
         """In an eager call, at its capacity, so that the programs that are asked about it serve many sizes."""
         if not eager(self) or (found := _padded(self)) is None:
             return self
-        return Solution(found[0], replace(self.estimate, z=found[1]))
+        return replace(self, problem=found[0], estimate=replace(self.estimate, z=found[1]))
+
+
+@functools.cache  # the same array each time, as below
+def _no_ridge(dtype: np.dtype) -> Ridge:
+    return Ridge(on_device(0, dtype))
 
 
 @memoised(most=8)  # the same arrays each time, so that what is derived from them is kept too

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._linalg import ratio, resolution
+from jlrs._linalg import ratio, resolution, root
 from jlrs._types import AnyArray
+from jlrs.losses._quadrature import FITTING_NODES, PREDICTING_NODES, expectation
 
 
 class Loss(eqx.Module):
@@ -102,6 +103,37 @@ class Loss(eqx.Module):
     def _noise_variance(self, z: Array, y: Array, weights: Array) -> Array:
         """Where the dispersion is estimated, the variance of the residuals at a weight of 1."""
         return 2 * mean_over(weights, weights * self.held_out(z, y))
+
+    def _expected(self, z: Array, variance: Array, y: Array) -> tuple[Array, Array, Array]:
+        """The means of the loss and of its first two derivatives, when z is normal with this variance.
+
+        The last is Stein's, from the slopes. That is the quadrature's own derivative, and it suits a kink.
+        """
+        deviation = root(variance)
+
+        def terms(at: Array, normal: Array) -> tuple[Array, Array, Array]:
+            value, slope = jax.jvp(lambda z: self(z, y), (at,), (jnp.ones_like(at),))
+            return value, slope, slope * normal
+
+        value, slope, bend = expectation(terms, z, deviation, FITTING_NODES)
+        return value, slope, ratio(bend, deviation)
+
+    def _expected_mean(self, z: Array, variance: Array) -> Array:
+        """The expected outcome, when z is normal with this variance."""
+        return expectation(lambda at, _: self.mean(at), z, root(variance), PREDICTING_NODES)
+
+    def _normaliser(self, y: Array, weights: Array) -> Array:
+        """What the weighted loss lacks of a negative log-likelihood, as far as its own parameters move that."""
+        return jnp.zeros_like(y)
+
+    def _refit_in_expectation(self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array) -> "Loss":
+        """`refit`, when z is normal with this variance."""
+        return self.refit(z, y, weights, freedom)
+
+    def _outcome_moments(self, z: Array) -> tuple[Array, Array]:
+        """The mean and the variance of an outcome, at a weight and a dispersion of 1."""
+        mean, slope = jax.jvp(self.mean, (z,), (jnp.ones_like(z),))
+        return mean, ratio(slope**2, self.information(z, mean))
 
     def _saturated(self, z: Array, y: Array) -> Array:
         """Where the loss has flattened out on its way to an infimum at infinity.

@@ -67,3 +67,6 @@ class Binomial(Canonical):
 
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         return _averaged(key, z, self.trials, weights)
+
+    def _outcome_moments(self, z: Array) -> tuple[Array, Array]:
+        return self.trials * sigmoid(z), self.information(z, z)

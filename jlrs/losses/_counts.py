@@ -1,16 +1,19 @@
 """Losses for counts."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jlrs._checks import finite, require
-from jlrs._linalg import ratio
+from jlrs._linalg import ratio, root
 from jlrs._tracing import replace
 from jlrs._types import AnyArray, Numbers
 from jlrs.losses._base import Loss
 from jlrs.losses._links import Canonical, binary, flat_beside_zero, sigmoid, softpluses
+from jlrs.losses._quadrature import FITTING_NODES, expectation
 
 
 class Poisson(Canonical):
@@ -40,6 +43,19 @@ class Poisson(Canonical):
 
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         return self.sample(key, z + jnp.log(weights), 1.0) / weights, weights
+
+    def _expected(self, z: Array, variance: Array, y: Array) -> tuple[Array, Array, Array]:
+        if type(self) is not Poisson:
+            return super()._expected(z, variance, y)
+        rate = jnp.exp(z + variance / 2)
+        return rate - y * z, rate - y, rate
+
+
+def _secant_step(now: Array, slope_at: Callable[[Array], Array]) -> Array:
+    """The next log dispersion. A fit alternates this with steps in z until neither moves."""
+    slope, ahead = jax.vmap(slope_at)(jnp.stack([now, now + 0.05]))
+    step = jnp.clip(ratio(-0.05 * slope, ahead - slope, -jnp.sign(slope)), -1.5, 1.5)
+    return jnp.clip(now + step, -8, 8)
 
 
 class NegativeBinomial(Loss):
@@ -89,11 +105,22 @@ class NegativeBinomial(Loss):
             terms = weights * loss.held_out(z, y) - leverage / 2 * softpluses(z + logarithm)[0]
             return jnp.sum(jnp.where(weights > 0, terms, 0))
 
-        # One secant step; the fit alternates it with steps in z until neither moves.
         now = jnp.log(self.dispersion)
-        slope, ahead = jax.vmap(jax.grad(adjusted))(jnp.stack([now, now + 0.05]))
-        step = jnp.clip(ratio(-0.05 * slope, ahead - slope, -jnp.sign(slope)), -1.5, 1.5)
-        return replace(self, dispersion=jnp.exp(jnp.clip(now + step, -8, 8)))
+        return replace(self, dispersion=jnp.exp(_secant_step(now, jax.grad(adjusted))))
+
+    def _normaliser(self, y: Array, weights: Array) -> Array:
+        size = weights / self.dispersion  # an outcome is the mean of `weights` counts, whose sum has this size
+        return jax.lax.lgamma(size) - jax.lax.lgamma(weights * y + size)
+
+    def _refit_in_expectation(self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array) -> Loss:
+        def expected(logarithm: Array) -> Array:
+            loss = replace(self, dispersion=jnp.exp(logarithm))
+            values = expectation(lambda at, _: loss(at, y), z, root(variance), FITTING_NODES)
+            return jnp.sum(weights * values + loss._normaliser(y, jnp.where(weights > 0, weights, 1)), where=weights > 0)
+
+        now = jnp.log(self.dispersion)
+        tried = now + (_secant_step(now, jax.jacfwd(expected)) - now) * jnp.array([0, 0.25, 1], z.dtype)
+        return replace(self, dispersion=jnp.exp(tried[jnp.argmin(jax.lax.map(expected, tried))]))
 
     def mean(self, z: Array) -> Array:
         return jnp.exp(z)

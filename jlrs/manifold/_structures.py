@@ -38,6 +38,10 @@ class Structure(abc.ABC):
             raise ValueError(f'rank={rank!r} is a pair, which needs structure="indefinite".')
         return cls(shape, (1,) * whole("rank", rank, 0))
 
+    def with_rank(self, rank: int) -> "Structure":
+        """The same kind with so many columns, shared evenly among the signs that it allows."""
+        return type(self)(self.shape, (1,) * rank)
+
     def __post_init__(self) -> None:
         rows, columns = self.shape
         if self.symmetric and rows != columns:
@@ -188,6 +192,9 @@ class Indefinite(Structure):
             )
         p, q = cast(tuple[int, int], rank)
         return cls(shape, (1,) * whole("rank[0]", p, 0) + (-1,) * whole("rank[1]", q, 0))
+
+    def with_rank(self, rank: int) -> Structure:
+        return self.checked(self.shape, (rank - rank // 2, rank // 2))
 
     @property
     def rank_argument(self) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from jlrs._model.objective import Objective, Point
 from jlrs._padding import trim
 from jlrs._progress import note_step
 from jlrs._tracing import as_pytree, concrete, replace
-from jlrs._types import Count, Factor
+from jlrs._types import Count, Factor, Scalar
 
 Watch: TypeAlias = bool | Callable[[Factor], Array]
 
@@ -24,7 +24,8 @@ Watch: TypeAlias = bool | Callable[[Factor], Array]
 class History(eqx.Module):
     """Values at the start and after each step. Under `jit` or `vmap`, NaN pads them to `max_steps + 1`.
 
-    `metric` holds the user's function of the factor, and is None if none was given.
+    `metric` holds the user's function of the factor, and is None if none was given. With learned priors,
+    `objective` is the least free energy so far, and `gradient_norm` is the movement that `tol` bounds.
     """
 
     objective: Float[Array, " steps"]
@@ -71,13 +72,16 @@ class Recorder(eqx.Module):
             History(blank(), blank(), blank(*jax.eval_shape(history, theta).shape)), as_pytree(history), live
         )
 
-    def record(self, objective: Objective, point: Point, step: Array) -> "Recorder":
+    def record(self, objective: Objective, point: Point, step: Count) -> "Recorder":
+        norm = point.value if self.history is None else jnp.linalg.norm(objective.gradient(point))
+        return self.write(step, point.value, norm, objective.parameters.theta(point.x))
+
+    def write(self, step: Count, value: Scalar, gradient_norm: Scalar, theta: Factor) -> "Recorder":
         if self.live:
-            jax.debug.callback(note_step, step, point.value)
+            jax.debug.callback(note_step, step, value)
         if self.history is None:
             return self
-        metric = None if self.metric is None else self.metric(objective.parameters.theta(point.x))
-        row = History(point.value, jnp.linalg.norm(objective.gradient(point)), metric)
+        row = History(value, gradient_norm, None if self.metric is None else self.metric(theta))
         history = jax.tree.map(
             lambda column, value: column.at[step].set(value.astype(column.dtype)), self.history, row
         )

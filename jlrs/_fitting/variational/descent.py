@@ -1,0 +1,75 @@
+"""Sweeps until the free energy has settled: how bold each is, and when to stop."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jlrs import _status
+from jlrs._fitting.variational.free_energy import Evaluated
+from jlrs._fitting.variational.sweep import Pace, sweep
+from jlrs._model.problem import Problem
+from jlrs._tracing import select
+from jlrs._types import Count, Flat, Scalar
+
+_MOMENTUM, _BUILD_UP = 0.5, 3  # after t good sweeps it is t / (t + 3), as Nesterov's, up to this bound
+_RECOVERY = 1.5  # of the step after a good sweep; a bad one halves it
+_SHORTEST_STEP = 1e-9
+_NEAR = 0.01  # a movement from which the whole Hessian is used; any sooner, it kills weak columns that would live
+_PATIENCE = 30  # sweeps in which the free energy falls by no more than its rounding error
+_STILL_MOVING = 0.3  # in z; on a separated outcome each Newton step moves by about 1
+
+
+class Descent(NamedTuple):
+    """The sweeps from one start."""
+
+    at: Evaluated
+    status: Count
+    sweeps: Count
+    step: Scalar
+    change: Flat  # of the means in the last good sweep
+    movement: Scalar
+    streak: Count  # good sweeps in a row
+    mark: Scalar  # the free energy when it last changed by more than its rounding error
+    idle: Count  # sweeps since then
+
+    @classmethod
+    def starting(cls, at: Evaluated) -> "Descent":
+        """From `at.iterate`, which the first sweep evaluates."""
+        zero, none, far = jnp.zeros((), at.z.dtype), jnp.int32(0), jnp.full((), jnp.inf, at.z.dtype)
+        return cls(at, jnp.int32(_status.RUNNING), none, zero, jnp.zeros_like(at.iterate.x), far, none, far, none)
+
+
+def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
+    """One more sweep. It is undone if it raised the free energy."""
+    old, first, has_columns = now.at, now.sweeps == 0, jnp.any(now.at.iterate.live[:, : problem.parameters.rank])
+    momentum = jnp.minimum(now.streak / (now.streak + _BUILD_UP), _MOMENTUM).astype(tol.dtype) * has_columns
+    pace = Pace(now.step, momentum * now.change, now.streak > 0, now.movement < _NEAR)
+    new, accepted, change, movement = sweep(problem, old, pace)
+    at = select(accepted, new, old)
+
+    changed = jnp.abs(at.value - now.mark) > at.expected.rounding
+    idle = jnp.where(changed, 0, now.idle + 1)
+    # Priors keep the embedding finite, so only the coefficients can run off, and they do so before it is in use.
+    moving = (jnp.abs(new.z - old.z) > _STILL_MOVING) & ~jnp.any(old.iterate.live) & ~first
+    moving &= (problem.observations.used() > 0) & (not new.expected.loss.estimates_dispersion)
+    ran_off = jnp.any(moving & problem.with_loss(new.expected.loss).likelihood.saturated(new.z))
+    settled = accepted & (movement < tol) & ~jnp.any(moving) & jnp.all(new.iterate.live == old.iterate.live)
+    # Rounding error can hide the last of the descent, but not a step that promised more.
+    settled |= (idle >= _PATIENCE) & (jnp.minimum(movement, now.movement) < 10 * _NEAR)
+    status = jnp.select(
+        [~jnp.isfinite(at.value), accepted & ran_off, settled, ~first & (now.step < _SHORTEST_STEP)],
+        [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED],
+        _status.RUNNING,
+    )
+    step = jnp.where(accepted, jnp.minimum(now.step * _RECOVERY, 1), jnp.where(momentum > 0, now.step, now.step / 2))
+    return Descent(
+        at,
+        status.astype(jnp.int32),
+        now.sweeps + 1,
+        jnp.where(first, 1, step),
+        jnp.where(accepted, change, 0),
+        jnp.where(accepted, movement, now.movement),
+        jnp.where(accepted & ~first, now.streak + 1, 0),
+        jnp.where(changed, at.value, now.mark),
+        idle,
+    )

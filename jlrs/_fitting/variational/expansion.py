@@ -1,0 +1,89 @@
+"""Changes of coordinates that leave the distribution of z alone and suit the priors better, and pruning.
+
+Sweeps move slowly along these directions, since the data pin the rows to each other and only the priors pull.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jlrs._fitting.variational.free_energy import Iterate, side_sizes
+from jlrs._lapack import cholesky
+from jlrs._linalg import ratio, sweep_inverse
+from jlrs._model.mean_field import MeanField
+from jlrs._model.parameters import Parameters
+from jlrs._model.prior import for_each_side
+from jlrs._model.problem import Problem
+from jlrs._types import Flag, PerMeasurement, Scalar
+
+# Of a column's second moment, the share in its means. At the noise edge it is a half, and beyond it collapses.
+_LEAST_SHARE = 0.03
+
+
+class Expansion(NamedTuple):
+    """On each side, a row w of the embedding becomes `(w + shift) @ forward`."""
+
+    shift: Float[Array, "sides width"]
+    forward: Float[Array, "sides width width"]
+    backward: Float[Array, "sides width width"]  # its inverse, on the slots that stay in use
+    live: Bool[Array, "sides width"]
+
+    def __call__(self, problem: Problem, iterate: Iterate) -> Iterate:
+        parameters = problem.parameters
+        embedding, coefficients = parameters.split(iterate.x)
+        means, precisions = [], []
+        for side, shift, forward, backward in zip(parameters.structure.sides, *self[:3], strict=True):
+            means.append((embedding[side] + shift) @ forward)
+            precisions.append(jnp.einsum("ab,nbc,dc->nad", backward, iterate.precisions[side], backward))
+        assumed = jnp.einsum("sab,sb->sa", self.backward**2, iterate.assumed)
+        x = parameters.join(jnp.concatenate(means) * problem.measured[:, None], coefficients)
+        return Iterate(x, jnp.concatenate(precisions), assumed, self.live)
+
+
+def _rotation(parameters: Parameters, moments: Array, live: Array) -> tuple[Array, Array, Array]:
+    """The maps of the factor that make its second moments diagonal and alike on both sides, their inverses,
+    and which columns are then in use."""
+    k, structure = parameters.rank, parameters.structure
+    padded = moments + jnp.diag(~live)
+    roots = jnp.stack([cholesky(each).T * live for each in padded])
+    small = dataclasses.replace(structure, shape=(k, k))
+    canonical, strengths = small.canonical(roots.reshape(-1, k))
+    signs = np.array(structure.signs)
+    alike = signs[:, None] == signs
+    live = (np.tril(alike, -1).sum(1) < jnp.sum(alike & live, axis=1)) & (strengths > 0)
+    forward = sweep_inverse(padded) @ roots.mT @ canonical.reshape(-1, k, k) * live
+    return forward, structure.signed(structure.signed(forward[::-1]).mT), live
+
+
+def expansion(problem: Problem, q: MeanField, h: PerMeasurement, slots: Bool[Array, "sides width"], step: Scalar, prune: Flag) -> Expansion:
+    """The rotation that suits q best, this share of the best translation, and any pruning."""
+    parameters = problem.parameters
+    k, structure, sizes = parameters.rank, parameters.structure, side_sizes(problem)
+    identity = jnp.broadcast_to(jnp.eye(parameters.width, dtype=problem.dtype), (len(sizes), *[parameters.width] * 2))
+    shift, forward, backward = jnp.zeros(slots.shape, problem.dtype), identity, identity
+    if k == 0:
+        return Expansion(shift, forward, backward, slots)
+    squares = q.second_moments()
+    moments = for_each_side(parameters, squares)
+    variances = jnp.diagonal(moments, axis1=1, axis2=2) / sizes
+
+    if parameters.effects:  # one side's factor moves by c, and the other side's effects take up the change in z
+        own, other = ratio(1.0, variances[:, :k]), ratio(1.0, variances[::-1, k:])
+        pull = other * structure.signed(moments[::-1, k, :k]) - own * for_each_side(parameters, q.means[:, :k])
+        c = step * ratio(pull, own * sizes + other * (sizes * variances[:, :k])[::-1]) * (other > 0)
+        undo = structure.signed(c[::-1])
+        shift = jnp.hstack([c, jnp.sum(c * undo, axis=1, keepdims=True) / 2])
+        forward, backward = forward.at[:, :k, k].set(-undo), backward.at[:, :k, k].set(undo)
+
+    turn, back, live = _rotation(parameters, moments[:, :k, :k], slots[0, :k])
+    # Rows count by their information, so that a column that is clear in a few rows is not lost among thin ones.
+    weights = problem.row_totals(jnp.abs(h))[:, None, None]
+    totals = (for_each_side(parameters, weights * each[:, :k, :k]) for each in (q.covariances, squares))
+    unsure, whole = (jnp.sum(turn * (each @ turn), axis=1) for each in totals)
+    live &= ~prune | jnp.any(unsure < (1 - _LEAST_SHARE) * whole, axis=0)
+    forward = forward @ identity.at[:, :k, :k].set(turn * live)
+    backward = identity.at[:, :k, :k].set(back * live[:, None]) @ backward
+    return Expansion(shift, forward, backward, slots.at[:, :k].set(live))

@@ -1,0 +1,60 @@
+"""Normal priors on the factor and the effects."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jlrs._model.parameters import Parameters
+from jlrs._model.penalty import Penalty
+from jlrs._types import BySide, Factor, PerColumn, Scalar
+
+
+class Prior(eqx.Module):
+    """The standard deviations that `fit(prior="auto")` learned. Every prior is normal with mean zero.
+
+    Attributes:
+        factor: of the entries in each column of `fit.factor`, so that the column adds a term with a standard
+            deviation of `factor**2` to M. It is 0 for a column that was not kept.
+        row_effects, column_effects: of the effects; 0 if the model has none.
+        noise: of an outcome of weight 1, where the loss estimates it; else 1.
+    """
+
+    factor: PerColumn
+    row_effects: Scalar
+    column_effects: Scalar
+    noise: Scalar
+
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
+
+
+def for_each_row(parameters: Parameters, values: Array) -> Array:
+    """What is given for each side of M, repeated for that side's rows of the embedding."""
+    counts = parameters.structure.shape[: len(values)]
+    return jnp.concatenate(
+        [jnp.broadcast_to(each, (count, *each.shape)) for each, count in zip(values, counts, strict=True)]
+    )
+
+
+def for_each_side(parameters: Parameters, values: Array) -> Array:
+    """The sum over each side's rows of the embedding."""
+    return jnp.stack([values[side].sum(0) for side in parameters.structure.sides])
+
+
+class NormalPenalty(Penalty):
+    """Minus the log density of the priors, in the loss's units. A slot that is not in use has a variance of 0."""
+
+    variances: BySide
+    dispersion: Scalar
+    parameters: Parameters = eqx.field(static=True)
+
+    def __call__(self, factor: Factor, effects: Float[Array, "height kinds"]) -> Scalar:
+        precisions = self.dispersion / jnp.where(self.variances > 0, self.variances, 1)
+        return jnp.sum(for_each_row(self.parameters, precisions) * jnp.hstack([factor, effects]) ** 2) / 2
+
+    def deviations(self) -> Prior:
+        """As users see them, for one fit or a stack."""
+        k, deviations = self.parameters.rank, jnp.sqrt(self.variances)
+        effects = deviations[..., k:].sum(-1)
+        factor = jnp.sqrt(deviations[..., 0, :k] * deviations[..., -1, :k])
+        return Prior(factor, effects[..., 0], effects[..., -1], jnp.sqrt(self.dispersion))
