@@ -6,6 +6,7 @@ from jlrs._estimator.fitting import fit
 from jlrs._estimator.minimize import minimize
 from jlrs._estimator.result import Fit, load
 from jlrs._estimator.selection import select_rank
+from jlrs._inference.contrast import Contrast
 from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
 from jlrs._measurements import Dense, Entries, Measurements, RankOne, observed
@@ -17,6 +18,7 @@ from jlrs._studies.study import Study
 __version__ = "0.1.0"
 __all__ = [
     "Cluster",
+    "Contrast",
     "Dense",
     "Entries",
     "Fit",

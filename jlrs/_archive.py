@@ -13,7 +13,7 @@ import numpy as np
 
 from jlrs._types import AnyArray, Path
 
-VERSION = 1
+VERSIONS = {"fit": 2, "study": 1}
 
 Json: TypeAlias = str | float | Sequence["Json"] | Mapping[str, "Json"] | None
 
@@ -23,7 +23,7 @@ def write(path: Path, kind: str, header: Mapping[str, Json], arrays: Mapping[str
     path = pathlib.Path(path)
     if not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-    text = json.dumps({"format": f"jlrs {kind}", "version": VERSION, **header})
+    text = json.dumps({"format": f"jlrs {kind}", "version": VERSIONS[kind], **header})
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
@@ -57,8 +57,8 @@ def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             raise ValueError(f"{path} is not a jlrs {kind} file, or is truncated or damaged.") from None
     if found != f"jlrs {kind}":
         raise ValueError(f"{path} is a {found} file, not a jlrs {kind} file.")
-    if version > VERSION:
+    if version > VERSIONS[kind]:
         raise ValueError(
-            f"{path} has format version {version}, newer than this jlrs reads ({VERSION}): upgrade jlrs."
+            f"{path} has format version {version}, newer than this jlrs reads ({VERSIONS[kind]}): upgrade jlrs."
         )
     return header, arrays

@@ -67,7 +67,7 @@ def outer_triangles(rows: Array) -> Array:
     return rows[:, a] * rows[:, b]
 
 
-def triangles(matrices: AnyArray) -> AnyArray:
+def triangles(matrices: Array) -> Array:
     """The upper triangle of each matrix."""
     return matrices[..., *np.triu_indices(matrices.shape[-1])]
 
@@ -115,8 +115,23 @@ def sweep_inverse(matrices: Array) -> Array:
 def inverse_and_log_determinant(matrices: Array) -> tuple[Array, Array]:
     """Of small symmetric matrices. The logarithm is NaN for one that is not clearly positive definite."""
     inverses, pivots = _eliminate(matrices)
-    pivots = jnp.where(pivots > 100 * eps(pivots), pivots, jnp.nan) * jnp.diagonal(matrices, axis1=-2, axis2=-1)
+    pivots = jnp.where(pivots > 100 * eps(pivots), pivots, jnp.nan) * jnp.diagonal(
+        matrices, axis1=-2, axis2=-1
+    )
     return inverses, jnp.sum(jnp.log(pivots), axis=-1)
+
+
+def block_cholesky(matrices: Array) -> Array:
+    """Lower triangular roots of small positive semidefinite matrices."""
+    size = matrices.shape[-1]
+    if size == 0:
+        return matrices
+
+    def peel(rest: Array, j: Array) -> tuple[Array, Array]:
+        column = rest[..., j] * (jnp.arange(size) >= j) * ratio(1.0, root(rest[..., j, j, None]))
+        return rest - column[..., :, None] * column[..., None, :], column
+
+    return jnp.moveaxis(lax.scan(peel, matrices, jnp.arange(size))[1], 0, -1)
 
 
 class Solve(NamedTuple):

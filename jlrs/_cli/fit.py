@@ -25,12 +25,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "data", help=f"{', '.join(_BUNDLED)}, or a CSV file with one line for each measurement"
     )
     model = parser.add_argument_group("model", "A bundled data set has its own defaults.")
-    model.add_argument("--rank", type=int, nargs="+", required=True, help="one number, or two for indefinite")
+    model.add_argument(
+        "--rank",
+        type=int,
+        nargs="+",
+        help="one number, or two for indefinite; without it the priors and the rank are learned",
+    )
     model.add_argument("--structure", choices=STRUCTURES, help="(rectangular)")
     model.add_argument("--loss", choices=_NAMED, help="(gaussian)")
     model.add_argument("--intercept", action=argparse.BooleanOptionalAction, help="(yes)")
-    model.add_argument("--effects", choices=("rows", "columns", "both", "none"), help="(none)")
-    model.add_argument("--ridge", type=_ridge, help="a number or auto (auto)")
+    model.add_argument(
+        "--effects",
+        choices=("rows", "columns", "both", "none"),
+        help="(both if the priors are learned, else none)",
+    )
+    model.add_argument("--ridge", type=_ridge, help="a number or auto; it needs --rank (auto)")
     table = parser.add_argument_group("CSV input")
     table.add_argument(
         "--absent", choices=("zero", "missing"), help="what a pair with no line means; required"
@@ -72,6 +81,17 @@ def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, ModelO
     return X, y, model
 
 
+def _fit(X: jlrs.Entries, y: np.ndarray, model: ModelOptions, options: argparse.Namespace) -> jlrs.Fit:
+    if options.rank is not None:
+        return jlrs.fit(X, y, options.rank[0] if len(options.rank) == 1 else tuple(options.rank), **model)
+    learned: ModelOptions = {
+        **model,
+        "ridge": 0.0,
+        "effects": model.get("effects") if options.effects else "both",
+    }
+    return jlrs.fit(X, y, prior="auto", **learned)
+
+
 def _cells(X: jlrs.Entries, symmetric: bool) -> jlrs.Entries:
     require_memory("Writing every cell", 400 * X.shape[0] * X.shape[1], "pass --cells observed")
     cells = np.ones(X.shape, bool)
@@ -80,12 +100,14 @@ def _cells(X: jlrs.Entries, symmetric: bool) -> jlrs.Entries:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.rank is None and options.ridge is not None:
+        raise ValueError("--ridge needs --rank. Leave out both to learn the priors and the rank.")
     X, y, model = _load(options)
     if options.out and options.cells == "all":
         written = _cells(X, STRUCTURES[model.get("structure", "psd")].symmetric)
     else:
         written = X
-    fit = jlrs.fit(X, y, options.rank[0] if len(options.rank) == 1 else tuple(options.rank), **model)
+    fit = _fit(X, y, model, options)
     print(fit.summary(options.level))
     if options.top > 0:
         top = np.argsort(-np.asarray(fit.predict()), stable=True)[: options.top]

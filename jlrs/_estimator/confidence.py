@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,21 @@ from jlrs._checks import finite, one_of, random_key, require_memory, warn, whole
 from jlrs._estimator import bootstrap, inputs, queries
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import TargetLike, Terms
-from jlrs._inference import intervals
+from jlrs._inference import credible, intervals
 from jlrs._inference.analysis import Analysis, analyse
 from jlrs._inference.doubts import Doubt, reasons
-from jlrs._inference.factorisation import Spectral
+from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
+from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval, TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import HorizontalChange, Target
 from jlrs._measurements import Entries
+from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._padding import trim
 from jlrs._tracing import as_array, compiled_quickly, concrete
-from jlrs._types import Count, Covariances, Flat, Numbers, PerTarget, Positions, Seed, Square
+from jlrs._types import Count, Covariances, Flat, Numbers, PerTarget, Positions, Scalar, Seed, Square
 from jlrs.losses import Loss
 
 
@@ -43,19 +45,52 @@ class Request(NamedTuple):
     terms: Terms = Terms()
 
 
-def _analysis_for(
+def method_for(
     solution: Solution, metadata: Metadata, method: str, covariance: str | Cluster, *, resample: bool = False
-) -> tuple[Analysis, str, str]:
-    """The analysis of the padded solution, and the names of the method and the covariance."""
-    one_of("method", method, ("auto", "wald", "corrected", "posterior", *["bootstrap"] * resample))
-    if method == "auto":
-        method = "posterior" if metadata.penalised else "corrected"
+) -> str:
+    """The method that was asked for, with "auto" resolved, if it and the covariance suit the fit."""
+    one_of(
+        "method", method, ("auto", "wald", "corrected", "posterior", "debiased", *["bootstrap"] * resample)
+    )
     if not isinstance(covariance, Cluster):
         one_of("covariance", covariance, ("model", "sandwich"))
-        return analyse(solution.padded(), method, covariance != "model"), method, covariance
-    if covariance.codes.shape != (n := len(solution.problem.observations),):
+    elif covariance.codes.shape != (n := len(solution.problem.observations),):
         raise ValueError(f"groups has {len(covariance.codes)} labels, but there are {n} measurements.")
-    return analyse(solution.padded(), method, True, covariance), method, "cluster"
+    if method == "auto":
+        method = "posterior" if metadata.penalised else "corrected"
+    if isinstance(solution, Posterior) and method not in ("posterior", "debiased"):
+        raise ValueError(
+            f'method="{method}" is for a fit that minimises its losses. With a prior '
+            'use "posterior", or "debiased" to remove their shrinkage.'
+        )
+    if under_priors(solution, method) and _kind_of(covariance) != "model":
+        raise ValueError(
+            "Posterior intervals rest on the model that the priors were learned in. Pass "
+            'method="debiased" with this covariance, or use prediction_interval(method="conformal").'
+        )
+    return method
+
+
+def _kind_of(covariance: str | Cluster) -> str:
+    return "cluster" if isinstance(covariance, Cluster) else covariance
+
+
+def under_priors(solution: Solution, method: str) -> Posterior | None:
+    """The solution, if the method is to read it as a posterior."""
+    return solution if isinstance(solution, Posterior) and method == "posterior" else None
+
+
+def _as_analysed(solution: Solution, method: str) -> Solution:
+    return solution.padded().without_penalty() if method == "debiased" else solution.padded()
+
+
+def analysis_for(solution: Solution, method: str, covariance: str | Cluster) -> tuple[Solution, Analysis]:
+    """The solution as the method sees it, padded, and its analysis."""
+    solution, cluster = (
+        _as_analysed(solution, method),
+        covariance if isinstance(covariance, Cluster) else None,
+    )
+    return solution, analyse(solution, method, _kind_of(covariance) != "model", cluster)
 
 
 def _shape_of(function: Target, x: Flat) -> tuple[int, ...]:
@@ -88,21 +123,43 @@ def _on_response_scale(loss: Loss, *link: PerTarget) -> tuple[PerTarget, ...]:
     )
 
 
-def interval(solution: Solution, metadata: Metadata, target: TargetLike, request: Request) -> Interval:
-    """`Fit.interval`."""
-    one_of("scale", request.scale, ("link", "response"))
-    given, solution = solution, solution.padded()
-    x, simultaneous = solution.estimate.x, bool(request.simultaneous)
-    level = inputs.confidence(request.level, x.dtype)
-    function, index = queries.target(solution, metadata, target, request.terms)
-    shape = _shape_of(function, x)
-    count = math.prod(shape)
-    if request.method == "bootstrap":
+class _Found(NamedTuple):
+    """Estimates, with the degrees of freedom of their quantile and whether anything was approximated."""
+
+    estimates: intervals.Estimates
+    df: Scalar
+    approximate: bool
+
+
+def _from_posterior(
+    posterior: Posterior, function: Target, count: int, level: Scalar, request: Request
+) -> _Found:
+    local = _is_entries(function) and not request.exact
+    shared = credible.uncertainty(
+        posterior, direct=not local and count > MANY and posterior.parameters.size <= DIRECT_SIZE
+    )
+    function = queries.padded(function, posterior, request.scale) if local else function
+    found = credible.estimates(
+        posterior, shared, function, level, bool(request.simultaneous), local, as_array(count, np.int32)
+    )
+    return _Found(found, as_array(np.inf, posterior.problem.dtype), local)
+
+
+def _from_information(
+    given: Solution, function: Target, count: int, level: Scalar, request: Request
+) -> _Found:
+    method, kind, simultaneous, x = (
+        request.method,
+        _kind_of(request.covariance),
+        bool(request.simultaneous),
+        given.estimate.x,
+    )
+    if method == "bootstrap":
         replicates = whole("replicates", request.replicates, 20)
         size = 4 * replicates * (len(x) + count + 1) * x.dtype.itemsize
         require_memory(f"A bootstrap of {replicates:,} refits", size, "use fewer replicates or targets")
-    analysis, method, kind = _analysis_for(given, metadata, request.method, request.covariance, resample=True)
-    local = isinstance(target, Entries) and not request.exact and intervals.is_local(analysis, count)
+    solution, analysis = analysis_for(given, method, request.covariance)
+    local = _is_entries(function) and not request.exact and intervals.is_local(analysis, count)
     if local or isinstance(
         analysis.factorisation, Spectral
     ):  # otherwise each padded target would cost a solve
@@ -110,24 +167,53 @@ def interval(solution: Solution, metadata: Metadata, target: TargetLike, request
     found = intervals.estimates(
         solution, analysis, function, level, simultaneous, local, as_array(count, np.int32)
     )
+    if isinstance(solution, Posterior) and _is_entries(function):
+        found = credible.with_products(solution, cast(Predictor, function), found)
     if method == "bootstrap":
         cluster = request.covariance if isinstance(request.covariance, Cluster) else None
         # Random draws depend on the length of the data, so refits are to the data as they were given.
         refits = bootstrap.refits(given, kind != "model", cluster, random_key(request.key), replicates)
         found = bootstrap.resampled(found, function, *refits, level, simultaneous)
+    return _Found(
+        found, analysis.df, local or (analysis.sampled and (method == "corrected" or kind == "sandwich"))
+    )
+
+
+def _is_entries(function: Target) -> bool:
+    return isinstance(function, Predictor) and isinstance(function.X, Entries)
+
+
+def interval_and_function(
+    solution: Solution, metadata: Metadata, target: TargetLike, request: Request
+) -> tuple[Interval, Target]:
+    """`Fit.interval`, and the function of the parameters that the target stands for."""
+    one_of("scale", request.scale, ("link", "response"))
+    level = inputs.confidence(request.level, solution.problem.dtype)
+    method = method_for(solution, metadata, request.method, request.covariance, resample=True)
+    function, index = queries.target(_as_analysed(solution, method), metadata, target, request.terms)
+    shape = _shape_of(function, solution.estimate.x)
+    count, request = math.prod(shape), request._replace(method=method)
+    if posterior := under_priors(solution.padded(), method):
+        found, df, approximate = _from_posterior(posterior, function, count, level, request)
+    else:
+        found, df, approximate = _from_information(solution, function, count, level, request)
     values: tuple[PerTarget, ...] = (
-        found.estimate,
-        found.stderr,
-        *intervals.ends(found.estimate, found.stderr, found.tail, analysis.df),
+        *found[:2],
+        *intervals.ends(found.estimate, found.stderr, found.tail, df),
     )
     if request.scale == "response":
         values = _on_response_scale(solution.loss, *values)
     _warn_of(found.doubts, solution)
     estimate, stderr, lower, upper = (trim(each, count).reshape(shape) for each in values)
-    approximate = local or (analysis.sampled and (method == "corrected" or kind == "sandwich"))
+    kind = _kind_of(request.covariance)
     return Interval(
-        estimate, stderr, lower, upper, level, analysis.df, found.doubts, index, method, kind, approximate
-    )
+        estimate, stderr, lower, upper, level, df, found.doubts, index, method, kind, approximate
+    ), function
+
+
+def interval(solution: Solution, metadata: Metadata, target: TargetLike, request: Request) -> Interval:
+    """`Fit.interval`."""
+    return interval_and_function(solution, metadata, target, request)[0]
 
 
 def wald_test(
@@ -140,7 +226,11 @@ def wald_test(
     terms: Terms,
 ) -> TestResult:
     """`Fit.wald_test`."""
-    function, x = queries.target(solution.padded(), metadata, target, terms)[0], solution.estimate.x
+    method = method_for(solution, metadata, method, covariance)
+    function, x = (
+        queries.target(_as_analysed(solution, method), metadata, target, terms)[0],
+        solution.estimate.x,
+    )
     shape, value = _shape_of(function, x), finite("value", value, x.dtype)
     if value.ndim and value.shape != shape:
         raise ValueError(f"value has shape {value.shape}, but the target has shape {shape}.")
@@ -150,9 +240,17 @@ def wald_test(
         raise ValueError(
             f"{count} contrasts cannot be tested with {covariance.slots} groups: test fewer than that."
         )
-    analysis = _analysis_for(solution, metadata, method, covariance)[0]
-    result = intervals.wald_test(solution.padded(), analysis, function, value)
-    _warn_of(analysis.doubts, solution)
+    if posterior := under_priors(solution.padded(), method):
+        shared = credible.uncertainty(posterior)
+        estimate, matrix = credible.moments(posterior, shared, function)
+        result, doubts = (
+            intervals.chi_squared(estimate - value.ravel(), matrix, as_array(np.inf, x.dtype)),
+            shared.doubts,
+        )
+    else:
+        analysed, analysis = analysis_for(solution, method, covariance)
+        result, doubts = intervals.wald_test(analysed, analysis, function, value), analysis.doubts
+    _warn_of(doubts, solution)
     if concrete(result) and jnp.isnan(result.pvalue):
         warn("The data do not determine every contrast, so the test has no p-value.")
     return result
@@ -167,7 +265,15 @@ def factor_covariance(
     rows: Positions | None = None,
 ) -> Covariances:
     """Of a linear readout of the horizontal change in the parameters. If it picks rows, they are given."""
-    analysis, solution = _analysis_for(solution, metadata, method, covariance)[0], solution.padded()
+    method = method_for(solution, metadata, method, covariance)
+    if isinstance(solution, Posterior):
+        if rows is None or method != "posterior":
+            raise ValueError(
+                "With a prior the rank is learned and the factor is shrunk, so it has only its rows' posterior "
+                'covariances: use row_covariance with method="posterior", or draw for what M determines.'
+            )
+        return credible.row_covariances(solution.padded(), rows)
+    solution, analysis = analysis_for(solution, method, covariance)
     target = HorizontalChange(solution, readout)
     if rows is not None and intervals.is_local(analysis, len(rows)):
         result, doubts = intervals.local_row_covariances(solution, analysis, target, rows)

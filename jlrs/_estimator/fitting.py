@@ -44,7 +44,10 @@ def _minimise(
         if isinstance(ridge, str):
             enter("choosing the ridge")
             choice = choose_ridge(problem, task.columns)
-            problem, task = replace(problem, penalty=Ridge(choice.ridge)), task._replace(columns=choice.columns)
+            problem, task = (
+                replace(problem, penalty=Ridge(choice.ridge)),
+                task._replace(columns=choice.columns),
+            )
             notes = about_folds(choice)
         enter("fitting")
         solution, record = solve(problem, solver, task, start, recorder)
@@ -112,7 +115,17 @@ def fit(
     if rank is None and prior is None:
         raise ValueError('Give a rank, or pass prior="auto" to learn it from entries.')
     problem = inputs.build_problem(
-        X, y, 0 if rank is None else rank, loss, structure, intercept, effects, covariates, offset, weights, ridge
+        X,
+        y,
+        0 if rank is None else rank,
+        loss,
+        structure,
+        intercept,
+        effects,
+        covariates,
+        offset,
+        weights,
+        ridge,
     )
     if prior is None:
         solution, record, notes = _minimise(problem, ridge, solver, init, tol, max_steps, history, progress)

@@ -11,8 +11,8 @@ from jlrs._fitting.variational.limits import FIRST_LIMIT, fills_its_limit, learn
 from jlrs._fitting.variational.schedule import DEFAULT_SWEEPS, DEFAULT_TOLERANCE, learn
 from jlrs._measurements import Entries
 from jlrs._model.penalty import Penalty
+from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
-from jlrs._model.solution import Solution
 from jlrs._progress import status_line
 from jlrs._tracing import concrete, eager, replace
 from jlrs._types import Numbers
@@ -31,19 +31,31 @@ def check(problem: Problem, ridge: inputs.RidgeLike, solver: Solver | None, init
     has_ridge = isinstance(ridge, str | Penalty) or not concrete(ridge) or bool(np.asarray(ridge) != 0)
     for name, given in {"ridge": has_ridge, "solver": solver is not None, "init": init is not None}.items():
         if given:
-            raise ValueError(f'prior="auto" has its own shrinkage, steps and start: leave out {name}, or the prior.')
+            raise ValueError(
+                f'prior="auto" has its own shrinkage, steps and start: leave out {name}, or the prior.'
+            )
 
 
 def fit(
-    given: Problem, open_ended: bool, tol: Numbers | None, max_steps: int | None, history: Watch, progress: bool | None
-) -> tuple[Solution, History | None, list[str]]:
+    given: Problem,
+    open_ended: bool,
+    tol: Numbers | None,
+    max_steps: int | None,
+    history: Watch,
+    progress: bool | None,
+) -> tuple[Posterior, History | None, list[str]]:
     """The posterior, its history and any note on the rank. If `open_ended`, the problem's rank is no limit."""
     if open_ended:
         structure = given.parameters.structure
-        parameters = dataclasses.replace(given.parameters, structure=structure.with_rank(min(FIRST_LIMIT, *structure.shape)))
+        parameters = dataclasses.replace(
+            given.parameters, structure=structure.with_rank(min(FIRST_LIMIT, *structure.shape))
+        )
         given = replace(given, predictor=replace(given.predictor, parameters=parameters))
     _, tolerance, limit = inputs.controls(
-        None, DEFAULT_TOLERANCE if tol is None else tol, DEFAULT_SWEEPS if max_steps is None else max_steps, given.dtype
+        None,
+        DEFAULT_TOLERANCE if tol is None else tol,
+        DEFAULT_SWEEPS if max_steps is None else max_steps,
+        given.dtype,
     )
     what = f"A fit with a prior, of {given.parameters.size:,} parameters,"
     require_memory(what, working_memory(given), "give a lower rank, or drop empty rows and columns")
@@ -59,9 +71,14 @@ def fit(
             learned = learn_without_limit(problem, tolerance, limit, recorder)
             if fills_its_limit(learned.posterior):
                 notes.append(
-                    f"The fit filled all {learned.posterior.parameters.rank} columns that it tried, so the data may "
-                    "support more: give a higher rank as the limit."
+                    f"The fit filled all {learned.posterior.parameters.rank} columns that it tried, "
+                    "so the data may support more: give a higher rank as the limit."
                 )
         else:
             learned = learn(problem, tolerance, limit, recorder(problem))
     return without_padding(learned.posterior, given), learned.history, notes
+
+
+def refit(problem: Problem) -> Posterior:
+    """A fresh fit to a posterior's problem, whose data have changed."""
+    return fit(replace(problem, counts=None), False, None, None, False, None)[0]

@@ -14,6 +14,7 @@ from jlrs import _tables
 from jlrs._estimator import confidence, inputs, queries
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import Selection, Terms
+from jlrs._inference import row_posterior
 from jlrs._inference.ambiguity import components
 from jlrs._inference.factorisation import Spectral
 from jlrs._inference.intervals import ends
@@ -21,6 +22,7 @@ from jlrs._inference.results import Interval
 from jlrs._linalg import eps, root, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.objective import ROUNDINGS, Point
+from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs._tracing import cast_floats, compiled, replace
@@ -118,6 +120,26 @@ def _check_order(cols: Selection, y: Numbers) -> None:
         inputs.same_order(cols=series.set_axis(list(labels)), y=y)
 
 
+def _by_likelihood(
+    solution: Solution, metadata: Metadata, problem: Problem, method: str
+) -> tuple[Array, Array]:
+    """The scores and their standard errors, without learned priors."""
+    parameters, x, cols = solution.parameters, solution.estimate.x, cast(Entries, problem.X).cols
+    prior = parameters.structure.split(parameters.split(solution.problem.prior(x))[0])[0].mean(
+        axis=0
+    )  # a typical row's
+    row = NewRow(problem, cols, prior[: parameters.rank + parameters.row_effects])
+    scores, inverse, determined = fit_row(row, x)
+    change = ScoreChange(row, x, scores, inverse, _level(solution.padded().problem, x))
+    inherited = confidence.factor_covariance(solution, metadata, change, method, "model")[0]
+    if (parts := components(solution.padded())) is not None:  # unconnected parts have unrelated signs
+        parts, used = parameters.structure.split(parts)[1][cols], problem.observations.used() > 0
+        determined &= jnp.all((parts == parts[jnp.argmax(used)]) | ~used)
+    return scores, jnp.where(
+        determined, root(jnp.diagonal(solution.dispersion * inverse + inherited)), jnp.inf
+    )
+
+
 def score_row(
     solution: Solution,
     metadata: Metadata,
@@ -133,24 +155,24 @@ def score_row(
     if parameters.rank + parameters.row_effects == 0:
         raise ValueError("The model has rank 0 and no row effects, so a new row has nothing to estimate.")
     _check_order(cols, y)
-    cols = queries.positions(metadata, 1, cols)
-    X = Entries(jnp.zeros(len(cols), int), cols, parameters.structure.shape)
-    fitted, structure = solution.problem, parameters.structure
-    loss = loss or solution.loss
-    problem = inputs.build_problem(X, y, structure.rank_argument, loss, type(structure), weights=weights)
-    problem = replace(
-        cast_floats(problem, x.dtype), predictor=queries.predictor(solution, metadata, X, terms)
-    )
-    prior = structure.split(parameters.split(fitted.prior(x))[0])[0].mean(axis=0)  # that of a typical row
-    row = NewRow(problem, X.cols, prior[: parameters.rank + parameters.row_effects])
-    scores, inverse, determined = fit_row(row, x)
-    method = "posterior" if metadata.penalised else "wald"
-    change = ScoreChange(row, x, scores, inverse, _level(solution.padded().problem, x))
-    inherited = confidence.factor_covariance(solution, metadata, change, method, "model")[0]
-    if (parts := components(solution.padded())) is not None:  # unconnected parts have unrelated signs
-        parts, used = parameters.structure.split(parts)[1][X.cols], problem.observations.used() > 0
-        determined &= jnp.all((parts == parts[jnp.argmax(used)]) | ~used)
-    stderr = jnp.where(determined, root(jnp.diagonal(solution.dispersion * inverse + inherited)), jnp.inf)
+    cols, method = queries.positions(metadata, 1, cols), "posterior" if metadata.penalised else "wald"
+    if isinstance(solution, Posterior) and len(cols) == np.size(cast(Array, y)) == 0:
+        scores, stderr = row_posterior.of_no_data(solution)
+    else:
+        X, structure = (
+            Entries(jnp.zeros(len(cols), int), cols, parameters.structure.shape),
+            parameters.structure,
+        )
+        problem = inputs.build_problem(
+            X, y, structure.rank_argument, loss or solution.loss, type(structure), weights=weights
+        )
+        problem = replace(
+            cast_floats(problem, x.dtype), predictor=queries.predictor(solution, metadata, X, terms)
+        )
+        if isinstance(solution, Posterior):
+            scores, stderr = row_posterior.of_data(solution.padded(), problem)
+        else:
+            scores, stderr = _by_likelihood(solution, metadata, problem, method)
     level, df = inputs.confidence(level, x.dtype), jnp.full((), jnp.inf, x.dtype)
     lower, upper = ends(scores, stderr, 1 - level, df)
     names = _tables.Names(

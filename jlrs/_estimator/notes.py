@@ -1,6 +1,7 @@
 """What a user should be told about a finished fit, in words."""
 
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from jlrs import _status
 from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.ridge import RidgeChoice
+from jlrs._inference.credible import collinear
 from jlrs._inference.intervals import absorbed
 from jlrs._measurements import Entries
 from jlrs._model.objective import Point
@@ -20,6 +22,12 @@ from jlrs.losses import Binomial, Logistic, Poisson
 
 _SHOWN = 8
 _FEWEST_UNITS = 10_000  # rounding units across the outcomes' range: four digits for the fit to work with
+_WITH_A_PRIOR = {
+    "max_steps": "the sweep limit was reached; raise max_steps, or use a loss that suits the outcomes' spread",
+    "stalled": "no sweep lowers the free energy; loosen tol, use float64, or check that the loss is smooth",
+    "diverged": "no finite estimate exists, because the intercept or a covariate separates the outcomes, and "
+    "those have no prior",
+}
 
 
 def _listed(solution: Solution, metadata: Metadata, rows: np.ndarray, detail: Callable[[int], str]) -> str:
@@ -42,11 +50,19 @@ def _outcomes(solution: Solution) -> np.ndarray:
     return np.asarray(y if weights is None or not weights.any() else y[weights > 0])
 
 
+def advice(solution: Solution) -> str:
+    """The status in words, with what to try next."""
+    status = Status(solution.estimate.status)
+    return str(
+        (_WITH_A_PRIOR if isinstance(solution, Posterior) else {}).get(str(status.name), status.message)
+    )
+
+
 def _failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
     notes = []
     if not _converged(solution):
         status = Status(solution.estimate.status)
-        notes.append(f"Not converged ({status.name}): {status.message}.")
+        notes.append(f"Not converged ({status.name}): {advice(solution)}.")
     if (notes or isinstance(solution.loss, Logistic)) and len(y := _outcomes(solution)) > 1 and not np.ptp(y):
         notes.append(
             f'The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, pass absent="zero".'
@@ -118,6 +134,7 @@ def _overdispersion(solution: Solution, metadata: Metadata) -> Iterator[str]:
     )
     if counts and _converged(solution) and df > 0 and ratio > max(1.5, 1 + 6 * (2 / df) ** 0.5):
         mend = 'loss="negative_binomial" or ' * isinstance(solution.loss, Poisson)
+        mend += 'method="debiased" with ' * isinstance(solution, Posterior)
         yield (
             f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {solution.loss.name} "
             f'model\'s, so its intervals are too narrow. Use {mend}covariance="sandwich".'
@@ -143,14 +160,19 @@ def _mirrored(solution: Solution, metadata: Metadata) -> Iterator[str]:
 
 
 def _absorbed(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    if not (solution.parameters.covariates and _converged(solution)):
+        return
+    first, learned = int(solution.parameters.intercept), isinstance(solution, Posterior)
     if (
-        solution.parameters.covariates
-        and _converged(solution)
-        and (found := np.asarray(absorbed(solution))[solution.parameters.intercept :]).any()
-    ):
-        names = ", ".join(map(repr, np.array(metadata.names[solution.parameters.intercept :], object)[found]))
+        found := np.asarray(collinear(cast(Posterior, solution.padded())) if learned else absorbed(solution))[
+            first:
+        ]
+    ).any():
+        names = ", ".join(map(repr, np.array(metadata.names[first:], object)[found]))
         yield (
-            f"The low-rank term or the other terms can absorb {names}, wholly or nearly: the data say little "
+            f"The other covariates or the intercept can absorb {names}, which has no interval: drop a covariate."
+            if learned
+            else f"The low-rank term or the other terms can absorb {names}, wholly or nearly: the data say little "
             "about such a coefficient. Drop the covariate, or lower the rank."
         )
 

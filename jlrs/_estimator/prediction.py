@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs._checks import one_of, random_key, require, require_memory, warn
-from jlrs._estimator import inputs, queries
+from jlrs._estimator import conformal, inputs, queries
 from jlrs._estimator.confidence import Request, interval
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import Terms
@@ -35,9 +35,14 @@ def predict(
     """`Fit.predict`."""
     one_of("scale", scale, ("link", "response"))
     predictor, response = queries.predictor(solution, metadata, X, terms), scale == "response"
+    queries.require_room(solution, predictor)
     if response and isinstance(solution, Posterior) and not isinstance(predictor.X, Entries):
-        raise ValueError('With a prior, scale="response" needs X to be jlrs.Entries: otherwise average fit.draw.')
-    return trim(_predict(solution.padded(), queries.padded(predictor, solution, scale), response), len(predictor.X))
+        raise ValueError(
+            'With a prior, scale="response" needs X to be jlrs.Entries: otherwise average fit.draw.'
+        )
+    return trim(
+        _predict(solution.padded(), queries.padded(predictor, solution, scale), response), len(predictor.X)
+    )
 
 
 @compiled_quickly()
@@ -90,10 +95,7 @@ def prediction_interval(
     loss: LossLike | None,
 ) -> Interval:
     """`Fit.prediction_interval`."""
-    z, dtype = (
-        interval(solution, metadata, inputs.measurements(X), request._replace(key=0)),
-        solution.problem.dtype,
-    )
+    X, dtype, own = inputs.measurements(X), solution.problem.dtype, loss is None
     loss = cast_floats(_resolve(loss or solution.loss), dtype)
     if any(leaf.ndim and leaf.shape != (len(X),) for leaf in jax.tree.leaves(loss)):
         raise ValueError(
@@ -101,6 +103,9 @@ def prediction_interval(
         )
     precisions = inputs.each("weights", 1 if weights is None else weights, len(X), dtype)
     require("weights", precisions, precisions > 0, "a new outcome's precision must be positive")
+    if request.method == "conformal":
+        return conformal.interval(solution, metadata, X, request, precisions, None if own else loss)
+    z = interval(solution, metadata, X, request._replace(key=0))
     if loss.estimates_dispersion and loss.likelihood:
         estimate, stderr, precisions = (
             pad(values) if values.ndim else values for values in (z.estimate, z.stderr, precisions)

@@ -14,10 +14,12 @@ from jlrs import _tables
 from jlrs._checks import one_of, require_memory, warn
 from jlrs._estimator import inputs
 from jlrs._estimator.metadata import Metadata
+from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.entries import checked_positions
 from jlrs._model.parameters import Parameters
+from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
@@ -43,7 +45,7 @@ class Named(eqx.Module):
     name: str = eqx.field(static=True)
 
 
-TargetLike: TypeAlias = Measurements | str | Named | Callable[[Array], Array]
+TargetLike: TypeAlias = Measurements | Contrast | str | Named | Callable[[Array], Array]
 Selection: TypeAlias = Hashable | Iterable[Hashable]  # one label or several
 Function = TypeVar("Function", bound=Target)
 Index: TypeAlias = _tables.Cells | _tables.Names | None
@@ -128,6 +130,15 @@ def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, te
     return result
 
 
+def require_room(solution: Solution, target: Predictor) -> None:
+    """With a prior, measurements other than entries are read off the whole of M."""
+    if isinstance(solution, Posterior) and not isinstance(target.X, Entries):
+        size = 6 * target.X.shape[0] * target.X.shape[1] * solution.problem.dtype.itemsize
+        require_memory(
+            "With a prior, a target that is not of entries", size, "use jlrs.Entries or a Contrast of them"
+        )
+
+
 def padded(function: Function, solution: Solution, scale: str) -> Function:
     """A target of measurements at its capacity, in an eager call. A user's own `mean` never sees padding."""
     if not (isinstance(function, Predictor) and eager(function, solution)):
@@ -150,6 +161,8 @@ def function_for(
     """The function that a target stands for."""
     if isinstance(target, Measurements):
         return _bare(parameters, target, dtype)
+    if isinstance(target, Contrast):
+        return Combination(_bare(parameters, target.cells, dtype), cast_floats(target.weights, dtype))
     if isinstance(target, str | Named):
         name, first = (
             target if isinstance(target, str) else target.name,
@@ -173,7 +186,7 @@ def function_for(
         return LinearTerms(jnp.asarray(places[name]), parameters, centring)
     if not callable(target):
         raise ValueError(
-            "target must be measurements, a function of M or a name; for <C, M> use jlrs.Dense(C[None])."
+            "target must be measurements, a Contrast, a function of M or a name; for <C, M> use jlrs.Dense(C[None])."
         )
     size = 6 * parameters.structure.shape[0] * parameters.structure.shape[1] * np.dtype(dtype).itemsize
     require_memory("A function of M", size, 'give the target as measurements, or ask for "singular_values"')
@@ -192,7 +205,13 @@ def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Te
         index = (
             _tables.Cells(target.rows, target.cols, metadata.labels) if isinstance(target, Entries) else None
         )
-        return predictor(solution, metadata, target, terms), index
+        found = predictor(solution, metadata, target, terms)
+        require_room(solution, found)
+        return found, index
+    if isinstance(target, Contrast):
+        found = predictor(solution, metadata, target.cells, terms)
+        require_room(solution, found)
+        return Combination(found, cast_floats(target.weights, solution.problem.dtype)), target._names
     if terms.covariates is not None or terms.offset is not None:
         raise ValueError("covariates and offset belong to a target of measurements: leave them out here.")
     function = function_for(

@@ -12,17 +12,21 @@ from jaxtyping import Array
 from jlrs import _tables
 from jlrs._checks import require_memory
 from jlrs._estimator import confidence, inputs, prediction, queries, storage
+from jlrs._estimator import draws as drawing
 from jlrs._estimator.confidence import Request
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.new_row import score_row
 from jlrs._estimator.queries import Selection, TargetLike, Terms
 from jlrs._estimator.summary import factor_table, overview, summarise
+from jlrs._inference import credible
 from jlrs._inference.certificate import Certificate, certify
 from jlrs._inference.intervals import absorbed
 from jlrs._inference.results import Ellipses, Interval, TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._measurements import Entries, Measurements
 from jlrs._model.parameters import Parameters
+from jlrs._model.posterior import Posterior
+from jlrs._model.prior import Prior
 from jlrs._model.solution import Solution
 from jlrs._status import Status
 from jlrs._tracing import concrete, precise
@@ -38,6 +42,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def _absorbed(solution: Solution, _: Metadata) -> Array:
+    return credible.absorbed(solution) if isinstance(solution, Posterior) else absorbed(solution)
+
+
 class Fit(eqx.Module):
     """A fitted model. It is a pytree, and keeps its data so that intervals can be asked for later.
 
@@ -45,6 +53,9 @@ class Fit(eqx.Module):
     positive (the first, among ties). With effects, the factors are centred so that M holds no part of them;
     with an intercept too, the effects have mean zero. For entry (i, j), z is
     `offset + intercept + row_effects[i] + column_effects[j] + covariates @ coef + matrix()[i, j]`.
+
+    With a prior these are posterior means, which the prior alone centres, and the columns are orthogonal in
+    expectation. Those that were not kept are zero.
     """
 
     _solution: Solution
@@ -110,12 +121,17 @@ class Fit(eqx.Module):
     def absorbed(self) -> Array:
         """For each covariate, whether the rest of the model can imitate it: whether its coefficient's
         variance is over 25 times what it would be if the factors and effects were known."""
-        return self._each(lambda solution, _: absorbed(solution))[..., self._parameters.intercept :]
+        return self._each(_absorbed)[..., self._parameters.intercept :]
 
     @property
     def ridge(self) -> Array:
-        """The ridge that was given or chosen."""
+        """The ridge that was given or chosen; NaN with a prior."""
         return self._solution.problem.penalty.as_ridge()
+
+    @property
+    def prior(self) -> Prior | None:
+        """The standard deviations that `prior="auto"` learned; None without it."""
+        return self._solution.prior.deviations() if isinstance(self._solution, Posterior) else None
 
     @property
     def loss(self) -> Loss:
@@ -124,12 +140,15 @@ class Fit(eqx.Module):
 
     @property
     def objective(self) -> Array:
-        """The minimised value, penalty included."""
+        """The minimised value, penalty included; with a prior, the free energy."""
         return self._solution.estimate.value
 
     @property
     def dispersion(self) -> Array:
-        """The noise variance, RSS / (n - free parameters), for the Gaussian loss; 1 where it is fixed."""
+        """The noise variance, RSS / (n - free parameters), for the Gaussian loss; 1 where it is fixed.
+
+        With a prior it is learned with the other variances.
+        """
         return self._solution.dispersion
 
     @property
@@ -139,7 +158,7 @@ class Fit(eqx.Module):
 
     @property
     def steps(self) -> Array:
-        """The number of solver steps."""
+        """The number of solver steps; with a prior, of sweeps since columns were last added."""
         return self._solution.estimate.steps
 
     @property
@@ -170,7 +189,8 @@ class Fit(eqx.Module):
         """z for the measurements, or the expected outcome with `scale="response"`.
 
         Without X it gives the fitted values. Covariates and an offset that the fit had are taken as 0, with
-        a warning, unless they are given; an offset that was one number carries over.
+        a warning, unless they are given; an offset that was one number carries over. With a prior
+        both scales give posterior means.
         """
         return self._each(prediction.predict, X, scale, Terms(covariates, offset))
 
@@ -192,20 +212,20 @@ class Fit(eqx.Module):
         """Confidence intervals.
 
         Args:
-            target: measurements, for their z as in `predict`; a JAX function of M, such as `jnp.trace`; or
+            target: measurements, for their z as in `predict`; a `Contrast` of them; a JAX function of M; or
                 "coef", "intercept", "row_effects", "column_effects", "eigenvalues" or "singular_values".
             level: the confidence level.
             method: "wald" inverts the expected information at the estimate and uses normal quantiles.
                 "corrected" also removes the second-order bias, and uses Student's quantiles where the noise
                 is estimated. "posterior" adds the ridge to the information. "bootstrap" takes the bias and
-                the standard error from refits. "auto" is "corrected", or "posterior" if the fit has a
-                ridge or was given a traced one.
+                the standard error from refits. "debiased" undoes a ridge's or a prior's shrinkage by one step.
+                "auto" is "corrected", or "posterior" if the fit has a prior, a ridge or a traced one.
             covariance: "model", "sandwich" for unequal noise or a loss that is no likelihood, or
                 `Cluster(groups)`. With the last two, a bootstrap reweights instead of simulating.
             scale: "response" maps the intervals through the loss's mean.
             simultaneous: whether the level is the chance that all the intervals hold together.
             covariates, offset: those of the target measurements.
-            exact: solve for every standard error, even for many entries of a large fit.
+            exact: solve for every standard error, even for many entries of a large fit or one with a prior.
             replicates, key: the bootstrap's number of refits and its random key or seed.
         """
         request = Request(
@@ -230,9 +250,32 @@ class Fit(eqx.Module):
 
         They have a closed form for the Gaussian loss, and come from 4,000 draws otherwise. `weights` are the
         new outcomes' precisions, and `loss` gives new binomial trials. The rest are as in `interval`.
+
+        With a prior, `method="conformal"` refits to most of the data, split by `key`, and takes the width from the
+        errors on the rest. The intervals are centred on that refit, and hold whether or not the model does.
         """
         request = Request(level, method, covariance, key=key, terms=Terms(covariates, offset))
         return self._each(prediction.prediction_interval, X, request, weights, loss)
+
+    def draw(
+        self,
+        target: TargetLike,
+        draws: int,
+        key: Seed = 0,
+        *,
+        method: str = "auto",
+        covariance: str | Cluster = "model",
+        scale: str = "link",
+        covariates: Numbers | None = None,
+        offset: Numbers | None = None,
+    ) -> Array:
+        """Joint draws of a target, of shape (draws, *its shape). The arguments are those of `interval`.
+
+        With a prior they are from the posterior. Otherwise they are from the normal or Student's distribution that
+        `interval` rests on, which takes the target as linear. A value without a finite interval is NaN.
+        """
+        request = Request(0.95, method, covariance, scale, key=key, terms=Terms(covariates, offset))
+        return self._each(drawing.draw, target, draws, request)
 
     def wald_test(
         self,
@@ -280,7 +323,9 @@ class Fit(eqx.Module):
 
         if self._parameters.rank == 0:
             raise ValueError("The model has rank 0, and so no factor whose rows have ellipses.")
-        radius = float(chdtri(self._parameters.rank, 1 - inputs.confidence(level, float))) ** 0.5
+        learned = isinstance(self._solution, Posterior) and concrete(self) and not self.steps.ndim
+        columns = max(int(self.effective_rank), 1) if learned else self._parameters.rank
+        radius = float(chdtri(columns, 1 - inputs.confidence(level, float))) ** 0.5
         centres = self.factor[
             ..., queries.factor_rows(self._solution, self._metadata, rows, cols).selector, :
         ]
@@ -310,6 +355,7 @@ class Fit(eqx.Module):
 
         Nothing else is refitted. The intervals allow for the new outcomes' noise and for the error in the
         fitted columns. `cols` holds labels if the data had them. Give `loss` for new binomial trials.
+        With a prior they are posterior intervals, and a row with no outcomes gets the prior.
         """
         return self._each(score_row, cols, y, level, loss, Terms(covariates, offset), weights)
 
@@ -319,6 +365,10 @@ class Fit(eqx.Module):
 
     def certify(self) -> Certificate:
         """What can be proved about the estimate: that a local minimiser is near, and that it is global."""
+        if isinstance(self._solution, Posterior):
+            raise ValueError(
+                "A fit with a prior gives posterior means, and only a minimiser of the losses has a certificate."
+            )
         return self._each(lambda solution, _: certify(solution.padded()))
 
     def summary(self, level: float = 0.95) -> _tables.Report:

@@ -13,10 +13,13 @@ from jlrs._archive import Json
 from jlrs._checks import warn
 from jlrs._estimator.inputs import build_problem
 from jlrs._estimator.metadata import Metadata
+from jlrs._fitting.variational.free_energy import free_energy_of
 from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, RankOne
 from jlrs._measurements.labels import plain
 from jlrs._model.observations import Observations
 from jlrs._model.penalty import Ridge
+from jlrs._model.posterior import Posterior
+from jlrs._model.prior import NormalPenalty
 from jlrs._model.solution import Estimate, Solution
 from jlrs._status import Status
 from jlrs._tracing import cast_floats, concrete, precise, replace
@@ -96,9 +99,12 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
     if status == "bad_input":
         raise ValueError(f"There is no fit to save: {status.message}.")
     problem, estimate, parameters = solution.problem, solution.estimate, solution.parameters
-    if not isinstance(problem.penalty, Ridge) or type(parameters.structure) not in STRUCTURES.values():
+    if (
+        not isinstance(problem.penalty, Ridge | NormalPenalty)
+        or type(parameters.structure) not in STRUCTURES.values()
+    ):
         raise ValueError(
-            "A file can hold a ridge and the built-in structures only, since code is not stored."
+            "A file can hold a ridge, learned priors and the built-in structures only, since code is not stored."
         )
     (measurements, X), (loss, of_loss) = (
         _described(problem.X, _MEASUREMENTS),
@@ -113,6 +119,7 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
         "rank": parameters.structure.rank_argument,
         "intercept": parameters.intercept,
         "effects": parameters.effects_argument,
+        "prior": "auto" if isinstance(solution, Posterior) else None,
         "penalised": metadata.penalised,
         "status": str(status.name),
         "labels": _encoded(tuple(metadata.labels)) if metadata.labels else None,
@@ -121,7 +128,11 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
     embedding, coefficients = parameters.split(estimate.x)
     arrays = {"table": embedding, "coefficients": coefficients, **X, **of_loss}
     arrays |= {"y": problem.observations.y, "weights": problem.observations.weights}
-    arrays |= {"ridge": problem.penalty.strength, "counts": problem.counts}
+    arrays |= {"counts": problem.counts}
+    if isinstance(solution, Posterior):
+        arrays |= {"prior_variances": solution.prior.variances, "row_covariances": solution.covariances}
+    else:
+        arrays |= {"ridge": problem.penalty.as_ridge()}
     arrays |= {name: getattr(problem.predictor, name) for name in ("covariates", "offset")}
     arrays |= {name: getattr(estimate, field) for name, field in _RESULTS.items()}
     arrays |= {f"history_{name}": getattr(history, name, None) for name in _HISTORY}
@@ -142,11 +153,29 @@ def _rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Lo
     return replace(loss, adaptive=True) if header["adaptive"] else loss
 
 
+def _migrated(header: dict[str, Any]) -> dict[str, Any]:
+    """The header in today's version. The arrays of version 1 are those of a fit without a prior."""
+    return header | {"prior": None} if header["version"] < 2 else header
+
+
+@precise
+def _matches(solution: Solution) -> bool:
+    """Whether the solution's loss and measurements give the value that was stored."""
+    problem, estimate = solution.problem, solution.estimate
+    if isinstance(solution, Posterior):
+        value, rounding = free_energy_of(solution)
+    else:
+        point = problem.evaluate(estimate.x)
+        value, rounding = point.value, point.rounding
+    return not abs(value - estimate.value) > 1e4 * rounding
+
+
 def parts(
     path: Path, loss: LossLike | None, X: Measurements | None
 ) -> tuple[Solution, Metadata, History | None]:
     """The fields of the `Fit` in a file."""
     header, stored = _archive.read(path, "fit")
+    header = _migrated(header)
     for argument, given, name in (("loss", loss, header["loss"]), ("X", X, header["measurements"])):
         if given is None and name is None:
             raise ValueError(
@@ -165,18 +194,12 @@ def parts(
         **{name: header[name] for name in ("structure", "intercept", "effects")},
         covariates=arrays.get("covariates"),
         offset=arrays.get("offset"),
-        ridge=arrays["ridge"],
+        ridge=arrays.get("ridge", 0.0),
     )
     weights = jnp.broadcast_to(arrays["weights"], arrays["y"].shape) if "weights" in arrays else None
     observations = Observations(problem.observations.y, weights)
     problem = replace(problem.with_observations(observations), counts=arrays["counts"])
     x = problem.parameters.join(arrays["table"], arrays["coefficients"])
-    if loss is not None or X is not None:
-        point = precise(problem.evaluate)(x)
-        if abs(point.value - arrays["value"]) > 1e4 * point.rounding:
-            raise ValueError(
-                f"The loss or X given is not the one that {path} was fitted with: the objective differs."
-            )
     status = jnp.int32(_status.NAMES.index(header["status"]))
     estimate = Estimate(x=x, status=status, **{field: arrays[name] for name, field in _RESULTS.items()})
     history = None
@@ -186,4 +209,12 @@ def parts(
         )
     labels = header["labels"] and Labels(*(tuple(map(_decoded, side)) for side in header["labels"]))
     metadata = Metadata(labels, tuple(header["names"]), header["penalised"])
-    return Solution(problem, estimate), metadata, history
+    solution = Solution(problem, estimate)
+    if header["prior"]:
+        penalty = NormalPenalty(arrays["prior_variances"], solution.dispersion, problem.parameters)
+        solution = Posterior(replace(problem, penalty=penalty), estimate, arrays["row_covariances"])
+    if (loss is not None or X is not None) and not _matches(solution):
+        raise ValueError(
+            f"The loss or X given is not the one that {path} was fitted with: the objective differs."
+        )
+    return solution, metadata, history

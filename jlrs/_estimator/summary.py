@@ -1,5 +1,6 @@
 """The summary of a fit."""
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from jlrs import _tables
 from jlrs._estimator.confidence import Request, interval
 from jlrs._estimator.metadata import Metadata
-from jlrs._estimator.notes import warnings_for
+from jlrs._estimator.notes import advice, warnings_for
+from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 from jlrs._status import Status
 from jlrs.losses import NegativeBinomial
@@ -49,18 +51,43 @@ def _facts(solution: Solution) -> dict[str, str]:
         facts["eigenvalues" if parameters.structure.symmetric else "singular values"] = ", ".join(
             f"{v:.4g}" for v in values
         )
-    return facts
+    return _with_priors(solution, facts) if isinstance(solution, Posterior) else facts
+
+
+def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
+    """The facts with the rank that was kept and the priors, in place of the ridge and the shrunken spectrum."""
+    parameters, prior, structure = (
+        posterior.parameters,
+        posterior.prior.deviations(),
+        posterior.parameters.structure,
+    )
+    names = {"objective": "free energy", "free parameters": "effective parameters"}
+    dropped = ("ridge", "eigenvalues", "singular values")
+    facts = {names.get(name, name): value for name, value in facts.items() if name not in dropped}
+    kept = np.asarray(prior.factor) > 0
+    rank = dataclasses.replace(structure, signs=tuple(np.array(structure.signs)[kept].tolist())).rank_argument
+    facts["matrix"] = f"{structure.shape[0]} x {structure.shape[1]}, {structure.name}"
+    facts["learned rank"] = f"{rank} of at most {structure.rank_argument}"
+    if kept.any():
+        facts["s.d. of each column's term"] = ", ".join(
+            f"{value:.3g}" for value in np.asarray(prior.factor)[kept] ** 2
+        )
+    effects = {
+        "row": (parameters.row_effects, prior.row_effects),
+        "column": (parameters.column_effects, prior.column_effects),
+    }
+    return facts | {
+        f"s.d. of {side} effects": f"{float(value):.3g}" for side, (has, value) in effects.items() if has
+    }
 
 
 def overview(solution: Solution) -> _tables.Report:
     """The facts of a fit that cost nothing to show."""
-    status = Status(solution.estimate.status)
     if solution.estimate.steps.ndim:
-        return _tables.Report.of(
-            "Low-rank fits", {"matrix": solution.parameters.structure, "status": status.counts()}
-        )
+        counts = Status(solution.estimate.status).counts()
+        return _tables.Report.of("Low-rank fits", {"matrix": solution.parameters.structure, "status": counts})
     return _tables.Report.of(
-        "Low-rank fit", _facts(solution), *[f"{status.message}."] * (not solution.converged)
+        "Low-rank fit", _facts(solution), *[f"{advice(solution)}."] * (not solution.converged)
     )
 
 
@@ -72,7 +99,7 @@ def summarise(solution: Solution, metadata: Metadata, level: float) -> _tables.R
     if kinds := ["intercept"] * parameters.intercept + ["coef"] * bool(parameters.covariates):
         import pandas as pd
 
-        covariance = "model" if solution.loss.likelihood else "sandwich"
+        covariance = "model" if solution.loss.likelihood or isinstance(solution, Posterior) else "sandwich"
         found = [interval(solution, metadata, kind, Request(level, covariance=covariance)) for kind in kinds]
         parts.append(
             f"Coefficients, with {100 * level:g}% intervals ({found[0].method}, {covariance} errors)"

@@ -1,6 +1,7 @@
 """From a problem to its solution: prepare, start, minimise, search, conclude."""
 
 import dataclasses
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from jlrs._types import Flat
 from jlrs.solvers._history import History, Recorder
 from jlrs.solvers._loop import Solver
 from jlrs.solvers._newton import Newton
+
+Solved = TypeVar("Solved", bound=Solution)
 
 
 def _spectral_start(problem: Problem, task: Task) -> Flat:
@@ -67,7 +70,7 @@ def solve(
     return Solution(problem.with_loss(minimised.loss), estimate), recorded.history if recorded else None
 
 
-def without_padding(solution: Solution, given: Problem) -> Solution:
+def without_padding(solution: Solved, given: Problem) -> Solved:
     """The solution of a padded problem, in the shapes of the problem that was given."""
     fitted, observations, n = solution.problem, given.observations, len(given.observations)
     if fitted.observations.count is None:
@@ -77,5 +80,11 @@ def without_padding(solution: Solution, given: Problem) -> Solution:
     loss = jax.tree.map(
         lambda new, old: new if new.shape == old.shape else trim(new, n), solution.loss, given.likelihood.loss
     )
-    problem = replace(fitted, predictor=replace(given.predictor, parameters=fitted.parameters), likelihood=Likelihood(loss, observations))
-    return replace(solution, problem=problem, estimate=replace(solution.estimate, z=trim(solution.estimate.z, n)))
+    problem = replace(
+        fitted,
+        predictor=replace(given.predictor, parameters=fitted.parameters),
+        likelihood=Likelihood(loss, observations),
+    )
+    return replace(
+        solution, problem=problem, estimate=replace(solution.estimate, z=trim(solution.estimate.z, n))
+    )

@@ -15,6 +15,7 @@ from jlrs._tracing import compiled_quickly, replace
 from jlrs._types import Count, Directions, Flat, PerMeasurement, RowMask, Scalar
 
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
+_STEP_ACCURACY = 1e-4  # of a step that is a few standard errors long in each of very many directions
 
 
 class Analysis(eqx.Module):
@@ -69,6 +70,8 @@ def _analyse(
     scaled, bias = directions * jnp.sqrt(dispersion), None
     if method == "corrected":
         bias = _bias(solution, factorisation, scaled, dispersion * variances, dispersion)
+    if method == "debiased":  # one Gauss-Newton step on the losses alone
+        bias = factorisation.solve(problem.predictor.transpose(estimate.x, solution.slopes()), _STEP_ACCURACY)
 
     scale, df = solution.dispersion, jnp.full_like(dispersion, jnp.inf)
     if method in ("corrected", "bootstrap") and (robust or solution.loss.estimates_dispersion):
@@ -98,7 +101,7 @@ def _analyse(
         df,
         diagnose(solution, scaled, robust),
         bias,
-        None if bias is None else scaled,
+        scaled if method == "corrected" else None,
         components(solution),
         None if cluster is None else nested_rows(solution, cluster),
         sampled,
@@ -113,7 +116,7 @@ def analyse(
     cluster: Cluster | None = None,
     direct: bool | None = None,
 ) -> Analysis:
-    """For `method` "wald", "posterior", "corrected" or "bootstrap". A concrete solution's is kept."""
+    """For `method` "wald", "posterior", "corrected", "debiased" or "bootstrap". A concrete solution's is kept."""
     if cluster is not None and len(cluster.codes) < len(solution.problem.observations):
         cluster = replace(cluster, codes=pad(cluster.codes))
     analysis = _analyse(solution, factorise(solution, _has_prior(method), direct), method, robust, cluster)

@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike
 from jlrs._inference.targets import HorizontalChange
 from jlrs._linalg import ratio, sum_in_batches
 from jlrs._model.solution import Solution
-from jlrs._types import AnyArray, Count, Directions
+from jlrs._types import AnyArray, Count, Directions, Flag
 
 _FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
 _NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
@@ -33,6 +33,10 @@ class Doubt(enum.Enum):
         "a row or column lies within one group, whose residuals cannot show its error: "
         "use other groups for it"
     )
+    NOISE_MISJUDGED = (
+        "the loss's slopes do not vary as a likelihood's would, so the priors and the widths may be wrong: "
+        "scale the loss, or set estimates_dispersion in a subclass of Loss"
+    )
 
     def where(self, condition: ArrayLike) -> Count:
         """This doubt's bit if the condition holds, else 0."""
@@ -42,6 +46,15 @@ class Doubt(enum.Enum):
 def reasons(doubts: AnyArray) -> list[str]:
     """The doubts that any member of a batch has, in words."""
     return [doubt.value for bit, doubt in enumerate(Doubt) if np.any(np.asarray(doubts) >> bit & 1)]
+
+
+def lacks_likelihood(solution: Solution) -> Flag:
+    """Whether the loss is no likelihood, by its own word or by the variance of its slopes."""
+    loss, estimate = solution.loss, solution.estimate
+    if loss.likelihood is not None or loss.estimates_dispersion:
+        return jnp.asarray(loss.likelihood is False)
+    # Off by a tenth, and by four standard errors of a variance.
+    return jnp.abs(jnp.log(estimate.score_ratio)) > jnp.maximum(0.1, 4 * (2 / estimate.df) ** 0.5)
 
 
 def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
@@ -63,10 +76,7 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     precisions = jnp.mean(parameters.theta(problem.prior(estimate.x)), axis=0)
     prior = ratio(precisions * variances, parameters.structure.height * solution.dispersion)
     noisy = jnp.any(ratio(variances, jnp.sum(parameters.theta(estimate.x) ** 2, axis=0)) > _NOISIEST + prior)
-    unsound = jnp.asarray(not robust and loss.likelihood is False)
-    if not robust and loss.likelihood is None and not loss.estimates_dispersion:
-        # Off by a tenth, and by four standard errors of a variance.
-        unsound = jnp.abs(jnp.log(estimate.score_ratio)) > jnp.maximum(0.1, 4 * (2 / estimate.df) ** 0.5)
+    unsound = lacks_likelihood(solution) & (not robust)
     return (
         Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)
         | Doubt.WEAK_COLUMN.where(noisy)

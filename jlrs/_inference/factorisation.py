@@ -25,6 +25,7 @@ from jlrs._linalg import (
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._memo import memoised
 from jlrs._model.information import Information
+from jlrs._model.objective import Metric
 from jlrs._model.preconditioner import Preconditioner
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
@@ -41,15 +42,15 @@ from jlrs._types import (
     Square,
 )
 
-_DIRECT_SIZE = 1500  # parameters; an eigendecomposition of this size takes about a second
-_CG_STEPS = 1000  # a determined target takes tens
+DIRECT_SIZE = 1500  # parameters; an eigendecomposition of this size takes about a second
+CG_STEPS = 1000  # a determined target takes tens
 _SINGLE_ACCURACY = 1e-3  # of a solve, down to which products in float32 suffice
-_SAMPLE_ACCURACY = 0.03  # of a solve whose error counts only by its square, or beside a sample's own
+SAMPLE_ACCURACY = 0.03  # of a solve whose error counts only by its square, or beside a sample's own
 _FULL_SAMPLES, _MATRIX_FREE_SAMPLES = 32, 8  # directions that stand for all; a matrix-free one costs a solve
 _EXACT_WORK = 2**28  # parameters times measurements, above which sums over all directions are sampled
 
 
-def _scale(diagonal: Flat) -> Flat:
+def unit_scale(diagonal: Flat) -> Flat:
     """What makes a diagonal all ones. A coordinate with no information gets a typical scale."""
     typical = jnp.maximum(jnp.mean(diagonal), jnp.finfo(diagonal.dtype).tiny)
     return 1 / root(jnp.where(diagonal > 0, diagonal, typical))
@@ -69,8 +70,20 @@ class Factorisation(eqx.Module):
         which of the (groups, m) values the data determine. `cost` is the map's working memory."""
 
     @abc.abstractmethod
-    def solve(self, g: Flat) -> Array:
-        """The inverse times g, to a few digits at least."""
+    def solve(self, g: Flat, accuracy: float = 1e-2) -> Array:
+        """The inverse times g, to this relative accuracy at least."""
+
+    @abc.abstractmethod
+    def sample(self, key: Key) -> Flat:
+        """A normal vector with the covariance that `covariances` gives, if `can_sample`."""
+
+    @property
+    def can_sample(self) -> bool:
+        return True
+
+    def work(self) -> int:
+        """The memory of one solve or sample."""
+        return 0
 
     @abc.abstractmethod
     def directions(self, work: int, count: Count | None) -> Directions:
@@ -108,7 +121,7 @@ class Spectral(Factorisation):
     variances: PerMeasurement | None  # of z, if the Jacobian was at hand
 
     def __init__(self, matrix: Square) -> None:
-        scale = _scale(jnp.diagonal(matrix))
+        scale = unit_scale(jnp.diagonal(matrix))
         values, vectors = eigh(scale[:, None] * matrix * scale)
         self.null = ~(values > 10 * len(values) ** 0.5 * eps(values) * jnp.max(values, initial=0))
         self.deviations = ratio(1.0, root(jnp.where(self.null, 0, values)))
@@ -129,8 +142,11 @@ class Spectral(Factorisation):
         covariance, leak, total = sum_in_batches(terms, items, cost + groups * m * m)
         return covariance, leak < resolution(leak.dtype) * total
 
-    def solve(self, g: Flat) -> Array:
+    def solve(self, g: Flat, accuracy: float = 1e-2) -> Array:
         return (self.deviations**2 * (self.basis @ g)) @ self.basis
+
+    def sample(self, key: Key) -> Flat:
+        return jax.random.normal(key, self.deviations.shape, self.deviations.dtype) @ self.square_root()
 
     def directions(self, work: int, count: Count | None) -> Directions:
         rows = self.deviations[:, None] * self.basis
@@ -159,7 +175,7 @@ class Iterative(Factorisation):
     x: Flat
     w: PerMeasurement
     prior: Flat
-    preconditioner: Preconditioner
+    preconditioner: Preconditioner | Metric
     scale: Flat
     scores: Scores | None
 
@@ -168,7 +184,7 @@ class Iterative(Factorisation):
         metric = self.information().metric()
         self.preconditioner, self.scale = (
             Preconditioner(predictor.parameters, x, metric),
-            _scale(metric.diagonal()),
+            unit_scale(metric.diagonal()),
         )
 
     def with_data(self, predictor: Predictor | None) -> Factorisation:
@@ -183,7 +199,6 @@ class Iterative(Factorisation):
         return Information(self.predictor, self.x, self.w, self.prior, single).operator()
 
     def work(self) -> int:
-        """The memory of one solve."""
         return 8 * self.predictor.X.workspace() + 8 * len(self.x)
 
     def covariances(
@@ -192,12 +207,12 @@ class Iterative(Factorisation):
         accuracy = eps(self.x) ** (1 / 3)
         transpose, (groups, m) = jax.linear_transpose(linear, self.x), jax.eval_shape(linear, self.x).shape
         if chosen is not None:  # a check on an approximation; a variance's error is the square of the solve's
-            accuracy = max(accuracy, _SAMPLE_ACCURACY)
+            accuracy = max(accuracy, SAMPLE_ACCURACY)
         operator = self.operator(accuracy)
 
         def solve(index: Count) -> tuple[Array, ...]:
             (g,) = transpose(jax.nn.one_hot(index, groups * m, dtype=self.x.dtype).reshape(groups, m))
-            v = conjugate_gradients(operator, g, self.preconditioner, accuracy / 10, _CG_STEPS).x
+            v = conjugate_gradients(operator, g, self.preconditioner, accuracy / 10, CG_STEPS).x
             missed = jnp.linalg.norm(self.scale * (operator(v) - g))
             determined = missed < 3 * accuracy * jnp.linalg.norm(self.scale * g)
             return (
@@ -215,16 +230,28 @@ class Iterative(Factorisation):
         )
 
     def solve(self, g: Flat, accuracy: float = 1e-2) -> Array:
-        return conjugate_gradients(self.operator(accuracy), g, self.preconditioner, accuracy, _CG_STEPS).x
+        return conjugate_gradients(self.operator(accuracy), g, self.preconditioner, accuracy, CG_STEPS).x
+
+    @property
+    def can_sample(self) -> bool:
+        return self.scores is None
+
+    def sample(self, key: Key) -> Flat:
+        for_data, for_prior = jax.random.split(key)
+        g = self.predictor.transpose(
+            self.x, root(self.w) * jax.random.normal(for_data, self.w.shape, self.w.dtype)
+        )
+        g += root(self.prior) * jax.random.normal(for_prior, self.x.shape, self.x.dtype)
+        return self.solve(g, SAMPLE_ACCURACY / 10)
 
     def directions(self, work: int, count: Count | None) -> Directions:
-        n, size, operator = len(self.w), len(self.x), self.operator(_SAMPLE_ACCURACY)
+        n, size, operator = len(self.w), len(self.x), self.operator(SAMPLE_ACCURACY)
 
         def draw(key: Key) -> Flat:  # the estimate's response to simulated noise
             signs = jax.random.rademacher(key, (n + size,), jnp.int8)
             g = self.predictor.transpose(self.x, root(self.w) * signs[:n])
             g += root(self.prior) * lax.dynamic_slice_in_dim(signs, n if count is None else count, size)
-            return conjugate_gradients(operator, g, self.preconditioner, _SAMPLE_ACCURACY, _CG_STEPS).x
+            return conjugate_gradients(operator, g, self.preconditioner, SAMPLE_ACCURACY, CG_STEPS).x
 
         keys = jax.random.split(jax.random.key(0), _MATRIX_FREE_SAMPLES)
         return map_in_batches(draw, keys, self.work()) / _MATRIX_FREE_SAMPLES**0.5
@@ -253,7 +280,7 @@ def factorise(solution: Solution, with_prior: bool, direct: bool | None = None) 
     if with_prior:  # a row that was never measured would get the prior's variance, which the data do not back
         rows, coefficients = parameters.split(problem.prior(x))
         prior = parameters.join(rows * solution.problem.measured[:, None], coefficients)
-    small = len(x) <= _DIRECT_SIZE
+    small = len(x) <= DIRECT_SIZE
     if direct is not False and small and not problem.X.cellwise and len(x) * problem.X.workspace() <= AT_ONCE:
         return _through_the_jacobian(problem.predictor, x, w, prior)
     if small and problem.fits_in_full if direct is None else direct:

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jlrs._inference import local, quantiles
 from jlrs._inference.ambiguity import sign_free
 from jlrs._inference.analysis import Analysis
+from jlrs._inference.contrast import Combination
 from jlrs._inference.doubts import Doubt
 from jlrs._inference.factorisation import Factorisation, Iterative, factorise
 from jlrs._inference.results import TestResult
@@ -28,7 +29,7 @@ from jlrs._measurements import Entries
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled, compiled_quickly
-from jlrs._types import Count, Covariances, Determined, Operator, PerTarget, Scalar
+from jlrs._types import Count, Covariances, Determined, Flag, Key, Operator, PerTarget, Scalar
 
 _MOST_LOADINGS = 2**22  # targets times parameters, up to which their maximum is simulated within seconds
 _ABSORBED = 25  # the inflation of a variance, by a standard error five times as large
@@ -65,6 +66,24 @@ def _rests_on_one_cluster(solution: Solution, analysis: Analysis, target: Target
     linear, nested = _linearised(solution, target, None), jnp.asarray(analysis.nested)[:, None]
     own, rest = (linear(parameters.join(embedding * rows, coef * 0)) for rows in (nested, ~nested))
     return jnp.abs(own) > eps(x) ** 0.5 * jnp.abs(rest)
+
+
+def blind(target: Target) -> Flag:
+    """Whether the target holds bad input that could not be refused because it was traced."""
+    if isinstance(target, Combination):
+        return blind(target.predictor) | ~jnp.all(jnp.isfinite(target.weights))
+    return ~jnp.asarray(target.X.valid() if isinstance(target, Predictor) else True)
+
+
+def _rests_on_no_data(solution: Solution, target: Target) -> Array | bool:
+    """Which values involve an entry of an unmeasured row. With a factor of zeros, no gradient shows it."""
+    if isinstance(target, Combination):
+        return jnp.any((target.weights != 0) & _rests_on_no_data(solution, target.predictor), axis=-1).ravel()
+    if not (isinstance(target, Predictor) and target.X.cellwise):
+        return False
+    return target.touching(
+        ~solution.problem.measured & solution.parameters.has_parameters, solution.problem.dtype
+    )
 
 
 def _finish(
@@ -113,14 +132,15 @@ def local_row_covariances(
 def _corrected(solution: Solution, analysis: Analysis, target: Target) -> Array:
     """The estimate less its second-order bias, wherever that is finite."""
     x = solution.estimate.x
-    if analysis.bias is None or analysis.directions is None:
+    if analysis.bias is None:
         return target(x).ravel()
 
     def bend(v: Array) -> Array:
         return jax.jvp(lambda at: jax.jvp(target, (at,), (v,))[1], (x,), (v,))[1]
 
     estimate, bias = jax.jvp(target, (x,), (analysis.bias,))
-    bias += sum_in_batches(bend, analysis.directions, workspace(target)) / 2
+    if analysis.directions is not None:
+        bias += sum_in_batches(bend, analysis.directions, workspace(target)) / 2
     return (estimate - jnp.where(jnp.isfinite(bias) & solution.converged, bias, 0)).ravel()
 
 
@@ -158,16 +178,9 @@ def estimates(
     stderr = root(_finish(solution, analysis, target, *found)).ravel()
     if analysis.nested is not None:
         doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(_rests_on_one_cluster(solution, analysis, target)))
-    if isinstance(target, Predictor):
-        valid = target.X.valid()
-        estimate, stderr = jnp.where(valid, estimate, jnp.nan), jnp.where(valid, stderr, jnp.inf)
-        # With a factor of zeros, an entry of an unmeasured row has no gradient to show it.
-        if target.X.cellwise:
-            stderr = jnp.where(
-                target.touching(~solution.problem.measured & solution.parameters.has_parameters, stderr.dtype),
-                jnp.inf,
-                stderr,
-            )
+    unknown = blind(target)
+    estimate = jnp.where(unknown, jnp.nan, estimate)
+    stderr = jnp.where(unknown | _rests_on_no_data(solution, target), jnp.inf, stderr)
     if simultaneous:
         rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
@@ -188,26 +201,44 @@ def ends(estimate: PerTarget, stderr: PerTarget, tail: Scalar, df: Scalar) -> tu
 
 
 @compiled()
-def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Array) -> TestResult:
-    """Contrasts that follow from the others add nothing to the degrees of freedom."""
-    covariance = covariances(solution, analysis, target, (1, -1))[0]
+def errors(
+    solution: Solution, analysis: Analysis, target: Target, keys: Key
+) -> Float[Array, "draws targets"]:
+    """A draw of the estimate's error for each key, to first order."""
+    linear, factorisation = _linearised(solution, target, (-1,)), analysis.factorisation
+    found = map_in_batches(
+        lambda key: linear(factorisation.sample(key)), keys, factorisation.work() + workspace(target)
+    )
+    return jnp.sqrt(analysis.scale) * found
+
+
+@compiled()
+def chi_squared(difference: PerTarget, covariance: Float[Array, "m m"], df: Scalar) -> TestResult:
+    """Wald's test. Contrasts that follow from the others add nothing to the degrees of freedom."""
     scale, determined = ratio(1.0, root(jnp.diagonal(covariance))), jnp.all(jnp.isfinite(covariance))
     values, vectors = eigh(jnp.nan_to_num(scale[:, None] * covariance * scale))
     kept = values > eps(values) ** 0.5 * values[-1]
-    scores = (scale * (_corrected(solution, analysis, target) - value.ravel())) @ vectors
+    scores = (scale * difference) @ vectors
     statistic = jnp.where(determined, jnp.sum(ratio(scores**2, jnp.where(kept, values, 0))), jnp.nan)
     return TestResult(
-        statistic,
-        jnp.sum(kept),
-        quantiles.p_value(statistic, jnp.sum(kept, dtype=scores.dtype), analysis.df),
+        statistic, jnp.sum(kept), quantiles.p_value(statistic, jnp.sum(kept, dtype=scores.dtype), df)
     )
 
 
 @compiled()
-def _absorbed(solution: Solution, factorisation: Factorisation) -> Bool[Array, " coefficients"]:
+def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Array) -> TestResult:
+    covariance = covariances(solution, analysis, target, (1, -1))[0]
+    return chi_squared(_corrected(solution, analysis, target) - value.ravel(), covariance, analysis.df)
+
+
+@compiled()
+def inflated(
+    solution: Solution, factorisation: Factorisation, unit: Scalar | float = 1.0
+) -> Bool[Array, " coefficients"]:
+    """Which coefficients' variances are far above `unit` times what they would be if all else were known."""
     problem = solution.problem
     columns = problem.predictor.regressors(problem.dtype)
-    known = jnp.diagonal(sweep_inverse(columns * solution.information_weights() @ columns.T))
+    known = unit * jnp.diagonal(sweep_inverse(columns * solution.information_weights() @ columns.T))
     inverse = factorisation.with_data(problem.predictor)
     variances, determined = inverse.covariances(lambda v: problem.parameters.split(v)[1][:, None], 0)
     return ~determined[:, 0] | (variances[:, 0, 0] > _ABSORBED * known)
@@ -216,4 +247,4 @@ def _absorbed(solution: Solution, factorisation: Factorisation) -> Bool[Array, "
 def absorbed(solution: Solution) -> Bool[Array, " coefficients"]:
     """Which coefficients have their variance much inflated by the factors and effects, any penalty aside."""
     solution = solution.padded()
-    return _absorbed(solution, factorise(solution, False, None))
+    return inflated(solution, factorise(solution, False, None))

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jlrs._inference.factorisation import Iterative
 from jlrs._linalg import eps, from_triangles, outer_triangles, probe, ratio, root, sweep_inverse
 from jlrs._measurements import Entries
+from jlrs._model.preconditioner import Preconditioner
 from jlrs._tracing import when
 from jlrs._types import Count, Covariances, Determined, Flag, Operator
 
@@ -45,6 +46,7 @@ def row_blocks(inverse: Iterative) -> Array:
         sums = parameters.structure.join(X.adjoint(column)(left, right)[0], X.adjoint(row)(left, right)[1])
         return sweep_inverse(from_triangles(sums, parameters.width) + prior)
 
+    assert isinstance(inverse.preconditioner, Preconditioner)
     return lax.fori_loop(0, 2, update, inverse.preconditioner.blocks.rows)
 
 

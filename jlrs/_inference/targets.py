@@ -6,8 +6,9 @@ from typing import TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
+from jlrs._inference.contrast import Combination
 from jlrs._linalg import eps, probe, root, sweep_inverse
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
@@ -64,6 +65,8 @@ class HorizontalChange(eqx.Module):
 
 def workspace(target: Target) -> int:
     """About how many numbers one evaluation of a target holds."""
+    if isinstance(target, Combination):
+        return workspace(target.predictor)
     if isinstance(target, Predictor):
         return target.X.workspace()
     return (
@@ -90,6 +93,7 @@ class Spectrum(eqx.Module):
     signed: bool = eqx.field(static=True)
     parameters: Parameters = eqx.field(static=True)
     centring: RowMask | None
+    spread: Float[Array, "sides rank rank"] | None = None  # added to the Gram matrix of each side's factor
 
     def __call__(self, x: Flat) -> Array:
         structure, theta = (
@@ -98,8 +102,10 @@ class Spectrum(eqx.Module):
         )
         least = jnp.maximum(eps(x) ** 2 * jnp.sum(theta**2), jnp.finfo(x.dtype).tiny)
         floor = least * jnp.eye(structure.rank, dtype=x.dtype)
+        floors = (floor, floor) if self.spread is None else (floor + self.spread[0], floor + self.spread[-1])
         left, right = (
-            jnp.linalg.cholesky(side.T @ side + floor) for side in structure.split(structure.constrain(theta))
+            jnp.linalg.cholesky(side.T @ side + extra)
+            for side, extra in zip(structure.split(structure.constrain(theta)), floors, strict=True)
         )
         core = structure.signed(left.T) @ right
         return jnp.linalg.eigvalsh(core)[::-1] if self.signed else jnp.linalg.svd(core, compute_uv=False)

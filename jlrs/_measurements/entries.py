@@ -181,6 +181,15 @@ class Entries(Measurements):
     def workspace(self) -> int:
         return len(self) + self._mostly_observed * self.shape[0] * self.shape[1]
 
+    def _first_copies(self, symmetric: bool) -> Positions:
+        """For each entry, the first that measures the same cell."""
+        rows, cols = self.rows, self.cols
+        if symmetric:
+            rows, cols = jnp.minimum(rows, cols), jnp.maximum(rows, cols)
+        order = jnp.lexsort((cols, rows))
+        differs = (jnp.diff(rows[order], prepend=-1) != 0) | (jnp.diff(cols[order], prepend=-1) != 0)
+        return order.at[order].set(order[jax.lax.cummax(jnp.where(differs, jnp.arange(len(self)), 0))])
+
     def shuffle_keys(self, symmetric: bool) -> Array:
         a, b = self.rows.astype(jnp.uint32), self.cols.astype(jnp.uint32)
         if symmetric:

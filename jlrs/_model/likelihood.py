@@ -105,7 +105,9 @@ class Likelihood(eqx.Module):
         """The loss with its parameters estimated, when z is normal with this variance."""
         if not self.adaptive:
             return self.loss
-        return self.loss._refit_in_expectation(z, variance, self.observations.y, self.observations.precisions(), df)
+        return self.loss._refit_in_expectation(
+            z, variance, self.observations.y, self.observations.precisions(), df
+        )
 
     def resampled(self, key: Key, z: PerMeasurement, dispersion: Scalar) -> "Likelihood":
         """With outcomes drawn from the model at z, as precise as their weights promise.

@@ -6,8 +6,6 @@ covariances C and `D = diag(S, 0)`. On the diagonal of a symmetric matrix one ro
 variance is twice that, and the mean gains `tr(D C_i)`.
 """
 
-from typing import cast
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -66,9 +64,13 @@ class MeanField(eqx.Module):
 
     def packed(self) -> tuple[Array, Array, Array]:
         """C, ff' and DCD for each row, as vectors such that the first's inner product with another is a trace."""
-        twice = triangles(2 - np.eye(self.parameters.width, dtype=self.x.dtype))
+        twice = triangles(2 - jnp.eye(self.parameters.width, dtype=self.x.dtype))
         covariances = self.covariances
-        return twice * triangles(covariances), outer_triangles(self.features()), triangles(self.signed(covariances))
+        return (
+            twice * triangles(covariances),
+            outer_triangles(self.features()),
+            triangles(self.signed(covariances)),
+        )
 
     def variance(self, X: Entries) -> PerMeasurement:
         """Of each entry's z."""

@@ -52,6 +52,9 @@ class NormalPenalty(Penalty):
         precisions = self.dispersion / jnp.where(self.variances > 0, self.variances, 1)
         return jnp.sum(for_each_row(self.parameters, precisions) * jnp.hstack([factor, effects]) ** 2) / 2
 
+    def as_ridge(self) -> Scalar:
+        return jnp.full_like(self.dispersion, jnp.nan)
+
     def deviations(self) -> Prior:
         """As users see them, for one fit or a stack."""
         k, deviations = self.parameters.rank, jnp.sqrt(self.variances)

@@ -60,8 +60,12 @@ def settings_of(experiment: Experiment, replicates: int) -> dict[str, Json]:
         "key": f"{experiment.generator} {np.asarray(experiment.key).tolist()}",
         "method": experiment.method,
         "covariance": zlib.crc32(np.asarray(cluster.codes).tobytes()) if cluster else experiment.covariance,
-        "tol": float(experiment.tol),
+        "tol": None if experiment.tol is None else float(experiment.tol),
         "ridge": experiment.ridge,
+        "prior": experiment.prior,
+        "fit_rank": None
+        if experiment.fit_rank == parameters.structure.rank_argument
+        else str(experiment.fit_rank),
         "solver": solver
         and f"{type(solver).__name__} {[np.asarray(v).tolist() for v in jax.tree.leaves(solver)]}",
         **{name: np.asarray(values, float).tolist() for name, values in _behaviour(experiment).items()},
@@ -87,7 +91,7 @@ class Checkpoint:
         if not self.path.exists():
             return {}
         header, results = _archive.read(self.path, "study")
-        stored = header["settings"]
+        stored = {"prior": None, "fit_rank": None} | header["settings"]  # the first release had neither
         if changed := [
             name for name, value in stored.items() if not _same(name, value, self.settings.get(name))
         ]:

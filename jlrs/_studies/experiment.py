@@ -1,23 +1,27 @@
 """One replicate: draw, fit, align, and compute intervals."""
 
+import dataclasses
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jlrs._batching import numbers_held
 from jlrs._estimator import queries
 from jlrs._estimator.fitting import fit
 from jlrs._estimator.queries import TargetLike
+from jlrs._estimator.result import Fit
+from jlrs._fitting.variational.limits import numbers_held_with_priors
 from jlrs._inference.robust import Cluster
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._studies.designs import Design, Fixed
 from jlrs._tracing import cast_floats
-from jlrs._types import Flat
+from jlrs._types import Factor, Flat, Rank
 from jlrs.losses import Loss
 from jlrs.solvers import Solver
 
@@ -34,7 +38,7 @@ class Experiment(eqx.Module):
     targets: TargetLike
     key: Array  # as raw data, which can be sent to several hosts
     solver: Solver | None
-    tol: Array
+    tol: Array | None
     covariates: Array | None
     cluster: Cluster | None
     parameters: Parameters = eqx.field(static=True)
@@ -43,6 +47,8 @@ class Experiment(eqx.Module):
     method: str = eqx.field(static=True)
     covariance: str = eqx.field(static=True)
     ridge: float | str = eqx.field(static=True)
+    prior: str | None = eqx.field(static=True)
+    fit_rank: Rank = eqx.field(static=True)
 
     def predictor(self, X: Measurements) -> Predictor:
         return Predictor(cast_floats(X, self.x.dtype), self.parameters, self.covariates)
@@ -61,6 +67,16 @@ class Experiment(eqx.Module):
         predictor = self.predictor(self.design.draw(for_design).kernel(self.parameters.structure.symmetric))
         return predictor, self.outcomes(for_outcomes, predictor(self.x))
 
+    def _leading(self, result: Fit) -> Factor:
+        """The fitted factor in the truth's shape: the strongest columns of each sign, then any zeros."""
+        true, fitted = (np.array(each.structure.signs) for each in (self.parameters, result._parameters))
+        if np.array_equal(true, fitted):
+            return result.factor
+        true_turn, fitted_turn = (np.tril(signs[:, None] == signs).sum(1) for signs in (true, fitted))
+        return result.factor @ ((fitted[:, None] == true) & (fitted_turn[:, None] == true_turn)).astype(
+            self.x.dtype
+        )
+
     def replicate(self, number: Array) -> dict[str, Array]:
         """What is kept of one replicate. The fit sees only its own data, never the truth."""
         key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
@@ -70,13 +86,14 @@ class Experiment(eqx.Module):
         result = fit(
             predictor.X,
             y,
-            structure.rank_argument,
+            self.fit_rank,
             loss=self.loss,
             structure=structure.name,
             intercept=parameters.intercept,
             effects=parameters.effects_argument,
             covariates=self.covariates,
             ridge=self.ridge,
+            prior=self.prior,
             solver=self.solver,
             tol=self.tol,
         )
@@ -88,7 +105,7 @@ class Experiment(eqx.Module):
         )
         return {
             "errors": self.n**0.5
-            * jnp.tensordot(self.basis, structure.align(result.factor, theta) - theta, 2),
+            * jnp.tensordot(self.basis, structure.align(self._leading(result), theta) - theta, 2),
             "estimates": interval.estimate.ravel(),
             "stderrs": interval.stderr.ravel(),
             "freedom": interval.df,
@@ -100,4 +117,8 @@ class Experiment(eqx.Module):
     def numbers_held(self) -> int:
         """About how many numbers a replicate holds while it runs."""
         drawn = jax.eval_shape(self.design.draw, jax.random.key(0))
-        return numbers_held(drawn, self.parameters.size, isinstance(self.design, Fixed))
+        structure = type(self.parameters.structure).checked(self.parameters.structure.shape, self.fit_rank)
+        fitted = dataclasses.replace(self.parameters, structure=structure)
+        if self.prior is not None and self.method != "debiased":
+            return numbers_held_with_priors(fitted, self.n)
+        return numbers_held(drawn, fitted.size, isinstance(self.design, Fixed))

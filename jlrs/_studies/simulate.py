@@ -12,6 +12,7 @@ from jlrs._checks import random_key, require_memory, warn, whole
 from jlrs._estimator import queries
 from jlrs._estimator.inputs import covariate_matrix, non_negative
 from jlrs._estimator.queries import Named, TargetLike
+from jlrs._fitting.variational.limits import FIRST_LIMIT
 from jlrs._inference.robust import Cluster
 from jlrs._linalg import resolution
 from jlrs._measurements import Entries, Measurements
@@ -22,7 +23,7 @@ from jlrs._studies.runner import Results, chunks
 from jlrs._studies.study import Study
 from jlrs._studies.truth import Effects, true_factor, true_parameters
 from jlrs._tracing import as_pytree, cast_floats
-from jlrs._types import Numbers, Path, Seed
+from jlrs._types import Numbers, Path, Rank, Seed
 from jlrs.losses import LossLike
 from jlrs.solvers import Solver
 
@@ -95,6 +96,8 @@ def simulate(
     coef: Numbers | None = None,
     sampler: Callable[[Array, Array], Array] | None = None,
     ridge: float | str = 0.0,
+    prior: str | None = None,
+    fit_rank: Rank | None = None,
     solver: Solver | None = None,
     tol: float | None = None,
     chunk: int | None = None,
@@ -123,8 +126,10 @@ def simulate(
         intercept, effects, covariates, coef: true linear terms, which are then estimated too. `effects` is a
             vector for a symmetric matrix, else a pair (rows, columns) of which one may be None.
         sampler: a function `(key, z) -> y` to draw outcomes in place of the loss's own family.
-        ridge, solver: as in `fit`.
-        tol: as in `fit`, but by default no finer than 1e-7, which is far below any statistical error.
+        ridge, prior, solver: as in `fit`.
+        fit_rank: the rank that is fitted. By default it is theta's; with a prior it is an upper limit, by
+            default 10 or twice theta's.
+        tol: as in `fit`, but without a prior by default no finer than 1e-7, far below any statistical error.
         chunk: how many replicates a device runs at once; by default it suits the device.
         devices: where to run; by default every device of every host.
         progress: whether to show a progress bar; by default it appears after three seconds.
@@ -150,6 +155,10 @@ def simulate(
         targets = Entries(rows, cols, kind.shape)
     if isinstance(targets, Measurements):
         targets = targets.as_target(kind.symmetric)
+    if tol is None and prior is None:
+        tol = max(resolution(x.dtype), 1e-7)
+    fitted = kind if prior is None else kind.with_rank(min(max(FIRST_LIMIT, 2 * kind.rank), *kind.shape))
+    fitted = fitted if fit_rank is None else kind.checked(kind.shape, fit_rank)
     experiment = Experiment(
         x=x,
         basis=queries.horizontal_basis(parameters, parameters.theta(x)),
@@ -160,7 +169,7 @@ def simulate(
         targets=Named(targets) if isinstance(targets, str) else as_pytree(targets),
         key=jax.random.key_data(key),
         solver=solver,
-        tol=non_negative("tol", max(resolution(x.dtype), 1e-7) if tol is None else tol, x.dtype),
+        tol=None if tol is None else non_negative("tol", tol, x.dtype),
         covariates=covariates,
         parameters=parameters,
         n=n,
@@ -169,6 +178,8 @@ def simulate(
         cluster=covariance if isinstance(covariance, Cluster) else None,
         covariance="cluster" if isinstance(covariance, Cluster) else covariance,
         ridge=ridge if isinstance(ridge, str) else float(ridge),
+        prior=prior,
+        fit_rank=fitted.rank_argument,
     )
     experiment, devices = cast_floats(experiment, x.dtype), list(devices or jax.devices())
     if chunk is None:

@@ -126,7 +126,9 @@ class Loss(eqx.Module):
         """What the weighted loss lacks of a negative log-likelihood, as far as its own parameters move that."""
         return jnp.zeros_like(y)
 
-    def _refit_in_expectation(self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array) -> "Loss":
+    def _refit_in_expectation(
+        self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array
+    ) -> "Loss":
         """`refit`, when z is normal with this variance."""
         return self.refit(z, y, weights, freedom)
 

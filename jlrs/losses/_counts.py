@@ -109,14 +109,20 @@ class NegativeBinomial(Loss):
         return replace(self, dispersion=jnp.exp(_secant_step(now, jax.grad(adjusted))))
 
     def _normaliser(self, y: Array, weights: Array) -> Array:
-        size = weights / self.dispersion  # an outcome is the mean of `weights` counts, whose sum has this size
+        size = (
+            weights / self.dispersion
+        )  # an outcome is the mean of `weights` counts, whose sum has this size
         return jax.lax.lgamma(size) - jax.lax.lgamma(weights * y + size)
 
-    def _refit_in_expectation(self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array) -> Loss:
+    def _refit_in_expectation(
+        self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array
+    ) -> Loss:
         def expected(logarithm: Array) -> Array:
             loss = replace(self, dispersion=jnp.exp(logarithm))
             values = expectation(lambda at, _: loss(at, y), z, root(variance), FITTING_NODES)
-            return jnp.sum(weights * values + loss._normaliser(y, jnp.where(weights > 0, weights, 1)), where=weights > 0)
+            return jnp.sum(
+                weights * values + loss._normaliser(y, jnp.where(weights > 0, weights, 1)), where=weights > 0
+            )
 
         now = jnp.log(self.dispersion)
         tried = now + (_secant_step(now, jax.jacfwd(expected)) - now) * jnp.array([0, 0.25, 1], z.dtype)

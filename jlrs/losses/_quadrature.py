@@ -25,4 +25,4 @@ def expectation(function: Callable[[Array, Array], T], mean: Array, deviation: A
         return jax.tree.map(lambda sofar, value: sofar + node[1] * value, total, values), None
 
     shapes = jax.eval_shape(function, mean, rule[0, 0])
-    return lax.scan(add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), rule)[0]
+    return lax.scan(add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), jnp.asarray(rule))[0]

@@ -25,7 +25,7 @@ class History(eqx.Module):
     """Values at the start and after each step. Under `jit` or `vmap`, NaN pads them to `max_steps + 1`.
 
     `metric` holds the user's function of the factor, and is None if none was given. With learned priors,
-    `objective` is the least free energy so far, and `gradient_norm` is the movement that `tol` bounds.
+    `objective` is the free energy, and `gradient_norm` is the movement that `tol` bounds.
     """
 
     objective: Float[Array, " steps"]
@@ -70,6 +70,11 @@ class Recorder(eqx.Module):
         )
         return cls(
             History(blank(), blank(), blank(*jax.eval_shape(history, theta).shape)), as_pytree(history), live
+        )
+
+    def cleared(self) -> "Recorder":
+        return replace(
+            self, history=jax.tree.map(lambda values: jnp.full_like(values, jnp.nan), self.history)
         )
 
     def record(self, objective: Objective, point: Point, step: Count) -> "Recorder":

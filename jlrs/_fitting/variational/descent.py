@@ -14,7 +14,9 @@ from jlrs._types import Count, Flat, Scalar
 _MOMENTUM, _BUILD_UP = 0.5, 3  # after t good sweeps it is t / (t + 3), as Nesterov's, up to this bound
 _RECOVERY = 1.5  # of the step after a good sweep; a bad one halves it
 _SHORTEST_STEP = 1e-9
-_NEAR = 0.01  # a movement from which the whole Hessian is used; any sooner, it kills weak columns that would live
+_NEAR = (
+    0.01  # a movement from which the whole Hessian is used; any sooner, it kills weak columns that would live
+)
 _PATIENCE = 30  # sweeps in which the free energy falls by no more than its rounding error
 _STILL_MOVING = 0.3  # in z; on a separated outcome each Newton step moves by about 1
 
@@ -36,12 +38,18 @@ class Descent(NamedTuple):
     def starting(cls, at: Evaluated) -> "Descent":
         """From `at.iterate`, which the first sweep evaluates."""
         zero, none, far = jnp.zeros((), at.z.dtype), jnp.int32(0), jnp.full((), jnp.inf, at.z.dtype)
-        return cls(at, jnp.int32(_status.RUNNING), none, zero, jnp.zeros_like(at.iterate.x), far, none, far, none)
+        return cls(
+            at, jnp.int32(_status.RUNNING), none, zero, jnp.zeros_like(at.iterate.x), far, none, far, none
+        )
 
 
 def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
     """One more sweep. It is undone if it raised the free energy."""
-    old, first, has_columns = now.at, now.sweeps == 0, jnp.any(now.at.iterate.live[:, : problem.parameters.rank])
+    old, first, has_columns = (
+        now.at,
+        now.sweeps == 0,
+        jnp.any(now.at.iterate.live[:, : problem.parameters.rank]),
+    )
     momentum = jnp.minimum(now.streak / (now.streak + _BUILD_UP), _MOMENTUM).astype(tol.dtype) * has_columns
     pace = Pace(now.step, momentum * now.change, now.streak > 0, now.movement < _NEAR)
     new, accepted, change, movement = sweep(problem, old, pace)
@@ -61,7 +69,9 @@ def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
         [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED],
         _status.RUNNING,
     )
-    step = jnp.where(accepted, jnp.minimum(now.step * _RECOVERY, 1), jnp.where(momentum > 0, now.step, now.step / 2))
+    step = jnp.where(
+        accepted, jnp.minimum(now.step * _RECOVERY, 1), jnp.where(momentum > 0, now.step, now.step / 2)
+    )
     return Descent(
         at,
         status.astype(jnp.int32),

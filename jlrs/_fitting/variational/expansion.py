@@ -58,11 +58,20 @@ def _rotation(parameters: Parameters, moments: Array, live: Array) -> tuple[Arra
     return forward, structure.signed(structure.signed(forward[::-1]).mT), live
 
 
-def expansion(problem: Problem, q: MeanField, h: PerMeasurement, slots: Bool[Array, "sides width"], step: Scalar, prune: Flag) -> Expansion:
+def expansion(
+    problem: Problem,
+    q: MeanField,
+    h: PerMeasurement,
+    slots: Bool[Array, "sides width"],
+    step: Scalar,
+    prune: Flag,
+) -> Expansion:
     """The rotation that suits q best, this share of the best translation, and any pruning."""
     parameters = problem.parameters
     k, structure, sizes = parameters.rank, parameters.structure, side_sizes(problem)
-    identity = jnp.broadcast_to(jnp.eye(parameters.width, dtype=problem.dtype), (len(sizes), *[parameters.width] * 2))
+    identity = jnp.broadcast_to(
+        jnp.eye(parameters.width, dtype=problem.dtype), (len(sizes), *[parameters.width] * 2)
+    )
     shift, forward, backward = jnp.zeros(slots.shape, problem.dtype), identity, identity
     if k == 0:
         return Expansion(shift, forward, backward, slots)
@@ -70,9 +79,13 @@ def expansion(problem: Problem, q: MeanField, h: PerMeasurement, slots: Bool[Arr
     moments = for_each_side(parameters, squares)
     variances = jnp.diagonal(moments, axis1=1, axis2=2) / sizes
 
-    if parameters.effects:  # one side's factor moves by c, and the other side's effects take up the change in z
+    if (
+        parameters.effects
+    ):  # one side's factor moves by c, and the other side's effects take up the change in z
         own, other = ratio(1.0, variances[:, :k]), ratio(1.0, variances[::-1, k:])
-        pull = other * structure.signed(moments[::-1, k, :k]) - own * for_each_side(parameters, q.means[:, :k])
+        pull = other * structure.signed(moments[::-1, k, :k]) - own * for_each_side(
+            parameters, q.means[:, :k]
+        )
         c = step * ratio(pull, own * sizes + other * (sizes * variances[:, :k])[::-1]) * (other > 0)
         undo = structure.signed(c[::-1])
         shift = jnp.hstack([c, jnp.sum(c * undo, axis=1, keepdims=True) / 2])

@@ -5,10 +5,11 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jlrs._linalg import eps, inverse_and_log_determinant, ratio
+from jlrs._linalg import eps, inverse_and_log_determinant, ratio, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.objective import ROUNDINGS
+from jlrs._model.posterior import Posterior
 from jlrs._model.prior import for_each_row, for_each_side
 from jlrs._model.problem import Problem
 from jlrs._types import Blocks, BySide, Flat, PerMeasurement, Scalar
@@ -77,11 +78,42 @@ def in_use(problem: Problem, live: Bool[Array, "sides width"]) -> Bool[Array, "h
 
 def blank(problem: Problem) -> Evaluated:
     """Zeros, with no slot in use."""
-    parameters, y, zero = problem.parameters, jnp.zeros_like(problem.observations.y), jnp.zeros((), problem.dtype)
+    parameters, y, zero = (
+        problem.parameters,
+        jnp.zeros_like(problem.observations.y),
+        jnp.zeros((), problem.dtype),
+    )
     blocks = jnp.zeros((parameters.structure.height, parameters.width, parameters.width), problem.dtype)
     by_side = jnp.zeros((len(parameters.structure.sides), parameters.width), problem.dtype)
     iterate = Iterate(jnp.zeros(parameters.size, problem.dtype), blocks, by_side, by_side > 0)
-    return Evaluated(iterate, blocks, by_side, zero + jnp.inf, y, y, Expected(problem.likelihood.loss, zero + 1, y, y, zero, zero))
+    return Evaluated(
+        iterate,
+        blocks,
+        by_side,
+        zero + jnp.inf,
+        y,
+        y,
+        Expected(problem.likelihood.loss, zero + 1, y, y, zero, zero),
+    )
+
+
+def cost_at_the_edge(problem: Problem) -> Scalar:
+    """What a column at the noise edge adds to the free energy: it lives from there on, but pays only further out.
+
+    This is Nakajima, Sugiyama, Babacan and Tomioka's (2013) value for a full matrix, with the numbers of rows and
+    columns that would spread the measurements as widely if they were even.
+    """
+    counts = jnp.asarray(problem.counts)
+    sizes = ratio(
+        for_each_side(problem.parameters, counts) ** 2, for_each_side(problem.parameters, counts**2)
+    )
+    aspect = jnp.sqrt(sizes[::-1] / sizes)
+    return jnp.sum(sizes * (jnp.log1p(aspect) - aspect / 2)) / 2
+
+
+def holds_dispersion(loss: Loss) -> bool:
+    """Whether it follows another rule than the least free energy, so that steps are judged with it held."""
+    return loss.estimates_dispersion and not (loss.likelihood and loss.concordance == 0)
 
 
 def least_dispersion(problem: Problem) -> Scalar:
@@ -109,7 +141,9 @@ def expect(
             dispersion = jnp.maximum(dispersion, least_dispersion(problem))
     terms, slopes = values / dispersion + likelihood.normalisers(dispersion), slopes / dispersion
     size = jnp.sum(jnp.abs(values) / dispersion + jnp.abs(terms) + jnp.abs(slopes * z))
-    return Expected(loss, dispersion, slopes, curvatures / dispersion, jnp.sum(terms), ROUNDINGS * eps(z) * size)
+    return Expected(
+        loss, dispersion, slopes, curvatures / dispersion, jnp.sum(terms), ROUNDINGS * eps(z) * size
+    )
 
 
 def evaluate(problem: Problem, iterate: Iterate, loss: Loss, dispersion: Scalar | None) -> Evaluated:
@@ -126,3 +160,13 @@ def evaluate(problem: Problem, iterate: Iterate, loss: Loss, dispersion: Scalar 
     z, variance = q.mean(problem.predictor), q.variance(cast(Entries, problem.X))
     expected = expect(problem, loss, z, variance, dispersion)
     return Evaluated(iterate, q.covariances, variances, divergence, z, variance, expected)
+
+
+def free_energy_of(posterior: Posterior) -> tuple[Scalar, Scalar]:
+    """Of a finished fit, worked out anew, and its rounding error."""
+    variances = posterior.prior.variances
+    iterate = Iterate(
+        posterior.estimate.x, sweep_inverse(posterior.covariances), ratio(1.0, variances), variances > 0
+    )
+    at = evaluate(posterior.problem, iterate, posterior.loss, posterior.dispersion)
+    return at.value, at.expected.rounding

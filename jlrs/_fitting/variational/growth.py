@@ -13,15 +13,21 @@ from jlrs._model.problem import Problem
 from jlrs._types import BySide, ColumnMask, Count, Embedding, Factor, PerColumn, Scalar
 
 _KRYLOV_DEPTH = 6  # the sweeps finish the work
-_ABOVE_EDGE = 2  # a new column's size over the noise edge's; one that starts smaller is pruned before it can grow
+_ABOVE_EDGE = (
+    2  # a new column's size over the noise edge's; one that starts smaller is pruned before it can grow
+)
 _SURE = 100  # a new slot's precision over its prior's, so that its partners first take it at its word
 
 
-def _filled(problem: Problem, iterate: Iterate, new: Bool[Array, "sides width"], means: Embedding, variances: BySide) -> Iterate:
+def _filled(
+    problem: Problem, iterate: Iterate, new: Bool[Array, "sides width"], means: Embedding, variances: BySide
+) -> Iterate:
     parameters, prior = problem.parameters, new * ratio(1.0, variances)
     embedding, coefficients = parameters.split(iterate.x)
     live = for_each_row(parameters, iterate.live)
-    added = _SURE * for_each_row(parameters, prior)[:, :, None] * jnp.eye(parameters.width, dtype=problem.dtype)
+    added = (
+        _SURE * for_each_row(parameters, prior)[:, :, None] * jnp.eye(parameters.width, dtype=problem.dtype)
+    )
     return Iterate(
         parameters.join(embedding + means, coefficients),
         iterate.precisions * (live[:, :, None] & live[:, None, :]) + added,
@@ -31,8 +37,12 @@ def _filled(problem: Problem, iterate: Iterate, new: Bool[Array, "sides width"],
 
 
 def with_effects(problem: Problem, at: Evaluated) -> Iterate:
-    """The effects, from half of a Newton step, since rows and columns move at once, under a prior as wide as the noise."""
-    parameters, k, likelihood = problem.parameters, problem.parameters.rank, problem.with_loss(at.expected.loss).likelihood
+    """The effects, under a prior as wide as the noise: half a Newton step, since rows and columns move at once."""
+    parameters, k, likelihood = (
+        problem.parameters,
+        problem.parameters.rank,
+        problem.with_loss(at.expected.loss).likelihood,
+    )
     h = likelihood.safe_curvatures(at.z) / at.expected.dispersion
     prior = problem.observations.mean(h)
     guess = -ratio(problem.row_totals(at.expected.slopes), problem.row_totals(h) + prior)
@@ -43,10 +53,15 @@ def with_effects(problem: Problem, at: Evaluated) -> Iterate:
 
 
 def _directions(problem: Problem, at: Evaluated) -> Factor:
-    """For each empty column in turn, the next leading eigenvector of the slopes, scaled by the rows' information."""
+    """For each empty column in turn, the next eigenvector of the slopes, scaled by the rows' information."""
     parameters, structure = problem.parameters, problem.parameters.structure
     totals, signs = problem.row_totals(jnp.abs(at.expected.curvatures)), np.array(structure.signs)
-    typical = jnp.concatenate([jnp.full_like(totals[side], jnp.mean(totals[side], where=totals[side] > 0)) for side in structure.sides])
+    typical = jnp.concatenate(
+        [
+            jnp.full_like(totals[side], jnp.mean(totals[side], where=totals[side] > 0))
+            for side in structure.sides
+        ]
+    )
     scale = (totals > 0)[:, None] * ratio(1.0, root(totals + typical))[:, None]
     residual = problem.X.adjoint(at.expected.slopes)
 
@@ -69,7 +84,12 @@ def with_columns(problem: Problem, at: Evaluated, count: Count) -> Iterate:
     parameters, structure, k = problem.parameters, problem.parameters.structure, problem.parameters.rank
     g, h, empty = at.expected.slopes, jnp.abs(at.expected.curvatures), ~at.iterate.live[0, :k]
     measured, V = problem.measured[:, None], _directions(problem, at)
-    V = jnp.vstack([V[side] * ratio(1.0, root(jnp.mean(V[side] ** 2, 0, where=measured[side]))) for side in structure.sides])
+    V = jnp.vstack(
+        [
+            V[side] * ratio(1.0, root(jnp.mean(V[side] ** 2, 0, where=measured[side])))
+            for side in structure.sides
+        ]
+    )
     V = jnp.clip(V, -3, 3) * (empty & (_turns(np.array(structure.signs), empty) < count))
 
     L, R = structure.factors(V)

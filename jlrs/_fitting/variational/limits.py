@@ -20,11 +20,13 @@ FIRST_LIMIT = 10
 _LAST_LIMIT = 40  # a sweep then costs some 30 times as much as at the first
 
 
+def numbers_held_with_priors(parameters: Parameters, n: int) -> int:
+    """About how many numbers a fit holds: several copies of the rows' blocks, and a few for each entry."""
+    return (12 * parameters.structure.height + n // 8) * parameters.width**2 + 30 * n
+
+
 def working_memory(problem: Problem) -> int:
-    """About the bytes that a fit holds: several copies of the rows' blocks, and of a few numbers a measurement."""
-    parameters, n = problem.parameters, len(problem.X)
-    blocks = (12 * parameters.structure.height + n // 8) * parameters.width**2
-    return (blocks + 30 * n) * problem.dtype.itemsize
+    return numbers_held_with_priors(problem.parameters, len(problem.X)) * problem.dtype.itemsize
 
 
 def fills_its_limit(posterior: Posterior) -> bool:
@@ -38,7 +40,9 @@ def _widened(iterate: Iterate, narrow: Parameters, wide: Parameters) -> Iterate:
     """The same iterate, with empty columns after those of each sign."""
     old, new = np.array(narrow.structure.signs), np.array(wide.structure.signs)
     places = [np.flatnonzero(new == sign)[: np.sum(old == sign)] for sign in (1, -1)]
-    spread = np.eye(wide.width, dtype=iterate.x.dtype)[np.concatenate([*places, np.arange(wide.rank, wide.width)])]
+    spread = np.eye(wide.width, dtype=iterate.x.dtype)[
+        np.concatenate([*places, np.arange(wide.rank, wide.width)])
+    ]
     x, precisions, assumed, live = map(np.asarray, iterate)
     embedding, coefficients = narrow.split(x)  # type: ignore[arg-type]
     x = np.append(embedding @ spread, coefficients)
@@ -54,7 +58,9 @@ def learn_without_limit(
         narrow = problem.parameters
         structure = narrow.structure.with_rank(min(2 * narrow.rank, *narrow.structure.shape))
         wide = dataclasses.replace(narrow, structure=structure)
-        problem = replace(problem.with_loss(found.loss), predictor=replace(problem.predictor, parameters=wide))
+        problem = replace(
+            problem.with_loss(found.loss), predictor=replace(problem.predictor, parameters=wide)
+        )
         if wide.rank > _LAST_LIMIT or not has_memory(working_memory(problem)):
             break
         learned = learn(problem, tol, limit, recorder(problem), _widened(learned.iterate, narrow, wide))

@@ -1,15 +1,23 @@
 """From a problem to its posterior: the coefficients, then the effects, then trials of more columns."""
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jlrs import _status
 from jlrs._driver import in_slices, while_loop
 from jlrs._fitting.variational.descent import Descent, advance
-from jlrs._fitting.variational.free_energy import Evaluated, Iterate, blank, expect, in_use
+from jlrs._fitting.variational.free_energy import (
+    Evaluated,
+    Iterate,
+    blank,
+    cost_at_the_edge,
+    expect,
+    holds_dispersion,
+    in_use,
+)
 from jlrs._fitting.variational.growth import with_columns, with_effects
 from jlrs._fitting.verdict import column_signs
 from jlrs._model.posterior import Posterior
@@ -18,128 +26,155 @@ from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled_quickly, eager, replace, select, when
 from jlrs._types import Blocks, BySide, Count, Flag, PerRow, Scalar
-from jlrs.losses import Loss
 from jlrs.solvers._history import History, Recorder
 
 DEFAULT_TOLERANCE = 1e-3  # posterior standard deviations in a sweep
-DEFAULT_SWEEPS = 3000
+DEFAULT_SWEEPS = 1000
 _TRIAL_TOLERANCE = 0.01  # enough to see which columns live
 _TRIAL_SWEEPS = 150  # after which a stage before the last is judged as it stands
+_FIRST_EXCUSE = 0.5
 _FIRST_SLICE = 2**22  # measurements times sweeps times the width, in a fraction of a second
 _COEFFICIENTS, _EFFECTS, _TRIAL, _POLISH, _DONE = range(5)
 
 
-class Progress(NamedTuple):
-    """The descent under way, and the best of those before it."""
+class Path(NamedTuple):
+    """Where the sweeps have led since slots were last added, and their record."""
 
     descent: Descent
-    best: Evaluated
-    stage: Count
-    count: Count  # of the columns of each sign that the trial added
     steps: Count
     recorder: Recorder | None
 
     @property
-    def done(self) -> Flag:
-        return self.stage == _DONE
+    def at(self) -> Evaluated:
+        return self.descent.at
+
+    def restarted(self, iterate: Iterate) -> "Path":
+        recorder = self.recorder and self.recorder.cleared()
+        return Path(Descent.starting(self.at._replace(iterate=iterate)), jnp.int32(-1), recorder)
+
+
+class Progress(NamedTuple):
+    """The path under way, and the best of those before it."""
+
+    path: Path
+    best: Path
+    stage: Count
+    added: Count  # by the trial: so many columns of each sign
 
 
 @compiled_quickly()
-def _prepare(problem: Problem) -> tuple[PerRow, Flag]:
-    return problem.count_rows(), jnp.asarray(problem.valid())
-
-
-@compiled_quickly()
-def _begin(problem: Problem, start: Iterate | None, recorder: Recorder | None) -> Progress:
-    at = blank(problem) if start is None else blank(problem)._replace(iterate=start)
+def _begin(
+    problem: Problem, start: Iterate | None, recorder: Recorder | None
+) -> tuple[Progress, PerRow, Flag]:
+    """The progress of no sweeps, each row's number of measurements, and whether the input is valid."""
+    at = blank(problem)
+    path = Path(Descent.starting(at), jnp.int32(0), recorder).restarted(
+        at.iterate if start is None else start
+    )
     stage = jnp.int32(_COEFFICIENTS if start is None else _EFFECTS)
-    return Progress(Descent.starting(at), at, stage, jnp.int32(0), jnp.int32(-1), recorder)
-
-
-def _leads(problem: Problem, progress: Progress) -> Flag:
-    """Whether the descent under way has the lowest free energy so far."""
-    at, best = progress.descent.at, progress.best
-    if problem.likelihood.loss.likelihood is not True and (
-        problem.likelihood.adaptive or problem.likelihood.loss.estimates_dispersion
-    ):  # its own parameters follow other rules, so free energies compare only with those held alike
-        best = best._replace(expected=expect(problem, at.expected.loss, best.z, best.z_variance, at.expected.dispersion))
-    return (progress.stage == _COEFFICIENTS) | (progress.stage == _POLISH) | (at.value < best.value)
-
-
-def _stopped(progress: Progress, limit: Count) -> Flag:
-    descent = progress.descent
-    overdue = (progress.stage > _COEFFICIENTS) & (progress.stage < _POLISH) & (descent.sweeps >= _TRIAL_SWEEPS)
-    return (descent.status != _status.RUNNING) | overdue | (progress.steps >= limit)
+    return Progress(path, path, stage, jnp.int32(0)), problem.count_rows(), jnp.asarray(problem.valid())
 
 
 @compiled_quickly()
-def _descend(problem: Problem, progress: Progress, tol: Scalar, limit: Count, budget: Count) -> tuple[Progress, Flag]:
+def _descend(
+    problem: Problem, path: Path, stage: Count, tol: Scalar, limit: Count, budget: Count | np.int32
+) -> tuple[Path, Flag]:
     """Up to `budget` sweeps of the stage, and whether it has stopped."""
-    end = progress.steps + budget
-    tol = jnp.where(progress.stage == _POLISH, tol, jnp.maximum(tol, _TRIAL_TOLERANCE))
+    end, last = path.steps + budget, stage == _POLISH
+    tol = jnp.where(last, tol, jnp.maximum(tol, _TRIAL_TOLERANCE))
+    limit = jnp.where(last | (stage == _COEFFICIENTS), limit, jnp.minimum(limit, _TRIAL_SWEEPS))
 
-    def once(progress: Progress) -> Progress:
-        progress = progress._replace(descent=advance(problem, progress.descent, tol), steps=progress.steps + 1)
-        if progress.recorder is None:
-            return progress
-        at = select(_leads(problem, progress), progress.descent.at, progress.best)
-        theta, movement = problem.parameters.theta(at.iterate.x), progress.descent.movement
-        return progress._replace(recorder=progress.recorder.write(progress.steps, at.value, movement, theta))
+    def stopped(path: Path) -> Flag:
+        return (path.descent.status != _status.RUNNING) | (path.steps >= limit)
 
-    progress = lax.while_loop(lambda now: ~_stopped(now, limit) & (now.steps < end), once, progress)
-    return progress, _stopped(progress, limit)
+    def once(path: Path) -> Path:
+        descent, steps = advance(problem, path.descent, tol), path.steps + 1
+        theta = problem.parameters.theta(descent.at.iterate.x)
+        return Path(
+            descent,
+            steps,
+            path.recorder and path.recorder.write(steps, descent.at.value, descent.movement, theta),
+        )
+
+    path = lax.while_loop(lambda path: ~stopped(path) & (path.steps < end), once, path)
+    return path, stopped(path)
+
+
+def _columns(problem: Problem, path: Path) -> Count:
+    return jnp.sum(path.at.iterate.live[0, : problem.parameters.rank], dtype=jnp.int32)
+
+
+def _improves(problem: Problem, trial: Path, best: Path) -> Flag:
+    """Whether a trial's free energy is the lower, once each column is excused the cost of one at the noise edge.
+
+    Chance alone puts the noise's strongest direction near that edge, so the first column is excused less.
+    """
+    at, loss, value = trial.at, trial.at.expected.loss, best.at.value
+    if loss.likelihood is not True or holds_dispersion(
+        loss
+    ):  # free energies compare only at the same parameters
+        held = at.expected.dispersion
+        value = best.at.divergence + expect(problem, loss, best.at.z, best.at.z_variance, held).value
+    new, old = (jnp.maximum(_columns(problem, path) - (1 - _FIRST_EXCUSE), 0) for path in (trial, best))
+    return at.value - value < (new - old) * cost_at_the_edge(problem)
 
 
 @compiled_quickly()
-def _next_stage(problem: Problem, progress: Progress, limit: Count) -> Progress:
-    """Keep the better of the two, and start what follows.
+def _next_stage(problem: Problem, progress: Progress) -> Progress:
+    """Keep the better of the two paths, and start what follows.
 
     The first trial fills every column. A strong column can hide a weak one, so further trials add one, and twice
     as many after each success, until a trial of one fails.
     """
-    stage, status, k = progress.stage, progress.descent.status, problem.parameters.rank
-    leads = _leads(problem, progress)
-    best = select(leads, progress.descent.at, progress.best)
-    kept, before = (jnp.sum(at.iterate.live[0, :k]) for at in (best, progress.best))
-    tried, grew = stage == _TRIAL, kept > before
-    count = jnp.where(tried, jnp.where(grew & (progress.count < k), 2 * progress.count, 1), k)
-    finished = (kept == k) | (tried & ~grew & (progress.count == 1))
-    following = jnp.where(stage == _COEFFICIENTS, _EFFECTS, jnp.where(finished, _POLISH, _TRIAL))
-    failed = (stage == _COEFFICIENTS) & (status != _status.CONVERGED)
-    over = failed | (stage == _POLISH) | (progress.steps >= limit)
-    following = jnp.where(over, _DONE, following).astype(jnp.int32)
-
-    iterate = best.iterate
+    path, stage, k = progress.path, progress.stage, problem.parameters.rank
+    tried, status = stage == _TRIAL, path.descent.status
+    best = select(~tried | _improves(problem, path, progress.best), path, progress.best)
+    grew = _columns(problem, best) > _columns(problem, progress.best)
+    count = jnp.where(tried, jnp.where(grew & (progress.added < k), 2 * progress.added, 1), k)
+    finished = (_columns(problem, best) == k) | (tried & ~grew & (progress.added == 1))
+    failed = ~tried & ((status == _status.DIVERGED) | (status == _status.NON_FINITE))
+    stage = jnp.select(
+        [failed | (stage == _POLISH), stage == _COEFFICIENTS, finished], [_DONE, _EFFECTS, _POLISH], _TRIAL
+    )
+    iterate = best.at.iterate
     if problem.parameters.effects:
-        iterate = select(following == _EFFECTS, with_effects(problem, best), iterate)
+        iterate = select(stage == _EFFECTS, with_effects(problem, best.at), iterate)
     if k:
-        iterate = when(following == _TRIAL, lambda _: with_columns(problem, best, count), iterate)
-    final = (status != _status.RUNNING) & (failed | (stage == _POLISH))
-    status = jnp.where(over, jnp.where(final, status, _status.MAX_STEPS), _status.RUNNING).astype(jnp.int32)
-    descent = Descent.starting(best._replace(iterate=iterate))._replace(status=status)
-    return progress._replace(descent=descent, best=best, stage=following, count=count.astype(jnp.int32))
+        iterate = when(stage == _TRIAL, lambda _: with_columns(problem, best.at, count), iterate)
+    resumed = best._replace(
+        descent=best.descent._replace(status=jnp.int32(_status.RUNNING), idle=jnp.int32(0))
+    )
+    path = select(stage == _POLISH, resumed, best.restarted(iterate))
+    return Progress(path, best, stage.astype(jnp.int32), count.astype(jnp.int32))
 
 
 @compiled_quickly()
-def _conclude(problem: Problem, progress: Progress, valid: Flag) -> tuple[Estimate, Blocks, BySide]:
+def _conclude(problem: Problem, path: Path, valid: Flag) -> tuple[Estimate, Blocks, BySide]:
     """The estimate, the rows' covariances and the priors' variances. A row with no data gets its prior."""
-    parameters, at, k = problem.parameters, progress.best, problem.parameters.rank
+    parameters, at, k = problem.parameters, path.at, problem.parameters.rank
     embedding, coefficients = parameters.split(at.iterate.x)
     signs = jnp.ones(parameters.width, problem.dtype).at[:k].set(column_signs(embedding[:, :k]))
     unmeasured = for_each_row(parameters, at.variances) * ~problem.measured[:, None]
     covariances = at.covariances * jnp.outer(signs, signs) + unmeasured[:, :, None] * jnp.diag(signs**2)
     likelihood, df = problem.with_loss(at.expected.loss).likelihood, at.df(problem)
     valid &= jnp.all(jnp.isfinite(at.z))  # no sweep accepts such a point, so it came with the input
+    status = jnp.where(path.descent.status == _status.RUNNING, _status.MAX_STEPS, path.descent.status)
     estimate = Estimate(
-        x=jnp.where(valid, parameters.join(embedding * in_use(problem, at.iterate.live) * signs, coefficients), jnp.nan),
+        x=jnp.where(
+            valid,
+            parameters.join(embedding * in_use(problem, at.iterate.live) * signs, coefficients),
+            jnp.nan,
+        ),
         z=at.z,
         value=at.value,
-        steps=progress.steps,
-        status=jnp.where(valid, progress.descent.status, _status.BAD_INPUT).astype(jnp.int32),
-        effective_rank=jnp.sum(at.iterate.live[0, :k], dtype=jnp.int32),
+        steps=path.steps,
+        status=jnp.where(valid, status, _status.BAD_INPUT).astype(jnp.int32),
+        effective_rank=_columns(problem, path),
         separated=jnp.zeros(len(embedding), problem.dtype),
         df=df,
-        score_ratio=at.expected.dispersion if likelihood.loss.estimates_dispersion else likelihood.score_ratio(at.z, df),
+        score_ratio=at.expected.dispersion
+        if likelihood.loss.estimates_dispersion
+        else likelihood.score_ratio(at.z, df),
     )
     return estimate, covariances, at.variances
 
@@ -153,26 +188,33 @@ class Learned(NamedTuple):
 
 
 def learn(
-    problem: Problem, tol: Scalar, limit: Count, recorder: Recorder | None = None, start: Iterate | None = None
+    problem: Problem,
+    tol: Scalar,
+    limit: Count,
+    recorder: Recorder | None = None,
+    start: Iterate | None = None,
 ) -> Learned:
     """Minimise the free energy, with as many of the problem's columns as the data support."""
-    now, (counts, valid) = eager(problem, tol, limit), _prepare(problem)
-    problem = replace(problem, counts=counts)
-    descend = functools.partial(_descend, problem)
+    now, (progress, counts, valid) = eager(problem, tol, limit), _begin(problem, start, recorder)
+    problem, first = (
+        replace(problem, counts=counts),
+        _FIRST_SLICE // (len(problem.X) * (problem.parameters.width + 1)),
+    )
 
     def stage(progress: Progress) -> Progress:
-        if now:
-            first = _FIRST_SLICE // (len(problem.X) * (problem.parameters.width + 1))
-            state = (progress, False)
-            progress = in_slices(lambda s, budget: descend(s[0], tol, limit, budget), lambda s: s[1], state, first)[0]
-        else:
-            progress = descend(progress, tol, limit, limit + 1)[0]
-        return _next_stage(problem, progress, limit)
+        def descend(state: tuple[Path, Flag], budget: Count | np.int32) -> tuple[Path, Flag]:
+            return _descend(problem, state[0], progress.stage, tol, limit, budget)
 
-    unfinished = (lambda p: int(p.stage) != _DONE) if now else (lambda p: ~p.done)
-    progress = while_loop(unfinished, stage, _begin(problem, start, recorder), now)
-    estimate, covariances, variances = _conclude(problem, progress, valid)
-    loss: Loss = progress.best.expected.loss
-    penalty = NormalPenalty(variances, progress.best.expected.dispersion, problem.parameters)
-    posterior = Posterior(replace(problem.with_loss(loss), penalty=penalty), estimate, covariances)
-    return Learned(posterior, progress.recorder.history if progress.recorder else None, progress.best.iterate)
+        state = (progress.path, valid)
+        path, _ = (
+            in_slices(descend, lambda state: state[1], state, first) if now else descend(state, limit + 1)
+        )
+        return _next_stage(problem, progress._replace(path=path))
+
+    best = while_loop(lambda progress: progress.stage != _DONE, stage, progress, now).best
+    estimate, covariances, variances = _conclude(problem, best, valid)
+    penalty = NormalPenalty(variances, best.at.expected.dispersion, problem.parameters)
+    posterior = Posterior(
+        replace(problem.with_loss(best.at.expected.loss), penalty=penalty), estimate, covariances
+    )
+    return Learned(posterior, best.recorder.history if best.recorder else None, best.at.iterate)

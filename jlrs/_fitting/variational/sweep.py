@@ -6,8 +6,24 @@ import jax
 import jax.numpy as jnp
 
 from jlrs._fitting.variational.expansion import expansion
-from jlrs._fitting.variational.free_energy import Evaluated, Iterate, evaluate, expect, side_sizes
-from jlrs._linalg import conjugate_gradients, eps, outer_triangles, ratio, root, row_dot, sweep_inverse, triangles
+from jlrs._fitting.variational.free_energy import (
+    Evaluated,
+    Iterate,
+    evaluate,
+    expect,
+    holds_dispersion,
+    side_sizes,
+)
+from jlrs._linalg import (
+    conjugate_gradients,
+    eps,
+    outer_triangles,
+    ratio,
+    root,
+    row_dot,
+    sweep_inverse,
+    triangles,
+)
 from jlrs._measurements import Entries
 from jlrs._model.information import Hessian, Information
 from jlrs._model.objective import Metric
@@ -48,8 +64,12 @@ def _prior_precisions(problem: Problem, at: Evaluated, pull: Embedding, step: Sc
     assumed = for_each_row(parameters, at.iterate.assumed)
     means = q.means - row_dot(q.covariances, (pull + assumed * q.means)[:, None, :])
     revealed = (1 - jnp.diagonal(q.covariances, axis1=1, axis2=2) * assumed) * problem.measured[:, None]
-    score, information = (for_each_side(parameters, each) for each in (assumed * means**2 - revealed, revealed**2))
-    beyond = jnp.clip(ratio(score, information) - score / sizes, -1.0 * (information > _VANISHED**2 * sizes), 1)
+    score, information = (
+        for_each_side(parameters, each) for each in (assumed * means**2 - revealed, revealed**2)
+    )
+    beyond = jnp.clip(
+        ratio(score, information) - score / sizes, -1.0 * (information > _VANISHED**2 * sizes), 1
+    )
     is_effect = jnp.arange(parameters.width) >= parameters.rank
     return ratio(1.0, at.variances * jnp.exp(step * is_effect * beyond))
 
@@ -61,7 +81,9 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, BySide, 
     information = Information(problem.predictor, q.x, jnp.maximum(h, 0))
     coefficients = information.border[:, parameters.embedding_size :]
     flat = jnp.zeros(len(coefficients), h.dtype)
-    hessian = Hessian(information, g, parameters.join(q.signs * row_dot(spread, q.features()[:, None, :]), flat))
+    hessian = Hessian(
+        information, g, parameters.join(q.signs * row_dot(spread, q.features()[:, None, :]), flat)
+    )
     gradient = hessian.gradient()
     by_side = _prior_precisions(problem, at, parameters.split(gradient)[0], pace.step)
     prior = for_each_row(parameters, by_side)
@@ -79,7 +101,12 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, BySide, 
 
 def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Flat]:
     """The next iterate, and the change in the means."""
-    parameters, X, old, (g, h) = problem.parameters, cast(Entries, problem.X), at.iterate, at.expected.derivatives
+    parameters, X, old, (g, h) = (
+        problem.parameters,
+        cast(Entries, problem.X),
+        at.iterate,
+        at.expected.derivatives,
+    )
     direction, prior, precisions = _newton(problem, at, pace)
     q = replace(at.mean_field(problem), x=old.x + pace.step * direction + pace.momentum)
     precisions += q.partner_sums(X, h, outer_triangles(q.features()))
@@ -102,7 +129,9 @@ def _movement(problem: Problem, old: Evaluated, new: Evaluated) -> Scalar:
         jax.tree.leaves((at.variances[:, parameters.rank :], at.expected.dispersion, at.expected.loss))
         for at in (old, new)
     )
-    moves += [jnp.max(ratio(jnp.abs(b - a), jnp.abs(a)), initial=0) for a, b in zip(before, after, strict=True)]
+    moves += [
+        jnp.max(ratio(jnp.abs(b - a), jnp.abs(a)), initial=0) for a, b in zip(before, after, strict=True)
+    ]
     return jnp.max(jnp.stack(moves)).astype(h.dtype)
 
 
@@ -110,11 +139,12 @@ def sweep(problem: Problem, at: Evaluated, pace: Pace) -> Swept:
     """Try one step from `at`, and then refit the loss's own parameters."""
     loss, only_evaluate = at.expected.loss, pace.step == 0
     iterate, change = select(only_evaluate, (at.iterate, 0 * pace.momentum), _proposal(problem, at, pace))
-    # Where the dispersion does not minimise the free energy, a step is judged with it held.
-    held = loss.estimates_dispersion and not (loss.likelihood and loss.concordance == 0)
+    held = holds_dispersion(loss)
     new = evaluate(problem, iterate, loss, at.expected.dispersion if held else None)
     accepted = (new.value <= at.value + at.expected.rounding) | only_evaluate
     if held or problem.likelihood.adaptive:
-        loss = problem.with_loss(loss).likelihood.refitted_in_expectation(new.z, new.z_variance, new.df(problem))
+        loss = problem.with_loss(loss).likelihood.refitted_in_expectation(
+            new.z, new.z_variance, new.df(problem)
+        )
         new = new._replace(expected=expect(problem, loss, new.z, new.z_variance, None))
     return Swept(new, accepted, change, ratio(_movement(problem, at, new), pace.step, jnp.inf))

@@ -1,0 +1,49 @@
+"""Weighted sums of measurements, as targets."""
+
+import equinox as eqx
+from jaxtyping import Array, Float
+
+from jlrs import _tables
+from jlrs._checks import finite
+from jlrs._measurements import Measurements
+from jlrs._model.predictor import Predictor
+from jlrs._tracing import on_device
+from jlrs._types import Flat, Numbers, PerTarget
+
+
+class Contrast(eqx.Module):
+    """The target `weights @ z`: a difference between cells, say, or the mean of a row or a block.
+
+    Args:
+        cells: the measurements whose z are combined, such as `fit.cells(rows, cols)`.
+        weights: of shape (m, len(cells)) for m contrasts, or one weight for each cell for a single one.
+            The index of a DataFrame names the contrasts; its columns go by position.
+    """
+
+    cells: Measurements
+    weights: Float[Array, "*contrasts n"]
+    _names: _tables.Names | None
+
+    def __init__(self, cells: Measurements, weights: Numbers) -> None:
+        if not isinstance(cells, Measurements):
+            raise ValueError(
+                f"cells must be measurements, not {type(cells).__name__}: use fit.cells or jlrs.Entries."
+            )
+        matrix = finite("weights", weights)
+        if matrix.ndim not in (1, 2) or matrix.shape[-1] != len(cells) or matrix.size == 0:
+            raise ValueError(
+                f"weights has shape {matrix.shape}, but it needs a row for each contrast and a column for each of "
+                f"the {len(cells)} cells."
+            )
+        self.cells, self.weights = cells, on_device(matrix)
+        self._names = _tables.Names(tuple(weights.index)) if hasattr(weights, "columns") else None  # type: ignore
+
+
+class Combination(eqx.Module):
+    """A contrast, as a function of the flat parameters."""
+
+    predictor: Predictor
+    weights: Float[Array, "*contrasts n"]
+
+    def __call__(self, x: Flat) -> PerTarget:
+        return self.weights @ self.predictor(x)

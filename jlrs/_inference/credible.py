@@ -1,0 +1,191 @@
+"""Estimates, covariances and draws for a target, under learned priors."""
+
+from typing import cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jlrs._inference import quantiles, readings
+from jlrs._inference.cavity import Cavity
+from jlrs._inference.doubts import Doubt, lacks_likelihood
+from jlrs._inference.factorisation import Factorisation, Spectral
+from jlrs._inference.intervals import Estimates, blind, inflated
+from jlrs._inference.joint import Joint
+from jlrs._inference.readings import Reading
+from jlrs._inference.targets import Spectrum, Target, workspace
+from jlrs._linalg import block_cholesky, map_in_batches, negligible, probe, root, row_dot
+from jlrs._measurements import Entries
+from jlrs._memo import memoised
+from jlrs._model.posterior import Posterior, noise_edge
+from jlrs._model.predictor import Predictor
+from jlrs._tracing import compiled, compiled_quickly, replace
+from jlrs._types import Count, Covariances, Key, PerTarget, Positions, Scalar
+
+_PAIRS = (
+    64  # of opposite errors, which give a function's second-order bias to an eighth of that term's deviation
+)
+
+
+class Uncertainty(eqx.Module):
+    """What every target shares."""
+
+    factorisation: Factorisation  # the joint curvature
+    cavity: Cavity
+    edge: Scalar  # the variance that columns too weak to find may add to an entry
+    doubts: Count
+
+
+@memoised(most=8)
+@compiled_quickly()
+def _uncertainty(posterior: Posterior) -> Uncertainty:
+    joint, parameters = Joint(posterior), posterior.parameters
+    room = (parameters.rank > 0) & (posterior.estimate.effective_rank < min(parameters.structure.shape))
+    # Huber's loss is scaled here to the variance of its slope, and so needs no sandwich.
+    unsound = lacks_likelihood(posterior) & (not posterior.loss.estimates_dispersion)
+    edge = room * noise_edge(posterior.problem, joint.w)
+    return Uncertainty(
+        joint.with_data(None), Cavity(posterior, joint), edge, Doubt.NOISE_MISJUDGED.where(unsound)
+    )
+
+
+@memoised(most=8)
+@compiled_quickly()
+def _in_full(joint: Joint) -> Spectral:
+    return joint.in_full()
+
+
+def uncertainty(posterior: Posterior, direct: bool = False) -> Uncertainty:
+    """With the joint curvature in full if `direct`. A concrete posterior's is kept."""
+    found = _uncertainty(posterior)
+    joint = found.factorisation.with_data(posterior.problem.predictor)
+    return replace(found, factorisation=_in_full(cast(Joint, joint)) if direct else joint)
+
+
+def _read(posterior: Posterior, shared: Uncertainty, target: Target) -> Reading:
+    return readings.read(posterior.mean_field, shared.edge, target)
+
+
+def _second_order(posterior: Posterior, reading: Reading, cost: int) -> tuple[PerTarget, PerTarget]:
+    """The mean and the variance of what a function of M gains by its curvature. The rows' own errors decide it."""
+    if (curved := reading.curved) is None:
+        return jnp.zeros_like(reading.value), jnp.zeros_like(reading.value)
+    q = posterior.mean_field
+    roots, coefficients = block_cholesky(q.covariances), q.parameters.split(0 * q.x)[1]
+
+    def even(normals: Array) -> PerTarget:
+        v = q.parameters.join(row_dot(roots, normals[:, None, :]), coefficients)
+        return (curved(v) + curved(-v)) / 2
+
+    terms = map_in_batches(even, probe((_PAIRS, *q.means.shape), q.x.dtype), 4 * cost)
+    return jnp.nan_to_num(jnp.nanmean(terms, 0)), jnp.nan_to_num(jnp.nanvar(terms, 0))
+
+
+def _known(
+    posterior: Posterior, target: Target, value: PerTarget, variance: PerTarget
+) -> Bool[Array, " targets"]:
+    known = posterior.converged & jnp.isfinite(variance) & jnp.isfinite(value)
+    return (
+        known & ~negligible(jnp.abs(value), jnp.max(jnp.abs(value)))
+        if isinstance(target, Spectrum)
+        else known
+    )
+
+
+@compiled("simultaneous", "local")
+def estimates(
+    posterior: Posterior,
+    shared: Uncertainty,
+    target: Target,
+    level: Scalar,
+    simultaneous: bool,
+    local: bool,
+    count: Count,
+) -> Estimates:
+    """What intervals need. `local` is for entries, whose variances then come from their own rows."""
+    q = posterior.mean_field
+    if local:
+        assert isinstance(target, Predictor)
+        value, (variance, determined) = q.mean(target), shared.cavity.variances(target)
+        variance += shared.edge * (1 + q.on_diagonal(cast(Entries, target.X)))
+    else:
+        reading = _read(posterior, shared, target)
+        found = shared.factorisation.covariances(lambda v: reading.linear(v)[:, None], workspace(target))
+        bias, spread = _second_order(posterior, reading, workspace(target))
+        value, determined = reading.value + bias, found[1][:, 0]
+        variance = found[0][:, 0, 0] + spread + readings.cell_variances(reading)
+    value = jnp.where(blind(target), jnp.nan, value)
+    stderr = jnp.where(determined & _known(posterior, target, value, variance), root(variance), jnp.inf)
+    return Estimates(
+        value, stderr, quantiles.sidak(1 - level, count) if simultaneous else 1 - level, shared.doubts
+    )
+
+
+@compiled()
+def moments(
+    posterior: Posterior, shared: Uncertainty, target: Target
+) -> tuple[PerTarget, Float[Array, "m m"]]:
+    """A target's mean and its covariance, which is NaN for values that are not determined."""
+    reading = _read(posterior, shared, target)
+    (covariance,), (determined,) = shared.factorisation.covariances(
+        lambda v: reading.linear(v)[None], workspace(target)
+    )
+    if reading.cells is not None:
+        covariance += reading.cells.loadings(reading.value, reading.cells.apply)
+    bias, spread = _second_order(posterior, reading, workspace(target))
+    determined &= _known(posterior, target, reading.value, jnp.diagonal(covariance))
+    return reading.value + bias, jnp.where(
+        determined[:, None] & determined, covariance + jnp.diag(spread), jnp.nan
+    )
+
+
+@compiled()
+def draws(
+    posterior: Posterior, shared: Uncertainty, target: Target, keys: Key
+) -> Float[Array, "draws targets"]:
+    """One for each key. A function of M is taken at a draw of M, so that it need not be smooth."""
+    reading = _read(posterior, shared, target)
+
+    def draw(key: Key) -> PerTarget:
+        for_rows, for_cells = jax.random.split(key)
+        value = reading.value + (reading.curved or reading.linear)(shared.factorisation.sample(for_rows))
+        if reading.cells is None:
+            return value
+        own = reading.cells.apply(jax.random.normal(for_cells, (reading.cells.size,), value.dtype))
+        return value + jnp.where(jnp.isfinite(own), own, 0)
+
+    return map_in_batches(draw, keys, shared.factorisation.work() + 4 * workspace(target))
+
+
+@compiled()
+def with_products(posterior: Posterior, entries: Predictor, debiased: Estimates) -> Estimates:
+    """Debiased estimates of entries, with the product of the row's and the column's errors in their own."""
+    reading = readings.read(posterior.mean_field, jnp.zeros((), posterior.problem.dtype), entries)
+    return debiased._replace(
+        estimate=debiased.estimate + reading.value - entries(posterior.estimate.x),
+        stderr=root(debiased.stderr**2 + readings.cell_variances(reading)),
+    )
+
+
+def row_covariances(posterior: Posterior, rows: Positions) -> Covariances:
+    """Of some rows of the factor, given how the rest are turned."""
+    k = posterior.parameters.rank
+    unknown = jnp.where(jnp.eye(k, dtype=bool), jnp.inf, jnp.nan)
+    return jnp.where(
+        posterior.converged, uncertainty(posterior).cavity.rows.covariances[rows, :k, :k], unknown
+    )
+
+
+def absorbed(posterior: Posterior) -> Bool[Array, " coefficients"]:
+    """Which coefficients have their variance much inflated by the factors and effects."""
+    posterior = posterior.padded()
+    return inflated(posterior, uncertainty(posterior).factorisation, posterior.dispersion)
+
+
+@compiled_quickly()
+def collinear(posterior: Posterior) -> Bool[Array, " coefficients"]:
+    """Which coefficients the data do not determine. Under the priors, only other coefficients can cause that."""
+    columns = posterior.problem.predictor.regressors(posterior.problem.dtype)
+    information = Spectral(columns * posterior.problem.observations.precisions() @ columns.T)
+    return ~information.covariances(lambda v: v[:, None], 0)[1][:, 0]

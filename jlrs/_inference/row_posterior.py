@@ -1,0 +1,92 @@
+"""The posterior of one more row under learned priors, with those of the columns held."""
+
+from typing import cast
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jlrs._linalg import eps, inverse_and_log_determinant, ratio, root, sweep_inverse
+from jlrs._measurements import Entries
+from jlrs._model.posterior import Posterior
+from jlrs._model.problem import Problem
+from jlrs._tracing import compiled, select
+from jlrs._types import Scalar
+
+_STEPS = 200  # a bound; some twenty reach the rounding error
+
+Scores = Float[Array, " scores"]
+
+
+def _result(
+    posterior: Posterior, means: Array, variances: Array, sound: Array | bool
+) -> tuple[Scores, Scores]:
+    count = posterior.parameters.rank + posterior.parameters.row_effects
+    return means[:count], jnp.where(posterior.converged & sound, root(variances), jnp.inf)[:count]
+
+
+def of_no_data(posterior: Posterior) -> tuple[Scores, Scores]:
+    """The means and standard deviations of the scores and any effect: those of the prior."""
+    variances = posterior.prior.variances[0]
+    return _result(posterior, jnp.zeros_like(variances), variances, True)
+
+
+@compiled()
+def of_data(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
+    """The same, given the entries of a problem that all lie in the new row."""
+    q, parameters, cols = posterior.mean_field, posterior.parameters, cast(Entries, row.X).cols
+    features, means, spread = (
+        parameters.structure.split(each)[1][cols] for each in (q.features(), q.means, q.covariances)
+    )
+    live, unit = posterior.prior.variances[0] > 0, jnp.eye(parameters.width, dtype=q.x.dtype)
+    prior, pairs = ratio(1.0, posterior.prior.variances[0], 1.0), live[:, None] & live
+    constant = (q.signs == 0) * parameters.column_effects * jnp.ones_like(prior)
+    known = means @ constant + row.predictor(parameters.join(0 * q.means, parameters.split(q.x)[1]))
+    squares = features[:, :, None] * features[:, None, :]
+
+    def assess(mean: Array, precision: Array) -> tuple[Scalar, Array, Array, Array]:
+        """The free energy, its gradient, the precision where it would be stationary, and the curvatures."""
+        covariance, log_determinant = inverse_and_log_determinant(precision)
+        pull = spread @ (own := q.signs * mean + constant)
+        variance = jnp.tensordot(squares + q.signed(spread), covariance * pairs) + pull @ own
+        losses, g, h = (
+            each / posterior.dispersion for each in row.likelihood.expected(features @ mean + known, variance)
+        )
+        value = jnp.sum(losses) + (prior @ (mean**2 + jnp.diagonal(covariance)) + log_determinant) / 2
+        target = jnp.tensordot(h, squares + q.signed(spread), 1) * pairs + prior * unit
+        # An entry tells the row less by as much as its column is unsure.
+        h = jnp.maximum(h, 0)
+        return (
+            value,
+            live * (g @ features + q.signs * (h @ pull) + prior * mean),
+            target,
+            h / (1 + h * (pull @ own)),
+        )
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        mean, precision, step, _, steps = state
+        value, gradient, target, _ = assess(mean, precision)
+        change = sweep_inverse(target) @ gradient
+        trial = (mean - step * change, precision + step * (target - precision))
+        better = assess(*trial)[0] <= value + 100 * eps(mean) * jnp.abs(value)
+        left = change @ gradient + jnp.sum((jnp.diagonal(target) / jnp.diagonal(precision) - 1) ** 2)
+        return (
+            *select(better, trial, (mean, precision)),
+            jnp.where(better, jnp.minimum(2 * step, 1), step / 2),
+            left,
+            steps + 1,
+        )
+
+    # It starts sure of itself, since an exponential loss can overflow on average under a wide prior.
+    start: tuple[Array, ...] = (
+        0 * prior,
+        100 * prior * unit,
+        jnp.ones((), q.x.dtype),
+        jnp.array(jnp.inf, q.x.dtype),
+        jnp.int32(0),
+    )
+    mean, precision, _, left, _ = lax.while_loop(
+        lambda s: (s[3] > eps(q.x)) & (s[4] < _STEPS), improve, start
+    )
+    covariance = sweep_inverse(jnp.tensordot(assess(mean, precision)[3], squares, 1) * pairs + prior * unit)
+    return _result(posterior, mean, jnp.diagonal(covariance) * live, left < 1e-2)
