@@ -186,7 +186,8 @@ def function_for(
         return LinearTerms(jnp.asarray(places[name]), parameters, centring)
     if not callable(target):
         raise ValueError(
-            "target must be measurements, a Contrast, a function of M or a name; for <C, M> use jlrs.Dense(C[None])."
+            "target must be measurements, a Contrast, a function of M or a name; "
+            "for <C, M> use jlrs.Dense(C[None])."
         )
     size = 6 * parameters.structure.shape[0] * parameters.structure.shape[1] * np.dtype(dtype).itemsize
     require_memory("A function of M", size, 'give the target as measurements, or ask for "singular_values"')

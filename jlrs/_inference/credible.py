@@ -21,8 +21,9 @@ from jlrs._memo import memoised
 from jlrs._model.posterior import Posterior, noise_edge
 from jlrs._model.predictor import Predictor
 from jlrs._tracing import compiled, compiled_quickly, replace
-from jlrs._types import Count, Covariances, Key, PerTarget, Positions, Scalar
+from jlrs._types import Count, Covariances, Flag, Key, PerTarget, Positions, Scalar
 
+_FEWEST_RESIDUALS = 20  # degrees of freedom, with which a normal 95% interval covers 93.6%
 _PAIRS = (
     64  # of opposite errors, which give a function's second-order bias to an eighth of that term's deviation
 )
@@ -37,6 +38,15 @@ class Uncertainty(eqx.Module):
     doubts: Count
 
 
+def _noise_is_unclear(posterior: Posterior) -> Flag:
+    """Whether few residuals show the noise, or it cannot be told from effects of which each is measured once."""
+    parameters, counts = posterior.parameters, jnp.asarray(posterior.problem.counts)
+    once = [jnp.all((counts[side] <= 1) & parameters.has_effect[side]) for side in parameters.structure.sides]
+    return (
+        jnp.any(jnp.array(once)) | (posterior.estimate.df < _FEWEST_RESIDUALS)
+    ) & posterior.loss.estimates_dispersion
+
+
 @memoised(most=8)
 @compiled_quickly()
 def _uncertainty(posterior: Posterior) -> Uncertainty:
@@ -46,7 +56,10 @@ def _uncertainty(posterior: Posterior) -> Uncertainty:
     unsound = lacks_likelihood(posterior) & (not posterior.loss.estimates_dispersion)
     edge = room * noise_edge(posterior.problem, joint.w)
     return Uncertainty(
-        joint.with_data(None), Cavity(posterior, joint), edge, Doubt.NOISE_MISJUDGED.where(unsound)
+        joint.with_data(None),
+        Cavity(posterior, joint),
+        edge,
+        Doubt.NOISE_MISJUDGED.where(unsound) | Doubt.FEW_MEASUREMENTS.where(_noise_is_unclear(posterior)),
     )
 
 
@@ -86,6 +99,13 @@ def _known(
     posterior: Posterior, target: Target, value: PerTarget, variance: PerTarget
 ) -> Bool[Array, " targets"]:
     known = posterior.converged & jnp.isfinite(variance) & jnp.isfinite(value)
+    if (
+        posterior.loss.estimates_dispersion
+    ):  # coefficients that can fit every outcome leave no trace of the noise
+        known &= (
+            posterior.problem.observations.size()
+            > posterior.parameters.size - posterior.parameters.embedding_size
+        )
     return (
         known & ~negligible(jnp.abs(value), jnp.max(jnp.abs(value)))
         if isinstance(target, Spectrum)

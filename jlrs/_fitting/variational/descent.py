@@ -17,7 +17,7 @@ _SHORTEST_STEP = 1e-9
 _NEAR = (
     0.01  # a movement from which the whole Hessian is used; any sooner, it kills weak columns that would live
 )
-_PATIENCE = 30  # sweeps in which the free energy falls by no more than its rounding error
+_PATIENCE = 30  # sweeps in which the free energy falls by no more than the tolerance and its rounding error
 _STILL_MOVING = 0.3  # in z; on a separated outcome each Newton step moves by about 1
 
 
@@ -31,7 +31,7 @@ class Descent(NamedTuple):
     change: Flat  # of the means in the last good sweep
     movement: Scalar
     streak: Count  # good sweeps in a row
-    mark: Scalar  # the free energy when it last changed by more than its rounding error
+    mark: Scalar  # the free energy when it last changed by more than that
     idle: Count  # sweeps since then
 
     @classmethod
@@ -55,17 +55,18 @@ def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
     new, accepted, change, movement = sweep(problem, old, pace)
     at = select(accepted, new, old)
 
-    changed = jnp.abs(at.value - now.mark) > at.expected.rounding
+    changed = jnp.abs(at.value - now.mark) > at.expected.rounding + tol
     idle = jnp.where(changed, 0, now.idle + 1)
     # Priors keep the embedding finite, so only the coefficients can run off, and they do so before it is in use.
     moving = (jnp.abs(new.z - old.z) > _STILL_MOVING) & ~jnp.any(old.iterate.live) & ~first
     moving &= (problem.observations.used() > 0) & (not new.expected.loss.estimates_dispersion)
     ran_off = jnp.any(moving & problem.with_loss(new.expected.loss).likelihood.saturated(new.z))
     settled = accepted & (movement < tol) & ~jnp.any(moving) & jnp.all(new.iterate.live == old.iterate.live)
-    # Rounding error can hide the last of the descent, but not a step that promised more.
-    settled |= (idle >= _PATIENCE) & (jnp.minimum(movement, now.movement) < 10 * _NEAR)
+    # Rounding error or a kink in the loss can hide the last of the descent, but not a step that promised more.
+    stuck = ~first & (now.step < _SHORTEST_STEP)
+    settled |= (stuck | (idle >= _PATIENCE)) & (jnp.minimum(movement, now.movement) < 10 * _NEAR)
     status = jnp.select(
-        [~jnp.isfinite(at.value), accepted & ran_off, settled, ~first & (now.step < _SHORTEST_STEP)],
+        [~jnp.isfinite(at.value), accepted & ran_off, settled, stuck],
         [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED],
         _status.RUNNING,
     )

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlrs._fitting.variational.free_energy import Iterate, side_sizes
+from jlrs._fitting.variational.free_energy import Iterate
+from jlrs._fitting.variational.variances import bounded, side_sizes
 from jlrs._lapack import cholesky
 from jlrs._linalg import ratio, sweep_inverse
 from jlrs._model.mean_field import MeanField
@@ -77,7 +78,8 @@ def expansion(
         return Expansion(shift, forward, backward, slots)
     squares = q.second_moments()
     moments = for_each_side(parameters, squares)
-    variances = jnp.diagonal(moments, axis1=1, axis2=2) / sizes
+    sums = jnp.diagonal(moments, axis1=1, axis2=2)
+    variances = bounded(problem, sums / sizes)
 
     if (
         parameters.effects
@@ -86,7 +88,7 @@ def expansion(
         pull = other * structure.signed(moments[::-1, k, :k]) - own * for_each_side(
             parameters, q.means[:, :k]
         )
-        c = step * ratio(pull, own * sizes + other * (sizes * variances[:, :k])[::-1]) * (other > 0)
+        c = step * ratio(pull, own * sizes + other * sums[::-1, :k]) * (other > 0)
         undo = structure.signed(c[::-1])
         shift = jnp.hstack([c, jnp.sum(c * undo, axis=1, keepdims=True) / 2])
         forward, backward = forward.at[:, :k, k].set(-undo), backward.at[:, :k, k].set(undo)

@@ -3,8 +3,9 @@
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
+from jlrs._fitting.variational.variances import bounded, side_sizes
 from jlrs._linalg import eps, inverse_and_log_determinant, ratio, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
@@ -65,11 +66,6 @@ class Evaluated(NamedTuple):
         parameters = problem.parameters
         used = self.expected.curvatures @ self.z_variance + parameters.size - parameters.embedding_size
         return jnp.maximum(problem.observations.size() - used, 1)
-
-
-def side_sizes(problem: Problem) -> Float[Array, "sides 1"]:
-    """How many rows on each side have data. The rest take no part in a fit."""
-    return for_each_side(problem.parameters, problem.measured.astype(problem.dtype))[:, None]
 
 
 def in_use(problem: Problem, live: Bool[Array, "sides width"]) -> Bool[Array, "height width"]:
@@ -154,9 +150,10 @@ def evaluate(problem: Problem, iterate: Iterate, loss: Loss, dispersion: Scalar 
         jnp.where(pairs, iterate.precisions, jnp.eye(parameters.width, dtype=problem.dtype))
     )
     q = MeanField(iterate.x, inverses * pairs, parameters)
-    variances = for_each_side(parameters, q.means**2 + jnp.diagonal(q.covariances, axis1=1, axis2=2)) / sizes
-    logarithms = jnp.log(jnp.where(iterate.live, variances, 1)).sum(1)
-    divergence = jnp.sum(for_each_row(parameters, logarithms) * problem.measured + log_determinants) / 2
+    moments = for_each_side(parameters, q.means**2 + jnp.diagonal(q.covariances, axis1=1, axis2=2)) / sizes
+    variances = bounded(problem, moments)
+    terms = jnp.where(iterate.live, jnp.log(variances) + moments / variances - 1, 0).sum(1)
+    divergence = jnp.sum(for_each_row(parameters, terms) * problem.measured + log_determinants) / 2
     z, variance = q.mean(problem.predictor), q.variance(cast(Entries, problem.X))
     expected = expect(problem, loss, z, variance, dispersion)
     return Evaluated(iterate, q.covariances, variances, divergence, z, variance, expected)

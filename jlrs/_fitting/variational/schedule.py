@@ -20,19 +20,21 @@ from jlrs._fitting.variational.free_energy import (
 )
 from jlrs._fitting.variational.growth import with_columns, with_effects
 from jlrs._fitting.verdict import column_signs
+from jlrs._linalg import ratio, root
 from jlrs._model.posterior import Posterior
 from jlrs._model.prior import NormalPenalty, for_each_row
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled_quickly, eager, replace, select, when
-from jlrs._types import Blocks, BySide, Count, Flag, PerRow, Scalar
+from jlrs._types import Blocks, BySide, Count, Flag, PerMeasurement, PerRow, Scalar
 from jlrs.solvers._history import History, Recorder
 
 DEFAULT_TOLERANCE = 1e-3  # posterior standard deviations in a sweep
 DEFAULT_SWEEPS = 1000
 _TRIAL_TOLERANCE = 0.01  # enough to see which columns live
 _TRIAL_SWEEPS = 150  # after which a stage before the last is judged as it stands
-_FIRST_EXCUSE = 0.5
+_FIRST_EXCUSE = 0.5  # of the others'; the edge then lies about 6% further out, beyond the noise's reach
+_OUTLYING = 8  # median residuals, or 5.4 standard deviations
 _FIRST_SLICE = 2**22  # measurements times sweeps times the width, in a fraction of a second
 _COEFFICIENTS, _EFFECTS, _TRIAL, _POLISH, _DONE = range(5)
 
@@ -65,7 +67,7 @@ class Progress(NamedTuple):
 @compiled_quickly()
 def _begin(
     problem: Problem, start: Iterate | None, recorder: Recorder | None
-) -> tuple[Progress, PerRow, Flag]:
+) -> tuple[Progress, PerMeasurement, PerRow, Flag]:
     """The progress of no sweeps, each row's number of measurements, and whether the input is valid."""
     at = blank(problem)
     path = Path(Descent.starting(at), jnp.int32(0), recorder).restarted(
@@ -104,19 +106,32 @@ def _columns(problem: Problem, path: Path) -> Count:
     return jnp.sum(path.at.iterate.live[0, : problem.parameters.rank], dtype=jnp.int32)
 
 
+def _winsorised(problem: Problem, z: PerMeasurement) -> Problem:
+    """With outliers pulled in. A robust loss still grows with them, so that a column could pay by fitting one."""
+    observations = problem.observations
+    residuals, scales = observations.y - z, root(observations.precisions())
+    bound = (
+        _OUTLYING
+        * jnp.nanmedian(jnp.where(scales > 0, scales * jnp.abs(residuals), jnp.nan))
+        * ratio(1.0, scales)
+    )
+    return problem.with_observations(replace(observations, y=z + jnp.clip(residuals, -bound, bound)))
+
+
 def _improves(problem: Problem, trial: Path, best: Path) -> Flag:
     """Whether a trial's free energy is the lower, once each column is excused the cost of one at the noise edge.
 
     Chance alone puts the noise's strongest direction near that edge, so the first column is excused less.
     """
-    at, loss, value = trial.at, trial.at.expected.loss, best.at.value
-    if loss.likelihood is not True or holds_dispersion(
-        loss
-    ):  # free energies compare only at the same parameters
-        held = at.expected.dispersion
-        value = best.at.divergence + expect(problem, loss, best.at.z, best.at.z_variance, held).value
+    loss, values = trial.at.expected.loss, [trial.at.value, best.at.value]
+    if loss.likelihood is not True or holds_dispersion(loss):  # compare at the same parameters
+        judged = _winsorised(problem, best.at.z) if holds_dispersion(loss) else problem
+        values = [
+            at.divergence + expect(judged, loss, at.z, at.z_variance, trial.at.expected.dispersion).value
+            for at in (trial.at, best.at)
+        ]
     new, old = (jnp.maximum(_columns(problem, path) - (1 - _FIRST_EXCUSE), 0) for path in (trial, best))
-    return at.value - value < (new - old) * cost_at_the_edge(problem)
+    return values[0] - values[1] < (new - old) * cost_at_the_edge(problem)
 
 
 @compiled_quickly()

@@ -12,8 +12,8 @@ from jlrs._fitting.variational.free_energy import (
     evaluate,
     expect,
     holds_dispersion,
-    side_sizes,
 )
+from jlrs._fitting.variational.variances import Scoring, score_effects
 from jlrs._linalg import (
     conjugate_gradients,
     eps,
@@ -27,14 +27,13 @@ from jlrs._linalg import (
 from jlrs._measurements import Entries
 from jlrs._model.information import Hessian, Information
 from jlrs._model.objective import Metric
-from jlrs._model.prior import for_each_row, for_each_side
+from jlrs._model.prior import for_each_row
 from jlrs._model.problem import Problem
 from jlrs._tracing import replace, select
-from jlrs._types import Blocks, BySide, Embedding, Flag, Flat, Scalar
+from jlrs._types import Blocks, Flag, Flat, Scalar
 
 _CG_ACCURACY, _CG_STEPS = 0.2, 10  # the precisions lag, so a finer solve would be wasted
 _DAMPING = 0.7  # of the precisions' step: partners overreact to each other's uncertainty
-_VANISHED = 1e-4  # the share of an effect that the data reveal, below which its variance may as well be zero
 
 
 class Pace(NamedTuple):
@@ -55,27 +54,8 @@ class Swept(NamedTuple):
     movement: Scalar  # for a full step, in posterior standard deviations
 
 
-def _prior_precisions(problem: Problem, at: Evaluated, pull: Embedding, step: Scalar) -> BySide:
-    """EM's, but for the effects, which get a step of Fisher scoring: EM is slow where their variance is small.
-
-    `pull` is the expected loss's gradient. The score is taken at the means that it would lead to.
-    """
-    parameters, q, sizes = problem.parameters, at.mean_field(problem), side_sizes(problem)
-    assumed = for_each_row(parameters, at.iterate.assumed)
-    means = q.means - row_dot(q.covariances, (pull + assumed * q.means)[:, None, :])
-    revealed = (1 - jnp.diagonal(q.covariances, axis1=1, axis2=2) * assumed) * problem.measured[:, None]
-    score, information = (
-        for_each_side(parameters, each) for each in (assumed * means**2 - revealed, revealed**2)
-    )
-    beyond = jnp.clip(
-        ratio(score, information) - score / sizes, -1.0 * (information > _VANISHED**2 * sizes), 1
-    )
-    is_effect = jnp.arange(parameters.width) >= parameters.rank
-    return ratio(1.0, at.variances * jnp.exp(step * is_effect * beyond))
-
-
-def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, BySide, Blocks]:
-    """The means' step; the priors that it is for; and what they and the partners' spread add to the precisions."""
+def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, Scoring, Blocks]:
+    """The means' step; the next priors; and what the partners' spread adds to the rows' precisions."""
     parameters, q, (g, h) = problem.parameters, at.mean_field(problem), at.expected.derivatives
     spread = q.partner_sums(cast(Entries, problem.X), h, triangles(q.covariances))
     information = Information(problem.predictor, q.x, jnp.maximum(h, 0))
@@ -85,8 +65,13 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, BySide, 
         information, g, parameters.join(q.signs * row_dot(spread, q.features()[:, None, :]), flat)
     )
     gradient = hessian.gradient()
-    by_side = _prior_precisions(problem, at, parameters.split(gradient)[0], pace.step)
-    prior = for_each_row(parameters, by_side)
+    scoring = score_effects(
+        problem, q, at.variances, at.iterate.assumed, parameters.split(gradient)[0], pace.step
+    )
+    # The means go as far towards the new priors as the damped precisions will.
+    prior = for_each_row(
+        parameters, _DAMPING * ratio(1.0, scoring.variances) + (1 - _DAMPING) * ratio(1.0, at.variances)
+    )
     stiffness = q.signed(spread) + prior[:, :, None] * jnp.eye(parameters.width, dtype=h.dtype)
     product, blocks = hessian.operator(pace.exact.astype(h.dtype)), Metric(stiffness, 0 * coefficients)
     found = conjugate_gradients(
@@ -96,18 +81,20 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, BySide, 
         _CG_ACCURACY,
         _CG_STEPS,
     )
-    return found.x, by_side, stiffness
+    return found.x, scoring, q.signed(spread)
 
 
-def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Flat]:
-    """The next iterate, and the change in the means."""
+def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Flat, Scalar]:
+    """The next iterate, the change in the means, and how far the effects' variances are from their best."""
     parameters, X, old, (g, h) = (
         problem.parameters,
         cast(Entries, problem.X),
         at.iterate,
         at.expected.derivatives,
     )
-    direction, prior, precisions = _newton(problem, at, pace)
+    direction, scoring, precisions = _newton(problem, at, pace)
+    prior = ratio(1.0, scoring.variances)
+    precisions += for_each_row(parameters, prior)[:, :, None] * jnp.eye(parameters.width, dtype=h.dtype)
     q = replace(at.mean_field(problem), x=old.x + pace.step * direction + pace.momentum)
     precisions += q.partner_sums(X, h, outer_triangles(q.features()))
     if parameters.structure.symmetric:
@@ -116,19 +103,16 @@ def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Fla
     precisions = old.precisions + share * (precisions - old.precisions)
     expand = expansion(problem, q, h, old.live, pace.step, pace.prune)
     new = expand(problem, Iterate(q.x, precisions, old.assumed + share * (prior - old.assumed), old.live))
-    return new, new.x - expand(problem, old).x
+    return new, new.x - expand(problem, old).x, scoring.distance
 
 
 def _movement(problem: Problem, old: Evaluated, new: Evaluated) -> Scalar:
-    """The largest of the changes in z and in its deviation, beside that deviation, and in each hyperparameter."""
+    """The largest of the changes in z and in its deviation, beside that deviation, and in the loss's parameters."""
     parameters, h = problem.parameters, jnp.abs(old.expected.curvatures)
     unit = h @ old.z_variance + parameters.size - parameters.embedding_size
     shift = jnp.maximum(jnp.abs(new.z - old.z) - 10 * eps(h) * jnp.abs(old.z), 0)
     moves = [root(ratio(h @ each**2, unit)) for each in (shift, root(new.z_variance) - root(old.z_variance))]
-    before, after = (
-        jax.tree.leaves((at.variances[:, parameters.rank :], at.expected.dispersion, at.expected.loss))
-        for at in (old, new)
-    )
+    before, after = (jax.tree.leaves((at.expected.dispersion, at.expected.loss)) for at in (old, new))
     moves += [
         jnp.max(ratio(jnp.abs(b - a), jnp.abs(a)), initial=0) for a, b in zip(before, after, strict=True)
     ]
@@ -138,7 +122,8 @@ def _movement(problem: Problem, old: Evaluated, new: Evaluated) -> Scalar:
 def sweep(problem: Problem, at: Evaluated, pace: Pace) -> Swept:
     """Try one step from `at`, and then refit the loss's own parameters."""
     loss, only_evaluate = at.expected.loss, pace.step == 0
-    iterate, change = select(only_evaluate, (at.iterate, 0 * pace.momentum), _proposal(problem, at, pace))
+    iterate, change, distance = _proposal(problem, at, pace)
+    iterate, change = select(only_evaluate, (at.iterate, jnp.zeros_like(change)), (iterate, change))
     held = holds_dispersion(loss)
     new = evaluate(problem, iterate, loss, at.expected.dispersion if held else None)
     accepted = (new.value <= at.value + at.expected.rounding) | only_evaluate
@@ -147,4 +132,5 @@ def sweep(problem: Problem, at: Evaluated, pace: Pace) -> Swept:
             new.z, new.z_variance, new.df(problem)
         )
         new = new._replace(expected=expect(problem, loss, new.z, new.z_variance, None))
-    return Swept(new, accepted, change, ratio(_movement(problem, at, new), pace.step, jnp.inf))
+    movement = jnp.maximum(_movement(problem, at, new) / pace.step, distance)
+    return Swept(new, accepted, change, jnp.where(only_evaluate, jnp.inf, movement))
