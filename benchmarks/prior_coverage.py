@@ -7,6 +7,7 @@ The truth is redrawn in each replicate, unless `--fixed` holds it and scores the
 
 import argparse
 import time
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 import jlrs
 
 jax.config.update("jax_enable_x64", True)
+warnings.filterwarnings("ignore", "These results may not be reliable")
 COEFFICIENT = 0.5
 
 

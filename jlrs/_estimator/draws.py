@@ -15,7 +15,7 @@ from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import TargetLike
 from jlrs._inference import credible, intervals
 from jlrs._inference.factorisation import DIRECT_SIZE
-from jlrs._inference.targets import OfMatrix
+from jlrs._inference.targets import OfMatrix, Spectrum
 from jlrs._lapack import eigh
 from jlrs._linalg import ratio, root
 from jlrs._model.solution import Solution
@@ -76,7 +76,7 @@ def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int
 
     if (posterior := confidence.under_priors(padded, method)) is not None:
         shared = credible.uncertainty(posterior, direct=small)
-        if small or count > 3 * number or isinstance(function, OfMatrix):
+        if small or count > 3 * number or isinstance(function, OfMatrix | Spectrum):
             values = by_draw(functools.partial(credible.draws, posterior, shared, function))
         else:
             values = estimate + by_covariance(

@@ -95,6 +95,11 @@ def _second_order(posterior: Posterior, reading: Reading, cost: int) -> tuple[Pe
     return jnp.nan_to_num(jnp.nanmean(terms, 0)), jnp.nan_to_num(jnp.nanvar(terms, 0))
 
 
+def _flat(posterior: Posterior, reading: Reading) -> Bool[Array, " targets"]:
+    """Which values have no gradient, as a function of M has none where no column was kept."""
+    return reading.linear(probe(posterior.estimate.x.shape, posterior.problem.dtype)) == 0
+
+
 def _known(
     posterior: Posterior, target: Target, value: PerTarget, variance: PerTarget
 ) -> Bool[Array, " targets"]:
@@ -133,7 +138,7 @@ def estimates(
         reading = _read(posterior, shared, target)
         found = shared.factorisation.covariances(lambda v: reading.linear(v)[:, None], workspace(target))
         bias, spread = _second_order(posterior, reading, workspace(target))
-        value, determined = reading.value + bias, found[1][:, 0]
+        value, determined = reading.value + bias, found[1][:, 0] | _flat(posterior, reading)
         variance = found[0][:, 0, 0] + spread + readings.cell_variances(reading)
     value = jnp.where(blind(target), jnp.nan, value)
     stderr = jnp.where(determined & _known(posterior, target, value, variance), root(variance), jnp.inf)
@@ -154,7 +159,9 @@ def moments(
     if reading.cells is not None:
         covariance += reading.cells.loadings(reading.value, reading.cells.apply)
     bias, spread = _second_order(posterior, reading, workspace(target))
-    determined &= _known(posterior, target, reading.value, jnp.diagonal(covariance))
+    determined = (determined | _flat(posterior, reading)) & _known(
+        posterior, target, reading.value, jnp.diagonal(covariance) + spread
+    )
     return reading.value + bias, jnp.where(
         determined[:, None] & determined, covariance + jnp.diag(spread), jnp.nan
     )

@@ -146,7 +146,13 @@ class Spectral(Factorisation):
         return (self.deviations**2 * (self.basis @ g)) @ self.basis
 
     def sample(self, key: Key) -> Flat:
-        return jax.random.normal(key, self.deviations.shape, self.deviations.dtype) @ self.square_root()
+        # Through the eigenvectors and back, so that a draw does not depend on their signs.
+        vectors = self.basis / jnp.linalg.norm(self.basis, axis=0)
+        return (
+            vectors
+            @ jax.random.normal(key, self.deviations.shape, self.deviations.dtype)
+            @ self.square_root()
+        )
 
     def directions(self, work: int, count: Count | None) -> Directions:
         rows = self.deviations[:, None] * self.basis

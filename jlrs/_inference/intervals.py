@@ -90,9 +90,11 @@ def _finish(
     solution: Solution, analysis: Analysis, target: Target, covariance: Covariances, determined: Determined
 ) -> Covariances:
     """A value that is not determined has an infinite variance, and NaN for its covariances."""
-    if solution.parameters.rank == 0:  # with no factor, a target that has no gradient is a constant
+    # With no factor, a target that has no gradient is a constant. So is a contrast whose weights cancel.
+    if (linear := solution.parameters.rank == 0) or isinstance(target, Combination):
         x = solution.estimate.x
-        determined |= _linearised(solution, target, determined.shape)(probe(x.shape, x.dtype)) == 0
+        flat = _linearised(solution, target, determined.shape)(probe(x.shape, x.dtype)) == 0
+        determined |= flat & (linear | (solution.estimate.effective_rank > 0))
     determined &= solution.converged & jnp.isfinite(analysis.scale)
     determined &= jnp.isfinite(jnp.diagonal(covariance, axis1=1, axis2=2))
     if analysis.parts is not None and not isinstance(target, HorizontalChange):

@@ -5,7 +5,6 @@ its column's errors, and whatever columns of the factor were too weak to find. T
 uncorrelated.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,13 +14,12 @@ from jaxtyping import Array, Float
 
 from jlrs._inference.contrast import Combination
 from jlrs._inference.targets import OfMatrix, Spectrum, Target
-from jlrs._linalg import map_in_batches, root
+from jlrs._linalg import map_in_batches, off_span, root
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.predictor import Predictor
-from jlrs._model.prior import for_each_side
 from jlrs._tracing import replace
-from jlrs._types import Operator, PerTarget, Scalar
+from jlrs._types import Flat, Operator, PerTarget, Scalar
 
 
 class CellErrors(NamedTuple):
@@ -77,7 +75,7 @@ def _of_measurements(q: MeanField, edge: Scalar, predictor: Predictor) -> Readin
         cells = _of_every_cell(
             q, edge, lambda errors: X.apply(errors, jnp.eye(X.shape[1], dtype=errors.dtype))
         )
-    return Reading(value, lambda v: predictor.change(q.x, v), cells)
+    return Reading(value, jax.linearize(predictor, q.x)[1], cells)
 
 
 def _of_contrast(q: MeanField, edge: Scalar, target: Combination) -> Reading:
@@ -105,13 +103,17 @@ def _of_matrix(q: MeanField, edge: Scalar, target: OfMatrix) -> Reading:
 
 
 def _of_spectrum(q: MeanField, edge: Scalar, target: Spectrum) -> Reading:
-    # The means are shrunk. The columns' sizes are in their second moments.
-    k = q.parameters.rank
-    return Reading(
-        *jax.linearize(
-            dataclasses.replace(target, spread=for_each_side(q.parameters, q.covariances)[:, :k, :k]), q.x
-        )
-    )
+    parameters, (value, linear) = q.parameters, jax.linearize(target, q.x)
+    theta = parameters.theta(q.x)
+
+    def curved(
+        v: Flat,
+    ) -> PerTarget:  # errors outside the factor's span lengthen its columns, which the means lack
+        sides = parameters.structure.sides
+        outside = [jax.vmap(off_span(theta[side].T), 1, 1)(parameters.theta(v)[side]) for side in sides]
+        return linear(v) + target(parameters.with_theta(q.x, theta + jnp.vstack(outside))) - value
+
+    return Reading(value, linear, None, curved)
 
 
 _READERS: dict[type, Callable[..., Reading]] = {

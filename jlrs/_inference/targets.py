@@ -6,7 +6,7 @@ from typing import TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jlrs._inference.contrast import Combination
 from jlrs._linalg import eps, probe, root, sweep_inverse
@@ -93,7 +93,6 @@ class Spectrum(eqx.Module):
     signed: bool = eqx.field(static=True)
     parameters: Parameters = eqx.field(static=True)
     centring: RowMask | None
-    spread: Float[Array, "sides rank rank"] | None = None  # added to the Gram matrix of each side's factor
 
     def __call__(self, x: Flat) -> Array:
         structure, theta = (
@@ -102,10 +101,8 @@ class Spectrum(eqx.Module):
         )
         least = jnp.maximum(eps(x) ** 2 * jnp.sum(theta**2), jnp.finfo(x.dtype).tiny)
         floor = least * jnp.eye(structure.rank, dtype=x.dtype)
-        floors = (floor, floor) if self.spread is None else (floor + self.spread[0], floor + self.spread[-1])
         left, right = (
-            jnp.linalg.cholesky(side.T @ side + extra)
-            for side, extra in zip(structure.split(structure.constrain(theta)), floors, strict=True)
+            jnp.linalg.cholesky(side.T @ side + floor) for side in structure.split(structure.constrain(theta))
         )
         core = structure.signed(left.T) @ right
         return jnp.linalg.eigvalsh(core)[::-1] if self.signed else jnp.linalg.svd(core, compute_uv=False)

@@ -139,13 +139,15 @@ def _next_stage(problem: Problem, progress: Progress) -> Progress:
     """Keep the better of the two paths, and start what follows.
 
     The first trial fills every column. A strong column can hide a weak one, so further trials add one, and twice
-    as many after each success, until a trial of one fails.
+    as many after each success, until a trial of one fails. Under a robust loss each adds one, lest a good column
+    bring in others that fit outliers.
     """
     path, stage, k = progress.path, progress.stage, problem.parameters.rank
     tried, status = stage == _TRIAL, path.descent.status
     best = select(~tried | _improves(problem, path, progress.best), path, progress.best)
     grew = _columns(problem, best) > _columns(problem, progress.best)
     count = jnp.where(tried, jnp.where(grew & (progress.added < k), 2 * progress.added, 1), k)
+    count = jnp.where(holds_dispersion(problem.likelihood.loss), 1, count)
     finished = (_columns(problem, best) == k) | (tried & ~grew & (progress.added == 1))
     failed = ~tried & ((status == _status.DIVERGED) | (status == _status.NON_FINITE))
     stage = jnp.select(

@@ -1,0 +1,106 @@
+"""Held-out loss and time on public data, beside other tools. docs/priors.md has the results.
+
+python benchmarks/real_data.py [--methods prior myfm ...] [data ...]
+
+The loss is the RMSE for real outcomes, and otherwise the negative log-likelihood of the predicted mean. Times
+include compilation. Peers that are not installed are skipped: pip install ".[bench,recommenders]".
+"""
+
+import argparse
+import functools
+import time
+import warnings
+
+import jax
+import numpy as np
+import scipy.sparse
+import scipy.stats
+from public_data import LOADERS
+
+import jlrs
+
+jax.config.update("jax_enable_x64", True)
+RANK = 10
+
+
+def held_out_loss(held, mean, dispersion=None):
+    if held.loss == "gaussian":
+        return np.sqrt(np.mean((mean - held.y) ** 2))
+    if held.loss == "logistic":
+        return -scipy.stats.bernoulli.logpmf(held.y, np.clip(mean, 1e-4, 1 - 1e-4)).mean()
+    return -scipy.stats.nbinom.logpmf(held.y, 1 / dispersion, 1 / (1 + dispersion * mean)).mean()
+
+
+def with_jlrs(train, held, **options):
+    start = time.perf_counter()
+    with warnings.catch_warnings(action="ignore", category=jlrs.FitWarning):
+        fit = jlrs.fit(train.X, train.y, **train.model, **options)
+    mean = np.asarray(fit.predict(held.X, scale="response"))
+    note = f"rank {fit.effective_rank}" + f", {fit.status.name}" * (not fit.converged)
+    return (
+        held_out_loss(held, mean, np.asarray(getattr(fit.loss, "dispersion", 1))),
+        time.perf_counter() - start,
+        note,
+    )
+
+
+def with_myfm(train, held, variational):
+    import myfm
+
+    def design(data):
+        sides = (
+            scipy.sparse.eye(size, format="csr")[at] for size, at in zip(data.shape, data[:2], strict=True)
+        )
+        return scipy.sparse.hstack(list(sides), format="csr")
+
+    binary, start = train.loss == "logistic", time.perf_counter()
+    kind = ("VariationalFM" if variational else "MyFM") + ("Classifier" if binary else "Regressor")
+    options = {"n_iter": 100} if variational else {"n_iter": 200, "n_kept_samples": 195}
+    model = getattr(myfm, kind)(rank=RANK).fit(
+        design(train), train.y, group_shapes=list(train.shape), **options
+    )
+    mean = (model.predict_proba if binary else model.predict)(design(held))
+    return held_out_loss(held, mean), time.perf_counter() - start, ""
+
+
+def with_cmfrec(train, held):
+    """At the ridge that is best on the held-out data, with the time of that one fit."""
+    import cmfrec
+
+    def run(ridge):
+        start, matrix = time.perf_counter(), scipy.sparse.coo_matrix((train.y, train[:2]), train.shape)
+        mean = (
+            cmfrec.CMF(k=RANK, lambda_=ridge, use_float=False, verbose=False).fit(matrix).predict(*held[:2])
+        )
+        return held_out_loss(held, mean), time.perf_counter() - start, f"ridge {ridge}"
+
+    return min(map(run, (0.3, 1.0, 3.0, 10.0, 20.0, 30.0, 100.0)))
+
+
+METHODS = {
+    "prior": functools.partial(with_jlrs, rank=RANK, prior="auto"),
+    "prior-unlimited": functools.partial(with_jlrs, prior="auto"),
+    "rank-0": functools.partial(with_jlrs, rank=0, prior="auto"),
+    "ridge": functools.partial(with_jlrs, rank=RANK, ridge="auto"),
+    "myfm": functools.partial(with_myfm, variational=False),
+    "myfm-variational": functools.partial(with_myfm, variational=True),
+    "cmfrec": with_cmfrec,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="*", default=list(LOADERS), help=", ".join(LOADERS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    options = parser.parse_args()
+    for name in options.data:
+        train, held = LOADERS[name]().split(0)
+        print(f"{name}: {train.shape[0]} x {train.shape[1]}, {len(train.y):,} to fit, {train.loss}")
+        for method in options.methods:
+            if train.loss == "negative_binomial" and method.startswith(("myfm", "cmfrec")):
+                continue  # neither has a loss for counts
+            jax.clear_caches()
+            try:
+                loss, seconds, note = METHODS[method](train, held)
+                print(f"  {method:17} {loss:.4f} in {seconds:5.1f} s  {note}", flush=True)
+            except ImportError as error:
+                print(f"  {method:17} skipped: {error}")
