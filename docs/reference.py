@@ -10,6 +10,7 @@ from jlrs._estimator.minimize import Minimum
 from jlrs._estimator.selection import RankSelection
 from jlrs._inference.certificate import Certificate
 from jlrs._inference.results import Ellipses, TestResult
+from jlrs._model.prior import Prior
 from jlrs.solvers._history import History
 
 
@@ -50,13 +51,13 @@ def _entries(module: Any) -> Iterator[str]:
             yield f"### `{name}{_signature(thing)}`\n\n{_text(thing)}"
 
 
-_CONSTRUCTED = {"Cluster", "Dense", "Entries", "RankOne", "Binomial", "Huber", "NegativeBinomial"}
+_CONSTRUCTED = {"Cluster", "Contrast", "Dense", "Entries", "RankOne", "Binomial", "Huber", "NegativeBinomial"}
 _CONSTRUCTED |= {"AFGD", "AGD", "FGD", "GradientStart", "Newton", "Optax"}
 
 
 def _results() -> Iterator[str]:
     yield "## Other results\n\nFunctions return these; there is no need to import them."
-    for kind in (Certificate, Ellipses, History, Minimum, RankSelection, TestResult):
+    for kind in (Certificate, Ellipses, History, Minimum, Prior, RankSelection, TestResult):
         fields = ", ".join(f"`{name}`" for name in kind.__annotations__)
         yield f"### `{kind.__name__}`\n\nFields: {fields}.\n\n{_text(kind)}"
         yield from () if issubclass(kind, tuple) else _members(kind)

@@ -87,7 +87,7 @@ def test_bad_files_get_a_clear_error(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="is a jlrs study file"):
         jlrs.load(STORED / "study-1.jlrs")
     with monkeypatch.context() as patch:
-        patch.setattr(_archive, "VERSION", 99)
+        patch.setitem(_archive.VERSIONS, "fit", 99)
         jlrs.load(STORED / "fit-1.jlrs").save(path)
     with pytest.raises(ValueError, match="version 99, newer"):
         jlrs.load(path)

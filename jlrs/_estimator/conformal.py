@@ -120,9 +120,8 @@ def interval(
         raise ValueError('method="conformal" takes its width from held-out outcomes: leave out covariance.')
     level = inputs.confidence(request.level, solution.problem.dtype)
     predictor, index = queries.target(solution, metadata, X, request.terms)
-    (loss or solution.loss).mean(
-        jnp.zeros_like(level)
-    )  # so that a loss without one is refused before the refit
+    # A loss without a mean is refused here, before the refit.
+    (loss or solution.loss).mean(jnp.zeros_like(level))
     calibration = _calibrate(solution, request.key)
     refitted = calibration.posterior
     z = _z(refitted, cast(Predictor, predictor), level)

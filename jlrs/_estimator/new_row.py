@@ -125,9 +125,8 @@ def _by_likelihood(
 ) -> tuple[Array, Array]:
     """The scores and their standard errors, without learned priors."""
     parameters, x, cols = solution.parameters, solution.estimate.x, cast(Entries, problem.X).cols
-    prior = parameters.structure.split(parameters.split(solution.problem.prior(x))[0])[0].mean(
-        axis=0
-    )  # a typical row's
+    # Its prior is a typical row's.
+    prior = parameters.structure.split(parameters.split(solution.problem.prior(x))[0])[0].mean(axis=0)
     row = NewRow(problem, cols, prior[: parameters.rank + parameters.row_effects])
     scores, inverse, determined = fit_row(row, x)
     change = ScoreChange(row, x, scores, inverse, _level(solution.padded().problem, x))

@@ -14,7 +14,7 @@ from jlrs._inference.factorisation import Factorisation, Spectral
 from jlrs._inference.intervals import Estimates, blind, inflated
 from jlrs._inference.joint import Joint
 from jlrs._inference.readings import Reading
-from jlrs._inference.targets import Spectrum, Target, workspace
+from jlrs._inference.targets import OfMatrix, Spectrum, Target, workspace
 from jlrs._linalg import block_cholesky, map_in_batches, negligible, probe, root, row_dot
 from jlrs._measurements import Entries
 from jlrs._memo import memoised
@@ -80,11 +80,11 @@ def _read(posterior: Posterior, shared: Uncertainty, target: Target) -> Reading:
     return readings.read(posterior.mean_field, shared.edge, target)
 
 
-def _second_order(posterior: Posterior, reading: Reading, cost: int) -> tuple[PerTarget, PerTarget]:
+def _second_order(shared: Uncertainty, reading: Reading, cost: int) -> tuple[PerTarget, PerTarget]:
     """The mean and the variance of what a function of M gains by its curvature. The rows' own errors decide it."""
     if (curved := reading.curved) is None:
         return jnp.zeros_like(reading.value), jnp.zeros_like(reading.value)
-    q = posterior.mean_field
+    q = shared.cavity.rows
     roots, coefficients = block_cholesky(q.covariances), q.parameters.split(0 * q.x)[1]
 
     def even(normals: Array) -> PerTarget:
@@ -104,18 +104,14 @@ def _known(
     posterior: Posterior, target: Target, value: PerTarget, variance: PerTarget
 ) -> Bool[Array, " targets"]:
     known = posterior.converged & jnp.isfinite(variance) & jnp.isfinite(value)
-    if (
-        posterior.loss.estimates_dispersion
-    ):  # coefficients that can fit every outcome leave no trace of the noise
-        known &= (
-            posterior.problem.observations.size()
-            > posterior.parameters.size - posterior.parameters.embedding_size
-        )
-    return (
-        known & ~negligible(jnp.abs(value), jnp.max(jnp.abs(value)))
-        if isinstance(target, Spectrum)
-        else known
-    )
+    parameters = posterior.parameters
+    if posterior.loss.estimates_dispersion:  # coefficients that fit every outcome leave no trace of the noise
+        known &= posterior.problem.observations.size() > parameters.size - parameters.embedding_size
+    if isinstance(target, OfMatrix) and parameters.rank:  # one that is flat nearby may jump further off
+        known &= variance > 0
+    if isinstance(target, Spectrum):
+        known &= ~negligible(jnp.abs(value), jnp.max(jnp.abs(value)))
+    return known
 
 
 @compiled("simultaneous", "local")
@@ -137,7 +133,7 @@ def estimates(
     else:
         reading = _read(posterior, shared, target)
         found = shared.factorisation.covariances(lambda v: reading.linear(v)[:, None], workspace(target))
-        bias, spread = _second_order(posterior, reading, workspace(target))
+        bias, spread = _second_order(shared, reading, workspace(target))
         value, determined = reading.value + bias, found[1][:, 0] | _flat(posterior, reading)
         variance = found[0][:, 0, 0] + spread + readings.cell_variances(reading)
     value = jnp.where(blind(target), jnp.nan, value)
@@ -158,7 +154,7 @@ def moments(
     )
     if reading.cells is not None:
         covariance += reading.cells.loadings(reading.value, reading.cells.apply)
-    bias, spread = _second_order(posterior, reading, workspace(target))
+    bias, spread = _second_order(shared, reading, workspace(target))
     determined = (determined | _flat(posterior, reading)) & _known(
         posterior, target, reading.value, jnp.diagonal(covariance) + spread
     )

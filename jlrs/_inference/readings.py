@@ -106,9 +106,8 @@ def _of_spectrum(q: MeanField, edge: Scalar, target: Spectrum) -> Reading:
     parameters, (value, linear) = q.parameters, jax.linearize(target, q.x)
     theta = parameters.theta(q.x)
 
-    def curved(
-        v: Flat,
-    ) -> PerTarget:  # errors outside the factor's span lengthen its columns, which the means lack
+    # Errors outside the factor's span lengthen its columns, which the means lack.
+    def curved(v: Flat) -> PerTarget:
         sides = parameters.structure.sides
         outside = [jax.vmap(off_span(theta[side].T), 1, 1)(parameters.theta(v)[side]) for side in sides]
         return linear(v) + target(parameters.with_theta(q.x, theta + jnp.vstack(outside))) - value

@@ -109,9 +109,8 @@ class NegativeBinomial(Loss):
         return replace(self, dispersion=jnp.exp(_secant_step(now, jax.grad(adjusted))))
 
     def _normaliser(self, y: Array, weights: Array) -> Array:
-        size = (
-            weights / self.dispersion
-        )  # an outcome is the mean of `weights` counts, whose sum has this size
+        # An outcome is the mean of `weights` counts, whose sum has this size.
+        size = weights / self.dispersion
         return jax.lax.lgamma(size) - jax.lax.lgamma(weights * y + size)
 
     def _refit_in_expectation(

@@ -81,9 +81,8 @@ def expansion(
     sums = jnp.diagonal(moments, axis1=1, axis2=2)
     variances = bounded(problem, sums / sizes)
 
-    if (
-        parameters.effects
-    ):  # one side's factor moves by c, and the other side's effects take up the change in z
+    # One side's factor moves by c, and the other side's effects take up the change in z.
+    if parameters.effects:
         own, other = ratio(1.0, variances[:, :k]), ratio(1.0, variances[::-1, k:])
         pull = other * structure.signed(moments[::-1, k, :k]) - own * for_each_side(
             parameters, q.means[:, :k]

@@ -19,8 +19,8 @@ from jlrs._fitting.variational.free_energy import (
     in_use,
 )
 from jlrs._fitting.variational.growth import with_columns, with_effects
+from jlrs._fitting.variational.outliers import winsorised
 from jlrs._fitting.verdict import column_signs
-from jlrs._linalg import ratio, root
 from jlrs._model.posterior import Posterior
 from jlrs._model.prior import NormalPenalty, for_each_row
 from jlrs._model.problem import Problem
@@ -34,7 +34,6 @@ DEFAULT_SWEEPS = 1000
 _TRIAL_TOLERANCE = 0.01  # enough to see which columns live
 _TRIAL_SWEEPS = 150  # after which a stage before the last is judged as it stands
 _FIRST_EXCUSE = 0.5  # of the others'; the edge then lies about 6% further out, beyond the noise's reach
-_OUTLYING = 8  # median residuals, or 5.4 standard deviations
 _FIRST_SLICE = 2**22  # measurements times sweeps times the width, in a fraction of a second
 _COEFFICIENTS, _EFFECTS, _TRIAL, _POLISH, _DONE = range(5)
 
@@ -79,10 +78,15 @@ def _begin(
 
 @compiled_quickly()
 def _descend(
-    problem: Problem, path: Path, stage: Count, tol: Scalar, limit: Count, budget: Count | np.int32
+    problem: Problem, progress: Progress, tol: Scalar, limit: Count, budget: Count | np.int32
 ) -> tuple[Path, Flag]:
     """Up to `budget` sweeps of the stage, and whether it has stopped."""
-    end, last = path.steps + budget, stage == _POLISH
+    path, stage = progress.path, progress.stage
+    problem, end, last = (
+        winsorised(problem, progress.best.at.z, stage >= _TRIAL),
+        path.steps + budget,
+        stage == _POLISH,
+    )
     tol = jnp.where(last, tol, jnp.maximum(tol, _TRIAL_TOLERANCE))
     limit = jnp.where(last | (stage == _COEFFICIENTS), limit, jnp.minimum(limit, _TRIAL_SWEEPS))
 
@@ -106,18 +110,6 @@ def _columns(problem: Problem, path: Path) -> Count:
     return jnp.sum(path.at.iterate.live[0, : problem.parameters.rank], dtype=jnp.int32)
 
 
-def _winsorised(problem: Problem, z: PerMeasurement) -> Problem:
-    """With outliers pulled in. A robust loss still grows with them, so that a column could pay by fitting one."""
-    observations = problem.observations
-    residuals, scales = observations.y - z, root(observations.precisions())
-    bound = (
-        _OUTLYING
-        * jnp.nanmedian(jnp.where(scales > 0, scales * jnp.abs(residuals), jnp.nan))
-        * ratio(1.0, scales)
-    )
-    return problem.with_observations(replace(observations, y=z + jnp.clip(residuals, -bound, bound)))
-
-
 def _improves(problem: Problem, trial: Path, best: Path) -> Flag:
     """Whether a trial's free energy is the lower, once each column is excused the cost of one at the noise edge.
 
@@ -125,7 +117,7 @@ def _improves(problem: Problem, trial: Path, best: Path) -> Flag:
     """
     loss, values = trial.at.expected.loss, [trial.at.value, best.at.value]
     if loss.likelihood is not True or holds_dispersion(loss):  # compare at the same parameters
-        judged = _winsorised(problem, best.at.z) if holds_dispersion(loss) else problem
+        judged = winsorised(problem, best.at.z)
         values = [
             at.divergence + expect(judged, loss, at.z, at.z_variance, trial.at.expected.dispersion).value
             for at in (trial.at, best.at)
@@ -161,6 +153,8 @@ def _next_stage(problem: Problem, progress: Progress) -> Progress:
     resumed = best._replace(
         descent=best.descent._replace(status=jnp.int32(_status.RUNNING), idle=jnp.int32(0))
     )
+    if holds_dispersion(problem.likelihood.loss):  # its outcomes are winsorised anew
+        resumed = best._replace(descent=Descent.starting(best.at))
     path = select(stage == _POLISH, resumed, best.restarted(iterate))
     return Progress(path, best, stage.astype(jnp.int32), count.astype(jnp.int32))
 
@@ -175,6 +169,12 @@ def _conclude(problem: Problem, path: Path, valid: Flag) -> tuple[Estimate, Bloc
     covariances = at.covariances * jnp.outer(signs, signs) + unmeasured[:, :, None] * jnp.diag(signs**2)
     likelihood, df = problem.with_loss(at.expected.loss).likelihood, at.df(problem)
     valid &= jnp.all(jnp.isfinite(at.z))  # no sweep accepts such a point, so it came with the input
+    value = at.value
+    if holds_dispersion(likelihood.loss):  # of the outcomes as they were given
+        value = (
+            at.divergence
+            + expect(problem, likelihood.loss, at.z, at.z_variance, at.expected.dispersion).value
+        )
     status = jnp.where(path.descent.status == _status.RUNNING, _status.MAX_STEPS, path.descent.status)
     estimate = Estimate(
         x=jnp.where(
@@ -183,7 +183,7 @@ def _conclude(problem: Problem, path: Path, valid: Flag) -> tuple[Estimate, Bloc
             jnp.nan,
         ),
         z=at.z,
-        value=at.value,
+        value=value,
         steps=path.steps,
         status=jnp.where(valid, status, _status.BAD_INPUT).astype(jnp.int32),
         effective_rank=_columns(problem, path),
@@ -220,7 +220,7 @@ def learn(
 
     def stage(progress: Progress) -> Progress:
         def descend(state: tuple[Path, Flag], budget: Count | np.int32) -> tuple[Path, Flag]:
-            return _descend(problem, state[0], progress.stage, tol, limit, budget)
+            return _descend(problem, progress._replace(path=state[0]), tol, limit, budget)
 
         state = (progress.path, valid)
         path, _ = (

@@ -107,7 +107,7 @@ def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Fla
 
 
 def _movement(problem: Problem, old: Evaluated, new: Evaluated) -> Scalar:
-    """The largest of the changes in z and in its deviation, beside that deviation, and in the loss's parameters."""
+    """The largest change: in z and its deviation, beside that deviation, or in the loss's parameters."""
     parameters, h = problem.parameters, jnp.abs(old.expected.curvatures)
     unit = h @ old.z_variance + parameters.size - parameters.embedding_size
     shift = jnp.maximum(jnp.abs(new.z - old.z) - 10 * eps(h) * jnp.abs(old.z), 0)

@@ -1,0 +1,191 @@
+"""What a fit with learned priors answers."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from prior_cases import COUNT, EVERY, NONE, SHAPE, fitted, gibbs, table
+
+import jlrs
+from jlrs import _archive
+from jlrs._cli import main
+from jlrs._estimator import draws
+
+STORED, close = Path(__file__).parent / "stored", np.testing.assert_allclose
+BLOCKS = np.stack([np.arange(600) < 200, np.arange(600) % 20 == 3, np.arange(600) == 47]) / [[200], [30], [1]]
+BLOCKS[0] -= (np.arange(600) >= 400) / 200
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return fitted(*table(0)[:3])
+
+
+def test_means_and_deviations_agree_with_a_gibbs_sampler(fit, rng):
+    coefficient, z = gibbs(*table(0)[:3], fit.prior, 4000, rng)
+    entries = fit.interval(EVERY, **NONE)
+    close(entries.estimate, fit.predict(EVERY, **NONE), 1e-12)
+    assert np.sqrt(np.mean(((entries.estimate - z.mean(0)) / z.std(0)) ** 2)) < 0.1
+    # The sampler knows the rank, so it lacks the variance of a column at the noise edge.
+    edge = fit.dispersion * np.sqrt(29 * 20) / COUNT
+    close(np.median(np.sqrt(entries.stderr**2 - edge) / z.std(0)), 1, atol=0.1)
+    contrasts = fit.interval(jlrs.Contrast(EVERY, BLOCKS), **NONE)
+    close(np.sqrt(contrasts.stderr**2 - edge * np.sum(BLOCKS**2, 1)), (z @ BLOCKS.T).std(0), 0.15)
+    found = fit.interval("coef")
+    assert abs(found.estimate - coefficient.mean()) < 0.15 * coefficient.std()
+    close(found.stderr, coefficient.std(), 0.1)
+
+
+def test_intervals_cover_when_the_truth_is_redrawn():
+    covered = []
+    for seed in range(150):
+        X, y, x, truth = table(seed)
+        fit = fitted(X, y, x)
+        entries, coefficient = fit.interval(EVERY, **NONE), fit.interval("coef")
+        hits = np.asarray((entries.lower <= truth.ravel()) & (truth.ravel() <= entries.upper))
+        covered.append([hits.mean(), hits[-20:].mean(), coefficient.lower[0] <= 1 <= coefficient.upper[0]])
+    rates, errors = np.mean(covered, axis=0), np.std(covered, axis=0) / 150**0.5
+    assert np.all(rates > 0.95 - 3 * errors) and rates[0] < 0.975 + 3 * errors[0]
+
+
+def test_debiased_entries_take_one_step_of_least_squares(fit):
+    (X, y, x, _), (A, B) = table(0), (np.asarray(side)[:, :2] for side in fit.factors)
+
+    def jacobian(rows, cols, x):
+        one, other = np.eye(30)[rows], np.eye(20)[cols]
+        factor = [one * B[cols, j, None] for j in (0, 1)] + [other * A[rows, j, None] for j in (0, 1)]
+        return np.c_[x, one, other, *factor]
+
+    J, target = jacobian(X.rows, X.cols, x), jacobian(EVERY.rows, EVERY.cols, np.zeros(600))
+    with pytest.warns(jlrs.FitWarning, match="too few measurements"):
+        found = fit.interval(EVERY, method="debiased", **NONE)
+    loadings = target @ np.linalg.pinv(J, 1e-9)
+    close(found.estimate[:580], (fit.predict(EVERY, **NONE) + loadings @ (y - fit.predict()))[:580], 1e-7)
+    blocks = np.asarray(fit._solution.covariances)[:, :2, :2].reshape(50, 4)
+    variances = fit.dispersion * np.sum(loadings**2, axis=1) + (blocks[:30] @ blocks[30:].T).ravel()
+    close(found.stderr[:580] ** 2, variances[:580], 1e-6)
+    assert np.isinf(found.stderr[580:]).all()  # nothing but the prior speaks for the last row
+
+
+def test_a_function_of_the_matrix_agrees_with_its_draws_and_its_spectrum_is_not_shrunk(fit):
+    def function(M):
+        return jnp.array([M[2, 3], jnp.sum(M**2)])
+
+    found, drawn = fit.interval(function), fit.draw(function, 3000)
+    close(found.estimate[0], fit.matrix()[2, 3], 1e-9)
+    close((drawn.mean(0) - found.estimate) / found.stderr, 0, atol=0.3)
+    close(drawn.std(0), found.stderr, 0.15)
+    values = fit.interval("singular_values")
+    assert (
+        np.all(values.estimate[:2] > np.linalg.svd(fit.matrix())[1][:2]) and np.isinf(values.stderr[2:]).all()
+    )
+    # Under the prior, a column's squared norm on each side is its variance times that side's rows.
+    close((values.estimate - fit.prior.factor**2 * 600**0.5)[:2] / values.stderr[:2], 0, atol=0.5)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_draws_have_the_covariance_that_the_test_uses(fit, direct, monkeypatch):
+    """A large fit draws by solves, and this one is made to."""
+    count = 4000 if direct else 160
+    monkeypatch.setattr(draws, "DIRECT_SIZE", 1500 * direct)
+    drawn, contrast = np.asarray(fit.draw(EVERY, count, **NONE)) @ BLOCKS.T, jlrs.Contrast(EVERY, BLOCKS)
+    found = fit.interval(contrast, **NONE)
+    close(drawn.std(0), found.stderr, 4 / np.sqrt(2 * count))
+    close((drawn.mean(0) - found.estimate) / found.stderr, 0, atol=4 / np.sqrt(count))
+    statistic = found.stderr @ np.linalg.solve(np.cov(drawn.T), found.stderr)
+    close(
+        fit.wald_test(contrast, found.estimate + found.stderr, **NONE).statistic,
+        statistic,
+        4 * np.sqrt(2 / count),
+    )
+
+
+def test_copies_of_a_cell_share_their_error(fit):
+    twice = jlrs.Contrast(jlrs.Entries([4, 5, 4], [7, 7, 7], SHAPE), [[1, 0, -1], [1, 0, 1], [1, 0, 0]])
+    stderr = fit.interval(twice, covariates=np.zeros(3)).stderr
+    close(stderr[:2], [0, 2 * stderr[2]], atol=1e-9)
+
+
+def test_a_row_with_no_data_gets_the_prior_and_a_new_row_uses_it(fit):
+    X, y, x, _ = table(0)
+    assert not fit.factor[29].any() and fit.row_effects[29] == 0
+    none = fit.new_row([], [])
+    close(none.stderr**2, np.append(np.diag(fit.row_covariance(29)[0]), fit.prior.row_effects**2))
+    assert not none.estimate.any()
+    own = np.asarray(X.rows) == 4
+    again = fit.new_row(X.cols[own], y[own], covariates=x[own])
+    close(again.estimate, np.append(fit.factor[4], fit.row_effects[4]), atol=2e-3)
+    close(again.stderr[:4] ** 2, np.diag(fit.row_covariance(4)[0]), 0.1)
+
+
+def test_conformal_intervals_cover_at_any_level_where_the_model_is_wrong():
+    """Noise with heavy tails, at a level where the normal interval covers far too much."""
+    covered = []
+    for seed in range(40):
+        (X, z, x, _), rng = table(seed, rank=1, noise=0), np.random.default_rng(seed)
+        y, held = z + 0.3 * rng.standard_t(3, COUNT), rng.permutation(COUNT) < 40
+        fit = fitted(X, y, x, weights=1.0 - held)
+        found = [
+            fit.prediction_interval(X, level=0.6, method=method, covariates=x)
+            for method in ("conformal", "auto")
+        ]
+        covered.append([np.mean(((each.lower <= y) & (y <= each.upper))[held]) for each in found])
+    (conformal, model), margin = np.mean(covered, axis=0), 3 * np.std(covered, axis=0)[0] / 40**0.5
+    assert abs(conformal - 0.6) < margin + 1 / 69 < model - 0.6
+    with pytest.warns(jlrs.FitWarning, match="too few for conformal"):
+        assert np.isinf(fit.prediction_interval(X, level=0.99, method="conformal", covariates=x).upper).all()
+
+
+@pytest.mark.parametrize(
+    ("ask", "message"),
+    [
+        (lambda fit: fit.interval("coef", method="wald"), "debiased"),
+        (lambda fit: fit.interval("coef", method="bootstrap"), "debiased"),
+        (lambda fit: fit.interval("coef", covariance="sandwich"), 'method="debiased"'),
+        (lambda fit: fit.covariance(), "row_covariance"),
+        (lambda fit: fit.certify(), "certificate"),
+    ],
+)
+def test_what_it_cannot_answer_says_why(fit, ask, message):
+    with pytest.raises(ValueError, match=message):
+        ask(fit)
+
+
+def test_a_saved_fit_gives_the_same_answers(fit, tmp_path):
+    fit.save(tmp_path / "fit")
+    loaded = jlrs.load(tmp_path / "fit", loss="gaussian")
+    assert _archive.read(tmp_path / "fit", "fit")[0]["version"] == 2 and "2 of at most 4" in repr(loaded)
+    close(loaded.interval(EVERY, **NONE).upper, fit.interval(EVERY, **NONE).upper, 1e-12)
+    with pytest.raises(ValueError, match="objective differs"):
+        jlrs.load(tmp_path / "fit", loss=jlrs.losses.Huber(0.1))
+
+
+def test_files_of_both_versions_open():
+    assert _archive.read(STORED / "fit-1.jlrs", "fit")[0]["version"] == 1
+    assert jlrs.load(STORED / "fit-1.jlrs").prior is None
+    fit, expected = jlrs.load(STORED / "fit-2.jlrs"), json.loads((STORED / "fit-2.json").read_text())
+    found = fit.interval(EVERY, **NONE)
+    close([found.estimate[::37], found.stderr[::37]], expected["entries"], 1e-6)
+    close([*fit.prior.factor, fit.prior.row_effects, fit.prior.noise], expected["prior"])
+
+
+def test_a_study_learns_the_rank_and_its_checkpoint_knows_the_prior(rng, tmp_path):
+    theta, settings = (
+        rng.normal(size=(20, 2)),
+        {"n": 600, "replicates": 24, "key": 0, "out": tmp_path / "study"},
+    )
+    study = jlrs.simulate(theta, "entries", prior="auto", fit_rank=3, **settings)
+    coverage = np.mean(np.abs(study.estimates - study.truth) < 1.96 * study.stderrs, axis=1)
+    assert study.converged.all() and coverage.mean() > 0.95 - 3 * coverage.std() / 24**0.5
+    assert study.distance < 2 * np.sqrt(np.trace(np.linalg.inv(study.information)) / 600)
+    with pytest.raises(ValueError, match="prior, fit_rank"):
+        jlrs.simulate(theta, "entries", **settings)
+
+
+def test_the_command_line_learns_the_rank_unless_it_is_given(capsys):
+    assert main(["fit", "karate"]) == 0
+    out = capsys.readouterr().out
+    assert "learned rank" in out and "s.d. of row effects" in out and "inf" not in out
+    assert main(["fit", "karate", "--ridge", "1"]) == 2 and "--ridge needs --rank" in capsys.readouterr().err
