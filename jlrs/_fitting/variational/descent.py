@@ -12,6 +12,7 @@ from jlrs._tracing import select
 from jlrs._types import Count, Flat, Scalar
 
 _MOMENTUM, _BUILD_UP = 0.5, 3  # after t good sweeps it is t / (t + 3), as Nesterov's, up to this bound
+_QUICK = 0.6  # a sweep that shrinks the movement to this share needs no momentum, which would overshoot
 _RECOVERY = 1.5  # of the step after a good sweep; a bad one halves it
 _SHORTEST_STEP = 1e-9
 _NEAR = (
@@ -28,9 +29,9 @@ class Descent(NamedTuple):
     status: Count
     sweeps: Count
     step: Scalar
-    change: Flat  # of the means in the last good sweep
+    change: Flat  # of the means in the last sweep; zero if that was undone
     movement: Scalar
-    streak: Count  # good sweeps in a row
+    streak: Count  # good but slow sweeps in a row
     mark: Scalar  # the free energy when it last changed by more than that
     idle: Count  # sweeps since then
 
@@ -51,7 +52,7 @@ def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
         jnp.any(now.at.iterate.live[:, : problem.parameters.rank]),
     )
     momentum = jnp.minimum(now.streak / (now.streak + _BUILD_UP), _MOMENTUM).astype(tol.dtype) * has_columns
-    pace = Pace(now.step, momentum * now.change, now.streak > 0, now.movement < _NEAR)
+    pace = Pace(now.step, momentum * now.change, jnp.any(now.change != 0), now.movement < _NEAR)
     new, accepted, change, movement = sweep(problem, old, pace)
     at = select(accepted, new, old)
 
@@ -80,7 +81,7 @@ def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
         jnp.where(first, 1, step),
         jnp.where(accepted, change, 0),
         jnp.where(accepted, movement, now.movement),
-        jnp.where(accepted & ~first, now.streak + 1, 0),
+        jnp.where(accepted & ~first & (movement > _QUICK * now.movement), now.streak + 1, 0),
         jnp.where(changed, at.value, now.mark),
         idle,
     )

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from jlrs import _status
-from jlrs._driver import in_slices, while_loop
+from jlrs._driver import in_slices
 from jlrs._fitting.variational.descent import Descent, advance
 from jlrs._fitting.variational.free_energy import (
     Evaluated,
@@ -212,23 +212,26 @@ def learn(
     start: Iterate | None = None,
 ) -> Learned:
     """Minimise the free energy, with as many of the problem's columns as the data support."""
-    now, (progress, counts, valid) = eager(problem, tol, limit), _begin(problem, start, recorder)
-    problem, first = (
-        replace(problem, counts=counts),
-        _FIRST_SLICE // (len(problem.X) * (problem.parameters.width + 1)),
-    )
+    progress, counts, valid = _begin(problem, start, recorder)
+    problem = replace(problem, counts=counts)
+
+    def descend(state: tuple[Progress, Flag], budget: Count | np.int32) -> tuple[Progress, Flag]:
+        path, stopped = _descend(problem, state[0], tol, limit, budget)
+        return state[0]._replace(path=path), stopped
 
     def stage(progress: Progress) -> Progress:
-        def descend(state: tuple[Path, Flag], budget: Count | np.int32) -> tuple[Path, Flag]:
-            return _descend(problem, progress._replace(path=state[0]), tol, limit, budget)
+        return _next_stage(problem, descend((progress, valid), limit + 1)[0])
 
-        state = (progress.path, valid)
-        path, _ = (
-            in_slices(descend, lambda state: state[1], state, first) if now else descend(state, limit + 1)
-        )
-        return _next_stage(problem, progress._replace(path=path))
-
-    best = while_loop(lambda progress: progress.stage != _DONE, stage, progress, now).best
+    if eager(
+        problem, tol, limit
+    ):  # in slices, for Ctrl-C; and with no name left on an old state, which is large
+        first = _FIRST_SLICE // (len(problem.X) * (problem.parameters.width + 1))
+        while int(progress.stage) != _DONE:
+            progress = in_slices(descend, lambda state: state[1], (progress, valid), first)[0]
+            progress = _next_stage(problem, progress)
+    else:
+        progress = lax.while_loop(lambda progress: progress.stage != _DONE, stage, progress)
+    best = progress.best
     estimate, covariances, variances = _conclude(problem, best, valid)
     penalty = NormalPenalty(variances, best.at.expected.dispersion, problem.parameters)
     posterior = Posterior(

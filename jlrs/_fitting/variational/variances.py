@@ -63,7 +63,10 @@ def score_effects(
         for_each_side(parameters, each) for each in (precisions * means**2 - revealed, revealed**2)
     )
     change = is_effect * jnp.maximum(ratio(score, information), -1)  # relative; a variance cannot pass zero
-    beyond = jnp.clip(change - is_effect * score / sizes, -1.0 * (information > _VANISHED**2 * sizes), 1)
-    free = bounded(problem, 1.01 * variances) > variances
+    # A variance that has reached its bound or vanished goes no further that way.
+    free = (bounded(problem, 1.01 * variances) > variances) & (
+        (change > 0) | (information > _VANISHED**2 * sizes)
+    )
+    beyond = jnp.clip(change - is_effect * score / sizes, -1, 1)
     distance = jnp.abs(change) * jnp.minimum(root(information / 2), 1) * free
     return Scoring(bounded(problem, variances * jnp.exp(step * beyond * free)), jnp.max(distance, initial=0))
