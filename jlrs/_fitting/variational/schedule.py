@@ -26,7 +26,7 @@ from jlrs._model.prior import NormalPenalty, for_each_row
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled_quickly, eager, replace, select, when
-from jlrs._types import Blocks, BySide, Count, Flag, PerMeasurement, PerRow, Scalar
+from jlrs._types import Blocks, BySide, Count, Flag, PerRow, Scalar
 from jlrs.solvers._history import History, Recorder
 
 DEFAULT_TOLERANCE = 1e-3  # posterior standard deviations in a sweep
@@ -66,7 +66,7 @@ class Progress(NamedTuple):
 @compiled_quickly()
 def _begin(
     problem: Problem, start: Iterate | None, recorder: Recorder | None
-) -> tuple[Progress, PerMeasurement, PerRow, Flag]:
+) -> tuple[Progress, PerRow, Flag]:
     """The progress of no sweeps, each row's number of measurements, and whether the input is valid."""
     at = blank(problem)
     path = Path(Descent.starting(at), jnp.int32(0), recorder).restarted(
