@@ -33,7 +33,7 @@ DEFAULT_TOLERANCE = 1e-3  # posterior standard deviations in a sweep
 DEFAULT_SWEEPS = 1000
 _TRIAL_TOLERANCE = 0.01  # enough to see which columns live
 _TRIAL_SWEEPS = 150  # after which a stage before the last is judged as it stands
-_FIRST_EXCUSE = 0.5  # of the others'; the edge then lies about 6% further out, beyond the noise's reach
+_FIRST_EXCUSE = 0.5  # of the others'; it must then stand a little clear of the edge, which noise seldom does
 _FIRST_SLICE = 2**22  # measurements times sweeps times the width, in a fraction of a second
 _COEFFICIENTS, _EFFECTS, _TRIAL, _POLISH, _DONE = range(5)
 
@@ -82,11 +82,8 @@ def _descend(
 ) -> tuple[Path, Flag]:
     """Up to `budget` sweeps of the stage, and whether it has stopped."""
     path, stage = progress.path, progress.stage
-    problem, end, last = (
-        winsorised(problem, progress.best.at.z, stage >= _TRIAL),
-        path.steps + budget,
-        stage == _POLISH,
-    )
+    problem = winsorised(problem, progress.best.at.z, stage >= _TRIAL)
+    end, last = path.steps + budget, stage == _POLISH
     tol = jnp.where(last, tol, jnp.maximum(tol, _TRIAL_TOLERANCE))
     limit = jnp.where(last | (stage == _COEFFICIENTS), limit, jnp.minimum(limit, _TRIAL_SWEEPS))
 
@@ -169,7 +166,7 @@ def _conclude(problem: Problem, path: Path, valid: Flag) -> tuple[Estimate, Bloc
     covariances = at.covariances * jnp.outer(signs, signs) + unmeasured[:, :, None] * jnp.diag(signs**2)
     likelihood, df = problem.with_loss(at.expected.loss).likelihood, at.df(problem)
     valid &= jnp.all(jnp.isfinite(at.z))  # no sweep accepts such a point, so it came with the input
-    value = at.value
+    value, learns_noise = at.value, likelihood.loss.estimates_dispersion
     if holds_dispersion(likelihood.loss):  # of the outcomes as they were given
         value = (
             at.divergence
@@ -189,9 +186,7 @@ def _conclude(problem: Problem, path: Path, valid: Flag) -> tuple[Estimate, Bloc
         effective_rank=_columns(problem, path),
         separated=jnp.zeros(len(embedding), problem.dtype),
         df=df,
-        score_ratio=at.expected.dispersion
-        if likelihood.loss.estimates_dispersion
-        else likelihood.score_ratio(at.z, df),
+        score_ratio=at.expected.dispersion if learns_noise else likelihood.score_ratio(at.z, df),
     )
     return estimate, covariances, at.variances
 
@@ -222,9 +217,8 @@ def learn(
     def stage(progress: Progress) -> Progress:
         return _next_stage(problem, descend((progress, valid), limit + 1)[0])
 
-    if eager(
-        problem, tol, limit
-    ):  # in slices, for Ctrl-C; and with no name left on an old state, which is large
+    # In slices, for Ctrl-C. No name is left on an old state, since those are large.
+    if eager(problem, tol, limit):
         first = _FIRST_SLICE // (len(problem.X) * (problem.parameters.width + 1))
         while int(progress.stage) != _DONE:
             progress = in_slices(descend, lambda state: state[1], (progress, valid), first)[0]
