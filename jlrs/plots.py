@@ -161,13 +161,12 @@ def embedding(
     """Rows of the factor in two of its columns, with confidence ellipses.
 
     `rows` and `cols` pick them as in `Fit.row_covariance`; `groups` colours them; the `names` outermost
-    ones are labelled.
+    ones are labelled. With a prior, `coordinates` count the columns that were kept.
     """
-    if fit.factor.shape[1] <= max(coordinates):
-        raise ValueError(
-            f"The factor has {fit.factor.shape[1]} columns, so coordinates={coordinates} cannot be drawn."
-        )
-    pair, labels = list(coordinates), fit.to_frame()["name"].to_numpy()
+    kept = np.arange(fit.factor.shape[1]) if fit.prior is None else np.flatnonzero(fit.prior.factor)
+    if len(kept) <= max(coordinates):
+        raise ValueError(f"The factor has {len(kept)} columns, so coordinates={coordinates} cannot be drawn.")
+    pair, labels = kept[list(coordinates)], fit.to_frame()["name"].to_numpy()
     ax = _axes(
         ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=f"{100 * level:g}% ellipses"
     )

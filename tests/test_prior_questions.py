@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from prior_cases import COUNT, EVERY, NONE, SHAPE, fitted, gibbs, table
+from scipy import stats
 
 import jlrs
 from jlrs import _archive
@@ -50,6 +51,23 @@ def test_intervals_cover_when_the_truth_is_redrawn():
     assert np.all(rates > 0.95 - 3 * errors) and rates[0] < 0.975 + 3 * errors[0]
 
 
+def test_small_effects_are_covered_where_their_variance_is_learned_as_zero():
+    (X, _, x, _), covered, vanished = table(0), [], 0
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        effects = 0.15 * rng.normal(size=30)
+        fit = fitted(X, effects[X.rows] + rng.normal(size=COUNT), x)
+        found, vanished = fit.interval("row_effects"), vanished + (fit.prior.row_effects < 0.02)
+        covered.append(np.mean((found.lower <= effects) & (effects <= found.upper)))
+    assert vanished > 10 and np.mean(covered) > 0.95 - 3 * np.std(covered) / 10
+
+
+def test_the_embedding_and_the_ellipses_use_the_columns_that_were_kept(fit):
+    assert fit.row_ellipses().radius == pytest.approx(stats.chi2.ppf(0.95, 2) ** 0.5)
+    with pytest.raises(ValueError, match="has 2 columns"):
+        jlrs.plots.embedding(fit, coordinates=(0, 2))
+
+
 def test_debiased_entries_take_one_step_of_least_squares(fit):
     (X, y, x, _), (A, B) = table(0), (np.asarray(side)[:, :2] for side in fit.factors)
 
@@ -71,12 +89,15 @@ def test_debiased_entries_take_one_step_of_least_squares(fit):
 
 def test_a_function_of_the_matrix_agrees_with_its_draws_and_its_spectrum_is_not_shrunk(fit):
     def function(M):
-        return jnp.array([M[2, 3], jnp.sum(M**2)])
+        return jnp.array([M[2, 3], jnp.sum(M**2), M[29, 0] ** 2, M[29, 0] > 0])
 
     found, drawn = fit.interval(function), fit.draw(function, 3000)
     close(found.estimate[0], fit.matrix()[2, 3], 1e-9)
-    close((drawn.mean(0) - found.estimate) / found.stderr, 0, atol=0.3)
-    close(drawn.std(0), found.stderr, 0.15)
+    # Draws include columns at the noise edge, which add to a sum of squares.
+    edge = np.array([0, 600 * fit.dispersion * np.sqrt(29 * 20) / COUNT])
+    close((drawn.mean(0) - found.estimate)[:2] / found.stderr[:2], edge / found.stderr[:2], atol=0.3)
+    close(drawn.std(0)[:2], found.stderr[:2], 0.15)
+    assert drawn[:, 2].min() >= 0 and abs(drawn[:, 3].mean() - 0.5) < 4 * 0.5 / 3000**0.5
     values = fit.interval("singular_values")
     assert (
         np.all(values.estimate[:2] > np.linalg.svd(fit.matrix())[1][:2]) and np.isinf(values.stderr[2:]).all()
@@ -144,6 +165,11 @@ def test_conformal_intervals_cover_at_any_level_where_the_model_is_wrong():
         (lambda fit: fit.interval("coef", method="wald"), "debiased"),
         (lambda fit: fit.interval("coef", method="bootstrap"), "debiased"),
         (lambda fit: fit.interval("coef", covariance="sandwich"), 'method="debiased"'),
+        (lambda fit: fit.prediction_interval(EVERY, method="conformal", loss="poisson"), "must be one too"),
+        (
+            lambda fit: fit.wald_test(jlrs.Contrast(EVERY, BLOCKS[[0, 0]]), [0, 1], **NONE),
+            "depend on each other",
+        ),
         (lambda fit: fit.covariance(), "row_covariance"),
         (lambda fit: fit.certify(), "certificate"),
     ],
@@ -176,16 +202,17 @@ def test_a_study_learns_the_rank_and_its_checkpoint_knows_the_prior(rng, tmp_pat
         rng.normal(size=(20, 2)),
         {"n": 600, "replicates": 24, "key": 0, "out": tmp_path / "study"},
     )
-    study = jlrs.simulate(theta, "entries", prior="auto", fit_rank=3, **settings)
+    study = jlrs.simulate(theta, "entries", prior="auto", fit_rank=3, targets="eigenvalues", **settings)
     coverage = np.mean(np.abs(study.estimates - study.truth) < 1.96 * study.stderrs, axis=1)
-    assert study.converged.all() and coverage.mean() > 0.95 - 3 * coverage.std() / 24**0.5
+    assert study.converged.all() and study.estimates.shape == (24, 2)
+    assert coverage.mean() > 0.95 - 3 * coverage.std() / 24**0.5
     assert study.distance < 2 * np.sqrt(np.trace(np.linalg.inv(study.information)) / 600)
     with pytest.raises(ValueError, match="prior, fit_rank"):
-        jlrs.simulate(theta, "entries", **settings)
+        jlrs.simulate(theta, "entries", targets="eigenvalues", **settings)
 
 
 def test_the_command_line_learns_the_rank_unless_it_is_given(capsys):
     assert main(["fit", "karate"]) == 0
     out = capsys.readouterr().out
-    assert "learned rank" in out and "s.d. of row effects" in out and "inf" not in out
+    assert "learned rank" in out and "s.d. of effects" in out and "inf" not in out
     assert main(["fit", "karate", "--ridge", "1"]) == 2 and "--ridge needs --rank" in capsys.readouterr().err

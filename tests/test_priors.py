@@ -140,6 +140,9 @@ def test_les_miserables_is_predicted_well_and_a_function_does_as_the_built_in_lo
     own = jlrs.fit(X, y, 10, loss=lambda z, y: jnp.logaddexp(0, z) - y * z, weights=1.0 - held, **model)
     close(own.predict(), fit.predict(), atol=1e-5)
 
+    with pytest.raises(ValueError, match="difference of probabilities"):
+        fit.interval(jlrs.Contrast(fit.cells("Marius", ["Cosette", "Myriel"]), [1, -1]), scale="response")
+
     # Two cliques are separated by the factor, which its prior holds; with no links at all, by the intercept.
     cliques = jlrs.fit(X, 1.0 * (X.rows % 2 == X.cols % 2), 10, loss="logistic", weights=1.0 - held, **model)
     assert cliques.converged and cliques.effective_rank == 1

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jlrs import _status
 from jlrs._checks import finite, one_of, random_key, require_memory, warn, whole
@@ -15,12 +16,14 @@ from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import TargetLike, Terms
 from jlrs._inference import credible, intervals
 from jlrs._inference.analysis import Analysis, analyse
+from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.doubts import Doubt, reasons
 from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
 from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval, TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import HorizontalChange, Target
+from jlrs._linalg import eps
 from jlrs._measurements import Entries
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
@@ -28,7 +31,9 @@ from jlrs._model.solution import Solution
 from jlrs._padding import trim
 from jlrs._tracing import as_array, compiled_quickly, concrete
 from jlrs._types import Count, Covariances, Flat, Numbers, PerTarget, Positions, Scalar, Seed, Square
-from jlrs.losses import Loss
+from jlrs.losses import Binomial, Logistic, Loss
+
+METHODS = ("auto", "wald", "corrected", "posterior", "debiased")
 
 
 class Request(NamedTuple):
@@ -49,9 +54,7 @@ def method_for(
     solution: Solution, metadata: Metadata, method: str, covariance: str | Cluster, *, resample: bool = False
 ) -> str:
     """The method that was asked for, with "auto" resolved, if it and the covariance suit the fit."""
-    one_of(
-        "method", method, ("auto", "wald", "corrected", "posterior", "debiased", *["bootstrap"] * resample)
-    )
+    one_of("method", method, (*METHODS, *["bootstrap"] * resample))
     if not isinstance(covariance, Cluster):
         one_of("covariance", covariance, ("model", "sandwich"))
     elif covariance.codes.shape != (n := len(solution.problem.observations),):
@@ -91,6 +94,42 @@ def analysis_for(solution: Solution, method: str, covariance: str | Cluster) -> 
         covariance if isinstance(covariance, Cluster) else None,
     )
     return solution, analyse(solution, method, _kind_of(covariance) != "model", cluster)
+
+
+def check_scale(solution: Solution, target: TargetLike, scale: str) -> None:
+    """Refuse a response scale that would be misread. On a log link a difference becomes a ratio, which is not."""
+    one_of("scale", scale, ("link", "response"))
+    logit = (
+        isinstance(target, Contrast)
+        and scale == "response"
+        and isinstance(solution.loss, Logistic | Binomial)
+    )
+    if (
+        logit
+        and concrete(weights := cast(Contrast, target).weights)
+        and not np.allclose(np.sum(np.asarray(weights), -1), 1, 1e-4)
+    ):
+        raise ValueError(
+            "A contrast of logits is a probability only if its weights sum to 1. For a difference of "
+            'probabilities use fit.draw(cells, 1000, scale="response") @ weights.'
+        )
+
+
+def _check_attainable(target: TargetLike, value: Array) -> None:
+    """Refuse values that dependent contrasts can never have together: the test would not see that."""
+    if isinstance(target, Contrast) and concrete(target.weights, value):
+        weights = np.atleast_2d(np.asarray(target.weights, float))
+        wanted, rounding = np.broadcast_to(np.asarray(value, float), len(weights)), eps(target.weights) ** 0.5
+        lengths = np.linalg.norm(weights, axis=1)
+        weights, wanted = (
+            (weights.T / np.where(lengths, lengths, 1)).T,
+            wanted / np.where(lengths, lengths, 1),
+        )
+        if (
+            np.abs(weights @ np.linalg.lstsq(weights, wanted)[0] - wanted).max()
+            > rounding * np.abs(wanted).max()
+        ):
+            raise ValueError("The contrasts depend on each other, and no z gives them these values together.")
 
 
 def _shape_of(function: Target, x: Flat) -> tuple[int, ...]:
@@ -167,8 +206,8 @@ def _from_information(
     found = intervals.estimates(
         solution, analysis, function, level, simultaneous, local, as_array(count, np.int32)
     )
-    if isinstance(solution, Posterior) and _is_entries(function):
-        found = credible.with_products(solution, cast(Predictor, function), found)
+    if isinstance(solution, Posterior) and isinstance(function, Predictor | Combination):
+        found = credible.with_products(solution, function, found)
     if method == "bootstrap":
         cluster = request.covariance if isinstance(request.covariance, Cluster) else None
         # Random draws depend on the length of the data, so refits are to the data as they were given.
@@ -187,7 +226,7 @@ def interval_and_function(
     solution: Solution, metadata: Metadata, target: TargetLike, request: Request
 ) -> tuple[Interval, Target]:
     """`Fit.interval`, and the function of the parameters that the target stands for."""
-    one_of("scale", request.scale, ("link", "response"))
+    check_scale(solution, target, request.scale)
     level = inputs.confidence(request.level, solution.problem.dtype)
     method = method_for(solution, metadata, request.method, request.covariance, resample=True)
     function, index = queries.target(_as_analysed(solution, method), metadata, target, request.terms)
@@ -234,6 +273,7 @@ def wald_test(
     shape, value = _shape_of(function, x), finite("value", value, x.dtype)
     if value.ndim and value.shape != shape:
         raise ValueError(f"value has shape {value.shape}, but the target has shape {shape}.")
+    _check_attainable(target, value)
     count = math.prod(shape)
     require_memory("The contrasts' covariance", 4 * count**2 * x.dtype.itemsize, "test fewer contrasts")
     if isinstance(covariance, Cluster) and count >= covariance.slots:

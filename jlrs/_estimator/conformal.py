@@ -118,6 +118,10 @@ def interval(
         raise ValueError('method="conformal" needs a fit with prior="auto".')
     if request.covariance != "model":
         raise ValueError('method="conformal" takes its width from held-out outcomes: leave out covariance.')
+    if loss is not None and type(loss) is not type(solution.loss):
+        raise ValueError(
+            f"Conformal widths are measured under the fit's {solution.loss.name} loss, so loss must be one too."
+        )
     level = inputs.confidence(request.level, solution.problem.dtype)
     predictor, index = queries.target(solution, metadata, X, request.terms)
     # A loss without a mean is refused here, before the refit.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs._checks import one_of, random_key, require_memory, whole
+from jlrs._checks import random_key, require_memory, whole
 from jlrs._driver import map_over
 from jlrs._estimator import confidence
 from jlrs._estimator.confidence import Request
@@ -88,7 +88,7 @@ def _errors(solution: Solution, analysis: Analysis, function: Target, count: int
 def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int, request: Request) -> Array:
     """`Fit.draw`. A large fit solves for each draw or, if they are fewer, for each value of the target."""
     number, (for_errors, for_scale) = whole("draws", number), jax.random.split(random_key(request.key))
-    one_of("scale", request.scale, ("link", "response"))
+    confidence.check_scale(solution, target, request.scale)
     method = confidence.method_for(solution, metadata, request.method, request.covariance)
     summary, function = confidence.interval_and_function(
         solution, metadata, target, request._replace(scale="link")
@@ -97,15 +97,14 @@ def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int
     require_memory(
         f"Drawing {count:,} values {number:,} times", (3 * count + 2) * number * itemsize, "ask for fewer"
     )
-    keys = jax.random.split(for_errors, number)
+    keys, known = jax.random.split(for_errors, number), jnp.isfinite(summary.stderr.ravel())
     if posterior := confidence.under_priors(solution.padded(), method):
         values = _from_posterior(posterior, function, count, keys)
+        known |= posterior.converged & isinstance(function, OfMatrix)  # its draws need no gradient
     else:
         errors = _errors(
             *confidence.analysis_for(solution, method, request.covariance), function, count, keys
         )
         values = summary.estimate.ravel() + _student(errors, summary.df, for_scale)
-    values = jnp.where(jnp.isfinite(summary.stderr.ravel()), values, jnp.nan).reshape(
-        number, *summary.estimate.shape
-    )
+    values = jnp.where(known, values, jnp.nan).reshape(number, *summary.estimate.shape)
     return solution.loss.mean(values) if request.scale == "response" else values

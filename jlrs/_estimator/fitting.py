@@ -114,6 +114,10 @@ def fit(
     one_of("prior", prior, (None, "auto"))
     if rank is None and prior is None:
         raise ValueError('Give a rank, or pass prior="auto" to learn it from entries.')
+    if (
+        prior and isinstance(rank, int | np.integer) and not isinstance(rank, bool)
+    ):  # a limit need not be reachable
+        rank = min(rank, *inputs.measurements(X).shape)
     problem = inputs.build_problem(
         X,
         y,

@@ -156,7 +156,7 @@ def score_row(
     _check_order(cols, y)
     cols, method = queries.positions(metadata, 1, cols), "posterior" if metadata.penalised else "wald"
     if isinstance(solution, Posterior) and len(cols) == np.size(cast(Array, y)) == 0:
-        scores, stderr = row_posterior.of_no_data(solution)
+        scores, stderr = row_posterior.of_no_data(solution.padded())
     else:
         X, structure = (
             Entries(jnp.zeros(len(cols), int), cols, parameters.structure.shape),

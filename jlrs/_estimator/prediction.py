@@ -6,7 +6,7 @@ import numpy as np
 
 from jlrs._checks import one_of, random_key, require, require_memory, warn
 from jlrs._estimator import conformal, inputs, queries
-from jlrs._estimator.confidence import Request, interval
+from jlrs._estimator.confidence import METHODS, Request, interval
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import Terms
 from jlrs._inference.intervals import ends
@@ -103,6 +103,7 @@ def prediction_interval(
         )
     precisions = inputs.each("weights", 1 if weights is None else weights, len(X), dtype)
     require("weights", precisions, precisions > 0, "a new outcome's precision must be positive")
+    one_of("method", request.method, (*METHODS, "bootstrap", "conformal"))
     if request.method == "conformal":
         return conformal.interval(solution, metadata, X, request, precisions, None if own else loss)
     z = interval(solution, metadata, X, request._replace(key=0))

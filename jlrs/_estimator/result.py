@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jlrs import _tables
@@ -55,7 +56,7 @@ class Fit(eqx.Module):
     `offset + intercept + row_effects[i] + column_effects[j] + covariates @ coef + matrix()[i, j]`.
 
     With a prior these are posterior means, which the prior alone centres, and the columns are orthogonal in
-    expectation. Those that were not kept are zero.
+    expectation. Those that were not kept are zero, and come last among those of their sign.
     """
 
     _solution: Solution
@@ -323,9 +324,9 @@ class Fit(eqx.Module):
 
         if self._parameters.rank == 0:
             raise ValueError("The model has rank 0, and so no factor whose rows have ellipses.")
-        learned = isinstance(self._solution, Posterior) and concrete(self) and not self.steps.ndim
-        columns = max(int(self.effective_rank), 1) if learned else self._parameters.rank
-        radius = float(chdtri(columns, 1 - inputs.confidence(level, float))) ** 0.5
+        learned = isinstance(self._solution, Posterior) and concrete(self)
+        columns = np.maximum(np.asarray(self.effective_rank), 1) if learned else self._parameters.rank
+        radius = (chdtri(columns, 1 - float(inputs.confidence(level, float))) ** 0.5).tolist()
         centres = self.factor[
             ..., queries.factor_rows(self._solution, self._metadata, rows, cols).selector, :
         ]

@@ -72,12 +72,13 @@ def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
         facts["s.d. of each column's term"] = ", ".join(
             f"{value:.3g}" for value in np.asarray(prior.factor)[kept] ** 2
         )
-    effects = {
-        "row": (parameters.row_effects, prior.row_effects),
-        "column": (parameters.column_effects, prior.column_effects),
+    sides = {
+        "row ": (parameters.row_effects, prior.row_effects),
+        "column ": (parameters.column_effects, prior.column_effects),
     }
+    sides = {"": sides["row "]} if structure.symmetric else sides
     return facts | {
-        f"s.d. of {side} effects": f"{float(value):.3g}" for side, (has, value) in effects.items() if has
+        f"s.d. of {side}effects": f"{float(value):.3g}" for side, (has, value) in sides.items() if has
     }
 
 

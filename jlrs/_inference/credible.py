@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jlrs._inference import quantiles, readings
 from jlrs._inference.cavity import Cavity
+from jlrs._inference.contrast import Combination
 from jlrs._inference.doubts import Doubt, lacks_likelihood
 from jlrs._inference.factorisation import Factorisation, Spectral
 from jlrs._inference.intervals import Estimates, blind, inflated
@@ -50,6 +51,7 @@ def _noise_is_unclear(posterior: Posterior) -> Flag:
 @memoised(most=8)
 @compiled_quickly()
 def _uncertainty(posterior: Posterior) -> Uncertainty:
+    posterior = posterior.cautious()
     joint, parameters = Joint(posterior), posterior.parameters
     room = (parameters.rank > 0) & (posterior.estimate.effective_rank < min(parameters.structure.shape))
     # Huber's loss is scaled here to the variance of its slope, and so needs no sandwich.
@@ -136,6 +138,8 @@ def estimates(
         bias, spread = _second_order(shared, reading, workspace(target))
         value, determined = reading.value + bias, found[1][:, 0] | _flat(posterior, reading)
         variance = found[0][:, 0, 0] + spread + readings.cell_variances(reading)
+    if isinstance(target, Spectrum):
+        value = jnp.where(negligible(jnp.abs(value), jnp.max(jnp.abs(value))), 0, value)
     value = jnp.where(blind(target), jnp.nan, value)
     stderr = jnp.where(determined & _known(posterior, target, value, variance), root(variance), jnp.inf)
     return Estimates(
@@ -172,21 +176,23 @@ def draws(
 
     def draw(key: Key) -> PerTarget:
         for_rows, for_cells = jax.random.split(key)
-        value = reading.value + (reading.curved or reading.linear)(shared.factorisation.sample(for_rows))
+        error = shared.factorisation.sample(for_rows)
+        if reading.drawn is not None:
+            return reading.drawn(error, for_cells)
+        value = reading.value + (reading.curved or reading.linear)(error)
         if reading.cells is None:
             return value
-        own = reading.cells.apply(jax.random.normal(for_cells, (reading.cells.size,), value.dtype))
-        return value + jnp.where(jnp.isfinite(own), own, 0)
+        return value + reading.cells.apply(jax.random.normal(for_cells, (reading.cells.size,), value.dtype))
 
     return map_in_batches(draw, keys, shared.factorisation.work() + 4 * workspace(target))
 
 
 @compiled()
-def with_products(posterior: Posterior, entries: Predictor, debiased: Estimates) -> Estimates:
-    """Debiased estimates of entries, with the product of the row's and the column's errors in their own."""
+def with_products(posterior: Posterior, entries: Predictor | Combination, debiased: Estimates) -> Estimates:
+    """Debiased estimates of entries or contrasts, with the product of row and column errors in their own."""
     reading = readings.read(posterior.mean_field, jnp.zeros((), posterior.problem.dtype), entries)
     return debiased._replace(
-        estimate=debiased.estimate + reading.value - entries(posterior.estimate.x),
+        estimate=debiased.estimate + reading.value - entries(posterior.estimate.x).ravel(),
         stderr=root(debiased.stderr**2 + readings.cell_variances(reading)),
     )
 

@@ -14,12 +14,14 @@ from jaxtyping import Array, Float
 
 from jlrs._inference.contrast import Combination
 from jlrs._inference.targets import OfMatrix, Spectrum, Target
-from jlrs._linalg import map_in_batches, off_span, root
+from jlrs._linalg import block_cholesky, map_in_batches, off_span, root, row_dot
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.predictor import Predictor
 from jlrs._tracing import replace
-from jlrs._types import Flat, Operator, PerTarget, Scalar
+from jlrs._types import Flat, Key, Operator, PerTarget, Scalar
+
+_UNFOUND = 3  # columns that share the edge's variance in a draw, so that an entry's is not far from normal
 
 
 class CellErrors(NamedTuple):
@@ -46,6 +48,7 @@ class Reading(NamedTuple):
     linear: Operator  # of an error in the parameters
     cells: CellErrors | None = None
     curved: Operator | None = None  # the whole change, where the target is not linear in M
+    drawn: Callable[[Flat, Key], PerTarget] | None = None  # the value at such an error, with the cells' own
 
 
 def _own_variances(q: MeanField, edge: Scalar, X: Entries) -> PerTarget:
@@ -85,6 +88,16 @@ def _of_contrast(q: MeanField, edge: Scalar, target: Combination) -> Reading:
     return Reading(weights @ each.value, lambda v: weights @ each.linear(v), errors)
 
 
+def _drawn_errors(q: MeanField, edge: Scalar, key: Key) -> Float[Array, "rows columns"]:
+    """The cells' own errors, of low rank as they really are: a function of M may depend on that."""
+    structure, k = q.parameters.structure, q.parameters.rank
+    normals = jax.random.normal(key, (2, structure.height, k + _UNFOUND), q.x.dtype)
+    own = row_dot(block_cholesky(q.covariances[:, :k, :k]), normals[:, :, None, :k])
+    A, B = jnp.concatenate([own, root(root(edge / _UNFOUND)) * normals[:, :, k:]], axis=2)
+    errors = structure.split(A)[0] @ structure.split(B.at[:, :k].set(structure.signed(B[:, :k])))[1].T
+    return (errors + errors.T) / 2**0.5 if structure.symmetric else errors
+
+
 def _of_matrix(q: MeanField, edge: Scalar, target: OfMatrix) -> Reading:
     mean, change = jax.linearize(replace(target, function=lambda M: M), q.x)
     if q.parameters.structure.symmetric:
@@ -99,6 +112,7 @@ def _of_matrix(q: MeanField, edge: Scalar, target: OfMatrix) -> Reading:
         lambda v: slope(change(v)),
         _of_every_cell(q, edge, slope),
         lambda v: function(mean + change(v)) - value,
+        lambda v, key: function(mean + change(v) + _drawn_errors(q, edge, key)),
     )
 
 

@@ -84,8 +84,11 @@ class TestResult(NamedTuple):
 
 
 class Ellipses(NamedTuple):
-    """For each row, the region `(u - centre) @ inv(covariance) @ (u - centre) <= radius**2`."""
+    """For each row, the region `(u - centre) @ inv(covariance) @ (u - centre) <= radius**2`.
+
+    With a prior it lies in the columns that were kept, so take `pinv`; stacked fits then have a radius each.
+    """
 
     centres: Array
     covariances: Array
-    radius: float
+    radius: float | list[float]

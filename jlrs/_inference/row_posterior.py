@@ -25,9 +25,10 @@ def _result(
     return means[:count], jnp.where(posterior.converged & sound, root(variances), jnp.inf)[:count]
 
 
+@compiled()
 def of_no_data(posterior: Posterior) -> tuple[Scores, Scores]:
     """The means and standard deviations of the scores and any effect: those of the prior."""
-    variances = posterior.prior.variances[0]
+    variances = posterior.cautious().prior.variances[0]
     return _result(posterior, jnp.zeros_like(variances), variances, True)
 
 
@@ -88,5 +89,6 @@ def of_data(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
     mean, precision, _, left, _ = lax.while_loop(
         lambda s: (s[3] > eps(q.x)) & (s[4] < _STEPS), improve, start
     )
-    covariance = sweep_inverse(jnp.tensordot(assess(mean, precision)[3], squares, 1) * pairs + prior * unit)
+    data = jnp.tensordot(assess(mean, precision)[3], squares, 1) * pairs
+    covariance = sweep_inverse(data + ratio(1.0, posterior.cautious().prior.variances[0], 1.0) * unit)
     return _result(posterior, mean, jnp.diagonal(covariance) * live, left < 1e-2)

@@ -8,10 +8,13 @@ from jlrs._linalg import ratio, root
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.predictor import Predictor
-from jlrs._model.prior import NormalPenalty
+from jlrs._model.prior import NormalPenalty, for_each_row, for_each_side
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
+from jlrs._tracing import replace
 from jlrs._types import Blocks, PerMeasurement, Scalar
+
+_DETECTED = 2  # standard errors, at which a variance stands clear of zero
 
 
 def noise_edge(problem: Problem, precisions: PerMeasurement) -> Scalar:
@@ -43,6 +46,22 @@ class Posterior(Solution):
 
     def information_weights(self) -> PerMeasurement:
         return jnp.maximum(self._expected()[2], 0)
+
+    def cautious(self) -> "Posterior":
+        """With no effect's variance below the least that the data could tell from zero, for use in intervals.
+
+        The learned one is often zero when the true one is merely small, and intervals would then have no width.
+        """
+        parameters, k, variances = self.parameters, self.parameters.rank, self.prior.variances
+        if not parameters.effects:
+            return self
+        information = self.problem.row_totals(self.information_weights()) / self.dispersion
+        squares = for_each_side(parameters, information**2)
+        floor = _DETECTED * root(ratio(2.0, squares)) * (variances[:, k] > 0)
+        wider = for_each_row(parameters, jnp.where(floor > variances[:, k], floor, 0))
+        covariances = self.covariances.at[:, k, k].max(wider / (1 + wider * information))
+        penalty = replace(self.prior, variances=variances.at[:, k].max(floor))
+        return replace(self, problem=replace(self.problem, penalty=penalty), covariances=covariances)
 
     def predictions(self, predictor: Predictor, response: bool) -> PerMeasurement:
         z = self.mean_field.mean(predictor)

@@ -21,7 +21,7 @@ from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._studies.designs import Design, Fixed
 from jlrs._tracing import cast_floats
-from jlrs._types import Factor, Flat, Rank
+from jlrs._types import Factor, Flat, PerTarget, Rank
 from jlrs.losses import Loss
 from jlrs.solvers import Solver
 
@@ -77,6 +77,22 @@ class Experiment(eqx.Module):
             self.x.dtype
         )
 
+    def _comparable(self, values: PerTarget, absent: float) -> PerTarget:
+        """A fit's values, one for each of the truth's, though its spectrum may be longer or shorter."""
+        name = self.targets.name if isinstance(self.targets, queries.Named) else None
+        if name not in ("eigenvalues", "singular_values"):
+            return values
+        true = self.parameters.structure
+        low, fitted_low = (
+            each.signs.count(-1) * (name == "eigenvalues")
+            for each in (true, true.checked(true.shape, self.fit_rank))
+        )
+        filler = jnp.full(true.rank, absent, values.dtype)
+        high = jnp.append(values[: len(values) - fitted_low], filler)[: true.rank - low]
+        return jnp.append(
+            high, jnp.append(filler, values[len(values) - fitted_low :])[true.rank + fitted_low - low :]
+        )
+
     def replicate(self, number: Array) -> dict[str, Array]:
         """What is kept of one replicate. The fit sees only its own data, never the truth."""
         key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
@@ -106,8 +122,8 @@ class Experiment(eqx.Module):
         return {
             "errors": self.n**0.5
             * jnp.tensordot(self.basis, structure.align(self._leading(result), theta) - theta, 2),
-            "estimates": interval.estimate.ravel(),
-            "stderrs": interval.stderr.ravel(),
+            "estimates": self._comparable(interval.estimate.ravel(), 0),
+            "stderrs": self._comparable(interval.stderr.ravel(), jnp.inf),
             "freedom": interval.df,
             "doubtful": interval.doubtful,
             "status": result.status.code,
