@@ -41,6 +41,15 @@ def test_row_effects_alone_are_a_mixed_model_by_maximum_likelihood(spread, rng):
     close(fit.interval(X, covariates=x).stderr ** 2, np.sum(design @ inverse * design, axis=1), 2e-3)
 
 
+def test_variances_that_the_data_hardly_reveal_settle_in_few_sweeps():
+    for seed in range(4):
+        rng, shape = np.random.default_rng(seed), (5000, 5000)
+        fit = jlrs.fit(
+            jlrs.Entries(*rng.integers(5000, size=(2, 20_000)), shape), rng.normal(size=20_000), 0, **MODEL
+        )
+        assert fit.converged and fit.steps < 30 and max(fit.prior.row_effects, fit.prior.column_effects) < 0.2
+
+
 @hypothesis.given(st.integers(0, 1000), st.integers(0, 3), st.sampled_from([1e-4, 0.1, 0.5, 2.0]))
 def test_the_free_energy_never_rises(seed, rank, noise):
     fit = fitted(*table(seed, rank, noise)[:3])

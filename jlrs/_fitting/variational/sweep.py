@@ -68,10 +68,7 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, Scoring,
     scoring = score_effects(
         problem, q, at.variances, at.iterate.assumed, parameters.split(gradient)[0], pace.step
     )
-    # The means go as far towards the new priors as the damped precisions will.
-    prior = for_each_row(
-        parameters, _DAMPING * ratio(1.0, scoring.variances) + (1 - _DAMPING) * ratio(1.0, at.variances)
-    )
+    prior = for_each_row(parameters, ratio(1.0, at.variances))
     stiffness = q.signed(spread) + prior[:, :, None] * jnp.eye(parameters.width, dtype=h.dtype)
     product, blocks = hessian.operator(pace.exact.astype(h.dtype)), Metric(stiffness, 0 * coefficients)
     found = conjugate_gradients(
@@ -95,11 +92,15 @@ def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Fla
     direction, scoring, precisions = _newton(problem, at, pace)
     prior = ratio(1.0, scoring.variances)
     precisions += for_each_row(parameters, prior)[:, :, None] * jnp.eye(parameters.width, dtype=h.dtype)
-    q = replace(at.mean_field(problem), x=old.x + pace.step * direction + pace.momentum)
+    share = _DAMPING * pace.step
+    means, coefficients = parameters.split(old.x + pace.step * direction + pace.momentum)
+    # The step was for EM's priors. Beyond those, a mean must shrink just as its variance does, or the sweep fails.
+    beyond = for_each_row(parameters, share * (prior - ratio(1.0, at.variances)))
+    means /= 1 + beyond * jnp.diagonal(at.covariances, axis1=1, axis2=2)
+    q = replace(at.mean_field(problem), x=parameters.join(means, coefficients))
     precisions += q.partner_sums(X, h, outer_triangles(q.features()))
     if parameters.structure.symmetric:
         precisions += problem.row_totals(g * q.on_diagonal(X))[:, None, None] * jnp.diag(q.signs)
-    share = _DAMPING * pace.step
     precisions = old.precisions + share * (precisions - old.precisions)
     expand = expansion(problem, q, h, old.live, pace.step, pace.prune)
     new = expand(problem, Iterate(q.x, precisions, old.assumed + share * (prior - old.assumed), old.live))

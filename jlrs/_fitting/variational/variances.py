@@ -39,9 +39,7 @@ class Scoring(NamedTuple):
     """A step of Fisher scoring on the effects' variances. EM's own is slow where the data reveal little."""
 
     variances: BySide
-    distance: (
-        Scalar  # from their best values, in standard errors or relative to themselves, whichever is less
-    )
+    distance: Scalar  # from their best values: relative to themselves, and less where that hardly matters
 
 
 def score_effects(
@@ -68,5 +66,7 @@ def score_effects(
         (change > 0) | (information > _VANISHED**2 * sizes)
     )
     beyond = jnp.clip(change - is_effect * score / sizes, -1, 1)
-    distance = jnp.abs(change) * jnp.minimum(root(information / 2), 1) * free
+    # A change counts by the share that the data reveal, and by a tenth of its size in standard errors.
+    weight = jnp.minimum(2 * root(information / sizes) + root(information / 2) / 10, 1)
+    distance = jnp.abs(change) * weight * free
     return Scoring(bounded(problem, variances * jnp.exp(step * beyond * free)), jnp.max(distance, initial=0))
