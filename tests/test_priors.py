@@ -26,9 +26,7 @@ def test_row_effects_alone_are_a_mixed_model_by_maximum_likelihood(spread, rng):
     rows = np.asarray(X.rows)
     y = 1 + x + spread * rng.normal(size=30)[rows] + 0.5 * rng.normal(size=COUNT)
     fit = jlrs.fit(X, y, 0, covariates=x, **MODEL | {"effects": "rows"})
-    oracle = sm.MixedLM(y, sm.add_constant(x), rows).fit(
-        reml=False, method="nm", xtol=1e-9, ftol=1e-12, maxiter=1000
-    )
+    oracle = sm.MixedLM(y, sm.add_constant(x), rows).fit(reml=False, method="nm", maxiter=1000)
     close([fit.prior.row_effects**2, fit.prior.noise**2], [oracle.cov_re[0, 0], oracle.scale], 1e-3)
     close(fit.predict(), oracle.fittedvalues, atol=1e-3)
     close(fit.objective, -oracle.llf, 1e-7)

@@ -13,7 +13,9 @@ from jlrs._types import Count, Flat, Scalar
 
 _MOMENTUM, _BUILD_UP = 0.5, 3  # after t good sweeps it is t / (t + 3), as Nesterov's, up to this bound
 _QUICK = 0.6  # a sweep that shrinks the movement to this share needs no momentum, which would overshoot
-_RECOVERY = 1.5  # of the step after a good sweep; a bad one halves it
+_RECOVERY = (
+    1.5  # of the step after a good sweep; a bad one is tried again without boldness, and then halves it
+)
 _SHORTEST_STEP = 1e-9
 _NEAR = (
     0.01  # a movement from which the whole Hessian is used; any sooner, it kills weak columns that would live
@@ -72,7 +74,7 @@ def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
         _status.RUNNING,
     )
     step = jnp.where(
-        accepted, jnp.minimum(now.step * _RECOVERY, 1), jnp.where(momentum > 0, now.step, now.step / 2)
+        accepted, jnp.minimum(now.step * _RECOVERY, 1), jnp.where(pace.bold, now.step, now.step / 2)
     )
     return Descent(
         at,

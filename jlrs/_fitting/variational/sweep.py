@@ -41,7 +41,7 @@ class Pace(NamedTuple):
 
     step: Scalar  # the share of a full step; at 0 the iterate is only evaluated
     momentum: Flat  # what is added to the means' step
-    prune: Flag
+    bold: Flag  # whether to prune, and to move the effects' variances beyond EM's
     exact: Flag  # whether Newton uses the whole Hessian, and not Gauss-Newton's part alone
 
 
@@ -66,7 +66,7 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, Scoring,
     )
     gradient = hessian.gradient()
     scoring = score_effects(
-        problem, q, at.variances, at.iterate.assumed, parameters.split(gradient)[0], pace.step
+        problem, q, at.variances, at.iterate.assumed, parameters.split(gradient)[0], pace.step * pace.bold
     )
     prior = for_each_row(parameters, ratio(1.0, at.variances))
     stiffness = q.signed(spread) + prior[:, :, None] * jnp.eye(parameters.width, dtype=h.dtype)
@@ -102,7 +102,7 @@ def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Fla
     if parameters.structure.symmetric:
         precisions += problem.row_totals(g * q.on_diagonal(X))[:, None, None] * jnp.diag(q.signs)
     precisions = old.precisions + share * (precisions - old.precisions)
-    expand = expansion(problem, q, h, old.live, pace.step, pace.prune)
+    expand = expansion(problem, q, h, old.live, pace.step, pace.bold)
     new = expand(problem, Iterate(q.x, precisions, old.assumed + share * (prior - old.assumed), old.live))
     return new, new.x - expand(problem, old).x, scoring.distance
 
