@@ -2,7 +2,7 @@
 
 python benchmarks/real_data.py [--methods prior myfm ...] [data ...]
 
-The loss is the RMSE for real outcomes, and otherwise the negative log-likelihood of the predicted mean. Times
+The loss is the RMSE for real outcomes, and otherwise the negative log of the predictive probability. Times
 include compilation. Peers that are not installed are skipped: pip install ".[bench,recommenders]".
 """
 
@@ -23,25 +23,28 @@ jax.config.update("jax_enable_x64", True)
 RANK = 10
 
 
-def held_out_loss(held, mean, dispersion=None):
+def held_out_loss(held, mean):
     if held.loss == "gaussian":
         return np.sqrt(np.mean((mean - held.y) ** 2))
-    if held.loss == "logistic":
-        return -scipy.stats.bernoulli.logpmf(held.y, np.clip(mean, 1e-4, 1 - 1e-4)).mean()
-    return -scipy.stats.nbinom.logpmf(held.y, 1 / dispersion, 1 / (1 + dispersion * mean)).mean()
+    return -scipy.stats.bernoulli.logpmf(held.y, np.clip(mean, 1e-4, 1 - 1e-4)).mean()
+
+
+def loss_on_counts(held, fit):
+    """A count's distribution depends on the spread of z too. Without a finite interval, z is taken as known."""
+    z, (nodes, weights) = fit.interval(held.X), np.polynomial.hermite_e.hermegauss(41)
+    means = np.exp(z.estimate + np.nan_to_num(z.stderr, posinf=0) * nodes[:, None])
+    dispersion = float(fit.loss.dispersion)
+    chances = scipy.stats.nbinom.pmf(held.y, 1 / dispersion, 1 / (1 + dispersion * means))
+    return -np.log(weights @ chances / weights.sum()).mean()
 
 
 def with_jlrs(train, held, **options):
-    start = time.perf_counter()
     with warnings.catch_warnings(action="ignore", category=jlrs.FitWarning):
-        fit = jlrs.fit(train.X, train.y, **train.model, **options)
-    mean = np.asarray(fit.predict(held.X, scale="response"))
-    note = f"rank {fit.effective_rank}" + f", {fit.status.name}" * (not fit.converged)
-    return (
-        held_out_loss(held, mean, np.asarray(getattr(fit.loss, "dispersion", 1))),
-        time.perf_counter() - start,
-        note,
-    )
+        start, fit = time.perf_counter(), jlrs.fit(train.X, train.y, **train.model, **options)
+        mean = np.asarray(fit.predict(held.X, scale="response"))
+        seconds = time.perf_counter() - start
+        loss = loss_on_counts(held, fit) if held.loss == "negative_binomial" else held_out_loss(held, mean)
+    return loss, seconds, f"rank {fit.effective_rank}" + f", {fit.status.name}" * (not fit.converged)
 
 
 def with_myfm(train, held, variational):

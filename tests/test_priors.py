@@ -11,6 +11,7 @@ from prior_cases import COUNT, EVERY, MODEL, NONE, SHAPE, fitted, table
 from scipy import special, stats
 
 import jlrs
+from jlrs._fitting.variational.free_energy import cost_at_the_edge
 
 close = np.testing.assert_allclose
 ROUNDING = 1e-8  # of a free energy
@@ -85,6 +86,19 @@ def test_a_weak_column_is_found_beside_a_strong_one(rng):
     truth = rng.normal(size=(30, 2)) * [1000, 1] @ rng.normal(size=(2, 20))
     fit = fitted(X, truth[X.rows, X.cols] + 0.1 * rng.normal(size=COUNT), x)
     assert error(fit, truth) < 0.1  # it would be near 1 without that column
+
+
+def test_the_cost_of_a_column_at_the_noise_edge_is_that_of_a_plain_iteration():
+    """For a full table at unit noise, only the leading singular value matters."""
+    sizes = np.array([30, 20])
+    value, means, variances = (1 + 1e-6) * np.sqrt(sizes).sum(), np.full(2, 5.0), np.ones(2)
+    for side in [0, 1] * 20_000:
+        squares = means**2 + sizes * variances
+        variances[side] = 1 / (squares[1 - side] + sizes[side] / squares[side])
+        means[side] = variances[side] * value * means[1 - side]
+    cost = (sizes @ np.log(squares / sizes / variances) + squares.prod()) / 2 - value * means.prod()
+    problem = jlrs.fit(EVERY, np.sin(np.arange(600.0) ** 2), 0, **MODEL)._solution.problem
+    close(cost_at_the_edge(problem), cost, 1e-3)
 
 
 def test_weights_are_precisions_and_zero_leaves_a_measurement_out(rng):

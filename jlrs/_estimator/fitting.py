@@ -114,10 +114,8 @@ def fit(
     one_of("prior", prior, (None, "auto"))
     if rank is None and prior is None:
         raise ValueError('Give a rank, or pass prior="auto" to learn it from entries.')
-    if (
-        prior and isinstance(rank, int | np.integer) and not isinstance(rank, bool)
-    ):  # a limit need not be reachable
-        rank = min(rank, *inputs.measurements(X).shape)
+    if prior and isinstance(rank, int | np.integer) and not isinstance(rank, bool):
+        rank = min(rank, *inputs.measurements(X).shape)  # a limit need not be reachable
     problem = inputs.build_problem(
         X,
         y,
@@ -137,7 +135,7 @@ def fit(
         learning.check(problem, ridge, solver, init)
         solution, record, notes = learning.fit(problem, rank is None, tol, max_steps, history, progress)
 
-    penalised = isinstance(ridge, str | Penalty) or not concrete(ridge) or bool(np.asarray(ridge) > 0)
+    penalised = inputs.may_penalise(ridge)
     penalised &= problem.parameters.rank > 0 or isinstance(ridge, Penalty)  # a ridge acts on the factor alone
     names = inputs.coefficient_names(problem.parameters, covariates)
     metadata = Metadata(getattr(X, "labels", None), names, penalised or prior is not None)

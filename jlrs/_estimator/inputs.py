@@ -135,6 +135,11 @@ def _observations(y: AnyArray, weights: Numbers | None, loss: Loss, n: int, dtyp
     return Observations(outcomes, precisions if precisions.ndim else precisions * np.ones(n, dtype))
 
 
+def may_penalise(ridge: RidgeLike) -> bool:
+    """Whether the ridge is anything but a plain zero."""
+    return isinstance(ridge, str | Penalty) or not concrete(ridge) or bool(np.asarray(ridge) != 0)
+
+
 def _penalty(ridge: RidgeLike, dtype: DTypeLike) -> Penalty:
     if isinstance(ridge, Penalty):
         return ridge

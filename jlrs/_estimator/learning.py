@@ -1,20 +1,15 @@
 """`fit(prior="auto")`, once the problem is built."""
 
-import dataclasses
-
-import numpy as np
-
 from jlrs._checks import require_memory
 from jlrs._estimator import inputs
 from jlrs._fitting.solve import without_padding
 from jlrs._fitting.variational.limits import FIRST_LIMIT, fills_its_limit, learn_without_limit, working_memory
 from jlrs._fitting.variational.schedule import DEFAULT_SWEEPS, DEFAULT_TOLERANCE, learn
 from jlrs._measurements import Entries
-from jlrs._model.penalty import Penalty
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._progress import status_line
-from jlrs._tracing import concrete, eager, replace
+from jlrs._tracing import eager, replace
 from jlrs._types import Numbers
 from jlrs.solvers._history import History, Recorder, Watch
 from jlrs.solvers._loop import Solver
@@ -28,8 +23,8 @@ def check(problem: Problem, ridge: inputs.RidgeLike, solver: Solver | None, init
         )
     if problem.parameters.structure.constrained:
         raise ValueError('prior="auto" cannot keep to a constraint: give a rank, and ridge="auto".')
-    has_ridge = isinstance(ridge, str | Penalty) or not concrete(ridge) or bool(np.asarray(ridge) != 0)
-    for name, given in {"ridge": has_ridge, "solver": solver is not None, "init": init is not None}.items():
+    others = {"ridge": inputs.may_penalise(ridge), "solver": solver is not None, "init": init is not None}
+    for name, given in others.items():
         if given:
             raise ValueError(
                 f'prior="auto" has its own shrinkage, steps and start: leave out {name}, or the prior.'
@@ -47,10 +42,7 @@ def fit(
     """The posterior, its history and any note on the rank. If `open_ended`, the problem's rank is no limit."""
     if open_ended:
         structure = given.parameters.structure
-        parameters = dataclasses.replace(
-            given.parameters, structure=structure.with_rank(min(FIRST_LIMIT, *structure.shape))
-        )
-        given = replace(given, predictor=replace(given.predictor, parameters=parameters))
+        given = given.with_structure(structure.with_rank(min(FIRST_LIMIT, *structure.shape)))
     _, tolerance, limit = inputs.controls(
         None,
         DEFAULT_TOLERANCE if tol is None else tol,

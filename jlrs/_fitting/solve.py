@@ -1,6 +1,5 @@
 """From a problem to its solution: prepare, start, minimise, search, conclude."""
 
-import dataclasses
 from typing import TypeVar
 
 import jax
@@ -28,8 +27,7 @@ Solved = TypeVar("Solved", bound=Solution)
 
 def _spectral_start(problem: Problem, task: Task) -> Flat:
     """Fill the columns without any constraint, with Newton steps between the stages but none after the last."""
-    parameters = dataclasses.replace(problem.parameters, structure=problem.parameters.structure.relaxed())
-    relaxed = replace(problem, predictor=replace(problem.predictor, parameters=parameters))
+    parameters, relaxed = problem.parameters, problem.with_structure(problem.parameters.structure.relaxed())
     filling = Task.of(problem, task.tol, Newton.default_steps)._replace(
         columns=task.columns, finish=as_array(False, bool)
     )

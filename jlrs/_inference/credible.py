@@ -25,9 +25,7 @@ from jlrs._tracing import compiled, compiled_quickly, replace
 from jlrs._types import Count, Covariances, Flag, Key, PerTarget, Positions, Scalar
 
 _FEWEST_RESIDUALS = 20  # degrees of freedom, with which a normal 95% interval covers 93.6%
-_PAIRS = (
-    64  # of opposite errors, which give a function's second-order bias to an eighth of that term's deviation
-)
+_PAIRS = 64  # of opposite errors, which give a second-order bias to an eighth of that term's deviation
 
 
 class Uncertainty(eqx.Module):

@@ -1,5 +1,7 @@
 """The penalised sum of losses over measurements."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
@@ -17,6 +19,7 @@ from jlrs._padding import capacity
 from jlrs._tracing import replace, when
 from jlrs._types import Count, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
+from jlrs.manifold._structures import Structure
 
 # With this many even measurements for each parameter, the information is within about a half of its
 # expectation, so a few CG steps solve it and the landscape has no spurious minima.
@@ -71,6 +74,10 @@ class Problem(Objective):
 
     def with_observations(self, observations: Observations) -> "Problem":
         return replace(self, likelihood=replace(self.likelihood, observations=observations))
+
+    def with_structure(self, structure: Structure) -> "Problem":
+        parameters = dataclasses.replace(self.parameters, structure=structure)
+        return replace(self, predictor=replace(self.predictor, parameters=parameters))
 
     def padded(self) -> "Problem":
         """A concrete problem at its capacity. Users' own code is left alone: it may hold arrays of length n."""

@@ -69,13 +69,11 @@ class Experiment(eqx.Module):
 
     def _leading(self, result: Fit) -> Factor:
         """The fitted factor in the truth's shape: the strongest columns of each sign, then any zeros."""
-        true, fitted = (np.array(each.structure.signs) for each in (self.parameters, result._parameters))
-        if np.array_equal(true, fitted):
+        true, fitted = self.parameters.structure, result._parameters.structure
+        if true.signs == fitted.signs:
             return result.factor
-        true_turn, fitted_turn = (np.tril(signs[:, None] == signs).sum(1) for signs in (true, fitted))
-        return result.factor @ ((fitted[:, None] == true) & (fitted_turn[:, None] == true_turn)).astype(
-            self.x.dtype
-        )
+        same_turn = np.equal.outer(fitted.precedes.sum(1), true.precedes.sum(1))
+        return result.factor @ (np.equal.outer(fitted.signs, true.signs) & same_turn).astype(self.x.dtype)
 
     def _comparable(self, values: PerTarget, absent: float) -> PerTarget:
         """A fit's values, one for each of the truth's, though its spectrum may be longer or shorter."""

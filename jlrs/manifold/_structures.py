@@ -76,6 +76,11 @@ class Structure(abc.ABC):
         """The rows of the stacked factor for each side of M that has its own."""
         return [slice(None)] if self.symmetric else [slice(self.shape[0]), slice(self.shape[0], None)]
 
+    @property
+    def precedes(self) -> Bool[np.ndarray, "rank rank"]:
+        """At [a, b], whether column b has the sign of column a and comes before it."""
+        return np.tril(np.equal.outer(self.signs, self.signs), -1)
+
     def split(self, theta: Rows) -> tuple[Rows, Rows]:
         """What belongs to the rows of M and what to its columns, along the first axis."""
         return theta, theta

@@ -13,13 +13,9 @@ from jlrs._types import Count, Flat, Scalar
 
 _MOMENTUM, _BUILD_UP = 0.5, 3  # after t good sweeps it is t / (t + 3), as Nesterov's, up to this bound
 _QUICK = 0.6  # a sweep that shrinks the movement to this share needs no momentum, which would overshoot
-_RECOVERY = (
-    1.5  # of the step after a good sweep; a bad one is tried again without boldness, and then halves it
-)
+_RECOVERY = 1.5  # of the step after a good sweep; a bad one is retried plainly, and then halves it
 _SHORTEST_STEP = 1e-9
-_NEAR = (
-    0.01  # a movement from which the whole Hessian is used; any sooner, it kills weak columns that would live
-)
+_NEAR = 0.01  # a movement from which the whole Hessian is used; any sooner, it kills weak columns
 _PATIENCE = 30  # sweeps in which the free energy falls by no more than the tolerance and its rounding error
 _STILL_MOVING = 0.3  # in z; on a separated outcome each Newton step moves by about 1
 

@@ -52,9 +52,8 @@ def _rotation(parameters: Parameters, moments: Array, live: Array) -> tuple[Arra
     roots = jnp.stack([cholesky(each).T * live for each in padded])
     small = dataclasses.replace(structure, shape=(k, k))
     canonical, strengths = small.canonical(roots.reshape(-1, k))
-    signs = np.array(structure.signs)
-    alike = signs[:, None] == signs
-    live = (np.tril(alike, -1).sum(1) < jnp.sum(alike & live, axis=1)) & (strengths > 0)
+    alike = np.equal.outer(structure.signs, structure.signs)
+    live = (structure.precedes.sum(1) < jnp.sum(alike & live, axis=1)) & (strengths > 0)
     forward = sweep_inverse(padded) @ roots.mT @ canonical.reshape(-1, k, k) * live
     return forward, structure.signed(structure.signed(forward[::-1]).mT), live
 

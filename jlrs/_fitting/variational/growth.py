@@ -10,12 +10,10 @@ from jlrs._linalg import probe, ratio, ritz_pairs, root
 from jlrs._model.posterior import noise_edge
 from jlrs._model.prior import for_each_row
 from jlrs._model.problem import Problem
-from jlrs._types import BySide, ColumnMask, Count, Embedding, Factor, PerColumn, Scalar
+from jlrs._types import BySide, Count, Embedding, Factor, PerColumn, Scalar
 
 _KRYLOV_DEPTH = 6  # the sweeps finish the work
-_ABOVE_EDGE = (
-    2  # a new column's size over the noise edge's; one that starts smaller is pruned before it can grow
-)
+_ABOVE_EDGE = 2  # a new column's size over the noise edge's; a smaller one is pruned before it can grow
 _SURE = 100  # a new slot's precision over its prior's, so that its partners first take it at its word
 
 
@@ -70,13 +68,8 @@ def _directions(problem: Problem, at: Evaluated) -> Factor:
 
     start = probe((structure.height, min(parameters.rank + 1, structure.height)), problem.dtype)
     vectors = ritz_pairs(operator, start, _KRYLOV_DEPTH)[1]
-    turn = _turns(signs, ~at.iterate.live[0, : parameters.rank])
+    turn = jnp.sum(structure.precedes & ~at.iterate.live[0, : parameters.rank], axis=1)
     return scale * vectors[:, jnp.where(signs > 0, turn, -1 - turn)]
-
-
-def _turns(signs: np.ndarray, empty: ColumnMask) -> Array:
-    """How many empty columns of its own sign come before each column."""
-    return jnp.sum(np.tril(signs[:, None] == signs, -1) & empty, axis=1)
 
 
 def with_columns(problem: Problem, at: Evaluated, count: Count) -> Iterate:
@@ -90,7 +83,7 @@ def with_columns(problem: Problem, at: Evaluated, count: Count) -> Iterate:
             for side in structure.sides
         ]
     )
-    V = jnp.clip(V, -3, 3) * (empty & (_turns(np.array(structure.signs), empty) < count))
+    V = jnp.clip(V, -3, 3) * (empty & (jnp.sum(structure.precedes & empty, axis=1) < count))
 
     L, R = structure.factors(V)
     slope = jnp.sum(L * problem.X.adjoint(g)(L, R)[0], axis=0)

@@ -1,6 +1,5 @@
 """The upper limit of the rank where the user gave none: a modest one, doubled while the fit fills it."""
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -12,7 +11,7 @@ from jlrs._fitting.variational.schedule import Learned, learn
 from jlrs._model.parameters import Parameters
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
-from jlrs._tracing import on_device, replace
+from jlrs._tracing import on_device
 from jlrs._types import Count, Scalar
 from jlrs.solvers._history import Recorder
 
@@ -57,10 +56,8 @@ def learn_without_limit(
     while fills_its_limit(found := learned.posterior) and int(found.estimate.status) == _status.CONVERGED:
         narrow = problem.parameters
         structure = narrow.structure.with_rank(min(2 * narrow.rank, *narrow.structure.shape))
-        wide = dataclasses.replace(narrow, structure=structure)
-        problem = replace(
-            problem.with_loss(found.loss), predictor=replace(problem.predictor, parameters=wide)
-        )
+        problem = problem.with_loss(found.loss).with_structure(structure)
+        wide = problem.parameters
         if wide.rank > _LAST_LIMIT or not has_memory(working_memory(problem)):
             break
         learned = learn(problem, tol, limit, recorder(problem), _widened(learned.iterate, narrow, wide))
