@@ -12,24 +12,32 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._derivatives import constant, with_derivatives_of
 from jlrs._tracing import when
 
 T = TypeVar("T")
 _TALL = 1000  # rows, from which the Gram matrix is the quicker way
 
 
-def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
-    """Under `vmap` on a CPU, loop over the batch. That also keeps each member's temporaries in the cache."""
+def _sequential(function: Callable[..., T]) -> Callable[..., T]:
     sequential = jax.custom_batching.sequential_vmap(function)
     return lambda *arrays: (sequential if jax.default_backend() == "cpu" else function)(*arrays)
 
 
-eigh = one_at_a_time(lambda A: tuple(jnp.linalg.eigh(A)))
-_householder = one_at_a_time(lambda A: cast(tuple[Array, Array], tuple(jnp.linalg.qr(A))))
-svd = one_at_a_time(lambda A: tuple(jnp.linalg.svd(A, full_matrices=False)))
-cholesky = one_at_a_time(lambda A: lax.linalg.cholesky(A, symmetrize_input=False))
-cholesky_solve = one_at_a_time(lambda factor, b: jax.scipy.linalg.cho_solve((factor, True), b))
-_inverse_cholesky = one_at_a_time(
+def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
+    """Under `vmap` on a CPU, loop over the batch. That also keeps each member's temporaries in the cache.
+
+    Derivatives, which cannot pass backwards through that loop, are batched as usual.
+    """
+    return lambda *arrays: with_derivatives_of(function, _sequential(function)(*constant(arrays)), *arrays)
+
+
+eigh = _sequential(lambda A: tuple(jnp.linalg.eigh(A)))
+_householder = _sequential(lambda A: cast(tuple[Array, Array], tuple(jnp.linalg.qr(A))))
+svd = _sequential(lambda A: tuple(jnp.linalg.svd(A, full_matrices=False)))
+cholesky = _sequential(lambda A: lax.linalg.cholesky(A, symmetrize_input=False))
+cholesky_solve = _sequential(lambda factor, b: jax.scipy.linalg.cho_solve((factor, True), b))
+_inverse_cholesky = _sequential(
     lambda A: lax.linalg.triangular_solve(cholesky(A), jnp.eye(len(A), dtype=A.dtype), lower=True)
 )
 

@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from jlrs._lapack import eigh, qr
-from jlrs._types import AnyArray, Count, Flag, Flat, Operator, Scalar
+from jlrs._tracing import precise
+from jlrs._types import AnyArray, Count, Flag, Flat, Operator, Scalar, Square
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -132,6 +133,22 @@ def block_cholesky(matrices: Array) -> Array:
         return rest - column[..., :, None] * column[..., None, :], column
 
     return jnp.moveaxis(lax.scan(peel, matrices, jnp.arange(size))[1], 0, -1)
+
+
+@jax.custom_jvp
+def conjugate_basis(basis: Square, deviations: Flat, matrix: Square) -> Square:
+    """Rows on which the matrix is diagonal, with entries `1 / deviations**2`, or null where a deviation is zero.
+
+    They change with the matrix so as to keep that so. Unlike eigenvectors, they do so smoothly through ties.
+    """
+    return basis
+
+
+@conjugate_basis.defjvp
+@precise
+def _(primals: tuple[Square, Flat, Square], tangents: tuple[Square, Flat, Square]) -> tuple[Square, Square]:
+    basis = conjugate_basis(*primals)
+    return basis, -(basis @ tangents[2] @ basis.T * primals[1] ** 2) @ basis / 2
 
 
 class Solve(NamedTuple):

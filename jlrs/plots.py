@@ -1,17 +1,19 @@
 """Plots. Each function draws on the given matplotlib axes, or on new ones, and returns them."""
 
+import collections
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
 
-from jlrs._checks import one_of
+from jlrs._checks import one_of, whole
 from jlrs._estimator.minimize import Minimum
 from jlrs._estimator.queries import factor_rows
 from jlrs._estimator.result import Fit
 from jlrs._estimator.selection import RankSelection
 from jlrs._studies.study import Study
+from jlrs._studies.sweep import Sweep
 from jlrs._types import SupportsArray
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ __all__ = [
     "error_ellipses",
     "qq",
     "rank_selection",
+    "sweep",
 ]
 
 
@@ -109,12 +112,58 @@ def error_against_n(studies: Sequence[Study], ax: "Axes | None" = None) -> "Axes
     return ax
 
 
+def sweep(
+    sweep: Sweep,
+    quantity: str = "coverage",
+    ax: "Axes | None" = None,
+    *,
+    x: str | None = None,
+    target: int | None = None,
+    level: float = 0.95,
+) -> "Axes":
+    """A statistic along one axis of a sweep, by default the first, with a line for each setting of the others.
+
+    `quantity` is "coverage", "width", "bias" or "rmse": that of one target, by its position, or of all together.
+    The bars are two Monte Carlo standard errors long on each side.
+    """
+    one_of("quantity", quantity, ("coverage", "width", "bias", "rmse"))
+    if not sweep.axes:
+        raise ValueError("The sweep has no axis to draw along: give one of its arguments as a list.")
+    one_of("x", x := x or next(iter(sweep.axes)), sweep.axes)
+    count = len(next(iter(sweep.studies.values())).truth)
+    if target is not None and whole("target", target, 0) >= count:
+        raise ValueError(f"target is {target}, but the sweep has {count} targets.")
+    pooled, labels = slice(None) if target is None else slice(target, target + 1), sweep.axes[x]
+    numeric, lines = all(isinstance(label, int | float) for label in labels), collections.defaultdict(list)
+    for cell, study in sweep.studies.items():
+        settings = dict(zip(sweep.axes, cell, strict=True))
+        place = settings.pop(x)
+        name = ", ".join(f"{axis} = {label}" for axis, label in settings.items())
+        lines[name].append(
+            (place if numeric else labels.index(place), *study._statistic(quantity, level, pooled))
+        )
+    ax = _axes(ax, xlabel=x, ylabel=quantity)
+    for name, points in lines.items():
+        places, means, errors = np.transpose(sorted(points))
+        ax.errorbar(places, means, 2 * errors, fmt="o-" if numeric else "o", capsize=3, label=name)
+    if quantity == "coverage":
+        ax.axhline(level, color="0.5", linewidth=1)
+    if numeric and places.max() >= 8 * places.min() > 0:
+        ax.set_xscale("log")
+        ax.set_xticks([], minor=True)
+    ax.set_xticks(places, [f"{place:g}" for place in places] if numeric else list(map(str, labels)))
+    if len(sweep.axes) > 1:
+        ax.legend()
+    return ax
+
+
 def convergence(
     results: Mapping[str, Fit | Minimum], quantity: str = "gradient_norm", ax: "Axes | None" = None
 ) -> "Axes":
     """The histories of named results of `fit` or `minimize`, on a log scale.
 
-    `quantity` is "gradient_norm", "metric", or "objective" for the gap to the lowest value reached.
+    `quantity` is "gradient_norm", "metric", or "objective" for the gap to the lowest value reached. Results that
+    `vmap` has stacked are drawn as their median, in a band from the 10th to the 90th percentile.
     """
     one_of("quantity", quantity, ("gradient_norm", "metric", "objective"))
     curves = {name: getattr(result.history, quantity, None) for name, result in results.items()}
@@ -122,12 +171,28 @@ def convergence(
         raise ValueError(
             f"A result has no {quantity} in its history: fit with history=True, or with a function."
         )
-    floor = min(np.nanmin(np.asarray(curve)) for curve in curves.values()) if quantity == "objective" else 0
+    floors = collections.defaultdict[tuple[int, ...], np.ndarray | float](
+        lambda: np.inf if quantity == "objective" else 0.0
+    )
+    if quantity == "objective":  # each member of a stack has its own data, and so its own least value
+        for curve in map(np.asarray, curves.values()):
+            least = np.fmin.reduce(curve, -1, keepdims=True)
+            floors[curve.shape[:-1]] = np.fmin(floors[curve.shape[:-1]], least)
     ax = _axes(
         ax, xlabel="step", ylabel="objective gap" if quantity == "objective" else quantity.replace("_", " ")
     )
     for name, curve in curves.items():
-        ax.plot(np.asarray(curve) - floor, label=name)
+        values = np.asarray(curve) - floors[np.shape(results[name].steps)]
+        if (stacked := np.ndim(results[name].steps)) == 0:
+            ax.plot(values, label=name)
+            continue
+        # A member that has stopped stays where it ended.
+        steps, values = np.ravel(results[name].steps), values.reshape(-1, *values.shape[stacked:])
+        held = np.minimum(np.arange(min(steps.max() + 1, values.shape[1])), steps[:, None])
+        bands = np.nanquantile(values[np.arange(len(steps))[:, None], held], [0.1, 0.5, 0.9], axis=0)
+        for low, median, high in bands.reshape(3, held.shape[1], -1).transpose(2, 0, 1):
+            (line,) = ax.plot(median, label=name)
+            ax.fill_between(np.arange(len(low)), low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     ax.set_yscale("log", nonpositive="mask")
     ax.legend()
     return ax

@@ -19,7 +19,7 @@ def test_the_default_covers_the_trace_where_wald_does_not(rng, optimised):
     )
     print(default.coverage(), wald.coverage(), default.counts, default.doubtful.mean())
     assert 0.925 <= default.coverage()[0] <= 0.975 and wald.coverage()[0] < 0.8
-    assert default._half_widths(0.95)[:200].mean() <= 1.15 * wald._half_widths(0.95).mean()
+    assert np.ptp(default.limits(), axis=0)[:200].mean() <= 1.15 * wald.width()[0]
 
 
 GROUPS = np.arange(600) // 6

@@ -90,7 +90,9 @@ def test_other_settings_are_refused_by_name(change, tmp_path):
 def test_another_learning_rate_is_refused(tmp_path):
     experiment = simulate(25)._experiment
     first, second = (
-        Checkpoint(tmp_path / "optax", settings_of(replace(experiment, solver=Optax(optax.sgd(rate))), 25))
+        Checkpoint(
+            tmp_path / "optax", settings_of(replace(experiment, solver=Optax(optax.sgd(rate))), 25, 0.0)
+        )
         for rate in (1e-3, 2e-3)
     )
     first.write({"status": np.zeros(1)}, 1)

@@ -25,6 +25,8 @@ FALSE = [
     ("Assumption 3.2", "symmetric X, skew M"),
     ("Assumption 4", "(z - y)^2, unit noise"),
     *((f"Lemma {name}", "all-ones X, d = 12") for name in (11, 12, 13, "13, proof")),
+    ("Lemma 8, isometric", "V = -U"),
+    ("Lemma A.2.4", "E(1 - 1e-6)"),
     ("Lemma 14", "d = 1, rare X = 1"),
     ("Lemma 15, proof", "this problem"),
     ("Lemma 20", "theta = 1e-6 I"),
@@ -55,6 +57,12 @@ def test_exactly_the_known_errata_are_false_and_no_repair_is(report):
         (("Lemma 20", "theta = 1e-6 I"), 2 * 2**0.5 / 1e-6, 2.5e5),
         (("Lemma 14", "d = 1, rare X = 1"), 7e-4, 2.5e-4),
         (("Lemma B.5", "E(0.9)"), 0.1, 0.4),
+        (
+            ("Lemma A.2.4", "E(1 - 1e-6)"),
+            2 * 2e-6 / (2e-6 + 1 / 84000),
+            1,
+        ),  # 2 h / (h + gamma), at curvature h
+        (("Lemma 8, isometric", "V = -U"), -2, 0),
         (("Theorem 4.6, (A.6), (A.7)", "diag(2, 1), T = 10"), 0.0117, 0.0087),
     ],
 )

@@ -11,10 +11,12 @@ from jaxtyping import Array
 
 from jlrs import _status
 from jlrs._checks import finite, one_of, random_key, require_memory, warn, whole
+from jlrs._derivatives import refuse_derivatives, without_derivative, zeros_from
 from jlrs._estimator import bootstrap, inputs, queries
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import TargetLike, Terms
-from jlrs._inference import credible, intervals
+from jlrs._fitting import profile
+from jlrs._inference import credible, intervals, quantiles
 from jlrs._inference.analysis import Analysis, analyse
 from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.doubts import Doubt, reasons
@@ -22,7 +24,7 @@ from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
 from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval, TestResult
 from jlrs._inference.robust import Cluster
-from jlrs._inference.targets import HorizontalChange, Target
+from jlrs._inference.targets import HorizontalChange, Spectrum, Target
 from jlrs._linalg import eps
 from jlrs._measurements import Entries
 from jlrs._model.posterior import Posterior
@@ -51,10 +53,10 @@ class Request(NamedTuple):
 
 
 def method_for(
-    solution: Solution, metadata: Metadata, method: str, covariance: str | Cluster, *, resample: bool = False
+    solution: Solution, metadata: Metadata, method: str, covariance: str | Cluster, *, refits: bool = False
 ) -> str:
     """The method that was asked for, with "auto" resolved, if it and the covariance suit the fit."""
-    one_of("method", method, (*METHODS, *["bootstrap"] * resample))
+    one_of("method", method, (*METHODS, *["bootstrap", "profile"] * refits))
     if not isinstance(covariance, Cluster):
         one_of("covariance", covariance, ("model", "sandwich"))
     elif covariance.codes.shape != (n := len(solution.problem.observations),):
@@ -70,6 +72,10 @@ def method_for(
         raise ValueError(
             "Posterior intervals rest on the model that the priors were learned in. Pass "
             'method="debiased" with this covariance, or use prediction_interval(method="conformal").'
+        )
+    if method == "profile" and _kind_of(covariance) != "model":
+        raise ValueError(
+            "A profile rests on the likelihood, so it takes no other covariance: use the default method."
         )
     return method
 
@@ -132,7 +138,7 @@ def _check_attainable(target: TargetLike, value: Array) -> None:
             raise ValueError("The contrasts depend on each other, and no z gives them these values together.")
 
 
-def _shape_of(function: Target, x: Flat) -> tuple[int, ...]:
+def shape_of(function: Target, x: Flat) -> tuple[int, ...]:
     if isinstance(function, Predictor):
         return (len(function.X),)
     try:
@@ -144,7 +150,11 @@ def _shape_of(function: Target, x: Flat) -> tuple[int, ...]:
 
 
 def _warn_of(doubts: Count, solution: Solution) -> None:
-    if concrete(doubts, solution) and int(doubts) and int(solution.estimate.status) == _status.CONVERGED:
+    if (
+        concrete(doubts, solution.estimate.status)
+        and int(doubts)
+        and int(solution.estimate.status) == _status.CONVERGED
+    ):
         warn(f"These results may not be reliable: {'; '.join(reasons(doubts))}.")
 
 
@@ -173,6 +183,7 @@ class _Found(NamedTuple):
 def _from_posterior(
     posterior: Posterior, function: Target, count: int, level: Scalar, request: Request
 ) -> _Found:
+    function = refuse_derivatives(function, "an interval under a prior")
     local = _is_entries(function) and not request.exact
     shared = credible.uncertainty(
         posterior, direct=not local and count > MANY and posterior.parameters.size <= DIRECT_SIZE
@@ -218,6 +229,20 @@ def _from_information(
     )
 
 
+def _with_derivatives_where_defined(
+    values: tuple[PerTarget, ...], function: Target, x: Flat
+) -> tuple[PerTarget, ...]:
+    if concrete(values):
+        return values
+    undefined = jnp.isinf(values[1]) | (function.tied(x) if isinstance(function, Spectrum) else False)
+    return tuple(
+        each + without_derivative(zeros_from(x, each), undefined | jnp.isinf(each)) for each in values
+    )
+
+
+_critical = compiled_quickly()(quantiles.critical)
+
+
 def _is_entries(function: Target) -> bool:
     return isinstance(function, Predictor) and isinstance(function.X, Entries)
 
@@ -228,10 +253,13 @@ def interval_and_function(
     """`Fit.interval`, and the function of the parameters that the target stands for."""
     check_scale(solution, target, request.scale)
     level = inputs.confidence(request.level, solution.problem.dtype)
-    method = method_for(solution, metadata, request.method, request.covariance, resample=True)
+    method = method_for(solution, metadata, request.method, request.covariance, refits=True)
     function, index = queries.target(_as_analysed(solution, method), metadata, target, request.terms)
-    shape = _shape_of(function, solution.estimate.x)
+    shape = shape_of(function, solution.estimate.x)
     count, request = math.prod(shape), request._replace(method=method)
+    if method == "bootstrap" or request.simultaneous:
+        what = "a bootstrap or simultaneous intervals, which come from random draws"
+        solution, function = refuse_derivatives((solution, function), what, "ask for plain intervals")
     if posterior := under_priors(solution.padded(), method):
         found, df, approximate = _from_posterior(posterior, function, count, level, request)
     else:
@@ -240,10 +268,17 @@ def interval_and_function(
         *found[:2],
         *intervals.ends(found.estimate, found.stderr, found.tail, df),
     )
+    if method == "profile":
+        critical = _critical(found.tail, df)
+        ends, lost = profile.limits(solution.padded(), function, trim(found.stderr, count), critical)
+        values = (*(trim(each, count) for each in found[:2]), *ends)
+        found = found._replace(doubts=found.doubts | Doubt.LOST_PROFILE.where(lost))
     if request.scale == "response":
         values = _on_response_scale(solution.loss, *values)
     _warn_of(found.doubts, solution)
-    estimate, stderr, lower, upper = (trim(each, count).reshape(shape) for each in values)
+    estimate, stderr, lower, upper = _with_derivatives_where_defined(
+        tuple(trim(each, count).reshape(shape) for each in values), function, solution.estimate.x
+    )
     kind = _kind_of(request.covariance)
     return Interval(
         estimate, stderr, lower, upper, level, df, found.doubts, index, method, kind, approximate
@@ -270,7 +305,7 @@ def wald_test(
         queries.target(_as_analysed(solution, method), metadata, target, terms)[0],
         solution.estimate.x,
     )
-    shape, value = _shape_of(function, x), finite("value", value, x.dtype)
+    shape, value = shape_of(function, x), finite("value", value, x.dtype)
     if value.ndim and value.shape != shape:
         raise ValueError(f"value has shape {value.shape}, but the target has shape {shape}.")
     _check_attainable(target, value)
@@ -313,7 +348,10 @@ def factor_covariance(
                 'covariances: use row_covariance with method="posterior", or draw for what M determines.'
             )
         return credible.row_covariances(solution.padded(), rows)
-    solution, analysis = analysis_for(solution, method, covariance)
+    mend = "it turns with the factor, so use the intervals of what M determines"
+    solution, analysis = analysis_for(
+        refuse_derivatives(solution, "a factor's covariance", mend), method, covariance
+    )
     target = HorizontalChange(solution, readout)
     if rows is not None and intervals.is_local(analysis, len(rows)):
         result, doubts = intervals.local_row_covariances(solution, analysis, target, rows)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlrs._checks import random_key, require_memory, whole
+from jlrs._derivatives import refuse_derivatives
 from jlrs._driver import map_over
 from jlrs._estimator import confidence
 from jlrs._estimator.confidence import Request
@@ -92,6 +93,9 @@ def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int
     method = confidence.method_for(solution, metadata, request.method, request.covariance)
     summary, function = confidence.interval_and_function(
         solution, metadata, target, request._replace(scale="link")
+    )
+    solution, function = refuse_derivatives(
+        (solution, function), "draws", "use the estimate and stderr of interval"
     )
     count, itemsize = summary.estimate.size, summary.estimate.dtype.itemsize
     require_memory(

@@ -3,10 +3,13 @@
 import numpy as np
 
 from jlrs._checks import one_of, warn
+from jlrs._derivatives import HIDDEN, constant, refuse_derivatives
 from jlrs._estimator import inputs, learning
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.notes import about_folds, warnings_for
+from jlrs._estimator.readout import of_the_iterations
 from jlrs._estimator.result import Fit
+from jlrs._fitting.implicit import differentiable
 from jlrs._fitting.ridge import choose_ridge
 from jlrs._fitting.solve import solve, without_padding
 from jlrs._fitting.stages import Task
@@ -23,7 +26,7 @@ from jlrs.solvers._loop import Solver
 
 
 def _minimise(
-    given: Problem,
+    posed: Problem,
     ridge: inputs.RidgeLike,
     solver: Solver | None,
     init: inputs.Init | None,
@@ -33,6 +36,11 @@ def _minimise(
     progress: bool | None,
 ) -> tuple[Solution, History | None, list[str]]:
     """The solution without a prior, its history, and any notes on the choice of a ridge."""
+    if isinstance(ridge, str):
+        posed = refuse_derivatives(
+            posed, 'a fit with ridge="auto"', "choose the ridge first, and pass fit.ridge"
+        )
+    given, solver, init, tol = constant((posed, solver, init, tol))
     solver, tolerance, limit = inputs.controls(solver, tol, max_steps, given.dtype)
     solver.check(given)
     inputs.require_room(given)
@@ -51,7 +59,8 @@ def _minimise(
             notes = about_folds(choice)
         enter("fitting")
         solution, record = solve(problem, solver, task, start, recorder)
-    return without_padding(solution, given), record, notes
+    solution = refuse_derivatives(without_padding(solution, given), *HIDDEN)
+    return solution if isinstance(ridge, str) else differentiable(posed, solution), record, notes
 
 
 def fit(
@@ -79,7 +88,8 @@ def fit(
 
     Here `z = offset + intercept + effects + covariates @ coef + <X, M>`. With `prior="auto"` it learns
     priors for the factor and the effects in place of the penalty, and gives posterior means. It works under `jit`
-    and `vmap`, where trouble sets each member's `status` and nothing raises or warns.
+    and `vmap`, where trouble sets each member's `status` and nothing raises or warns. Its derivatives are those
+    of the minimiser, and NaN where there are none.
 
     Args:
         X: the measurements: `Dense`, `Entries` or `RankOne`.
@@ -133,13 +143,15 @@ def fit(
         solution, record, notes = _minimise(problem, ridge, solver, init, tol, max_steps, history, progress)
     else:
         learning.check(problem, ridge, solver, init)
+        problem = refuse_derivatives(problem, 'a fit with prior="auto"', "give a rank and a ridge")
         solution, record, notes = learning.fit(problem, rank is None, tol, max_steps, history, progress)
 
     penalised = inputs.may_penalise(ridge)
     penalised &= problem.parameters.rank > 0 or isinstance(ridge, Penalty)  # a ridge acts on the factor alone
     names = inputs.coefficient_names(problem.parameters, covariates)
     metadata = Metadata(getattr(X, "labels", None), names, penalised or prior is not None)
-    if concrete(solution):
-        for message in (*warnings_for(solution, metadata), *notes):
+    if concrete(values := constant(solution)):
+        for message in (*warnings_for(values, metadata), *notes):
             warn(message)
-    return Fit(solution, metadata, record and record._trimmed(solution.estimate.steps))
+    record = record and of_the_iterations(solution.estimate.x, record._trimmed(solution.estimate.steps))
+    return Fit(solution, metadata, record)

@@ -165,6 +165,7 @@ def build_problem(
     same_order(y=y, covariates=covariates, offset=offset, weights=weights)
     X, y, loss = measurements(X), numbers("y", y), losses._resolve(loss)
     n, dtype = len(X), float_dtype(X, y)
+    loss = loss._with_its_arrays(jax.ShapeDtypeStruct((n,), dtype))
     regressors = covariate_matrix(covariates, n, dtype)
     parameters = parameters_for(structure_named(structure, X.shape, rank), X, intercept, effects, regressors)
     _check_labels(parameters.structure, getattr(X, "labels", None))

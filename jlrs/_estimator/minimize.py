@@ -10,13 +10,23 @@ from jaxtyping import Array
 
 from jlrs import _status
 from jlrs._checks import finite, require_memory, warn
+from jlrs._derivatives import (
+    HIDDEN,
+    constant,
+    lifted,
+    refuse_derivatives,
+    with_derivatives_of,
+    without_derivative,
+)
 from jlrs._driver import in_slices
 from jlrs._estimator.inputs import controls
+from jlrs._estimator.readout import of_the_iterations
 from jlrs._model.parameters import Parameters
+from jlrs._model.sensitivity import Sensitivity
 from jlrs._model.smooth import Smooth
 from jlrs._status import Status
-from jlrs._tracing import as_pytree, compiled, concrete, eager
-from jlrs._types import Count, Flag, Flat, Numbers
+from jlrs._tracing import compiled, concrete, eager
+from jlrs._types import Count, Flag, Flat, Numbers, Scalar
 from jlrs.manifold._structures import structure_named
 from jlrs.solvers._history import History, Recorder, Watch
 from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
@@ -61,6 +71,16 @@ def _run(objective: Smooth, solver: Solver, x: Flat, stopping: Stopping, recorde
     return in_slices(advance, lambda now: int(now.run.status) != _status.RUNNING, start, _FIRST_SLICE).run
 
 
+@compiled()
+def _following(objective: Smooth, x: Flat, status: Count) -> tuple[Flat, Scalar]:
+    """The minimiser and the least value, as functions of the objective."""
+    # A column that is fading out has next to no curvature of its own, so all are measured by their mean.
+    sensitivity = Sensitivity(objective, x, share=1.0)
+    x = without_derivative(sensitivity.minimiser(objective), status != _status.CONVERGED)
+    free = sensitivity.undetermined(lambda v: v, residuals=True)
+    return without_derivative(x, free), objective.evaluate(x).value
+
+
 def minimize(
     objective: Callable[[Array], Array],
     init: Numbers,
@@ -73,7 +93,8 @@ def minimize(
     """Minimise a smooth function of `M = theta @ theta.T`, starting from the (d, k) factor `init`.
 
     The other arguments are as in `fit`. Each new function object compiles anew; to change only its data,
-    pass `jax.tree_util.Partial(function, data)`.
+    pass `jax.tree_util.Partial(function, data)`. The result has derivatives in whatever arrays the function uses.
+    That of the factor is horizontal.
     """
     theta = finite("init", init)
     if theta.ndim != 2 or (concrete(theta) and not theta.any()):
@@ -82,14 +103,16 @@ def minimize(
     require_memory("A function of M", 8 * d * d * dtype.itemsize, "use fit, which never forms M")
     if (shape := jax.eval_shape(objective, jax.ShapeDtypeStruct((d, d), dtype)).shape) != ():
         raise ValueError(f"objective must return one number, not shape {shape}.")
-    smooth = Smooth(as_pytree(objective), Parameters(structure_named("psd", (d, d), k)))
-    solver, tol, limit = controls(solver, tol, max_steps, dtype)
+    function = lifted(objective, jax.ShapeDtypeStruct((d, d), dtype))
+    posed = Smooth(function, Parameters(structure_named("psd", (d, d), k)))
+    smooth, theta, (solver, tol, limit) = constant((posed, theta, controls(solver, tol, max_steps, dtype)))
     run = _run(
         smooth, solver, theta.ravel(), Stopping(tol, limit), Recorder.asked_for(history, smooth, limit, dtype)
     )
     status, record = Status(run.status), run.recorder.history if run.recorder else None
     if concrete(status) and status != "converged":
         warn(f"Not converged ({status.name}): {status.message}.")
-    return Minimum(
-        run.point.x.reshape(d, k), run.point.value, run.steps, status, record and record._trimmed(run.steps)
-    )
+    x, value = refuse_derivatives((run.point.x, run.point.value), *HIDDEN)
+    x, value = with_derivatives_of(_following, (x, value), posed, x, run.status)
+    record = record and of_the_iterations(x, record._trimmed(run.steps))
+    return Minimum(x.reshape(d, k), value, run.steps, status, record)

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlrs import _tables
+from jlrs._derivatives import refuse_derivatives
 from jlrs._estimator import confidence, inputs, queries
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import Selection, Terms
@@ -168,6 +169,7 @@ def score_row(
         problem = replace(
             cast_floats(problem, x.dtype), predictor=queries.predictor(solution, metadata, X, terms)
         )
+        solution, problem = refuse_derivatives((solution, problem), "new_row", "fit the row with the rest")
         if isinstance(solution, Posterior):
             scores, stderr = row_posterior.of_data(solution.padded(), problem)
         else:

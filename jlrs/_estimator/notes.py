@@ -85,14 +85,12 @@ def _rank_lost_in_rounding(solution: Solution) -> bool:
 
 def _rounded(solution: Solution, metadata: Metadata) -> Iterator[str]:
     y = _outcomes(solution)
-    if solution.loss.estimates_dispersion and 0 < np.ptp(y) < _FEWEST_UNITS * np.finfo(y.dtype).eps * abs(
-        y[0]
-    ):
+    if solution.loss._has_noise and 0 < np.ptp(y) < _FEWEST_UNITS * np.finfo(y.dtype).eps * abs(y[0]):
         yield (
             f"The outcomes vary too little beside their level of {y[0]:.3g} for {y.dtype} to resolve the fit: "
             f"subtract a constant{', or set jax_enable_x64' * (y.dtype == np.float32)}."
         )
-    elif y.dtype == np.float32 and solution.loss.estimates_dispersion and _rank_lost_in_rounding(solution):
+    elif y.dtype == np.float32 and solution.loss._has_noise and _rank_lost_in_rounding(solution):
         yield (
             "The offset, covariates and effects leave too little of the outcomes for float32 to resolve the "
             "factor: subtract what is known of them, or set jax_enable_x64."
@@ -127,17 +125,33 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
         yield f"Undetermined, so without finite intervals: {rows}."
 
 
+def _beyond_chance(ratio: float, df: float) -> bool:
+    """Whether a variance exceeds the model's by enough to matter, and by six of its standard errors."""
+    return df > 0 and ratio > max(1.5, 1 + 6 * (2 / df) ** 0.5)
+
+
 def _overdispersion(solution: Solution, metadata: Metadata) -> Iterator[str]:
     ratio, df = float(solution.estimate.score_ratio), float(solution.estimate.df)
     counts = isinstance(solution.loss, Poisson) or (
         isinstance(solution.loss, Binomial) and np.max(solution.loss.trials) > 1
     )
-    if counts and _converged(solution) and df > 0 and ratio > max(1.5, 1 + 6 * (2 / df) ** 0.5):
+    if counts and _converged(solution) and _beyond_chance(ratio, df):
         mend = 'loss="negative_binomial" or ' * isinstance(solution.loss, Poisson)
         mend += 'method="debiased" with ' * isinstance(solution, Posterior)
         yield (
             f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {solution.loss.name} "
             f'model\'s, so its intervals are too narrow. Use {mend}covariance="sandwich".'
+        )
+
+
+def _understated_noise(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    loss, variance, df = solution.loss, float(solution.estimate.score_ratio), float(solution.estimate.df)
+    given = loss._has_noise and not loss.estimates_dispersion
+    if given and _converged(solution) and _beyond_chance(variance / float(solution.dispersion), df):
+        yield (
+            f"The residuals have a standard deviation of {variance**0.5:.3g}, well above the noise of "
+            f"{float(solution.dispersion) ** 0.5:.3g} that was given, so intervals are too narrow: "
+            "leave noise out, or raise the rank."
         )
 
 
@@ -179,7 +193,7 @@ def _absorbed(solution: Solution, metadata: Metadata) -> Iterator[str]:
 
 def warnings_for(solution: Solution, metadata: Metadata) -> list[str]:
     """The notes on a fit that deserve a warning."""
-    checks = (_failure, _rounded, _rows, _overdispersion, _mirrored, _absorbed)
+    checks = (_failure, _rounded, _rows, _overdispersion, _understated_noise, _mirrored, _absorbed)
     return [note for check in checks for note in check(solution, metadata)]
 
 

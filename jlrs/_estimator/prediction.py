@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs._checks import one_of, random_key, require, require_memory, warn
-from jlrs._estimator import conformal, inputs, queries
+from jlrs._derivatives import refuse_derivatives
+from jlrs._estimator import conformal, inputs, queries, readout
 from jlrs._estimator.confidence import METHODS, Request, interval
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import Terms
@@ -17,7 +18,7 @@ from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._padding import pad, trim
-from jlrs._tracing import cast_floats, compiled, compiled_quickly, concrete, replace
+from jlrs._tracing import as_array, cast_floats, compiled, compiled_quickly, concrete, replace
 from jlrs._types import Key, Numbers, PerMeasurement, PerTarget, Scalar
 from jlrs.losses import Loss, LossLike, _resolve
 
@@ -40,9 +41,8 @@ def predict(
         raise ValueError(
             'With a prior, scale="response" needs X to be jlrs.Entries: otherwise average fit.draw.'
         )
-    return trim(
-        _predict(solution.padded(), queries.padded(predictor, solution, scale), response), len(predictor.X)
-    )
+    values = _predict(solution.padded(), queries.padded(predictor, solution, scale), response)
+    return readout.determined(solution, predictor, trim(values, len(predictor.X)))
 
 
 @compiled_quickly()
@@ -70,7 +70,7 @@ def _simulated(
         at = z.estimate + jnp.where(unknown, 0, z.stderr) * jax.random.normal(
             for_z, unknown.shape, z.stderr.dtype
         )
-        if loss.estimates_dispersion:  # the noise adds to z, and its shape is that of the residuals
+        if loss._has_noise:  # the noise adds to z, and its shape is that of the residuals
             return at + noise * jax.random.choice(for_y, residuals, at.shape, p=observations.used() / n)
         return (
             loss.sample(for_y, at, noise) if weights is None else loss._sample_weighted(for_y, at, weights)[0]
@@ -105,20 +105,22 @@ def prediction_interval(
     require("weights", precisions, precisions > 0, "a new outcome's precision must be positive")
     one_of("method", request.method, (*METHODS, "bootstrap", "conformal"))
     if request.method == "conformal":
+        X = refuse_derivatives(X, "a conformal interval")
         return conformal.interval(solution, metadata, X, request, precisions, None if own else loss)
     z = interval(solution, metadata, X, request._replace(key=0))
-    if loss.estimates_dispersion and loss.likelihood:
+    if loss._has_noise and loss.likelihood:
         estimate, stderr, precisions = (
             pad(values) if values.ndim else values for values in (z.estimate, z.stderr, precisions)
         )
+        dispersion = solution.dispersion if loss.estimates_dispersion else as_array(loss._dispersion, dtype)
         stderr, lower, upper = (
-            trim(each, len(X))
-            for each in _normal(estimate, stderr, precisions, solution.dispersion, z.level, z.df)
+            trim(each, len(X)) for each in _normal(estimate, stderr, precisions, dispersion, z.level, z.df)
         )
         return replace(z, stderr=stderr, lower=lower, upper=upper)
     require_memory("A prediction interval", 3 * _DRAWS * len(X) * dtype.itemsize, "ask in parts")
+    solution, z = refuse_derivatives((solution, z), "a prediction interval that comes from random draws")
     unweighted = concrete(precisions) and bool(np.all(np.asarray(precisions) == 1))
-    if not unweighted and not loss.estimates_dispersion:
+    if not unweighted and not loss._has_noise:
         each = jnp.broadcast_to(precisions, z.estimate.shape)
         drawn_at = loss._sample_weighted(jax.random.key(0), jnp.nan_to_num(z.estimate), each)[1]
         if concrete(drawn_at, each) and np.any(missed := np.asarray(drawn_at != each)):

@@ -155,6 +155,11 @@ def effect_positions(parameters: Parameters, axis: int) -> np.ndarray:
     return parameters.structure.split(ends)[axis]
 
 
+def coefficient_positions(parameters: Parameters) -> list[np.ndarray]:
+    """Those of the intercept, and those of the covariates' coefficients."""
+    return np.split(np.arange(parameters.embedding_size, parameters.size), [int(parameters.intercept)])
+
+
 def function_for(
     parameters: Parameters, centring: RowMask | None, target: TargetLike, dtype: DTypeLike
 ) -> Target:
@@ -164,13 +169,13 @@ def function_for(
     if isinstance(target, Contrast):
         return Combination(_bare(parameters, target.cells, dtype), cast_floats(target.weights, dtype))
     if isinstance(target, str | Named):
-        name, first = (
+        name, (intercept, coef) = (
             target if isinstance(target, str) else target.name,
-            parameters.embedding_size + parameters.intercept,
+            coefficient_positions(parameters),
         )
         places = {
-            "coef": np.arange(first, parameters.size),
-            "intercept": np.arange(parameters.embedding_size, first),
+            "coef": coef,
+            "intercept": intercept,
             "row_effects": effect_positions(parameters, 0)[: None if parameters.row_effects else 0],
             "column_effects": effect_positions(parameters, 1)[: None if parameters.column_effects else 0],
         }

@@ -12,7 +12,8 @@ from jaxtyping import Array
 
 from jlrs import _tables
 from jlrs._checks import require_memory
-from jlrs._estimator import confidence, inputs, prediction, queries, storage
+from jlrs._derivatives import refuse_derivatives
+from jlrs._estimator import confidence, inputs, prediction, queries, readout, storage
 from jlrs._estimator import draws as drawing
 from jlrs._estimator.confidence import Request
 from jlrs._estimator.metadata import Metadata
@@ -30,7 +31,7 @@ from jlrs._model.posterior import Posterior
 from jlrs._model.prior import Prior
 from jlrs._model.solution import Solution
 from jlrs._status import Status
-from jlrs._tracing import concrete, precise
+from jlrs._tracing import concrete
 from jlrs._types import Numbers, Path, Seed
 from jlrs.losses import Loss, LossLike
 from jlrs.solvers._history import History
@@ -75,38 +76,44 @@ class Fit(eqx.Module):
             return jax.vmap(lambda fit: fit._each(function, *args, **kwargs))(self)
         return function(self._solution, self._metadata, *args, **kwargs)
 
+    def _read(
+        self, function: Callable[Concatenate[Solution, P], Array], *args: P.args, **kwargs: P.kwargs
+    ) -> Array:
+        return self._each(lambda solution, _: function(solution, *args, **kwargs))
+
     def _effects(self, axis: int, present: bool) -> Array:
         x, places = self._solution.estimate.x, queries.effect_positions(self._parameters, axis)
-        return x[..., places] if present else jnp.zeros((*x.shape[:-1], len(places)), x.dtype)
+        return (
+            self._read(readout.linear_terms, places)
+            if present
+            else jnp.zeros((*x.shape[:-1], len(places)), x.dtype)
+        )
 
     @property
     def factor(self) -> Array:
         """theta, of shape (d, k); for a rectangular matrix, A stacked on B."""
-        return self._parameters.theta(self._solution.estimate.x)
+        return self._read(readout.factor)
 
     @property
     def factors(self) -> tuple[Array, Array]:
         """(L, R), with `M = L @ R.T`."""
         return jnp.vectorize(self._parameters.structure.factors, signature="(h,k)->(a,k),(b,k)")(self.factor)
 
-    @precise
     def matrix(self) -> Array:
         """The low-rank matrix M, without the intercept, effects and covariates."""
-        L, R = self.factors
-        size = math.prod(L.shape[:-1]) * R.shape[-2] * L.dtype.itemsize
+        size = self.steps.size * math.prod(self._parameters.structure.shape) * self.objective.dtype.itemsize
         require_memory("The matrix", size, "use fit.factors, or fit.predict for the entries that you need")
-        return L @ R.mT
+        return self._read(readout.matrix)
 
     @property
     def intercept(self) -> Array:
         """The intercept; 0 if the model has none."""
-        coefficients = self._parameters.split(self._solution.estimate.x)[1]
-        return coefficients[..., : int(self._parameters.intercept)].sum(-1)
+        return self._read(readout.linear_terms, queries.coefficient_positions(self._parameters)[0]).sum(-1)
 
     @property
     def coef(self) -> Array:
         """The coefficients of the covariates."""
-        return self._parameters.split(self._solution.estimate.x)[1][..., int(self._parameters.intercept) :]
+        return self._read(readout.linear_terms, queries.coefficient_positions(self._parameters)[1])
 
     @property
     def row_effects(self) -> Array:
@@ -220,6 +227,7 @@ class Fit(eqx.Module):
                 "corrected" also removes the second-order bias, and uses Student's quantiles where the noise
                 is estimated. "posterior" adds the ridge to the information. "bootstrap" takes the bias and
                 the standard error from refits. "debiased" undoes a ridge's or a prior's shrinkage by one step.
+                "profile" gives likelihood-ratio limits, which need not be symmetric, for a few refits each.
                 "auto" is "corrected", or "posterior" if the fit has a prior, a ridge or a traced one.
             covariance: "model", "sandwich" for unequal noise or a loss that is no likelihood, or
                 `Cluster(groups)`. With the last two, a bootstrap reweights instead of simulating.
@@ -307,8 +315,8 @@ class Fit(eqx.Module):
         `rows` and `cols` pick those that belong to some rows and some columns of M, by label as in `cells`.
         For many rows of a large fit it is the checked approximation that `interval` uses for entries.
         """
-        readout = queries.factor_rows(self._solution, self._metadata, rows, cols)
-        return self._each(confidence.factor_covariance, readout, method, covariance, readout.selector)
+        chosen = queries.factor_rows(self._solution, self._metadata, rows, cols)
+        return self._each(confidence.factor_covariance, chosen, method, covariance, chosen.selector)
 
     def row_ellipses(
         self,
@@ -370,7 +378,7 @@ class Fit(eqx.Module):
             raise ValueError(
                 "A fit with a prior gives posterior means, and only a minimiser of the losses has a certificate."
             )
-        return self._each(lambda solution, _: certify(solution.padded()))
+        return self._each(lambda solution, _: certify(refuse_derivatives(solution, "a certificate").padded()))
 
     def summary(self, level: float = 0.95) -> _tables.Report:
         """The model, how the fit went, and its main estimates, as text that also displays in a notebook."""

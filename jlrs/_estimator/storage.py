@@ -25,6 +25,7 @@ from jlrs._status import Status
 from jlrs._tracing import cast_floats, concrete, precise, replace
 from jlrs._types import Path
 from jlrs.losses import LossLike
+from jlrs.losses._gaussian import GaussianWithNoise
 from jlrs.manifold._structures import STRUCTURES
 from jlrs.solvers._history import History
 
@@ -36,6 +37,7 @@ _MEASUREMENTS: dict[str, tuple[type, tuple[str, ...]]] = {
 }
 _LOSSES: dict[str, tuple[type, tuple[str, ...]]] = {
     "gaussian": (losses.Gaussian, ()),
+    "gaussian_with_noise": (GaussianWithNoise, ("noise",)),
     "logistic": (losses.Logistic, ()),
     "poisson": (losses.Poisson, ()),
     "binomial": (losses.Binomial, ("trials",)),
@@ -149,7 +151,7 @@ def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Array]) -> M
 
 def _rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Loss:
     kind, fields = _LOSSES[header["loss"]]
-    loss = kind(*(arrays[field] for field in fields))
+    loss = kind(*(arrays.get(field) for field in fields))
     return replace(loss, adaptive=True) if header["adaptive"] else loss
 
 

@@ -35,7 +35,7 @@ def _facts(solution: Solution) -> dict[str, str]:
         "objective": f"{float(estimate.value):.6g}",
         "status": f"{Status(estimate.status).name} after {int(estimate.steps)} steps",
     }
-    if loss.estimates_dispersion:
+    if loss._has_noise:
         facts["noise s.d."] = f"{float(solution.dispersion) ** 0.5:.4g}"
     if estimate.effective_rank < parameters.rank:
         facts["matrix"] += f" (effective rank {int(estimate.effective_rank)})"

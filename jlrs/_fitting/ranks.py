@@ -37,7 +37,7 @@ def _deviance(problem: Problem, fit: Fold, n: int, least_variance: float) -> flo
     from scipy.special import chdtri
 
     if not problem.likelihood.loss.estimates_dispersion:
-        return 2 * float(np.sum(fit.losses, dtype=float))
+        return 2 * float(np.sum(fit.losses, dtype=float) / problem.likelihood.loss._dispersion)
     if fit.df < 1:
         return np.inf
     divisor = min(n, _DIVISOR_MULTIPLE * chdtri(float(fit.df), 1 - _DIVISOR_QUANTILE))

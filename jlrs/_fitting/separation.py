@@ -15,7 +15,7 @@ _FAR = 40  # a z at which a logit or a log link has saturated, even in float64
 def may_separate(problem: Problem) -> bool:
     """Whether the model is of a kind whose rows can be separated."""
     parameters = problem.parameters
-    return parameters.effects and parameters.cellwise and not problem.likelihood.loss.estimates_dispersion
+    return parameters.effects and parameters.cellwise and not problem.likelihood.loss._has_noise
 
 
 def without_separated_rows(problem: Problem) -> tuple[Observations, PerRow]:

@@ -18,7 +18,7 @@ from jlrs._driver import in_slices
 from jlrs._fitting.growth import grow
 from jlrs._linalg import negligible
 from jlrs._measurements.single_precision import SinglePrecision
-from jlrs._model.objective import Objective, Point
+from jlrs._model.objective import Point, QuotientObjective
 from jlrs._model.problem import Problem
 from jlrs._tracing import as_array, compiled, compiled_quickly, eager, replace, select, when
 from jlrs._types import ColumnMask, Count, Flag, Flat, Scalar
@@ -88,10 +88,10 @@ class _State(NamedTuple):
 class _Stay(Solver):
     """For a model with no parameters, whose loss may still have its own."""
 
-    def init(self, objective: Objective, point: Point) -> None:
+    def init(self, objective: QuotientObjective, point: Point) -> None:
         return None
 
-    def step(self, objective: Objective, point: Point, state: None, goal: Scalar) -> Step:
+    def step(self, objective: QuotientObjective, point: Point, state: None, goal: Scalar) -> Step:
         return Step(point, None, jnp.zeros_like(goal))
 
 

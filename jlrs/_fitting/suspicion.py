@@ -35,7 +35,7 @@ def _concentration(problem: Problem, z: PerMeasurement) -> Scalar:
     squares, w = likelihood.slopes(z) ** 2, likelihood.safe_curvatures(z)
     expected = w * ratio(jnp.sum(squares), jnp.sum(w))
     # The square of a rare count varies far more than that of a normal residual.
-    variances = 2 * expected**2 + (0 if likelihood.loss.estimates_dispersion else expected)
+    variances = 2 * expected**2 + (0 if likelihood.loss._has_noise else expected)
     return jnp.max(ratio(problem.row_totals(squares - expected), root(problem.row_totals(variances))))
 
 

@@ -4,12 +4,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jlrs._derivatives import constant
 from jlrs._inference.targets import Target
 from jlrs._linalg import eps, from_triangles, outer_triangles, probe, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled, when
-from jlrs._types import PerMeasurement
+from jlrs._types import MeasurementMask, PerMeasurement
 
 
 @compiled()
@@ -38,7 +39,7 @@ def components(solution: Solution) -> Int[Array, " height"] | None:
 
 def sign_free(solution: Solution, parts: Array, target: Target) -> Array:
     """Which values of a target change when one connected part's factor changes sign, as the data allow."""
-    parameters, x = solution.problem.parameters, solution.estimate.x
+    parameters, (x, target) = solution.problem.parameters, constant((solution.estimate.x, target))
     value, theta = target(x).ravel(), parameters.theta(x)
 
     def flip(
@@ -65,13 +66,13 @@ def without_mirror_ambiguity(solution: Solution, w: PerMeasurement) -> PerMeasur
     ):
         return w
 
-    def drop_diagonals(w: PerMeasurement) -> PerMeasurement:
+    def unpinned(_: MeasurementMask) -> MeasurementMask:
         # Repeats and mirror images add nothing, so a row's partners are counted by the rank of generic vectors.
         squares = outer_triangles(probe((structure.height, parameters.width), w.dtype))
         sums = structure.join(*X.adjoint(problem.observations.used() * (X.rows != X.cols))(squares, squares))
         blocks = from_triangles(sums, parameters.width)
         partners = jnp.round(jnp.sum(blocks * sweep_inverse(blocks), axis=(1, 2)))
         needed = solution.estimate.effective_rank + parameters.effects
-        return jnp.where((X.rows == X.cols) & (partners[X.rows] < needed) & (needed > 1), 0, w)
+        return (X.rows == X.cols) & (partners[X.rows] < needed) & (needed > 1)
 
-    return when(jnp.any(X.rows == X.cols), drop_diagonals, w)
+    return jnp.where(when(jnp.any(X.rows == X.cols), unpinned, jnp.zeros(w.shape, bool)), 0, w)

@@ -1,6 +1,7 @@
 """The part of inference that every target shares: the covariance, the bias and the diagnostic."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -8,6 +9,7 @@ from jlrs._inference.ambiguity import components
 from jlrs._inference.doubts import diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
+from jlrs._linalg import ratio
 from jlrs._memo import memoised
 from jlrs._model.solution import Solution
 from jlrs._padding import pad
@@ -33,6 +35,17 @@ class Analysis(eqx.Module):
     sampled: bool = eqx.field(static=True)  # whether the directions are a random sample
 
 
+def _within_reach(solution: Solution, variances: PerMeasurement) -> PerMeasurement:
+    """The variances of z, faded out where the loss's curvature changes e-fold within a standard error.
+
+    A cubic says nothing of the loss over such a distance, and its term would dwarf the error that it corrects.
+    """
+    likelihood, z = solution.problem.likelihood, solution.estimate.z
+    second, third = jax.jvp(likelihood.curvatures, (z,), (jnp.ones_like(z),))
+    rate = ratio(variances @ jnp.abs(third), variances @ jnp.abs(second))
+    return variances * jnp.clip(2 - rate**2 * variances, 0, 1)
+
+
 def _bias(
     solution: Solution,
     factorisation: Factorisation,
@@ -44,13 +57,13 @@ def _bias(
     problem, x, z = solution.problem, solution.estimate.x, solution.estimate.z
     drift = solution.information_weights() * problem.predictor.second_order_change(x, directions)
     if solution.loss.concordance != 0:
-        drift += problem.likelihood.skewness(z, dispersion) * variances / 2
+        drift += problem.likelihood.skewness(z, dispersion) * _within_reach(solution, variances) / 2
     shrinkage = problem.penalty.gradient(solution.parameters, x)
     return -factorisation.solve(problem.predictor.transpose(x, drift) + shrinkage)
 
 
 def _has_prior(method: str) -> bool:
-    return method in ("posterior", "bootstrap")
+    return method in ("posterior", "bootstrap", "profile")
 
 
 @compiled_quickly("method", "robust")
@@ -74,7 +87,7 @@ def _analyse(
         bias = factorisation.solve(problem.predictor.transpose(estimate.x, solution.slopes()), _STEP_ACCURACY)
 
     scale, df = solution.dispersion, jnp.full_like(dispersion, jnp.inf)
-    if method in ("corrected", "bootstrap") and (robust or solution.loss.estimates_dispersion):
+    if method in ("corrected", "bootstrap", "profile") and (robust or solution.loss.estimates_dispersion):
         df = cluster._count(problem.observations.used()) - 1 if cluster else estimate.df
     if robust:
         if cluster is None:
@@ -101,7 +114,7 @@ def _analyse(
         df,
         diagnose(solution, scaled, robust),
         bias,
-        scaled if method == "corrected" else None,
+        scaled if method in ("wald", "corrected", "bootstrap") else None,
         components(solution),
         None if cluster is None else nested_rows(solution, cluster),
         sampled,
@@ -116,7 +129,7 @@ def analyse(
     cluster: Cluster | None = None,
     direct: bool | None = None,
 ) -> Analysis:
-    """For `method` "wald", "posterior", "corrected", "debiased" or "bootstrap". A concrete solution's is kept."""
+    """For any method of `Fit.interval` but "auto". A concrete solution's is kept."""
     if cluster is not None and len(cluster.codes) < len(solution.problem.observations):
         cluster = replace(cluster, codes=pad(cluster.codes))
     analysis = _analyse(solution, factorise(solution, _has_prior(method), direct), method, robust, cluster)

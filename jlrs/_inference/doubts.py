@@ -37,6 +37,11 @@ class Doubt(enum.Enum):
         "the loss's slopes do not vary as a likelihood's would, so the priors and the widths may be wrong: "
         "scale the loss, or set estimates_dispersion in a subclass of Loss"
     )
+    NEAR_AN_EDGE = (
+        "a target is near the edge of its range, or curves sharply within its error, so symmetric limits "
+        'do not suit it: use method="profile"'
+    )
+    LOST_PROFILE = "the profile could not be followed, as at a tie of eigenvalues, so a limit is too far out"
 
     def where(self, condition: ArrayLike) -> Count:
         """This doubt's bit if the condition holds, else 0."""

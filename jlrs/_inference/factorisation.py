@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jlrs._derivatives import constant, without_derivative_in
 from jlrs._inference.ambiguity import without_mirror_ambiguity
 from jlrs._inference.robust import Scores
 from jlrs._lapack import eigh, one_at_a_time
 from jlrs._linalg import (
     AT_ONCE,
+    conjugate_basis,
     conjugate_gradients,
     eps,
     map_in_batches,
@@ -118,29 +120,35 @@ class Spectral(Factorisation):
     deviations: Flat  # along each direction; zero in the null space
     null: Bool[Array, " size"]
     robust_root: Square | None
+    robust_partner: Square | None  # the sandwich is the plain root's transpose times this, which is smooth
     variances: PerMeasurement | None  # of z, if the Jacobian was at hand
 
     def __init__(self, matrix: Square) -> None:
-        scale = unit_scale(jnp.diagonal(matrix))
-        values, vectors = eigh(scale[:, None] * matrix * scale)
+        scale = unit_scale(jnp.diagonal(fixed := constant(matrix)))
+        values, vectors = eigh(scale[:, None] * fixed * scale)
         self.null = ~(values > 10 * len(values) ** 0.5 * eps(values) * jnp.max(values, initial=0))
         self.deviations = ratio(1.0, root(jnp.where(self.null, 0, values)))
-        self.basis, self.robust_root, self.variances = vectors.T * scale, None, None
+        self.basis = conjugate_basis(vectors.T * scale, self.deviations, matrix)
+        self.robust_root, self.robust_partner, self.variances = None, None, None
 
     def square_root(self) -> Array:
         return self.deviations[:, None] * self.basis if self.robust_root is None else self.robust_root
 
     def covariances(self, linear: Operator, cost: int) -> tuple[Covariances, Determined]:
         def terms(item: tuple[Array, Array, Array, Array | None]) -> tuple[Array, Array, Array]:
-            direction, deviation, null, robust = item
+            direction, deviation, null, partner = item
             a = linear(direction)
-            b = deviation * a if robust is None else linear(robust)
-            return b[:, :, None] * b[:, None, :], null * a * a, a * a
+            b = deviation * a
+            return (
+                b[:, :, None] * (b if partner is None else linear(partner))[:, None, :],
+                null * a * a,
+                a * a,
+            )
 
         groups, m = jax.eval_shape(linear, self.deviations).shape
-        items = (self.basis, self.deviations, self.null.astype(self.basis.dtype), self.robust_root)
+        items = (self.basis, self.deviations, self.null.astype(self.basis.dtype), self.robust_partner)
         covariance, leak, total = sum_in_batches(terms, items, cost + groups * m * m)
-        return covariance, leak < resolution(leak.dtype) * total
+        return (covariance + covariance.mT) / 2, leak < resolution(leak.dtype) * total
 
     def solve(self, g: Flat, accuracy: float = 1e-2) -> Array:
         return (self.deviations**2 * (self.basis @ g)) @ self.basis
@@ -170,8 +178,9 @@ class Spectral(Factorisation):
 
     def sandwich(self, scores: Scores, predictor: Predictor) -> Factorisation:
         rows = self.square_root()
-        values, vectors = eigh(scores.covariance(predictor, rows))
-        return replace(self, robust_root=(vectors * root(values)).T @ rows)
+        meat = scores.covariance(predictor, rows)
+        values, vectors = eigh(constant(meat))
+        return replace(self, robust_root=(vectors * root(values)).T @ rows, robust_partner=meat @ rows)
 
 
 class Iterative(Factorisation):
@@ -204,6 +213,16 @@ class Iterative(Factorisation):
         single = SinglePrecision.of(self.predictor.X, self.x.dtype) if accuracy >= _SINGLE_ACCURACY else None
         return Information(self.predictor, self.x, self.w, self.prior, single).operator()
 
+    def _solver(self, accuracy: float, rtol: float) -> Operator:
+        """A solve whose derivative is a solve too, and not that of the iterations."""
+        fixed, exact = constant(self), self.information().operator()
+        operator = fixed.operator(accuracy)
+
+        def iterate(_: Operator, g: Flat) -> Flat:
+            return conjugate_gradients(operator, g, fixed.preconditioner, rtol, CG_STEPS).x
+
+        return lambda g: lax.custom_linear_solve(exact, g, iterate, symmetric=True)
+
     def work(self) -> int:
         return 8 * self.predictor.X.workspace() + 8 * len(self.x)
 
@@ -214,11 +233,11 @@ class Iterative(Factorisation):
         transpose, (groups, m) = jax.linear_transpose(linear, self.x), jax.eval_shape(linear, self.x).shape
         if chosen is not None:  # a check on an approximation; a variance's error is the square of the solve's
             accuracy = max(accuracy, SAMPLE_ACCURACY)
-        operator = self.operator(accuracy)
+        operator, inverse = constant(self).operator(accuracy), self._solver(accuracy, accuracy / 10)
 
         def solve(index: Count) -> tuple[Array, ...]:
             (g,) = transpose(jax.nn.one_hot(index, groups * m, dtype=self.x.dtype).reshape(groups, m))
-            v = conjugate_gradients(operator, g, self.preconditioner, accuracy / 10, CG_STEPS).x
+            v = inverse(g)
             missed = jnp.linalg.norm(self.scale * (operator(v) - g))
             determined = missed < 3 * accuracy * jnp.linalg.norm(self.scale * g)
             return (
@@ -236,7 +255,7 @@ class Iterative(Factorisation):
         )
 
     def solve(self, g: Flat, accuracy: float = 1e-2) -> Array:
-        return conjugate_gradients(self.operator(accuracy), g, self.preconditioner, accuracy, CG_STEPS).x
+        return self._solver(accuracy, accuracy)(g)
 
     @property
     def can_sample(self) -> bool:
@@ -251,13 +270,13 @@ class Iterative(Factorisation):
         return self.solve(g, SAMPLE_ACCURACY / 10)
 
     def directions(self, work: int, count: Count | None) -> Directions:
-        n, size, operator = len(self.w), len(self.x), self.operator(SAMPLE_ACCURACY)
+        n, size, inverse = len(self.w), len(self.x), self._solver(SAMPLE_ACCURACY, SAMPLE_ACCURACY)
 
         def draw(key: Key) -> Flat:  # the estimate's response to simulated noise
             signs = jax.random.rademacher(key, (n + size,), jnp.int8)
             g = self.predictor.transpose(self.x, root(self.w) * signs[:n])
             g += root(self.prior) * lax.dynamic_slice_in_dim(signs, n if count is None else count, size)
-            return conjugate_gradients(operator, g, self.preconditioner, SAMPLE_ACCURACY, CG_STEPS).x
+            return inverse(g)
 
         keys = jax.random.split(jax.random.key(0), _MATRIX_FREE_SAMPLES)
         return map_in_batches(draw, keys, self.work()) / _MATRIX_FREE_SAMPLES**0.5
@@ -284,7 +303,11 @@ def factorise(solution: Solution, with_prior: bool, direct: bool | None = None) 
     problem, parameters, x = solution.problem, solution.parameters, solution.estimate.x
     w, prior = without_mirror_ambiguity(solution, solution.information_weights()), jnp.zeros_like(x)
     if with_prior:  # a row that was never measured would get the prior's variance, which the data do not back
-        rows, coefficients = parameters.split(problem.prior(x))
+        # From a ridge of zero, the prior would turn free directions into ones of a huge variance.
+        penalty = jax.tree.map(
+            lambda a: without_derivative_in(a, problem.invariances.factor), problem.penalty
+        )
+        rows, coefficients = parameters.split(penalty.curvature(parameters, x))
         prior = parameters.join(rows * solution.problem.measured[:, None], coefficients)
     small = len(x) <= DIRECT_SIZE
     if direct is not False and small and not problem.X.cellwise and len(x) * problem.X.workspace() <= AT_ONCE:

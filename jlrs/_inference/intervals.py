@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jlrs._inference import local, quantiles
+from jlrs._derivatives import constant, without_derivative
+from jlrs._inference import curvature, local, quantiles
 from jlrs._inference.ambiguity import sign_free
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
@@ -16,13 +17,13 @@ from jlrs._inference.results import TestResult
 from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
 from jlrs._lapack import eigh
 from jlrs._linalg import (
+    conjugate_basis,
     eps,
     map_in_batches,
     negligible,
     probe,
     ratio,
     root,
-    sum_in_batches,
     sweep_inverse,
 )
 from jlrs._measurements import Entries
@@ -105,7 +106,8 @@ def _finish(
         values = jnp.abs(target(solution.estimate.x)).reshape(determined.shape)
         determined &= ~negligible(values, jnp.max(values))
     unknown = jnp.where(jnp.eye(covariance.shape[-1], dtype=bool), jnp.inf, jnp.nan)
-    return jnp.where(determined[:, :, None] & determined[:, None, :], analysis.scale * covariance, unknown)
+    known, scale = determined[:, :, None] & determined[:, None, :], jnp.nan_to_num(analysis.scale, posinf=0)
+    return jnp.where(known, scale * jnp.where(known, covariance, 0), unknown)
 
 
 @compiled("shape")
@@ -131,21 +133,6 @@ def local_row_covariances(
     return _finish(solution, analysis, target, *found), Doubt.APPROXIMATION.where(failed)
 
 
-def _corrected(solution: Solution, analysis: Analysis, target: Target) -> Array:
-    """The estimate less its second-order bias, wherever that is finite."""
-    x = solution.estimate.x
-    if analysis.bias is None:
-        return target(x).ravel()
-
-    def bend(v: Array) -> Array:
-        return jax.jvp(lambda at: jax.jvp(target, (at,), (v,))[1], (x,), (v,))[1]
-
-    estimate, bias = jax.jvp(target, (x,), (analysis.bias,))
-    if analysis.directions is not None:
-        bias += sum_in_batches(bend, analysis.directions, workspace(target)) / 2
-    return (estimate - jnp.where(jnp.isfinite(bias) & solution.converged, bias, 0)).ravel()
-
-
 @compiled("simultaneous", "approximate")
 def estimates(
     solution: Solution,
@@ -158,9 +145,9 @@ def estimates(
 ) -> Estimates:
     """What intervals need. `approximate` is for entries when `is_local` holds, and `count`
     for a padded target."""
-    estimate, doubts, tail = _corrected(solution, analysis, target), analysis.doubts, 1 - level
+    doubts, tail = analysis.doubts, 1 - level
     linear, cost = _linearised(solution, target, (-1, 1)), workspace(target)
-    count = len(estimate) if count is None else count
+    count = jax.eval_shape(linear, solution.estimate.x).size if count is None else count
     if approximate:
         assert (
             isinstance(analysis.factorisation, Iterative)
@@ -180,9 +167,10 @@ def estimates(
     stderr = root(_finish(solution, analysis, target, *found)).ravel()
     if analysis.nested is not None:
         doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(_rests_on_one_cluster(solution, analysis, target)))
-    unknown = blind(target)
-    estimate = jnp.where(unknown, jnp.nan, estimate)
+    unknown, bend = blind(target), curvature.mean_bend(solution, analysis, target)
     stderr = jnp.where(unknown | _rests_on_no_data(solution, target), jnp.inf, stderr)
+    estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, bend, stderr))
+    doubts |= Doubt.NEAR_AN_EDGE.where(curvature.near_an_edge(solution, analysis, target, bend, stderr))
     if simultaneous:
         rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
@@ -196,7 +184,7 @@ def estimates(
 @compiled_quickly()
 def ends(estimate: PerTarget, stderr: PerTarget, tail: Scalar, df: Scalar) -> tuple[PerTarget, PerTarget]:
     """The lower and upper ends: the whole line where the standard error is infinite."""
-    half = stderr * quantiles.critical(tail, df)
+    half = jnp.where(jnp.isinf(stderr), 0, stderr) * quantiles.critical(tail, df)
     return jnp.where(jnp.isinf(stderr), -jnp.inf, estimate - half), jnp.where(
         jnp.isinf(stderr), jnp.inf, estimate + half
     )
@@ -217,11 +205,13 @@ def errors(
 @compiled()
 def chi_squared(difference: PerTarget, covariance: Float[Array, "m m"], df: Scalar) -> TestResult:
     """Wald's test. Contrasts that follow from the others add nothing to the degrees of freedom."""
-    scale, determined = ratio(1.0, root(jnp.diagonal(covariance))), jnp.all(jnp.isfinite(covariance))
-    values, vectors = eigh(jnp.nan_to_num(scale[:, None] * covariance * scale))
+    fixed, determined = constant(covariance), jnp.all(jnp.isfinite(covariance))
+    scale = ratio(1.0, root(jnp.diagonal(fixed)))
+    values, vectors = eigh(jnp.nan_to_num(scale[:, None] * fixed * scale))
     kept = values > eps(values) ** 0.5 * values[-1]
-    scores = (scale * difference) @ vectors
-    statistic = jnp.where(determined, jnp.sum(ratio(scores**2, jnp.where(kept, values, 0))), jnp.nan)
+    deviations = ratio(1.0, root(jnp.where(kept, values, 0)))
+    scores = deviations * (conjugate_basis(vectors.T * scale, deviations, covariance) @ difference)
+    statistic = without_derivative(jnp.where(determined, scores @ scores, jnp.nan), ~determined)
     return TestResult(
         statistic, jnp.sum(kept), quantiles.p_value(statistic, jnp.sum(kept, dtype=scores.dtype), df)
     )
@@ -230,7 +220,9 @@ def chi_squared(difference: PerTarget, covariance: Float[Array, "m m"], df: Scal
 @compiled()
 def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Array) -> TestResult:
     covariance = covariances(solution, analysis, target, (1, -1))[0]
-    return chi_squared(_corrected(solution, analysis, target) - value.ravel(), covariance, analysis.df)
+    bend = curvature.mean_bend(solution, analysis, target)
+    estimate = curvature.corrected(solution, analysis, target, bend, root(jnp.diagonal(covariance)))
+    return chi_squared(estimate - value.ravel(), covariance, analysis.df)
 
 
 @compiled()

@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._derivatives import branch, constant
 from jlrs._inference.factorisation import Iterative
 from jlrs._linalg import eps, from_triangles, outer_triangles, probe, ratio, root, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.preconditioner import Preconditioner
-from jlrs._tracing import when
 from jlrs._types import Count, Covariances, Determined, Flag, Operator
 
 MANY = 24  # with fewer targets, exact solves are about as quick
@@ -73,7 +73,8 @@ def checked(
     """
     # What a solve cannot recover of a random vector lies in the null space.
     accuracy, vector = max(1e-6, 300 * eps(guess)), inverse.scale * probe(inverse.x.shape, guess.dtype)
-    free = linear(vector - inverse.solve(inverse.information().operator()(vector), accuracy))
+    fixed = constant(inverse)
+    free = linear(constant(vector) - fixed.solve(fixed.information().operator()(constant(vector)), accuracy))
     typical = root(jnp.diagonal(guess, axis1=1, axis2=2))
     determined = jnp.abs(free) < 100 * accuracy * typical
 
@@ -86,4 +87,4 @@ def checked(
     failed = jnp.any((solved != determined[chosen]) | (solved & (errors > _TOLERANCE)))
     if determined.size > _EXACT_AT_MOST:
         return guess, determined, failed
-    return *when(failed, lambda _: inverse.covariances(linear, cost), (guess, determined)), jnp.array(False)
+    return *branch(failed, lambda _: inverse.covariances(linear, cost), (guess, determined)), jnp.array(False)

@@ -6,6 +6,7 @@ from jax import lax
 from jax.scipy.special import betainc, gammaincc, ndtr, ndtri
 from jaxtyping import Array, Float
 
+from jlrs._derivatives import constant, without_derivative_in
 from jlrs._linalg import map_in_batches, probe, ratio
 from jlrs._types import Count, Scalar
 
@@ -53,7 +54,8 @@ def tail_of_maximum(tail: Scalar, loadings: Float[Array, "draws targets"], count
 
 def p_value(statistic: Array, df: Array, residual_df: Scalar) -> Array:
     """For a Wald statistic: from F(df, residual_df) for `statistic / df`, or in the limit chi-squared."""
-    nu = jnp.minimum(residual_df, 1e5)
-    return jnp.where(
-        residual_df < 1e5, betainc(nu / 2, df / 2, nu / (nu + statistic)), gammaincc(df / 2, statistic / 2)
-    )
+    nu = without_derivative_in(
+        jnp.minimum(residual_df, 1e5), True
+    )  # `betainc` has none in its first argument
+    fisher = betainc(constant(nu) / 2, df / 2, nu / (nu + statistic))
+    return jnp.where(residual_df < 1e5, fisher, gammaincc(df / 2, statistic / 2))

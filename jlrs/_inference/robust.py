@@ -96,9 +96,7 @@ class Scores(eqx.Module):
 def by_leverage(solution: Solution, leverage: PerMeasurement) -> PerMeasurement:
     """HC3. A measurement that is fitted exactly shows nothing of its noise, so it gets the model's."""
     modelled = root(solution.estimate.score_ratio * solution.information_weights())
-    return jnp.where(
-        leverage < 0.999, solution.problem.likelihood.slopes(solution.estimate.z) / (1 - leverage), modelled
-    )
+    return ratio(solution.slopes(), jnp.where(leverage < 0.999, 1 - leverage, 0), modelled)
 
 
 def by_counts(solution: Solution, cluster: Cluster) -> PerMeasurement:

@@ -6,14 +6,14 @@ from typing import TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jlrs._inference.contrast import Combination
 from jlrs._linalg import eps, probe, root, sweep_inverse
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._types import Flat, RowMask
+from jlrs._types import AnyArray, Flat, RowMask
 
 Target: TypeAlias = Callable[[Flat], Array]
 
@@ -35,7 +35,7 @@ class OfMatrix(eqx.Module):
 class LinearTerms(eqx.Module):
     """Coefficients or effects, by their positions in the flat parameters."""
 
-    positions: Array
+    positions: AnyArray
     parameters: Parameters = eqx.field(static=True)
     centring: RowMask | None
 
@@ -106,3 +106,8 @@ class Spectrum(eqx.Module):
         )
         core = structure.signed(left.T) @ right
         return jnp.linalg.eigvalsh(core)[::-1] if self.signed else jnp.linalg.svd(core, compute_uv=False)
+
+    def tied(self, x: Flat) -> Bool[Array, " rank"]:
+        """Which values equal another, to the accuracy of a fit. They have no derivative."""
+        values = self(x)
+        return jnp.sum(jnp.abs(values[:, None] - values) <= eps(x) ** 0.5 * jnp.abs(values), axis=0) > 1

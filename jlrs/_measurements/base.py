@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias, cast
 
 import equinox as eqx
 import jax
@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jlrs._checks import numbers, require
 from jlrs._lapack import one_at_a_time
 from jlrs._linalg import map_in_batches, probe, sum_in_batches
-from jlrs._types import Flat, Left, Pair, PerMeasurement, Right, Square
+from jlrs._tracing import as_pytree, concrete
+from jlrs._types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Right, Square
 
 Products: TypeAlias = Callable[[Left, Right], Pair]
+Indices: TypeAlias = Numbers | slice
 Pushforward: TypeAlias = Callable[[Flat], Pair]
 
 LARGEST_COPY = 2**22  # numbers; measurements that hold more are not copied for the sake of padding
@@ -48,11 +51,31 @@ def scramble(integers: Array) -> Array:
     return integers ^ (integers >> 16)
 
 
+def chosen(name: str, indices: Indices, n: int) -> Positions:
+    """The positions among n that an index picks, as NumPy reads it. Traced ones are not checked."""
+    if isinstance(indices, slice):
+        indices = np.arange(n)[indices]
+    index = numbers(name, indices)
+    if index.dtype == bool:
+        if index.shape != (n,) or not concrete(index):
+            raise ValueError(
+                f"{name}, as a mask, must be concrete and have shape ({n},); or use weights of 0."
+            )
+        index = np.flatnonzero(index)
+    if index.ndim > 1 or index.size == 0 or index.dtype.kind not in "iu":
+        raise ValueError(
+            f"{name} must pick one or more measurements by integer positions, a slice or a mask."
+        )
+    host = np.asarray(index) if concrete(index) else index
+    require(name, host, (host >= -n * (index.dtype.kind == "i")) & (host < n), f"there are {n} measurements")
+    return cast(Positions, host.reshape(-1).astype(np.int32))
+
+
 class Measurements(eqx.Module):
     """Base class of n linear measurements `<X_i, M>` of a matrix given as `M = L @ R.T`.
 
-    A subclass defines `shape`, `__len__` and `apply`. The other methods are internal kernels, with
-    defaults derived from `apply`.
+    `X[indices]` picks some of them. A subclass defines `shape`, `__len__` and `apply`. The other methods are
+    internal kernels, with defaults derived from `apply`.
     """
 
     if TYPE_CHECKING:
@@ -71,6 +94,15 @@ class Measurements(eqx.Module):
     @abc.abstractmethod
     def apply(self, L: Left, R: Right) -> PerMeasurement:
         """`<X_i, L @ R.T>` for every i. L and R may have any number of columns."""
+
+    def __getitem__(self, indices: Indices) -> "Measurements":
+        """Some of the measurements, by positions, a slice or a mask."""
+        return self._at(chosen("indices", indices, len(self)))
+
+    __iter__ = None  # or NumPy would read measurements as nested lists without end
+
+    def _at(self, positions: Positions) -> "Measurements":
+        return Subset(self, positions)
 
     def kernel(self, symmetric: bool) -> "Measurements":
         """The same measurements in the form that fits fastest. `symmetric` promises that M is."""
@@ -133,11 +165,11 @@ class Measurements(eqx.Module):
         """`J @ diag(w) @ J.T`, for the `jacobian` J."""
 
         @one_at_a_time
-        def product(X: Measurements, w: PerMeasurement, L: Left, R: Right) -> Array:
+        def product(X: Measurements, w: PerMeasurement, L: Left, R: Right, pushforward: Pushforward) -> Array:
             J = X.jacobian(L, R, pushforward, size)
             return (J * w) @ J.T
 
-        return product(self, w, L, R)
+        return product(self, w, L, R, as_pytree(pushforward))
 
     def norms(self) -> PerMeasurement | None:
         """Upper bounds on the Frobenius norms of the X_i, which certificates need; None if unknown."""
@@ -155,3 +187,31 @@ class Measurements(eqx.Module):
         return (
             f"{type(self).__name__}({len(self)} measurements of a {self.shape[0]} x {self.shape[1]} matrix)"
         )
+
+
+def pick(array: Array, positions: Positions, axis: int = 0) -> Array:
+    """Lines of an array. One that is out of range, as a traced position may be, is NaN or a negative integer."""
+    return jnp.take(array, positions, axis, mode="fill")
+
+
+class Subset(Measurements):
+    """Some of a user's own measurements. All of them are applied, since their arrays mean nothing here."""
+
+    whole: Measurements
+    positions: Positions
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.whole.shape
+
+    def __len__(self) -> int:
+        return self.positions.shape[-1]
+
+    def apply(self, L: Left, R: Right) -> PerMeasurement:
+        return pick(self.whole.apply(L, R), self.positions)
+
+    def valid(self) -> ArrayLike:
+        return self.whole.valid()
+
+    def workspace(self) -> int:
+        return self.whole.workspace()

@@ -17,6 +17,7 @@ from jlrs._measurements.base import (
     LARGEST_COPY,
     Measurements,
     Products,
+    pick,
     products,
     side_by_side,
     to_single,
@@ -25,7 +26,7 @@ from jlrs._measurements.base import (
 from jlrs._memo import memoised
 from jlrs._padding import pad
 from jlrs._tracing import compiled, concrete, on_device, replace
-from jlrs._types import Count, Left, Numbers, PerMeasurement, Right
+from jlrs._types import Count, Left, Numbers, PerMeasurement, Positions, Right
 
 _RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
 _BLOCK = 32  # matrices that are packed at a time, which stay in the cache while they are transposed
@@ -135,6 +136,9 @@ class Packed(_Explicit):
     def matrix(self, line: Array) -> Array:
         return from_triangles(line, self.shape[0])
 
+    def _at(self, positions: Positions) -> Measurements:
+        return Packed(pick(self.columns, positions, -1), self.shape)
+
     def _padded(self) -> Measurements | None:
         return Packed(pad(self.columns, 1), self.shape) if self.columns.size <= LARGEST_COPY else None
 
@@ -189,6 +193,9 @@ class Dense(_Explicit):
 
     def kernel(self, symmetric: bool) -> Measurements:
         return Packed(_packed(self.A), self.shape) if symmetric and self.shape[0] == self.shape[1] else self
+
+    def _at(self, positions: Positions) -> Measurements:
+        return replace(self, A=pick(self.A, positions, -3)) if type(self) is Dense else super()._at(positions)
 
     def _padded(self) -> Measurements | None:
         known = type(self) is Dense and self.A.size <= LARGEST_COPY

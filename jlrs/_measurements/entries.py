@@ -11,7 +11,15 @@ from jaxtyping import Array, Float
 
 from jlrs._checks import numbers, require, whole
 from jlrs._linalg import map_in_batches
-from jlrs._measurements.base import Measurements, Products, Pushforward, products, scramble, side_by_side
+from jlrs._measurements.base import (
+    Measurements,
+    Products,
+    Pushforward,
+    pick,
+    products,
+    scramble,
+    side_by_side,
+)
 from jlrs._measurements.labels import LabelPair, Labels
 from jlrs._measurements.segments import LARGE, Pattern, cell_products, take, unfused
 from jlrs._memo import memoised
@@ -95,6 +103,13 @@ class Entries(Measurements):
         else:  # it came through `jit` or `vmap` beside them, and sorting again would take longer than a fit
             pattern = when(~kept.indexes(rows, cols), lambda _: Pattern(rows, cols, self.shape), kept)
         return replace(self, labels=None, _pattern=pattern)
+
+    def _at(self, positions: Positions) -> Measurements:
+        if type(self) is not Entries:
+            return super()._at(positions)
+        return replace(
+            self, rows=pick(self.rows, positions, -1), cols=pick(self.cols, positions, -1), _pattern=None
+        )
 
     def _padded(self) -> Measurements | None:
         return replace(self, rows=pad(self.rows), cols=pad(self.cols)) if type(self) is Entries else None

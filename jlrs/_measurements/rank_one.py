@@ -6,10 +6,10 @@ from jaxtyping import Array, Float
 
 from jlrs._checks import finite
 from jlrs._linalg import row_dot
-from jlrs._measurements.base import LARGEST_COPY, Measurements, Products
+from jlrs._measurements.base import LARGEST_COPY, Measurements, Products, pick
 from jlrs._padding import pad
 from jlrs._tracing import on_device
-from jlrs._types import Left, Numbers, Pair, PerMeasurement, Right
+from jlrs._types import Left, Numbers, Pair, PerMeasurement, Positions, Right
 
 
 class RankOne(Measurements):
@@ -41,6 +41,11 @@ class RankOne(Measurements):
 
     def __len__(self) -> int:
         return self.a.shape[-2]
+
+    def _at(self, positions: Positions) -> Measurements:
+        if type(self) is not RankOne:
+            return super()._at(positions)
+        return jax.tree.map(lambda vectors: pick(vectors, positions, -2), self)
 
     def _padded(self) -> Measurements | None:
         known = type(self) is RankOne and self.a.size + self._right.size <= LARGEST_COPY

@@ -1,5 +1,6 @@
 """Entries grouped by row into short segments, which turns a slow scatter into fused gathers."""
 
+import operator
 from collections.abc import Callable
 from types import ModuleType
 
@@ -11,9 +12,10 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs._checks import require_memory
+from jlrs._derivatives import constant, with_derivatives_of
 from jlrs._measurements.base import Products
 from jlrs._padding import capacity
-from jlrs._tracing import concrete
+from jlrs._tracing import as_pytree, concrete
 from jlrs._types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Right
 
 LARGE = 2**15  # entries, from which a kernel's speed matters more than its compilation
@@ -139,13 +141,17 @@ class Pattern(eqx.Module):
             return gather(values, source)
         real = jnp.arange(len(w), dtype=jnp.int32) < self.count
         alike = lax.cond(w[0] == w[self.count - 1], lambda: jnp.all(w == w[0], where=real), lambda: False)
-        return lax.cond(alike, lambda _, source: jnp.where(source < empty, w[0], 0), gather, values, source)
+        level, same = constant((w[0], values))
+        filled = lax.cond(alike, lambda _, source: jnp.where(source < empty, level, 0), gather, same, source)
+        return with_derivatives_of(operator.call, filled, as_pytree(gather), values, source)
 
     def _slotted(self, w: PerMeasurement) -> Array:
-        def arrange(w: PerMeasurement, source: Array) -> Array:
-            return jnp.where(source < self.count, take(w, jnp.minimum(source, len(w) - 1)), 0)
+        def arrange(count: Count, w: PerMeasurement, source: Array) -> Array:
+            return jnp.where(source < count, take(w, jnp.minimum(source, len(w) - 1)), 0)
 
-        return self._unless_alike(w, self.count, arrange, w, self.by_row.source)
+        return self._unless_alike(
+            w, self.count, jax.tree_util.Partial(arrange, self.count), w, self.by_row.source
+        )
 
     def _products(self, values: Array, transposed: Array) -> Products:
         return lambda L, R: (self.by_row.times(values, R), self.by_column.times(transposed, L))

@@ -29,7 +29,7 @@ class Information:
         self.X, self.parameters, self.x, self.w = predictor.X, predictor.parameters, x, w
         self.prior, self.single = jnp.zeros_like(x) if prior is None else prior, single
         self.L, self.R = self.parameters.factors(x)
-        self.pushforward = functools.partial(self.parameters.pushforward, x)
+        self.pushforward = jax.tree_util.Partial(self.parameters.pushforward, x)
         self.pullback = functools.partial(self.parameters.pullback, x)
         # The coefficients' rows of the matrix, formed once so that products need no pass for them.
         self.regressors = predictor.regressors(x.dtype)

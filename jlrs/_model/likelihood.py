@@ -8,7 +8,7 @@ from jlrs._linalg import eps, ratio, root
 from jlrs._model.observations import Observations
 from jlrs._padding import pad
 from jlrs._tracing import replace
-from jlrs._types import Flag, Key, MeasurementMask, PerMeasurement, Scalar
+from jlrs._types import Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
 from jlrs.losses import Loss
 
 
@@ -83,8 +83,12 @@ class Likelihood(eqx.Module):
         return ratio(squares, (df > 0.5) * curvature * df, jnp.inf)
 
     def dispersion(self, score_ratio: Scalar) -> Scalar:
-        """The noise variance where the loss estimates one, else 1."""
-        return score_ratio if self.loss.estimates_dispersion else jnp.ones_like(score_ratio)
+        """The noise variance, estimated or given, where the loss has one; else 1."""
+        return (
+            score_ratio
+            if self.loss.estimates_dispersion
+            else jnp.full_like(score_ratio, self.loss._dispersion)
+        )
 
     def noise_variance(self, z: PerMeasurement) -> Scalar:
         """For a loss that estimates it, the variance of the residuals at a weight of 1."""
@@ -116,7 +120,7 @@ class Likelihood(eqx.Module):
         times the promised variance. The tilt takes out that excess.
         """
         loss, weights = self.loss, self.observations.weights
-        if weights is None or loss.estimates_dispersion:
+        if weights is None or loss._has_noise:
             y = loss.sample(key, z, root(ratio(dispersion, self.observations.precisions())))
             return replace(self, observations=replace(self.observations, y=y))
         y, drawn_at = loss._sample_weighted(key, z, jnp.where(weights > 0, weights, 1))
@@ -127,6 +131,11 @@ class Likelihood(eqx.Module):
     def valid(self) -> Flag:
         drawn = self.tilt is not None  # such an outcome may be a mean of several
         return self.observations.valid() & (drawn | jnp.all(self.loss.accepts(self.observations.y)))
+
+    def at(self, positions: Positions) -> "Likelihood":
+        """For some of the measurements. Any array of the loss with a value for each measurement goes along."""
+        shape = self.observations.y.shape
+        return jax.tree.map(lambda leaf: leaf[positions] if jnp.shape(leaf)[:1] == shape else leaf, self)
 
     def padded(self) -> "Likelihood":
         shape = self.observations.y.shape

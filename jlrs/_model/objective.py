@@ -1,22 +1,26 @@
-"""What a solver may ask of the function that it minimises."""
+"""What the built-in solvers and the fitting ask of the function that they minimise."""
 
 import abc
 from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jlrs._linalg import resolution, row_dot, sweep_inverse
+from jlrs._linalg import conjugate_gradients, off_span, resolution, root, row_dot, sweep_inverse
 from jlrs._model.parameters import Invariances, Parameters
-from jlrs._types import Directions, Flag, Flat, Operator, Scalar, Square
+from jlrs._tracing import when
+from jlrs._types import Directions, Factor, Flag, Flat, Operator, Scalar, Square
 
 ROUNDINGS = 8  # rounding units in a sum of losses: a few for each term, and a few for the pairwise sum
+CAUTION = 0.01  # enough of the safe curvature to keep a flat loss from giving an infinite step
+_DECREMENT_ACCURACY, _DECREMENT_STEPS = 0.1, 50  # its square is then right to about a hundredth
 
 
 class Point(NamedTuple):
-    """Parameters with their objective value, its rounding error, and what the gradient will reuse."""
+    """Parameters `x` with their `value` and its `rounding` error. `z` is what the gradient will reuse."""
 
     x: Flat
     value: Scalar
@@ -53,6 +57,10 @@ class Metric(eqx.Module):
         )
         return cls(jnp.zeros(rows, dtype), jnp.zeros((coef, coef), dtype))
 
+    @classmethod
+    def identity(cls, parameters: Parameters, dtype: DTypeLike) -> "Metric":
+        return jax.tree.map(lambda a: a + jnp.eye(a.shape[-1], dtype=dtype), cls.blank(parameters, dtype))
+
     def inverse(self) -> "Metric":
         return Metric(sweep_inverse(self.rows), sweep_inverse(self.coef))
 
@@ -85,7 +93,7 @@ class Curvature(abc.ABC):
         """Approximate diagonal blocks of the first part."""
 
 
-class Objective(eqx.Module):
+class QuotientObjective(eqx.Module):
     """A smooth function of the flat parameters that is constant along the gauge directions."""
 
     if TYPE_CHECKING:
@@ -108,6 +116,32 @@ class Objective(eqx.Module):
 
     @abc.abstractmethod
     def norms(self, point: Point) -> Norms: ...
+
+    def hessian(self, point: Point, gauss_newton: bool = False) -> Operator:
+        return self.curvature(point).operator(0.0 if gauss_newton else 1.0)
+
+    def preconditioner(self, point: Point) -> Operator:
+        return self.curvature(point, CAUTION).metric().inverse()
+
+    def horizontal(self, point: Point, v: Flat) -> Flat:
+        return off_span(self.gauge(point.x))(v)
+
+    def error(self, point: Point, goal: Scalar) -> Scalar:
+        curvature = self.curvature(point, CAUTION)
+        g, blocks = curvature.gradient(), curvature.metric().inverse()
+
+        def newton_decrement(rough: Scalar) -> Scalar:
+            step = conjugate_gradients(
+                curvature.operator(0.0), g, blocks, _DECREMENT_ACCURACY, _DECREMENT_STEPS
+            )
+            # A gradient of pure rounding error is in no range, and the solve runs off.
+            return jnp.where(step.residual < 1, root(g @ step.x), rough)
+
+        rough = root(g @ blocks(g))
+        return when(rough <= goal, newton_decrement, rough)
+
+    def factor(self, x: Flat) -> Factor:
+        return self.parameters.theta(x)
 
     @property
     def invariances(self) -> Invariances:

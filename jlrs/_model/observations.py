@@ -25,7 +25,9 @@ class Observations(eqx.Module):
         """Times the weights. A weight of zero removes even an infinite value, unless they are known `finite`."""
         if self.weights is None:
             return values
-        return self.weights * values if finite else jnp.where(self.weights > 0, self.weights * values, 0)
+        return self.weights * (
+            values if finite else jnp.where((self.weights > 0) | jnp.isfinite(values), values, 0)
+        )
 
     def precisions(self) -> PerMeasurement:
         """The weights, with ones where none were given."""

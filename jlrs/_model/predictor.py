@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
 from jlrs._padding import pad
-from jlrs._types import Directions, Flat, MeasurementMask, PerMeasurement, RowMask, Scalar
+from jlrs._types import Directions, Flat, MeasurementMask, PerMeasurement, Positions, RowMask, Scalar
 
 
 class Predictor(eqx.Module):
@@ -75,6 +75,11 @@ class Predictor(eqx.Module):
         """Which entries lie in the given rows of the embedding."""
         left, right = self.parameters.structure.split(rows.astype(dtype)[:, None])
         return self.X.tangent(jnp.ones_like(left), jnp.ones_like(right), left, right) > 0
+
+    def at(self, positions: Positions) -> "Predictor":
+        """For some of the measurements."""
+        terms = jax.tree.map(lambda a: a[positions] if a.ndim else a, (self.covariates, self.offset))
+        return Predictor(self.X._at(positions), self.parameters, *terms)
 
     def padded(self) -> "Predictor | None":
         """At its capacity; None if the measurements cannot be padded."""

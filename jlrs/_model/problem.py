@@ -5,18 +5,19 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
+from jlrs._derivatives import branch
 from jlrs._linalg import eps, probe, ratio, root, sweep_inverse
 from jlrs._measurements import Measurements
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.information import Hessian, Information
 from jlrs._model.likelihood import Likelihood
-from jlrs._model.objective import ROUNDINGS, Norms, Objective, Point
+from jlrs._model.objective import ROUNDINGS, Norms, Point, QuotientObjective
 from jlrs._model.observations import Observations
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.penalty import Penalty
 from jlrs._model.predictor import Predictor
 from jlrs._padding import capacity
-from jlrs._tracing import replace, when
+from jlrs._tracing import replace
 from jlrs._types import Count, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
 from jlrs.manifold._structures import Structure
@@ -28,7 +29,7 @@ _FALLING = 0.6  # on an exponential tail, a Newton step leaves 1 / e of the slop
 _LARGEST_JACOBIAN = 2**26  # numbers: half a gigabyte
 
 
-class Problem(Objective):
+class Problem(QuotientObjective):
     """`sum(likelihood.losses(predictor(x))) + penalty(x)`."""
 
     predictor: Predictor
@@ -221,4 +222,6 @@ class Problem(Objective):
             shrunk = parameters.split(prior)[0] * jnp.diagonal(sweep_inverse(blocks), axis1=1, axis2=2)
             return parameters.size - parameters.gauge_size(rank) - jnp.sum(shrunk)
 
-        return n - when((free >= n) & ~jnp.asarray(self.invariances.factor), effective, free.astype(x.dtype))
+        return n - branch(
+            (free >= n) & ~jnp.asarray(self.invariances.factor), effective, free.astype(x.dtype)
+        )

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jlrs._linalg import eps, norm, ratio, root
-from jlrs._model.objective import ROUNDINGS, Curvature, Metric, Norms, Objective, Point
+from jlrs._model.objective import ROUNDINGS, Curvature, Metric, Norms, Point, QuotientObjective
 from jlrs._model.parameters import Parameters
 from jlrs._types import Flat, Operator, Square
 
 
-class Smooth(Objective):
+class Smooth(QuotientObjective):
     """Its points keep `(G + G.T, c)`: G is the gradient in M, and c the curvature along M itself."""
 
     function: Callable[[Array], Array]

@@ -15,7 +15,7 @@ from jlrs._archive import Json
 from jlrs._linalg import probe
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.runner import Results
-from jlrs._tracing import compiled, replace
+from jlrs._tracing import compiled
 from jlrs.solvers import Optax
 
 _SECONDS_APART = 2.0
@@ -29,39 +29,41 @@ def _behaviour(experiment: Experiment) -> dict[str, Array]:
         values = jnp.nan_to_num(jnp.ravel(values))
         return jnp.append(values[:16], values @ probe(values.shape, values.dtype) / len(values) ** 0.5)
 
-    key, x = jax.random.key(0), experiment.x
+    population = experiment.population
+    key, x = jax.random.key(0), population.x
     anywhere = probe(x.shape, x.dtype)
-    z = jnp.linspace(-3, 3, experiment.n, dtype=x.dtype)
+    z = jnp.linspace(-3, 3, population.n, dtype=x.dtype)
     optimizer = {"optimizer": experiment.solver._trial()} if isinstance(experiment.solver, Optax) else {}
     return optimizer | {
-        "design": digest(experiment.predictor(experiment.design.draw(key))(anywhere)),
-        "covariates": digest(x[:1] * 0 if experiment.covariates is None else experiment.covariates),
-        "loss": digest(experiment.loss(z, (jnp.arange(experiment.n) % 2).astype(x.dtype))),
-        "sampler": digest(experiment.outcomes(key, z)),
-        "targets": digest(replace(experiment, x=anywhere).true_targets()),
+        "design": digest(population.predictor(population.design.draw(key))(anywhere)),
+        "covariates": digest(x[:1] * 0 if population.covariates is None else population.covariates),
+        "loss": digest(population.loss(z, (jnp.arange(population.n) % 2).astype(x.dtype))),
+        "sampler": digest(population.outcomes(key, z)),
+        "targets": digest(experiment.targets_at(anywhere)),
     }
 
 
-def settings_of(experiment: Experiment, replicates: int) -> dict[str, Json]:
-    """Whatever changes the results, by the name of its argument, as JSON values."""
+def settings_of(experiment: Experiment, replicates: int, ridge: float | str) -> dict[str, Json]:
+    """Whatever changes the results, by the name of its argument, as JSON values. The ridge is as it was given."""
+    population = experiment.population
     parameters, solver, cluster = experiment.parameters, experiment.solver, experiment.cluster
-    embedding, coefficients = (np.asarray(part, float) for part in parameters.split(experiment.x))
+    embedding, coefficients = (np.asarray(part, float) for part in parameters.split(population.x))
     coefficients = coefficients.tolist()
     return {
         "theta": embedding[:, : parameters.rank].tolist(),
         "intercept": parameters.intercept and coefficients[:1],
         "coef": coefficients[parameters.intercept :],
         "effects": embedding[:, parameters.rank :].ravel().tolist(),
-        "dtype": str(experiment.x.dtype),
+        "dtype": str(population.x.dtype),
         "structure": f"{parameters.structure.name} {parameters.structure.signs}",
-        "n": experiment.n,
-        "noise": float(experiment.noise),
+        "n": population.n,
+        "noise": float(population.noise),
         "replicates": replicates,
         "key": f"{experiment.generator} {np.asarray(experiment.key).tolist()}",
         "method": experiment.method,
         "covariance": zlib.crc32(np.asarray(cluster.codes).tobytes()) if cluster else experiment.covariance,
         "tol": None if experiment.tol is None else float(experiment.tol),
-        "ridge": experiment.ridge,
+        "ridge": ridge,
         "prior": experiment.prior,
         "fit_rank": None
         if experiment.fit_rank == parameters.structure.rank_argument

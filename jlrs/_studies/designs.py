@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jlrs._checks import finite, one_of, require, whole
 from jlrs._measurements import Dense, Entries, Measurements, Packed, RankOne
 from jlrs._studies.normals import normals
-from jlrs._tracing import as_pytree, cast_floats
+from jlrs._tracing import as_pytree, cast_floats, concrete
 from jlrs._types import AnyArray, Key, Numbers
 from jlrs.manifold._structures import Structure
 
@@ -159,6 +159,11 @@ NAMED: dict[str, Callable[[int, Structure], Design]] = {
 }
 
 
+def fixes_n(design: DesignLike) -> bool:
+    """Whether the argument says how many measurements there are."""
+    return isinstance(design, Measurements) or callable(design)
+
+
 def resolve(design: DesignLike, n: int | None, structure: Structure, dtype: DTypeLike) -> tuple[Design, int]:
     """The design that the argument of `simulate` stands for, and its number of measurements."""
     resolved: Design
@@ -170,9 +175,10 @@ def resolve(design: DesignLike, n: int | None, structure: Structure, dtype: DTyp
         one_of("design", design, NAMED)
         resolved = NAMED[design](whole("n", n), structure)
     else:
-        rates = np.asarray(finite("design", design))
+        given = finite("design", design)
+        rates: AnyArray = np.asarray(given) if concrete(given) else given
         require("design", rates, rates >= 0, "sampling rates cannot be negative")
-        if rates.shape != structure.shape or not rates.any():
+        if rates.shape != structure.shape or (concrete(rates) and not rates.any()):
             raise ValueError(
                 f"design, as sampling rates, must have shape {structure.shape} and not be all zero."
             )

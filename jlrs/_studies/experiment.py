@@ -1,7 +1,7 @@
 """One replicate: draw, fit, align, and compute intervals."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Hashable
 
 import equinox as eqx
 import jax
@@ -16,56 +16,44 @@ from jlrs._estimator.queries import TargetLike
 from jlrs._estimator.result import Fit
 from jlrs._fitting.variational.limits import numbers_held_with_priors
 from jlrs._inference.robust import Cluster
-from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
-from jlrs._model.predictor import Predictor
-from jlrs._studies.designs import Design, Fixed
-from jlrs._tracing import cast_floats
-from jlrs._types import Factor, Flat, PerTarget, Rank
-from jlrs.losses import Loss
+from jlrs._studies.designs import Fixed
+from jlrs._studies.population import Population
+from jlrs._types import Directions, Factor, Flat, PerTarget, Rank, Scalar
 from jlrs.solvers import Solver
 
 
 class Experiment(eqx.Module):
     """Everything that a replicate depends on, apart from its number."""
 
-    x: Flat  # the true parameters
-    basis: Array  # of the horizontal space at the truth
-    design: Design
-    loss: Loss
-    noise: Array
-    sampler: Callable[[Array, Array], Array] | None
+    population: Population
+    basis: Directions  # the population's
     targets: TargetLike
+    level: Scalar
     key: Array  # as raw data, which can be sent to several hosts
     solver: Solver | None
-    tol: Array | None
-    covariates: Array | None
+    tol: Scalar | None
+    ridge: Scalar | None  # if it is positive: one program then serves every value
     cluster: Cluster | None
-    parameters: Parameters = eqx.field(static=True)
-    n: int = eqx.field(static=True)
     generator: str = eqx.field(static=True)
     method: str = eqx.field(static=True)
     covariance: str = eqx.field(static=True)
-    ridge: float | str = eqx.field(static=True)
+    fixed_ridge: float | str = eqx.field(static=True)  # otherwise: 0 or "auto"
     prior: str | None = eqx.field(static=True)
     fit_rank: Rank = eqx.field(static=True)
 
-    def predictor(self, X: Measurements) -> Predictor:
-        return Predictor(cast_floats(X, self.x.dtype), self.parameters, self.covariates)
+    @property
+    def parameters(self) -> Parameters:
+        return self.population.parameters
 
-    def true_targets(self) -> Array:
+    def settings(self) -> tuple[Hashable, ...]:
+        """Those of the fit and its intervals that may not go together."""
+        structure = jax.tree.structure((self.solver, self.ridge))
+        return self.method, self.covariance, self.fixed_ridge, self.prior, structure
+
+    def targets_at(self, x: Flat) -> PerTarget:
         anchors = jnp.ones(self.parameters.structure.height, bool)
-        return queries.function_for(self.parameters, anchors, self.targets, self.x.dtype)(self.x).ravel()
-
-    def outcomes(self, key: Array, z: Array) -> Array:
-        y = self.loss.sample(key, z, self.noise) if self.sampler is None else self.sampler(key, z)
-        return jnp.asarray(y, z.dtype)
-
-    def draw(self, key: Array) -> tuple[Predictor, Array]:
-        """The measurements and outcomes of one replicate."""
-        for_design, for_outcomes = jax.random.split(key)
-        predictor = self.predictor(self.design.draw(for_design).kernel(self.parameters.structure.symmetric))
-        return predictor, self.outcomes(for_outcomes, predictor(self.x))
+        return queries.function_for(self.parameters, anchors, self.targets, x.dtype)(x).ravel()
 
     def _leading(self, result: Fit) -> Factor:
         """The fitted factor in the truth's shape: the strongest columns of each sign, then any zeros."""
@@ -73,7 +61,7 @@ class Experiment(eqx.Module):
         if true.signs == fitted.signs:
             return result.factor
         same_turn = np.equal.outer(fitted.precedes.sum(1), true.precedes.sum(1))
-        return result.factor @ (np.equal.outer(fitted.signs, true.signs) & same_turn).astype(self.x.dtype)
+        return result.factor @ (np.equal.outer(fitted.signs, true.signs) & same_turn).astype(self.basis.dtype)
 
     def _comparable(self, values: PerTarget, absent: float) -> PerTarget:
         """A fit's values, one for each of the truth's, though its spectrum may be longer or shorter."""
@@ -92,33 +80,44 @@ class Experiment(eqx.Module):
         )
 
     def replicate(self, number: Array) -> dict[str, Array]:
-        """What is kept of one replicate. The fit sees only its own data, never the truth."""
+        """What is kept of one replicate. The fit sees only its own data, never the truth.
+
+        Symmetric limits are not kept, as the rest gives them at every level.
+        """
         key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
-        predictor, y = self.draw(key)
-        structure, theta = self.parameters.structure, self.parameters.theta(self.x)
-        parameters = self.parameters
+        population, parameters = self.population, self.parameters
+        (predictor, y), structure, theta = (
+            population.draw(key),
+            parameters.structure,
+            parameters.theta(population.x),
+        )
         result = fit(
             predictor.X,
             y,
             self.fit_rank,
-            loss=self.loss,
+            loss=population.loss,
             structure=structure.name,
             intercept=parameters.intercept,
             effects=parameters.effects_argument,
-            covariates=self.covariates,
-            ridge=self.ridge,
+            covariates=population.covariates,
+            ridge=self.fixed_ridge if self.ridge is None else self.ridge,
             prior=self.prior,
             solver=self.solver,
             tol=self.tol,
         )
         interval = result.interval(
             self.targets,
+            level=self.level,
             method=self.method,
             covariance=self.cluster or self.covariance,
             key=jax.random.split(key, 3)[2],
         )
-        return {
-            "errors": self.n**0.5
+        limits = {
+            "lower": self._comparable(interval.lower.ravel(), -jnp.inf),
+            "upper": self._comparable(interval.upper.ravel(), jnp.inf),
+        }
+        return (limits if self.method == "profile" else {}) | {
+            "errors": population.n**0.5
             * jnp.tensordot(self.basis, structure.align(self._leading(result), theta) - theta, 2),
             "estimates": self._comparable(interval.estimate.ravel(), 0),
             "stderrs": self._comparable(interval.stderr.ravel(), jnp.inf),
@@ -130,9 +129,9 @@ class Experiment(eqx.Module):
 
     def numbers_held(self) -> int:
         """About how many numbers a replicate holds while it runs."""
-        drawn = jax.eval_shape(self.design.draw, jax.random.key(0))
+        drawn = jax.eval_shape(self.population.design.draw, jax.random.key(0))
         structure = type(self.parameters.structure).checked(self.parameters.structure.shape, self.fit_rank)
         fitted = dataclasses.replace(self.parameters, structure=structure)
         if self.prior is not None and self.method != "debiased":
-            return numbers_held_with_priors(fitted, self.n)
-        return numbers_held(drawn, fitted.size, isinstance(self.design, Fixed))
+            return numbers_held_with_priors(fitted, self.population.n)
+        return numbers_held(drawn, fitted.size, isinstance(self.population.design, Fixed))

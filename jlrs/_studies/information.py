@@ -1,111 +1,145 @@
-"""H*: the expected Hessian of one measurement's loss at the truth, in horizontal coordinates."""
+"""What one measurement tells of the true parameters: its loss's expected Hessian, and its score's variance."""
+
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax import lax
+from jaxtyping import Array, Float
 
+from jlrs._checks import require_memory
 from jlrs._linalg import eps
 from jlrs._model.information import Information
+from jlrs._model.likelihood import Likelihood
+from jlrs._model.observations import Observations
 from jlrs._model.predictor import Predictor
 from jlrs._studies.designs import Fixed
-from jlrs._studies.experiment import Experiment
+from jlrs._studies.population import Population
 from jlrs._tracing import compiled, precise
-from jlrs.losses import Gaussian, Huber
+from jlrs._types import Flat, Key, PerMeasurement, Square
+from jlrs.losses import Huber
 
 _DRAWS = 500_000  # measurements, which give H* to a few parts in a thousand
 _BATCHES = 25  # enough to estimate that error to about 15%
+_MOST_DATA_SETS = 200  # in a batch
+_REFITS = 8  # of a loss's own parameters, each a step of the secant method
 
 
-def _full(experiment: Experiment, predictor: Predictor, w: Array) -> Array:
-    return Information(predictor, experiment.x, w).matrix()
+class Moments(NamedTuple):
+    """Of one measurement's loss, in the flat parameters. Averages come in batches, and exact values as one."""
+
+    hessians: Float[np.ndarray, "batches size size"]
+    score_variance: Float[np.ndarray, "size size"] | None  # None where it is the dispersion times the Hessian
+    scores: Float[np.ndarray, "data_sets size"] | None  # the summed score of each data set, over root n
 
 
-def _directions(experiment: Experiment, full: np.ndarray) -> np.ndarray:
+def _profiled(population: Population, full: np.ndarray) -> np.ndarray:
     """The horizontal basis in flat parameters, with the linear terms profiled out."""
-    parameters = experiment.parameters
-    in_factor = np.asarray(parameters.in_factor(experiment.x.dtype)) > 0
-    basis, directions = (
-        np.reshape(experiment.basis, (len(experiment.basis), -1)),
-        np.zeros((len(experiment.basis), parameters.size)),
-    )
+    parameters, basis = population.parameters, np.asarray(population.basis())
+    in_factor = np.asarray(parameters.in_factor(population.x.dtype)) > 0
+    basis, directions = basis.reshape(len(basis), -1), np.zeros((len(basis), parameters.size))
     directions[:, in_factor] = basis
     if not in_factor.all():
-        rest = np.linalg.pinv(full[np.ix_(~in_factor, ~in_factor)], 1e3 * eps(experiment.x), hermitian=True)
+        rest = np.linalg.pinv(full[np.ix_(~in_factor, ~in_factor)], 1e3 * eps(population.x), hermitian=True)
         directions[:, ~in_factor] = -basis @ full[np.ix_(in_factor, ~in_factor)] @ rest
     return directions
 
 
 @compiled()
-def _over_support(experiment: Experiment, X: Predictor, mass: Array) -> Array:
-    z = X(experiment.x)
-    return _full(experiment, X, mass.astype(z.dtype) * experiment.loss.information(z, z))
+def _over_support(population: Population, X: Predictor, mass: PerMeasurement) -> Square:
+    z = X(population.x)
+    return Information(X, population.x, mass.astype(z.dtype) * population.loss.information(z, z)).matrix()
 
 
 @compiled()
-def _sampled(experiment: Experiment, key: Array) -> Array:
-    (predictor, y), loss = experiment.draw(key), experiment.loss
-    z = predictor(experiment.x)
-    if isinstance(loss, Huber):  # the threshold that a fit would choose
-        loss = loss.refit(z, y, jnp.ones_like(y), jnp.asarray(len(y), z.dtype))
+def _sampled(population: Population, key: Key) -> tuple[Square, Square, Flat]:
+    """One data set's means of the Hessians and of the scores' squares, and its summed score over root n."""
+    (predictor, y), loss, x = population.draw(key), population.loss, population.x
+    z, own = predictor(x), population.sampler is None
+    if isinstance(loss, Huber) or (not own and Likelihood(loss, Observations(y)).adaptive):
+        count = jnp.asarray(len(y), z.dtype)  # the parameters that a fit would choose
+        loss = lax.fori_loop(0, _REFITS, lambda _, loss: loss.refit(z, y, jnp.ones_like(y), count), loss)
     # The loss's `information` is an expectation over its own family, which a sampler replaces.
-    curvature = loss.information(z, y) if experiment.sampler is None else loss.derivative(z, y, 2)
-    return _full(experiment, predictor, curvature / len(y))
+    curvature, slopes = loss.information(z, y) if own else loss.derivative(z, y, 2), loss.derivative(z, y)
+    squares = population.dispersion * curvature if own and loss.likelihood else slopes**2
+    hessian, variance = (Information(predictor, x, w / len(y)).matrix() for w in (curvature, squares))
+    return hessian, variance, predictor.transpose(x, slopes) / len(y) ** 0.5
 
 
-def _known_curvature(experiment: Experiment) -> bool:
+def known_curvature(population: Population) -> bool:
     """Whether `information` is the expected curvature whatever outcome it is given."""
-    loss = experiment.loss
-    if not loss.likelihood:
-        return False
-    function = loss.information if experiment.sampler is None else lambda z, y: loss.derivative(z, y, 2)
-    predictor, y = experiment.draw(jax.random.key(0))
-    z = predictor(experiment.x)
+    loss, own = population.loss, population.sampler is None
+    if not loss.likelihood or (own and loss._built_in):
+        return bool(loss.likelihood)
+    function = loss.information if own else lambda z, y: loss.derivative(z, y, 2)
+    predictor, y = population.draw(jax.random.key(0))
+    z = predictor(population.x)
     with np.errstate(invalid="ignore"):  # the exact formulas pass z for y
         return bool(np.allclose(function(z, y), loss.information(z, z), 100 * eps(z), 0))
 
 
-def _exact(experiment: Experiment) -> np.ndarray | None:
-    loss, structure = experiment.loss, experiment.parameters.structure
-    if not _known_curvature(experiment):
+def support(population: Population) -> tuple[Predictor, PerMeasurement] | None:
+    """Every possible measurement and its probability, if there are finitely many."""
+    by_position = population.covariates is not None or any(map(np.ndim, jax.tree.leaves(population.loss)))
+    found = population.design.support()
+    if found is None or (by_position and not isinstance(population.design, Fixed)):
         return None
-    per_measurement = any(np.ndim(leaf) for leaf in jax.tree.leaves(loss))
-    if (support := experiment.design.support()) is not None:
-        X, mass = support
-        if (per_measurement or experiment.covariates is not None) and not isinstance(
-            experiment.design, Fixed
-        ):
-            return None
-        full = np.asarray(_over_support(experiment, experiment.predictor(X), mass), float)
-        directions = _directions(experiment, full)
-        return directions @ full @ directions.T
-    if per_measurement or experiment.parameters.size > experiment.basis[0].size:
+    return population.predictor(found[0]), found[1]
+
+
+def _exact(population: Population) -> np.ndarray | None:
+    loss, parameters = population.loss, population.parameters
+    if not known_curvature(population):
+        return None
+    if (found := support(population)) is not None:
+        return np.asarray(_over_support(population, *found), float)
+    if parameters.has_linear_terms or any(map(np.ndim, jax.tree.leaves(loss))):
         return None
 
-    def matrix(theta: Array) -> Array:
-        L, R = structure.factors(theta)
+    def matrix(x: Flat) -> Array:
+        L, R = parameters.factors(x)
         return L @ R.T
 
     def curvature(z: np.ndarray) -> np.ndarray:
         return np.asarray(loss.information(jnp.asarray(z), jnp.asarray(z)))
 
-    M, tangent = jax.linearize(matrix, experiment.parameters.theta(experiment.x))
-    B = np.asarray(jax.vmap(tangent)(experiment.basis), float)
-    return experiment.design.information(
-        B, np.asarray(M, float), None if type(loss) is Gaussian else curvature
+    size = 3 * parameters.size * math.prod(parameters.structure.shape) * 8
+    require_memory("The information of this design", size, "use a smaller matrix")
+    M, tangent = jax.linearize(matrix, population.x)
+    B = np.asarray(jax.vmap(tangent)(jnp.eye(parameters.size, dtype=M.dtype)), float)
+    return population.design.information(
+        B, np.asarray(M, float), None if loss._built_in and loss.concordance == 0 else curvature
     )
 
 
 @precise
-def expected_information(experiment: Experiment) -> tuple[np.ndarray, np.ndarray]:
+def moments(population: Population, with_scores: bool = False) -> Moments:
+    """Exact where there is a formula, else averaged over data sets."""
+    size = 8 * population.parameters.size**2
+    require_memory("The information in full", 4 * size, "use a smaller matrix")
+    exact = _exact(population)
+    if exact is not None and (population.sampler is None or not with_scores):
+        return Moments(exact[None], None, None)
+    require_memory("The information of each batch", 2 * _BATCHES * size, "use a smaller matrix")
+    count = min(-(-_DRAWS // (_BATCHES * population.n)), _MOST_DATA_SETS)
+    hessians, variance, scores = np.zeros((_BATCHES, *[population.parameters.size] * 2)), 0.0, []
+    for batch, keys in enumerate(jax.random.split(jax.random.key(0), (_BATCHES, count))):
+        for key in keys:
+            hessian, squares, score = (np.asarray(each, float) for each in _sampled(population, key))
+            hessians[batch] += hessian / count
+            variance = variance + squares / (_BATCHES * count)
+            scores.append(score)
+    return Moments(hessians if exact is None else exact[None], np.asarray(variance), np.array(scores))
+
+
+def horizontal(population: Population, hessians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """H* and the standard error of each of its entries, which is zero where H* is exact."""
-    variance = float(experiment.noise) ** 2 if experiment.loss.estimates_dispersion else 1.0
-    if (exact := _exact(experiment)) is not None:
-        return exact / variance, np.zeros_like(exact)
-    keys = jax.random.split(jax.random.key(0), (_BATCHES, min(-(-_DRAWS // (_BATCHES * experiment.n)), 200)))
-    means = np.array(
-        [np.mean([_sampled(experiment, key) for key in batch], axis=0, dtype=float) for batch in keys]
-    )
-    directions = _directions(experiment, means.mean(axis=0))
-    means = directions @ means @ directions.T / variance
-    return means.mean(axis=0), means.std(axis=0, ddof=1) / _BATCHES**0.5
+    directions = _profiled(population, hessians.mean(axis=0))
+    means = directions @ hessians @ directions.T
+    error = means.std(axis=0, ddof=1) / len(means) ** 0.5 if len(means) > 1 else np.zeros_like(means[0])
+    with np.errstate(divide="ignore"):  # without noise the information is infinite
+        scale = 1 / np.float64(population.dispersion)
+    mean, error = (np.multiply(a, scale, where=a != 0, out=a.copy()) for a in (means.mean(axis=0), error))
+    return mean, error

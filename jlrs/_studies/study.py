@@ -1,6 +1,7 @@
 """The result of a study."""
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -11,12 +12,15 @@ from jlrs._estimator.inputs import confidence
 from jlrs._inference.results import TestResult
 from jlrs._measurements import Entries
 from jlrs._studies.experiment import Experiment
-from jlrs._studies.information import expected_information
+from jlrs._studies.information import horizontal, moments
 from jlrs._studies.runner import Results
 from jlrs._tracing import precise
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+LEVEL = 0.95  # that of the limits which a study keeps
 
 
 def _stats() -> ModuleType:
@@ -47,8 +51,9 @@ class Study:
         status, steps, converged, doubtful: one for each replicate; the last as in `Interval`.
     """
 
-    def __init__(self, experiment: Experiment, results: Results) -> None:
-        self._experiment, self.n = experiment, experiment.n
+    def __init__(self, experiment: Experiment, results: Results, rerun: Callable[[float], Results]) -> None:
+        self._experiment, self.n, self._rerun = experiment, experiment.population.n, rerun
+        self._by_level = {LEVEL: results} if "lower" in results else None
         self.errors, self.estimates, self.stderrs = (
             results["errors"],
             results["estimates"],
@@ -60,11 +65,11 @@ class Study:
 
     @functools.cached_property
     def truth(self) -> np.ndarray:
-        return np.asarray(precise(self._experiment.true_targets)())
+        return np.asarray(precise(self._experiment.targets_at)(self._experiment.population.x))
 
     @functools.cached_property
     def _information(self) -> tuple[np.ndarray, np.ndarray]:
-        return expected_information(self._experiment)
+        return horizontal(self._experiment.population, moments(self._experiment.population).hessians)
 
     @property
     def information(self) -> np.ndarray:
@@ -84,47 +89,80 @@ class Study:
     def _deviations(self) -> np.ndarray:
         return self.estimates[self.converged] - self.truth
 
-    def _half_widths(self, level: float) -> np.ndarray:
-        freedoms, which = np.unique(self._freedom[self.converged], return_inverse=True)
-        quantiles = _stats().t.ppf((1 + confidence(level, float)) / 2, np.maximum(freedoms, 1))
-        return self.stderrs[self.converged] * quantiles[which, None]
+    def limits(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper limits, each (replicates, targets).
 
-    def _covered(self, level: float) -> np.ndarray:
-        return np.abs(self._deviations()) <= self._half_widths(level)
+        A profile's have no formula, so at a level other than 0.95 they take another run of the replicates.
+        """
+        level = float(confidence(level, float))
+        if self._by_level is not None:
+            if level not in self._by_level:
+                self._by_level[level] = self._rerun(level)
+            return self._by_level[level]["lower"], self._by_level[level]["upper"]
+        freedoms, which = np.unique(self._freedom, return_inverse=True)
+        half = self.stderrs * _stats().t.ppf((1 + level) / 2, np.maximum(freedoms, 1))[which, None]
+        centres = np.where(np.isinf(self.stderrs), 0, self.estimates)
+        return centres - half, centres + half
+
+    def _statistic(
+        self, name: str, level: float = LEVEL, pooled: slice | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A statistic and its Monte Carlo standard error: for each target, or over some targets together."""
+        if name in ("bias", "rmse"):
+            values = self._deviations() ** (2 if name == "rmse" else 1)
+        else:
+            lower, upper = (each[self.converged] for each in self.limits(level))
+            values = upper - lower if name == "width" else (lower <= self.truth) & (self.truth <= upper)
+        values = values if pooled is None else values[:, pooled].mean(axis=1)
+        mean, error = _mean(values), _error(values)
+        if name != "rmse":
+            return mean, error
+        return np.sqrt(mean), error / (2 * np.sqrt(np.where(mean > 0, mean, 1)))
+
+    @property
+    def _doubted(self) -> float:
+        return float(_mean(self.doubtful[self.converged]))
 
     def coverage(self, level: float = 0.95) -> np.ndarray:
         """For each target, the share of intervals that hold its true value."""
-        return _mean(self._covered(level))
+        return self._statistic("coverage", level)[0]
 
     def coverage_error(self, level: float = 0.95) -> np.ndarray:
         """The Monte Carlo standard error of `coverage`."""
-        return _error(self._covered(level))
+        return self._statistic("coverage", level)[1]
 
     def width(self, level: float = 0.95) -> np.ndarray:
         """For each target, the mean width of its intervals."""
-        return _mean(2 * self._half_widths(level))
+        return self._statistic("width", level)[0]
 
     def width_error(self, level: float = 0.95) -> np.ndarray:
         """The Monte Carlo standard error of `width`."""
-        return _error(2 * self._half_widths(level))
+        return self._statistic("width", level)[1]
 
     @property
     def bias(self) -> np.ndarray:
         """For each target, the mean error."""
-        return _mean(self._deviations())
+        return self._statistic("bias")[0]
 
     @property
     def rmse(self) -> np.ndarray:
         """For each target, the root mean squared error."""
-        return np.sqrt(_mean(self._deviations() ** 2))
+        return self._statistic("rmse")[0]
 
     @property
     def distance(self) -> float:
         """The root mean squared distance of the fitted factor from the truth."""
         return float(np.sqrt(_mean(np.sum(self.errors[self.converged] ** 2, axis=1)) / self.n))
 
+    @property
+    def _regular(self) -> bool:
+        H = self.information
+        return bool(np.isfinite(H).all() and np.linalg.matrix_rank(H.astype(self.errors.dtype)) == len(H))
+
     def whitened(self) -> np.ndarray:
         """The converged errors times the root of H*: standard normal if the theory holds."""
+        if not np.isfinite(self.information).all():
+            raise ValueError("Without noise H* is infinite, and the errors have no distribution to check.")
         values, vectors = np.linalg.eigh(self.information)
         return self.errors[self.converged] @ (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
 
@@ -134,6 +172,8 @@ class Study:
         return float(_mean(np.sum(self.whitened() ** 2, axis=1) <= radius))
 
     def _enough(self) -> np.ndarray:
+        if not self._regular:
+            raise ValueError("This test needs a design that determines the factor, and some noise.")
         if self.converged.sum() < (least := max(20, 2 * self.errors.shape[1])):
             raise ValueError(
                 f"This test needs {least} converged replicates, and there are {self.converged.sum()}."
@@ -176,14 +216,16 @@ class Study:
         structure, size = self._experiment.parameters.structure, self.errors.shape[1]
         facts = {
             "matrix": str(structure),
-            "loss": self._experiment.loss.name,
+            "loss": self._experiment.population.loss.name,
             "measurements": f"{self.n:,}",
             "replicates": ", ".join(f"{count:,} {name}" for name, count in self.counts.items()),
             "in doubt": f"{np.sum(self.doubtful & self.converged):,}",
             "distance": f"{self.distance:.4g}",
             f"{100 * level:g}% intervals cover": f"{self.coverage(level).mean():.3f} on average",
         }
-        if self.converged.sum() >= max(20, 2 * size):
+        if not self._regular:
+            facts["checks against theory"] = "none, as H* is infinite or singular"
+        elif self.converged.sum() >= max(20, 2 * size):
             facts[f"{100 * level:g}% ellipsoid covers"] = f"{self.ellipsoid_coverage(level):.3f}"
             facts["covariance test"] = f"p = {self.covariance_test().pvalue:.3g}"
             facts["normality test"] = f"p = {self.normality_test().pvalue:.3g}"

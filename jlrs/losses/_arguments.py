@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import TypeAlias, cast
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs._checks import one_of
+from jlrs._derivatives import lifted
 from jlrs._tracing import as_pytree
 from jlrs.losses._base import Loss
 from jlrs.losses._binomial import Binomial, Logistic
@@ -27,13 +29,19 @@ class _Function(Loss):
             )
         return value.astype(jnp.result_type(z))
 
+    def _with_its_arrays(self, z: jax.ShapeDtypeStruct) -> Loss:
+        return _Function(lifted(self.function, z, z))
+
     @property
     def _built_in(self) -> bool:
         return False
 
     @property
     def name(self) -> str:
-        return getattr(getattr(self.function, "func", self.function), "__name__", "custom")
+        function = self.function
+        while hasattr(function, "func"):
+            function = function.func
+        return getattr(function, "__name__", "custom")
 
 
 _NAMED: dict[str, Callable[[], Loss]] = {

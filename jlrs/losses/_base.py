@@ -90,9 +90,23 @@ class Loss(eqx.Module):
         return type(self).__module__.startswith(f"{__package__}.")
 
     @property
+    def _has_noise(self) -> bool:
+        """Whether an outcome is z plus noise, whose variance is estimated or given."""
+        return self.estimates_dispersion
+
+    @property
+    def _dispersion(self) -> ArrayLike:
+        """The dispersion, unless it is estimated."""
+        return 1.0
+
+    @property
     def _stays_finite(self) -> bool:
         """Whether it is known not to overflow at any z that a fit can reach."""
         return self._built_in
+
+    def _with_its_arrays(self, z: jax.ShapeDtypeStruct) -> "Loss":
+        """This loss with every traced array that it uses among its leaves, so that it can be differentiated."""
+        return self
 
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         """Draw outcomes with precisions as near the weights as the family allows, and give those precisions."""

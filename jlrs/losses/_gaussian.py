@@ -1,6 +1,6 @@
 """Losses for real outcomes, whose noise has a free variance."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
 import jax
@@ -10,16 +10,28 @@ from jaxtyping import Array, ArrayLike
 from jlrs._checks import finite, require
 from jlrs._linalg import eps, ratio
 from jlrs._tracing import replace
-from jlrs._types import Numbers
+from jlrs._types import AnyArray, Numbers
 from jlrs.losses._base import Loss, mean_over
 
 
 class Gaussian(Loss):
-    """`(z - y)**2 / 2`, with the noise variance estimated from the residuals."""
+    """`(z - y)**2 / 2`, with the noise variance estimated from the residuals.
+
+    `Gaussian(noise=0.5)` takes the standard deviation at a weight of 1 as known, and its intervals use normal
+    quantiles. The loss is the same, so the estimate and the meaning of a ridge are too.
+    """
 
     estimates_dispersion = True
     concordance: ClassVar[float | None] = 0.0
     likelihood = True
+
+    # A field would change the constructor of every subclass, so a known noise has a class of its own.
+    def __new__(cls, *args: object, **kwargs: object) -> "Gaussian":
+        return super().__new__(GaussianWithNoise if cls is Gaussian and (args or kwargs) else cls)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, noise: Numbers | None = None) -> None: ...
 
     def __call__(self, z: Array, y: Array) -> Array:
         return 0.5 * (z - y) * (z - y)
@@ -37,12 +49,43 @@ class Gaussian(Loss):
         return z + noise * jax.random.normal(key, z.shape, z.dtype)
 
     def _expected(self, z: Array, variance: Array, y: Array) -> tuple[Array, Array, Array]:
-        if type(self) is not Gaussian:
+        if type(self) not in (Gaussian, GaussianWithNoise):
             return super()._expected(z, variance, y)
         return self(z, y) + variance / 2, z - y, jnp.ones_like(z)
 
     def _saturated(self, z: Array, y: Array) -> Array:
         return jnp.zeros(z.shape, bool)
+
+
+class GaussianWithNoise(Gaussian):
+    """What `Gaussian(noise)` makes."""
+
+    noise: Array | None
+    name = "gaussian"
+
+    def __init__(self, noise: Numbers | None = None) -> None:
+        self.noise = None if noise is None else finite("noise", noise)
+        if self.noise is not None:
+            if self.noise.ndim:
+                raise ValueError(
+                    "noise must be one number; for unequal noise pass 1, and weights=1 / noise**2."
+                )
+            require("noise", self.noise, self.noise > 0, "it must be positive")
+
+    @property
+    def estimates_dispersion(self) -> bool:  # type: ignore[override]
+        return self.noise is None
+
+    @property
+    def _has_noise(self) -> bool:
+        return True
+
+    @property
+    def _dispersion(self) -> ArrayLike:
+        return 1.0 if self.noise is None else self.noise**2
+
+    def accepts(self, y: AnyArray) -> AnyArray:
+        return (y == y) & (self.noise is None or self.noise > 0)  # a traced noise has not been checked
 
 
 class Huber(Gaussian):

@@ -1,7 +1,7 @@
 """The accelerated factored gradient descent of Zhou, Cao and Gu."""
 
 from jlrs._checks import whole
-from jlrs._model.objective import Objective
+from jlrs._model.objective import QuotientObjective
 from jlrs._types import Flat, Numbers, Scalar
 from jlrs.manifold import align
 from jlrs.solvers._agd import AGD
@@ -34,11 +34,11 @@ class AFGD(AGD):
             None if projection_steps is None else whole("projection_steps", projection_steps)
         )
 
-    def check(self, objective: Objective) -> None:
+    def check(self, objective: QuotientObjective) -> None:
         if not objective.parameters.structure.orthogonal:
             raise ValueError('AFGD is defined only for structure="psd": use AGD() or the default solver.')
 
-    def confine(self, objective: Objective, x: Flat, v: Flat, start: Flat) -> tuple[Flat, Flat]:
+    def confine(self, objective: QuotientObjective, x: Flat, v: Flat, start: Flat) -> tuple[Flat, Flat]:
         parameters = objective.parameters
         if parameters.rank == 0:
             return x, v

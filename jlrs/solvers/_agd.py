@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jlrs._model.objective import Objective, Point
+from jlrs._model.objective import Point, QuotientObjective
 from jlrs._tracing import select
 from jlrs._types import Flat, Numbers, Scalar
 from jlrs.solvers._loop import Solver, Step
@@ -33,14 +33,14 @@ class AGD(Solver):
     def __init__(self, eta: Numbers | None = None, gamma: Numbers | None = None) -> None:
         self.eta, self.gamma = positive("eta", eta), positive("gamma", gamma)
 
-    def init(self, objective: Objective, point: Point) -> Momentum:
+    def init(self, objective: QuotientObjective, point: Point) -> Momentum:
         return Momentum(point.x, point.x, Tuning.unmeasured(objective, point))
 
-    def confine(self, objective: Objective, x: Flat, v: Flat, start: Flat) -> tuple[Flat, Flat]:
+    def confine(self, objective: QuotientObjective, x: Flat, v: Flat, start: Flat) -> tuple[Flat, Flat]:
         """Where a subclass keeps the two sequences in a set."""
         return x, v
 
-    def step(self, objective: Objective, point: Point, state: Momentum, goal: Scalar) -> Step:
+    def step(self, objective: QuotientObjective, point: Point, state: Momentum, goal: Scalar) -> Step:
         tuning = state.tuning.refreshed(objective, point, self.eta, self.gamma)
         alpha = jnp.sqrt(tuning.eta * tuning.gamma)
         ahead = objective.evaluate((alpha * state.v + point.x) / (1 + alpha))

@@ -1,6 +1,6 @@
 """Factored gradient descent."""
 
-from jlrs._model.objective import Objective, Point
+from jlrs._model.objective import Point, QuotientObjective
 from jlrs._types import Numbers, Scalar
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning, descend, positive
@@ -19,10 +19,10 @@ class FGD(Solver):
     def __init__(self, eta: Numbers | None = None) -> None:
         self.eta = positive("eta", eta)
 
-    def init(self, objective: Objective, point: Point) -> Tuning:
+    def init(self, objective: QuotientObjective, point: Point) -> Tuning:
         return Tuning.unmeasured(objective, point)
 
-    def step(self, objective: Objective, point: Point, state: Tuning, goal: Scalar) -> Step:
+    def step(self, objective: QuotientObjective, point: Point, state: Tuning, goal: Scalar) -> Step:
         tuning, gradient = state.refreshed(objective, point, self.eta, state.gamma), objective.gradient(point)
         new, eta = descend(objective, point, gradient, tuning.eta, self.eta is None)
         return Step(new, tuning._replace(eta=eta), tuning.error(gradient))

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jlrs._checks import require_memory
-from jlrs._model.objective import Objective, Point
+from jlrs._model.objective import Point, QuotientObjective
 from jlrs._padding import trim
 from jlrs._progress import note_step
 from jlrs._tracing import as_pytree, concrete, replace
@@ -48,7 +48,12 @@ class Recorder(eqx.Module):
 
     @classmethod
     def asked_for(
-        cls, history: Watch | None, objective: Objective, limit: Count, dtype: DTypeLike, live: bool = False
+        cls,
+        history: Watch | None,
+        objective: QuotientObjective,
+        limit: Count,
+        dtype: DTypeLike,
+        live: bool = False,
     ) -> "Recorder | None":
         """What the `history` argument of `fit` asks for."""
         if history is False or history is None:
@@ -77,7 +82,7 @@ class Recorder(eqx.Module):
             self, history=jax.tree.map(lambda values: jnp.full_like(values, jnp.nan), self.history)
         )
 
-    def record(self, objective: Objective, point: Point, step: Count) -> "Recorder":
+    def record(self, objective: QuotientObjective, point: Point, step: Count) -> "Recorder":
         norm = point.value if self.history is None else jnp.linalg.norm(objective.gradient(point))
         return self.write(step, point.value, norm, objective.parameters.theta(point.x))
 

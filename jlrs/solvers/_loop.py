@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jlrs import _status
-from jlrs._model.objective import Objective, Point
+from jlrs._model.objective import Point, QuotientObjective
 from jlrs._tracing import select, when
 from jlrs._types import Count, Flag, Scalar
 from jlrs.solvers._history import Recorder
@@ -36,20 +36,23 @@ class Step(NamedTuple):
 
 
 class Solver(eqx.Module):
-    """Base class of solvers: `init` and `step`."""
+    """Base class of solvers: `init` and `step`. Both are handed an `Objective`, and are traced.
+
+    The loop that runs them owns stopping, the step limit, non-finite values and the history.
+    """
 
     default_steps: ClassVar[int] = 20_000
     builds_start: ClassVar[bool] = False  # whether it runs the spectral start's stages itself
 
-    def check(self, objective: Objective) -> None:
+    def check(self, objective: QuotientObjective) -> None:
         """Raise `ValueError` if this solver is not defined for the objective."""
 
     @abc.abstractmethod
-    def init(self, objective: Objective, point: Point) -> PyTree[Array]:
+    def init(self, objective: QuotientObjective, point: Point) -> PyTree[Array]:
         """The state to carry from step to step."""
 
     @abc.abstractmethod
-    def step(self, objective: Objective, point: Point, state: PyTree[Array], goal: Scalar) -> Step:
+    def step(self, objective: QuotientObjective, point: Point, state: PyTree[Array], goal: Scalar) -> Step:
         """Take one step. The loop stops once the error is below `goal`, so more accuracy is wasted."""
 
     def _passes(self, state: PyTree[Array]) -> Count | int:
@@ -75,7 +78,7 @@ class Run(NamedTuple):
         """Whether it ran out of steps, or of steps that help."""
         return (self.status == _status.MAX_STEPS) | (self.status == _status.STALLED)
 
-    def recorded(self, objective: Objective) -> "Run":
+    def recorded(self, objective: QuotientObjective) -> "Run":
         return self._replace(
             recorder=self.recorder and self.recorder.record(objective, self.point, self.steps)
         )
@@ -99,14 +102,16 @@ class Iteration(NamedTuple):
     state: PyTree[Array]
 
 
-def begin(objective: Objective, solver: Solver, run: Run, limit: Count) -> Iteration:
+def begin(objective: QuotientObjective, solver: Solver, run: Run, limit: Count) -> Iteration:
     """Set a run going from where it stands."""
     status = jnp.where(run.steps < limit, _status.RUNNING, _status.MAX_STEPS)
     status = jnp.where(jnp.isfinite(run.point.value), status, _status.NON_FINITE).astype(jnp.int32)
     return Iteration(run._replace(status=status).recorded(objective), solver.init(objective, run.point))
 
 
-def _step(objective: Objective, solver: Solver, iteration: Iteration, stopping: Stopping) -> Iteration:
+def _step(
+    objective: QuotientObjective, solver: Solver, iteration: Iteration, stopping: Stopping
+) -> Iteration:
     (run, state), (tol, limit, slack) = iteration, stopping
     norms = objective.norms(run.point)
     goal = norms.goal(tol) + slack * norms.residual
@@ -132,7 +137,11 @@ def _step(objective: Objective, solver: Solver, iteration: Iteration, stopping: 
 
 
 def iterate(
-    objective: Objective, solver: Solver, iteration: Iteration, stopping: Stopping, budget: Count | None
+    objective: QuotientObjective,
+    solver: Solver,
+    iteration: Iteration,
+    stopping: Stopping,
+    budget: Count | None,
 ) -> tuple[Iteration, Count | None]:
     """Step until the run stops, or has used a budget of passes over the data. Also gives what is left of that."""
 
@@ -149,6 +158,7 @@ def iterate(
 def line_search(trial: Callable[[Scalar], Point], start: Point, slope: Scalar) -> tuple[Point, Scalar]:
     """The accepted point and its step length, which is 0 if nothing lowers the objective.
 
+    `trial(t)` is the point at a step of length t from `start`, and `slope` the objective's derivative in t at 0.
     It tries 1, backtracks from a poor or non-finite value, and goes further while the objective falls faster
     than a quadratic with its minimum at 1 would.
     """

@@ -13,7 +13,7 @@ from jlrs._checks import require_memory
 from jlrs._lapack import cholesky, cholesky_solve
 from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
 from jlrs._model.gauge import HorizontalProjection
-from jlrs._model.objective import Curvature, Metric, Objective, Point
+from jlrs._model.objective import Curvature, Metric, Point, QuotientObjective
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.preconditioner import Preconditioner
 from jlrs._tracing import when
@@ -126,7 +126,7 @@ class Newton(Solver):
     default_steps = 500
     builds_start = True
 
-    def init(self, objective: Objective, point: Point) -> _State:
+    def init(self, objective: QuotientObjective, point: Point) -> _State:
         one, zero = jnp.ones_like(point.value), jnp.zeros_like(point.value)
         small = len(point.x) <= _DIRECT_SIZE and objective.fits_in_full
         small &= not (objective.well_sampled and jax.default_backend() == "cpu")
@@ -142,7 +142,7 @@ class Newton(Solver):
         )
         return _State(one, one, zero, zero, blank, jnp.array(True), jnp.int32(0))
 
-    def step(self, objective: Objective, point: Point, state: _State, goal: Scalar) -> Step:
+    def step(self, objective: QuotientObjective, point: Point, state: _State, goal: Scalar) -> Step:
         curvature = objective.curvature(point, state.caution)
         x, g = point.x, curvature.gradient()
         if state.preconditioner is None:

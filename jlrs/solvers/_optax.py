@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jlrs._model.objective import Objective, Point
+from jlrs._model.objective import Point, QuotientObjective
 from jlrs._types import Scalar
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning
@@ -43,11 +43,11 @@ class Optax(Solver):
             x += update
         return x - 1
 
-    def init(self, objective: Objective, point: Point) -> PyTree[Array]:
+    def init(self, objective: QuotientObjective, point: Point) -> PyTree[Array]:
         state = self._transformation().init(point.x)
         return state, objective.gradient(point), Tuning.unmeasured(objective, point)
 
-    def step(self, objective: Objective, point: Point, state: PyTree[Array], goal: Scalar) -> Step:
+    def step(self, objective: QuotientObjective, point: Point, state: PyTree[Array], goal: Scalar) -> Step:
         import optax
 
         @jax.custom_jvp

@@ -10,12 +10,11 @@ from jaxtyping import Array
 from jlrs._checks import finite, require
 from jlrs._lapack import eigh
 from jlrs._linalg import eps, off_span, probe, ratio, ritz_pairs, root
-from jlrs._model.objective import Metric, Objective, Point
+from jlrs._model.objective import CAUTION, Metric, Point, QuotientObjective
 from jlrs._tracing import when
 from jlrs._types import Flat, Numbers, Scalar
 
 _LANCZOS_STEPS = 24  # enough for the greatest eigenvalue to a few digits, and the least roughly
-_CAUTION = 0.01  # enough of the safe curvature to keep a flat loss from giving an infinite step
 _OUTDATED = 0.3  # the relative change in those eigenvalues after which a tuning is measured again
 
 
@@ -28,10 +27,10 @@ def positive(name: str, value: Numbers | None) -> Scalar | None:
     return number
 
 
-def extreme_curvatures(objective: Objective, point: Point) -> tuple[Array, Array]:
+def extreme_curvatures(objective: QuotientObjective, point: Point) -> tuple[Array, Array]:
     """Lanczos estimates of the least positive and the greatest Gauss-Newton curvature off the gauge."""
     multiply, horizontal = (
-        objective.curvature(point, _CAUTION).operator(0.0),
+        objective.curvature(point, CAUTION).operator(0.0),
         off_span(objective.gauge(point.x)),
     )
     start = horizontal(probe(point.x.shape, point.x.dtype))
@@ -54,12 +53,12 @@ class Tuning(NamedTuple):
     measured_at: Array
 
     @classmethod
-    def unmeasured(cls, objective: Objective, point: Point) -> "Tuning":
+    def unmeasured(cls, objective: QuotientObjective, point: Point) -> "Tuning":
         one, metric = jnp.ones_like(point.value), Metric.blank(objective.parameters, point.x.dtype)
         return cls(one, one, metric, jnp.full(2, jnp.nan, one.dtype))
 
     def refreshed(
-        self, objective: Objective, point: Point, eta: Scalar | None, gamma: Scalar | None
+        self, objective: QuotientObjective, point: Point, eta: Scalar | None, gamma: Scalar | None
     ) -> "Tuning":
         """Measure again if the factor has changed much. An eta or gamma that is not None is kept."""
         theta = objective.parameters.theta(point.x)
@@ -72,7 +71,7 @@ class Tuning(NamedTuple):
             )
             step = ratio(1.0, most, 1.0) if eta is None else eta
             modulus = jnp.minimum(least, 1 / step) if gamma is None else gamma
-            return Tuning(step, modulus, objective.curvature(point, _CAUTION).metric().inverse(), now)
+            return Tuning(step, modulus, objective.curvature(point, CAUTION).metric().inverse(), now)
 
         return when(~jnp.all(jnp.abs(now - self.measured_at) <= _OUTDATED * self.measured_at), measure, self)
 
@@ -82,7 +81,7 @@ class Tuning(NamedTuple):
 
 
 def descend(
-    objective: Objective, point: Point, gradient: Flat, eta: Scalar, backtrack: bool
+    objective: QuotientObjective, point: Point, gradient: Flat, eta: Scalar, backtrack: bool
 ) -> tuple[Point, Array]:
     """A gradient step and its size. With `backtrack`, eta shrinks until the step does what 1/L would."""
     promised = gradient @ gradient

@@ -25,6 +25,32 @@ from jlrs.theory._constants import (
 from jlrs.theory._instance import HostFactor, Instance
 
 
+def _quotient(p: Instance) -> Iterator[Claim]:
+    """The rotations' action, and the horizontal space that it defines."""
+    theta, rng = p.theta, np.random.default_rng(0)
+    other, U = rng.normal(size=theta.shape), np.linalg.qr(rng.normal(size=(p.k, p.k)))[0]
+    moved = norm(theta @ U - theta) - p.sigma[-1] * norm(U - np.eye(p.k))
+    yield Claim("Lemma 8, free", "|theta U - theta| - sigma |U - I|", moved, ">=", 0)
+    yield Claim("Lemma 8, proper", "|theta U| / |theta|", norm(theta @ U) / norm(theta), "==", 1)
+
+    def change(other: HostFactor, V: np.ndarray) -> float:
+        return (np.sum(theta @ U * (other @ V)) - np.sum(theta * other)) / (norm(theta) * norm(other))
+
+    yield Claim(
+        "Lemma 8, isometric", "change of a cosine", change(theta, -U), "==", 0, 0, "V = -U", change(other, U)
+    )
+    # On the quotient, the gradient is that in normal coordinates.
+    slopes = jax.grad(lambda c: p.mean_loss(manifold.exp(theta, jnp.tensordot(c, p.basis, 1))))
+    norms = norm(slopes(np.zeros(len(p.basis)))), norm(jax.grad(p.mean_loss)(theta))
+    yield Claim("Lemma 23", "|gradient|, less its lift's", norms[0] - norms[1], "==", 0)
+    units = np.eye(p.k**2).reshape(-1, p.k, p.k)
+    image = (theta @ (units - units.transpose(0, 2, 1))).reshape(len(units), -1) / p.sigma[0]
+    overlap, size = norm(image @ p.basis.reshape(len(p.basis), -1).T), np.linalg.matrix_rank(image)
+    yield Claim("Lemma 25", "overlap with the image of DF", overlap, "==", 0)
+    yield Claim("Lemma 25", "dimensions in neither", theta.size - len(p.basis) - size, "==", 0)
+    yield Claim("Lemma 25", "dimension of the image", size, "==", p.k * (p.k - 1) // 2)
+
+
 def _geometry(p: Instance, fitted: HostFactor, H: Float[np.ndarray, "size size"]) -> Iterator[Claim]:
     f, theta, rng = p.mean_loss, p.theta, np.random.default_rng(0)
     Q = np.linalg.qr(rng.normal(size=(p.k, p.k)))[0]
@@ -159,6 +185,7 @@ def on_problem(p: Instance, delta: float) -> Iterator[Claim]:
     third = np.reshape(jax.jacfwd(jax.hessian(f))(theta), (theta.size, -1))
     yield lemma(19, "|third derivative|, unfolded", norm(third, 2))
     yield lemma(20, "K", K)
+    yield from _quotient(p)
     yield from _geometry(p, fitted, H)
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import SupportsFloat, TypeAlias
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from jlrs.theory._instance import HostFactor, Instance
 
 _C = 1 / 84000
 _SAMPLES = 300
+_ITERATES = 200
 
 _Matrix: TypeAlias = Float[np.ndarray, "d d"]
 
@@ -115,6 +116,7 @@ def on_problem(p: Instance) -> Iterator[Claim]:
     for claim in (
         *_curvature_claims(q, ""),
         *_local_claims(q),
+        *_iterate_claims(q, "", np.tensordot(np.random.default_rng(0).normal(size=len(p.basis)), p.basis, 1)),
         _theorem(q, np.linalg.eigvalsh(p.J.T @ p.J / p.n)),
     ):
         convex = bool(q.mu > 1e-10 * q.L)
@@ -202,6 +204,51 @@ def _theorem(q: _Quadratic, spectrum: np.ndarray) -> Claim:
     return Claim("Theorem 4.2", "gap / its bound", np.max(gaps / bounds), "<=", 1)
 
 
+def _iterate_claims(
+    q: _Quadratic, case: str, along: HostFactor, repair: float | None = None
+) -> Iterator[Claim]:
+    """Lemmas A.2 and B.9 over the first steps of Algorithm 1, with exact projections and the printed parameters.
+
+    The iterates are held as differences from the minimiser, which their rounding would otherwise hide. So close to
+    the start, Omega is its horizontal space. `repair` is another gamma.
+    """
+    smooth, pull = q.L * q.top**2 + q.pull, q.outer(q.best)
+    radius, eta = max(_C * q.mu * q.low**7 / (smooth * q.top**4), 1e-100), _C / smooth
+    start = radius / 20 * along / norm(along)
+    basis = np.asarray(manifold.horizontal_basis(q.best + start))
+
+    def confined(step: HostFactor) -> HostFactor:
+        return np.tensordot(np.tensordot(basis, step), basis, 1)
+
+    def gap_and_gradient(D: HostFactor) -> tuple[float, HostFactor]:
+        change = D @ q.best.T + q.best @ D.T + D @ D.T
+        image = (q.Q @ change.ravel()).reshape(change.shape)
+        return np.sum(pull @ D * D) + np.sum(image * change) / 2, 2 * (pull @ D + image @ (q.best + D))
+
+    def steps(gamma: float) -> Iterator[tuple[SupportsFloat, ...]]:
+        alpha, X, V = (eta * gamma) ** 0.5, start, start
+        for _ in range(_ITERATES):
+            Y, before = (alpha * V + X) / (1 + alpha), gap_and_gradient(X)[0] + gamma / 2 * norm(V) ** 2
+            g = gap_and_gradient(Y)[1]
+            free = (1 - alpha) * V + alpha * Y - alpha / gamma * g
+            bound = gamma / 2 * ((1 - alpha) * norm(V) ** 2 + alpha * norm(Y) ** 2) + eta / 2 * norm(g) ** 2
+            bound -= alpha * np.sum(g * (Y + (1 - alpha) * (V - Y)))
+            X, V = start + confined(Y - eta * g - start), start + confined(free - start)
+            fall = 1 - (gap_and_gradient(X)[0] + gamma / 2 * norm(V) ** 2) / before
+            yield norm(Y), norm(V), norm(X), fall / alpha, gamma / 2 * norm(free) ** 2 / bound
+
+    *distances, falls, ratios = np.transpose(list(steps(max(_C * q.mu * q.low**6 / q.top**4, 1e-100))))
+    for number, (name, most, found) in enumerate(zip("YVX", (1.1, 1, 1), distances, strict=True), 1):
+        yield Claim(
+            f"Lemma A.2.{number}", f"D({name}, U*) / C_R", found.max() / radius, "<=", most, case=case
+        )
+    again = None if repair is None else min(float(step[3]) for step in steps(repair))
+    yield Claim(
+        "Lemma A.2.4", "fall of Phi / alpha", falls.min(), ">=", 1, None if repair is None else 1, case, again
+    )
+    yield Claim("Lemma B.9", "left side / right side", ratios.max(), "<=", 1, case=case)
+
+
 def _flat_example(b: float) -> _Quadratic:
     """E(b): the distance from diag(1, b) at rank 1."""
     return _Quadratic(np.array([[1.0], [0.0]]), np.diag([1, b]), np.eye(4), 1.0, 1.0)
@@ -228,6 +275,7 @@ def counterexamples() -> Iterator[Claim]:
         _gap_over_bound(curvature, _C / (1 + q.pull), gamma, 600_000) for gamma in (_C, curvature)
     )
     yield Claim("Theorem 4.2", "gap / its bound", printed, "<=", 1, 1, "E(1 - 1e-6)", repaired)
+    yield from _iterate_claims(q, "E(1 - 1e-6)", across, curvature)
 
     indefinite = np.diag([1.0, -1.0])
     A, D, Bt = np.linalg.svd(indefinite)

@@ -58,7 +58,7 @@ def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
     idle = jnp.where(changed, 0, now.idle + 1)
     # Priors keep the embedding finite, so only the coefficients can run off, and they do so before it is in use.
     moving = (jnp.abs(new.z - old.z) > _STILL_MOVING) & ~jnp.any(old.iterate.live) & ~first
-    moving &= (problem.observations.used() > 0) & (not new.expected.loss.estimates_dispersion)
+    moving &= (problem.observations.used() > 0) & (not new.expected.loss._has_noise)
     ran_off = jnp.any(moving & problem.with_loss(new.expected.loss).likelihood.saturated(new.z))
     settled = accepted & (movement < tol) & ~jnp.any(moving) & jnp.all(new.iterate.live == old.iterate.live)
     # Rounding error or a kink in the loss can hide the last of the descent, but not a step that promised more.

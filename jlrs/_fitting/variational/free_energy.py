@@ -129,7 +129,7 @@ def expect(
     likelihood, observations = problem.with_loss(loss).likelihood, problem.observations
     values, slopes, curvatures = likelihood.expected(z, variance)
     if dispersion is None:
-        dispersion = jnp.ones((), z.dtype)
+        dispersion = jnp.asarray(loss._dispersion, z.dtype)
         if loss.estimates_dispersion:  # the slope's mean square over the curvature: for a Gaussian loss, EM's
             weights = observations.precisions()
             squares = jnp.sum(ratio(slopes**2 + curvatures**2 * variance, weights))

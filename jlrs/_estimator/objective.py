@@ -1,0 +1,98 @@
+"""The `objective` function."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from jlrs._checks import numbers
+from jlrs._estimator import inputs
+from jlrs._measurements import Measurements
+from jlrs._measurements.base import Indices, chosen
+from jlrs._model.parameters import Parameters
+from jlrs._model.problem import Problem
+from jlrs._tracing import compiled
+from jlrs._types import Factor, Numbers, Positions, Rank, Scalar
+from jlrs.losses import LossLike
+from jlrs.manifold._structures import structure_named
+
+
+@compiled("parameters")
+def _value(problem: Problem, parameters: Parameters, theta: Factor, batch: Positions | None) -> Scalar:
+    n, valid = len(problem.X), problem.valid()
+    problem = problem.with_structure(parameters.structure)
+    predictor, likelihood = problem.predictor, problem.likelihood
+    if batch is not None:
+        valid &= jnp.all((batch >= -n) & (batch < n))
+        predictor, likelihood = predictor.at(batch), likelihood.at(batch)
+    losses = n / len(predictor.X) * jnp.sum(likelihood.losses(predictor(theta.ravel())))
+    # A factor, so that the gradient is NaN too.
+    return (losses + problem.penalty.value(parameters, theta.ravel())) * jnp.where(valid, 1, jnp.nan)
+
+
+class FactorObjective(eqx.Module):
+    """What `objective` returns: a pytree, and a function of the factor."""
+
+    _problem: Problem
+    _fixed_rank: bool = eqx.field(static=True)
+
+    # `jax.jit` keeps its programs by the function's hash, and arrays have none.
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        """The number of measurements."""
+        return len(self._problem.X)
+
+    def __call__(self, theta: Numbers | tuple[Numbers, Numbers], batch: Indices | None = None) -> Scalar:
+        """The value at a factor, which for a rectangular matrix is a pair (A, B), or A stacked on B.
+
+        With `batch`, some positions of measurements, it is their losses times `n / len(batch)`, and the whole
+        penalty: unbiased if every measurement is as likely to be drawn as any other.
+        """
+        structure = self._problem.parameters.structure
+        pair = isinstance(theta, tuple | list) and len(theta) == 2 and np.ndim(theta[0]) == 2  # type: ignore
+        sides = [numbers("theta", side) for side in cast(Sequence[Numbers], theta if pair else [theta])]
+        heights = structure.shape if pair and not structure.symmetric else (structure.height,)
+        k = structure.rank if self._fixed_rank or not sides[0].ndim else sides[0].shape[-1]
+        if (shapes := [side.shape for side in sides]) != [(height, k) for height in heights]:
+            wanted = " and ".join(f"({height}, {k if self._fixed_rank else 'k'})" for height in heights)
+            raise ValueError(f"theta must have shape {wanted}, not {' and '.join(map(str, shapes))}.")
+        parameters = Parameters(structure if self._fixed_rank else structure.with_rank(k))
+        positions = None if batch is None else chosen("batch", batch, len(self))
+        stacked = jnp.concatenate(sides).astype(jnp.result_type(*sides, self._problem.dtype))
+        return _value(self._problem, parameters, stacked, positions)
+
+    def __repr__(self) -> str:
+        X, loss = self._problem.X, self._problem.likelihood.loss
+        return f"objective({len(X)} measurements of a {X.shape[0]} x {X.shape[1]} matrix, {loss.name} loss)"
+
+
+def objective(
+    X: Measurements,
+    y: Numbers,
+    *,
+    loss: LossLike = "gaussian",
+    structure: str = "psd",
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
+    ridge: inputs.RidgeLike = 0.0,
+    rank: Rank | None = None,
+) -> FactorObjective:
+    """What `fit` minimises, as a function f of the factor: `sum(weights * loss(z, y)) + ridge / 2 * |theta|^2`.
+
+    f is a pure function and a pytree, with exact derivatives of every order in the factor and in its own arrays.
+    `f(theta, batch=indices)` is an unbiased estimate from some of the measurements. The rank is that of the factor
+    that f is given; only "indefinite" needs `rank=(p, q)`. The other arguments are as in `fit`, but nothing is
+    estimated: for the threshold or the dispersion that a fit chose, pass `loss=fit.loss`.
+    """
+    if isinstance(ridge, str):
+        raise ValueError(f"ridge must be a number here, not {ridge!r}: pass the ridge of a fit.")
+    if rank is None and structure == "indefinite":
+        structure_named(structure, inputs.measurements(X).shape, cast(Rank, rank))  # which says what it needs
+    problem = inputs.build_problem(
+        X, y, 0 if rank is None else rank, loss, structure, offset=offset, weights=weights, ridge=ridge
+    )
+    return FactorObjective(problem, rank is not None)

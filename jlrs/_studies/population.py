@@ -1,0 +1,83 @@
+"""Where a study's data come from: the truth, the design and the distribution of outcomes."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jlrs import losses
+from jlrs._estimator import queries
+from jlrs._estimator.inputs import covariate_matrix, non_negative
+from jlrs._measurements import Measurements
+from jlrs._model.parameters import Parameters
+from jlrs._model.predictor import Predictor
+from jlrs._studies import designs
+from jlrs._studies.truth import Effects, true_factor, true_parameters
+from jlrs._tracing import as_pytree, cast_floats
+from jlrs._types import Directions, Flat, Key, Numbers, PerMeasurement, Scalar
+from jlrs.losses import Loss, LossLike
+
+Sampler: TypeAlias = Callable[[Key, PerMeasurement], PerMeasurement]
+
+
+class Population(eqx.Module):
+    """Everything that a data set depends on, apart from its key."""
+
+    x: Flat  # the true parameters
+    design: designs.Design
+    loss: Loss
+    noise: Scalar
+    sampler: Sampler | None
+    covariates: Array | None
+    parameters: Parameters = eqx.field(static=True)
+    n: int = eqx.field(static=True)
+
+    def predictor(self, X: Measurements) -> Predictor:
+        return Predictor(cast_floats(X, self.x.dtype), self.parameters, self.covariates)
+
+    def basis(self) -> Directions:
+        """Of the horizontal space at the truth, each direction in the factor's shape."""
+        return queries.horizontal_basis(self.parameters, self.parameters.theta(self.x))
+
+    def outcomes(self, key: Key, z: PerMeasurement) -> PerMeasurement:
+        y = self.loss.sample(key, z, self.noise) if self.sampler is None else self.sampler(key, z)
+        return jnp.asarray(y, z.dtype)
+
+    def draw(self, key: Key) -> tuple[Predictor, PerMeasurement]:
+        """The measurements and outcomes of one data set."""
+        for_design, for_outcomes = jax.random.split(key)
+        predictor = self.predictor(self.design.draw(for_design).kernel(self.parameters.structure.symmetric))
+        return predictor, self.outcomes(for_outcomes, predictor(self.x))
+
+    @property
+    def dispersion(self) -> Scalar:
+        """What the loss is divided by to be a negative log-likelihood."""
+        return self.noise**2 if self.loss._has_noise else jnp.ones_like(self.noise)
+
+
+def population_of(
+    theta: Numbers | tuple[Numbers, Numbers],
+    design: designs.DesignLike,
+    n: int | None,
+    loss: LossLike,
+    noise: Numbers | None,
+    structure: str | None,
+    rank: tuple[int, int] | None,
+    intercept: float | None,
+    effects: Effects | None,
+    covariates: Numbers | None,
+    coef: Numbers | None,
+    sampler: Sampler | None,
+) -> Population:
+    """From the arguments of `simulate`, checked."""
+    kind, theta = true_factor(theta, structure, rank)
+    resolved, n = designs.resolve(design, n, kind, theta.dtype)
+    covariates, loss = covariate_matrix(covariates, n, theta.dtype), losses._resolve(loss)
+    X = jax.eval_shape(resolved.draw, jax.random.key(0))
+    parameters, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef)
+    noise = non_negative("noise", loss._dispersion**0.5 if noise is None else noise, x.dtype)
+    found = Population(x, resolved, loss, noise, sampler and as_pytree(sampler), covariates, parameters, n)
+    return cast_floats(found, x.dtype)
