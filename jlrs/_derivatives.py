@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jlrs._tracing import as_pytree, concrete, precise, select
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Callable[..., object])
 F = TypeVar("F", bound=Callable[..., Array])
 
 HIDDEN = (  # what `refuse_derivatives` says of iterations that a derivative has reached in spite of `constant`
@@ -26,6 +27,31 @@ HIDDEN = (  # what `refuse_derivatives` says of iterations that a derivative has
 def constant(tree: T) -> T:
     """The same values with no derivatives. Under an eager `grad` they are concrete again."""
     return jax.tree.map(lambda leaf: leaf if concrete(leaf) else lax.stop_gradient(leaf), tree)
+
+
+def keeping_rules(function: C) -> C:
+    """The function, with the custom derivatives in it safe inside a `scan` or a `map`.
+
+    Reverse mode there inlines a custom rule's primal as it hoists constants, and a second derivative is then wrong
+    in silence. It does not look inside a checkpoint. A rule that calls its own function must go through this too.
+    """
+    return cast(C, jax.checkpoint(function, prevent_cse=False))
+
+
+@jax.custom_batching.custom_vmap
+def _batched_like(value: T, others: PyTree[Array]) -> T:
+    """Under `vmap`, a value and its custom derivative must have the batch's axis together."""
+    return value
+
+
+@_batched_like.def_vmap
+def _(size: int, batched: list[Any], value: T, others: PyTree[Array]) -> tuple[T, T]:
+    spread = jax.tree.map(lambda a, has: a if has else lax.broadcast(a, (size,)), value, batched[0])
+    return _batched_like(spread, others), jax.tree.map(lambda _: True, spread)
+
+
+def _attach(function: Callable[..., T], value: T, arguments: tuple[PyTree[Array], ...]) -> T:
+    return keeping_rules(functools.partial(_attached, function))(value, arguments)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -42,7 +68,8 @@ def _(function: Callable[..., T], primals: tuple[Any, Any], tangents: tuple[Any,
     def of_moving(some: dict[int, Array]) -> T:
         return function(*jax.tree.unflatten(tree, [some.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-    return _attached(function, *primals), jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+    tangent = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+    return _attach(function, *primals), tangent
 
 
 def with_derivatives_of(function: Callable[..., T], value: T, *arguments: PyTree[Array]) -> T:
@@ -50,7 +77,9 @@ def with_derivatives_of(function: Callable[..., T], value: T, *arguments: PyTree
 
     The function is traced only if something is differentiated, so it may hold no traced values of its own.
     """
-    return value if concrete(arguments) else _attached(function, constant(value), arguments)
+    if concrete(arguments):
+        return value
+    return _attach(function, _batched_like(*constant((value, arguments))), arguments)
 
 
 def refuse_derivatives(tree: T, what: str, mend: str = "put jax.lax.stop_gradient on its inputs") -> T:
@@ -59,7 +88,7 @@ def refuse_derivatives(tree: T, what: str, mend: str = "put jax.lax.stop_gradien
     def refuse(_: T) -> T:
         raise ValueError(f"JAX cannot differentiate {what}: {mend}.")
 
-    return with_derivatives_of(refuse, tree, tree)
+    return tree if concrete(tree) else _attached(refuse, constant(tree), (tree,))
 
 
 def _poisoned(tangent: Array, where: Array, always: bool) -> Array:
@@ -81,18 +110,26 @@ def _marked(value: Array, where: Array, always: bool) -> Array:
 
 
 _marked.defjvp(
-    lambda always, primals, dots: (_marked(*primals, always), _poisoned(dots[0], primals[1], always))
+    lambda always, primals, dots: (
+        _mark(primals[0], primals[1], always),
+        _poisoned(dots[0], primals[1], always),
+    )
 )
+
+
+def _mark(value: Array, where: ArrayLike, always: bool) -> Array:
+    value = jnp.where(where, value, value)  # so that under `vmap` it has any axis that the mask has
+    return keeping_rules(lambda value, where: _marked(value, where, always))(value, jnp.asarray(where))
 
 
 def without_derivative(value: Array, where: ArrayLike) -> Array:
     """The value, whose derivative is NaN where the mask holds. What does not use those places is unharmed."""
-    return value if concrete(value) else _marked(value, jnp.asarray(where), True)
+    return value if concrete(value) else _mark(value, where, True)
 
 
 def without_derivative_in(argument: Array, where: ArrayLike) -> Array:
     """The argument, in which the derivative is NaN where the mask holds. Those in other places are unharmed."""
-    return argument if concrete(argument) else _marked(argument, jnp.asarray(where), False)
+    return argument if concrete(argument) else _mark(argument, where, False)
 
 
 def zeros_from(x: Array, like: Array) -> Array:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
+from jlrs._derivatives import keeping_rules
 from jlrs._lapack import eigh, qr
 from jlrs._tracing import precise
 from jlrs._types import AnyArray, Count, Flag, Flat, Operator, Scalar, Square
@@ -135,16 +136,20 @@ def block_cholesky(matrices: Array) -> Array:
     return jnp.moveaxis(lax.scan(peel, matrices, jnp.arange(size))[1], 0, -1)
 
 
-@jax.custom_jvp
 def conjugate_basis(basis: Square, deviations: Flat, matrix: Square) -> Square:
     """Rows on which the matrix is diagonal, with entries `1 / deviations**2`, or null where a deviation is zero.
 
     They change with the matrix so as to keep that so. Unlike eigenvectors, they do so smoothly through ties.
     """
+    return keeping_rules(_conjugate_basis)(basis, deviations, matrix)
+
+
+@jax.custom_jvp
+def _conjugate_basis(basis: Square, deviations: Flat, matrix: Square) -> Square:
     return basis
 
 
-@conjugate_basis.defjvp
+@_conjugate_basis.defjvp
 @precise
 def _(primals: tuple[Square, Flat, Square], tangents: tuple[Square, Flat, Square]) -> tuple[Square, Square]:
     basis = conjugate_basis(*primals)

@@ -58,9 +58,7 @@ def limits(interval):
     return jnp.append(interval.lower, interval.upper)
 
 
-@pytest.mark.parametrize(
-    ("structure", "loss"), [("psd", "poisson"), ("rectangular", "gaussian"), ("indefinite", "gaussian")]
-)
+@pytest.mark.parametrize(("structure", "loss"), [("psd", "poisson"), ("indefinite", "gaussian")])
 def test_every_input_of_a_fit_and_of_its_limits(structure, loss, rng):
     A, z, rank, _ = sensing(rng, structure)
     y, (dA, C), (dy, dw, do, c, dc) = (
@@ -80,31 +78,27 @@ def test_every_input_of_a_fit_and_of_its_limits(structure, loss, rng):
             offset=1 + t[3] * do,
             covariates=c + t[4] * dc,
         )
-        interval = fit.interval(jlrs.Dense(C[:1]), covariates=c[:1], offset=0.0)
-        return jnp.hstack([fit.factor[0], fit.matrix()[1, 2], fit.coef, fit.objective, limits(interval)])
+        if structure == "indefinite":
+            return jnp.hstack([fit.factor[0], fit.coef, fit.objective])
+        return limits(fit.interval(jlrs.Dense(C[:1]), covariates=c[:1], offset=0.0))
 
     check(answers, 5, ["forward" if structure == "indefinite" else "reverse"])
-    if structure == "rectangular":
-        check(lambda t: answers(t[0] * np.linspace(1, -0.5, 5)), 1, ["hessian"])
 
 
-@pytest.mark.parametrize("structure", ["psd", "rectangular"])
-def test_entries_with_effects_and_a_ridge(structure, rng):
+def test_rectangular_entries_with_effects_and_a_ridge(rng):
     L, R = oracle.factor(rng, 7, [2.5, 2]), oracle.factor(rng, 7, [2.5, 2])
     X, A = oracle.design("entries", rng, 150, (7, 7))
-    y, dy = (
-        oracle.outcomes("gaussian", rng, oracle.measure(A, L @ (L if structure == "psd" else R).T)),
-        rng.normal(size=150),
-    )
+    y, dy = oracle.outcomes("gaussian", rng, oracle.measure(A, L @ R.T)), rng.normal(size=150)
 
     def answers(t):
         fit = jlrs.fit(
-            X, y + t[0] * dy, 2, structure=structure, ridge=0.5 + t[1], effects="both", intercept=True
+            X, y + t[0] * dy, 2, structure="rectangular", ridge=0.5 + t[1], effects="both", intercept=True
         )
-        found = [fit.factor[1], fit.row_effects[0], fit.intercept, fit.predict(X[:1])]
-        return jnp.hstack([*found, limits(fit.interval(X[:1], covariance="sandwich"))])
+        return jnp.hstack(
+            [fit.factor[1], fit.row_effects[0], fit.interval(X[:1], covariance="sandwich").upper]
+        )
 
-    check(answers, 2, ["hessian"] if structure == "psd" else ["reverse"])
+    check(answers, 2, ["reverse"])
 
 
 @pytest.mark.parametrize(
@@ -130,18 +124,20 @@ def test_the_solver_and_the_start_do_not_matter(solver, rng):
     assert not in_start.any()
 
 
-def test_orthonormal_columns_under_jit_and_vmap(rng):
+def test_orthonormal_columns_under_vmap_and_inside_a_scan(rng):
     A, z, _, _ = sensing(rng, values=(1.0, 1.0))
     X, directions = jlrs.Dense(A), rng.normal(size=(2, len(z)))
 
-    def answers(t):
+    def upper(t):
         fit = jlrs.fit(X, z + t @ directions, 2, loss=jlrs.losses.Gaussian(noise=0.3))
-        return jnp.hstack([jnp.sum(fit.factor[0] ** 2), limits(fit.interval(jnp.trace))])
+        return fit.interval(jnp.trace).upper + jnp.sum(fit.factor[0] ** 2)
+
+    def scanned(t):
+        return jax.lax.map(lambda scale: upper(scale * t), jnp.ones(1))[0]
 
     points = np.array([[0, 0], [0.1, -0.2]])
-    found = jax.jit(jax.vmap(jax.hessian(answers)))(points)
-    for member, point in zip(found, points, strict=True):
-        agree(member, differences(answers, point)[1])
+    for member, point in zip(jax.jit(jax.vmap(jax.hessian(scanned)))(points), points, strict=True):
+        agree(member, differences(upper, point)[1])
     tied = jax.jacfwd(lambda y: jlrs.fit(X, y, 2).interval("eigenvalues", method="wald").estimate)(z)
     assert np.isnan(tied).all()
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlrs import _status
-from jlrs._derivatives import constant, with_derivatives_of, without_derivative
+from jlrs._derivatives import constant, keeping_rules, with_derivatives_of, without_derivative
 from jlrs._driver import map_over, while_loop
 from jlrs._inference.targets import Target
 from jlrs._linalg import eps, ratio, resolution, root
@@ -130,7 +130,7 @@ def _following(solution: Solution, target: Target, critical: Scalar, sides: _Sid
         moved = lax.custom_root(excess, anchor, lambda _, at: at, divide)
         return without_derivative(pulled.reading(minimiser(moved)), ~known)
 
-    return lax.map(limit, (sides, found))
+    return lax.map(keeping_rules(limit), (sides, found))
 
 
 def limits(

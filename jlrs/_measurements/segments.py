@@ -24,7 +24,7 @@ _LANES = 8  # columns that a CPU reads and adds as one vector
 
 def take(array: Array, index: Array | tuple[Array, int]) -> Array:
     """`array[index]` for indices known to be in range."""
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _large_on_a_cpu(index: Array) -> bool:

@@ -9,7 +9,8 @@ from jlrs.losses._base import Loss
 
 
 # Autodiff through the usual softplus gives 1 - sigmoid(z), which is zero beyond z = 37. These rules keep
-# every derivative a product of accurate factors.
+# every derivative a product of accurate factors. JAX may drop them inside a scan, so at zero the branches
+# side with `abs`.
 @jax.custom_jvp
 def _bell(z: Array) -> Array:
     tail = jnp.exp(-jnp.abs(z))
@@ -20,7 +21,7 @@ def _bell(z: Array) -> Array:
 def _sigmoids(z: Array) -> tuple[Array, Array]:
     """Of z and of -z, which share their exponential."""
     tail = jnp.exp(-jnp.abs(z))
-    return jnp.where(z > 0, 1, tail) / (1 + tail), jnp.where(z > 0, tail, 1) / (1 + tail)
+    return jnp.where(z >= 0, 1, tail) / (1 + tail), jnp.where(z >= 0, tail, 1) / (1 + tail)
 
 
 def _log1p(t: Array) -> Array:
@@ -38,7 +39,7 @@ def _log1p(t: Array) -> Array:
 def softpluses(z: Array) -> tuple[Array, Array]:
     """Of z and of -z."""
     rest = _log1p(jnp.exp(-jnp.abs(z)))
-    return jnp.maximum(z, 0) + rest, jnp.maximum(-z, 0) + rest
+    return jnp.where(z >= 0, z, 0) + rest, jnp.where(z >= 0, 0, -z) + rest
 
 
 softpluses.defjvps(lambda dz, _, z: (_sigmoids(z)[0] * dz, -_sigmoids(z)[1] * dz))

@@ -213,8 +213,10 @@ def _iterate_claims(
     the start, Omega is its horizontal space. `repair` is another gamma.
     """
     smooth, pull = q.L * q.top**2 + q.pull, q.outer(q.best)
-    radius, eta = max(_C * q.mu * q.low**7 / (smooth * q.top**4), 1e-100), _C / smooth
-    start = radius / 20 * along / norm(along)
+    radius, eta = max(_C * q.mu * q.low**7 / (smooth * q.top**4), 1e-30), _C / smooth
+    printed = max(_C * q.mu * q.low**6 / q.top**4, 1e-30)
+    # As far out as Lemma B.4 allows.
+    start = radius * (printed / (2 * q.pull + 8 * q.L * q.top**2)) ** 0.5 * along / norm(along)
     basis = np.asarray(manifold.horizontal_basis(q.best + start))
 
     def confined(step: HostFactor) -> HostFactor:
@@ -237,7 +239,7 @@ def _iterate_claims(
             fall = 1 - (gap_and_gradient(X)[0] + gamma / 2 * norm(V) ** 2) / before
             yield norm(Y), norm(V), norm(X), fall / alpha, gamma / 2 * norm(free) ** 2 / bound
 
-    *distances, falls, ratios = np.transpose(list(steps(max(_C * q.mu * q.low**6 / q.top**4, 1e-100))))
+    *distances, falls, ratios = np.transpose(list(steps(printed)))
     for number, (name, most, found) in enumerate(zip("YVX", (1.1, 1, 1), distances, strict=True), 1):
         yield Claim(
             f"Lemma A.2.{number}", f"D({name}, U*) / C_R", found.max() / radius, "<=", most, case=case
@@ -275,7 +277,7 @@ def counterexamples() -> Iterator[Claim]:
         _gap_over_bound(curvature, _C / (1 + q.pull), gamma, 600_000) for gamma in (_C, curvature)
     )
     yield Claim("Theorem 4.2", "gap / its bound", printed, "<=", 1, 1, "E(1 - 1e-6)", repaired)
-    yield from _iterate_claims(q, "E(1 - 1e-6)", across, curvature)
+    yield from _iterate_claims(q, "E(1 - 1e-6)", across, curvature / 2)  # a modulus round U* too
 
     indefinite = np.diag([1.0, -1.0])
     A, D, Bt = np.linalg.svd(indefinite)
