@@ -71,6 +71,20 @@ def cell(loss, design, structure, ratio, replicates):
     return rows.assign(in_doubt=study.doubtful[study.converged].mean(), failed=np.sum(~study.converged))
 
 
+def small_diagonal():
+    """A row of norm 0.09 puts its diagonal entry near zero, the edge of its range."""
+    theta = np.linalg.qr(np.random.default_rng(0).normal(size=(10, 2)))[0] * [1.3, 1.1]
+    theta[0] *= 0.09 / np.linalg.norm(theta[0])
+    common = {"n": 2000, "loss": "logistic", "replicates": 4000, "key": 0, "progress": False}
+    study = jlrs.simulate(theta, "gaussian", **common)
+    print(f"that entry {study.coverage()[0]:.3f}, the least other {study.coverage()[1:].min():.3f},", end=" ")
+    print(f"in doubt {study.doubtful.mean():.3f}")
+    study = jlrs.simulate(
+        theta, "gaussian", **common, targets=jlrs.Entries([0], [0], (10, 10)), method="profile"
+    )
+    print(f"by profile {study.coverage()[0]:.3f}, in doubt {study.doubtful.mean():.3f}")
+
+
 def draw(table, path):
     figure, axes = pyplot.subplots(1, 4, figsize=(13, 3.6), sharey=True, layout="constrained")
     for ax, target in zip(axes, TARGETS, strict=True):
@@ -90,7 +104,10 @@ def main():
     parser.add_argument("--replicates", type=int, default=1000)
     parser.add_argument("--out", type=Path, default=Path("."))
     parser.add_argument("--processes", type=int, default=1, help="most of the time is compilation")
+    parser.add_argument("--small-diagonal", action="store_true", help="run that case instead of the table")
     options = parser.parse_args()
+    if options.small_diagonal:
+        return small_diagonal()
     cells = [(*c, options.replicates) for c in itertools.product(LOSSES, DESIGNS, STRUCTURES, RATIOS)]
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         table = pd.concat(pool.starmap(cell, cells, chunksize=1))
@@ -99,7 +116,8 @@ def main():
     for name in ("wald", "default"):
         good = table[name].round(6).between(0.93, 0.97)
         print(name, "cells within 93% to 97%, by ratio:", good.groupby(table.ratio).mean().round(3).to_dict())
-    print("default below 90%:", table[table.default < 0.9].to_string(), sep="\n")
+    worse = table[(table.default < 0.92) & (table.default < table.wald - 0.03)]
+    print("default below 92%, and over 3 points below Wald:", worse.to_string(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -78,7 +78,8 @@ def coverage(study: Study, ax: "Axes | None" = None) -> "Axes":
     ax.axline((0.5, 0.5), slope=1, color="0.5", linewidth=1)
     ax.fill_between(levels, covered.min(1), covered.max(1), alpha=0.25, label="range over targets")
     ax.plot(levels, covered.mean(1), "o-", label="intervals")
-    ax.plot(levels, [study.ellipsoid_coverage(level) for level in levels], "s--", label="joint ellipsoid")
+    if np.isfinite(study.information).all():
+        ax.plot(levels, [study.ellipsoid_coverage(level) for level in levels], "s--", label="joint ellipsoid")
     ax.legend()
     return ax
 
@@ -90,7 +91,7 @@ def error_ellipses(
     pair = list(coordinates)
     ax = _study_axes(study, ax, xlabel=f"√n × error, coordinate {pair[0]}", ylabel=f"coordinate {pair[1]}")
     errors = study.errors[study.converged][:, pair]
-    theory = np.linalg.pinv(study.information)[np.ix_(pair, pair)]
+    theory = study._covariance[np.ix_(pair, pair)]
     ax.plot(*errors[:3000].T, ".", markersize=2, color="0.6")
     ax.plot(*_ellipse(np.zeros(2), theory, level), label=f"theory, {100 * level:g}%")
     ax.plot(*_ellipse(errors.mean(0), np.cov(errors.T), level), "--", label="observed")
@@ -104,9 +105,7 @@ def error_against_n(studies: Sequence[Study], ax: "Axes | None" = None) -> "Axes
     ax = _axes(ax, xlabel="measurements, n", ylabel="root mean squared distance", title=f"{failed:,} failed")
     studies = sorted(studies, key=lambda study: study.n)
     sizes = [study.n for study in studies]
-    ax.loglog(
-        sizes, [np.sqrt(np.trace(np.linalg.pinv(s.information)) / s.n) for s in studies], label="theory"
-    )
+    ax.loglog(sizes, [np.sqrt(np.trace(s._covariance) / s.n) for s in studies], label="theory")
     ax.loglog(sizes, [study.distance for study in studies], "o", label="observed")
     ax.legend()
     return ax
@@ -175,9 +174,9 @@ def convergence(
         lambda: np.inf if quantity == "objective" else 0.0
     )
     if quantity == "objective":  # each member of a stack has its own data, and so its own least value
-        for curve in map(np.asarray, curves.values()):
-            least = np.fmin.reduce(curve, -1, keepdims=True)
-            floors[curve.shape[:-1]] = np.fmin(floors[curve.shape[:-1]], least)
+        for values in map(np.asarray, curves.values()):
+            least = np.fmin.reduce(values, -1, keepdims=True)
+            floors[values.shape[:-1]] = np.fmin(floors[values.shape[:-1]], least)
     ax = _axes(
         ax, xlabel="step", ylabel="objective gap" if quantity == "objective" else quantity.replace("_", " ")
     )

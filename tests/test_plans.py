@@ -33,7 +33,7 @@ def test_a_fixed_design_has_its_closed_form_and_its_derivative(rng):
     sizes = plan.sample_size(target, 0.01, level=0.9)
     widths = [2 * stats.norm.ppf(0.95) * expected * (50 / n) ** 0.5 for n in (sizes, sizes - 1)]
     assert sizes.dtype.kind == "i" and np.all((widths[0] <= 0.01) & (widths[1] > 0.01))
-    slope = jax.jvp(lambda A: jlrs.plan(THETA, jlrs.Dense(A)).stderr(target), (A,), (dA,))[1]
+    slope = jax.jvp(jax.jit(lambda A: jlrs.plan(THETA, jlrs.Dense(A)).stderr(target)), (A,), (dA,))[1]
     close(slope, (closed_form(A + 1e-5 * dA) - closed_form(A - 1e-5 * dA)) / 2e-5, 1e-6)
 
 
@@ -42,8 +42,20 @@ def test_what_a_design_cannot_determine_is_infinite():
     plan, cells = jlrs.plan(np.ones((4, 1)), rates), jlrs.Entries([0, 0], [1, 2], (4, 4))
     assert np.isfinite(plan.stderr(cells, 100)).tolist() == [True, False]
     assert np.isinf(plan.sample_size(cells, 0.1)).tolist() == [False, True]
+    both = jlrs.plan(np.ones((4, 1)), rates, covariates=np.linspace(-1, 1, 4000), coef=[1.0])
+    assert np.isfinite(np.append(both.stderr(cells), both.stderr("coef"))).tolist() == [True, False, True]
     with pytest.raises(ValueError, match="pass n"):
         plan.stderr(cells)
+
+
+def test_a_plan_warns_where_it_promises_too_much():
+    cell = jlrs.Entries([0], [0], (3, 3))
+    with pytest.warns(jlrs.FitWarning, match="edge of its range"):
+        jlrs.plan(THETA * [[0.01], [1], [1]], "gaussian").stderr(cell, 200)
+    with pytest.warns(jlrs.FitWarning, match="Below 25 measurements"):
+        jlrs.plan(THETA, "gaussian").stderr(cell, 2)
+    with pytest.warns(jlrs.FitWarning, match="a few measurements dominate"):
+        jlrs.plan(2 * THETA, "gaussian", loss="poisson", intercept=0.0).stderr(cell, 1000)
 
 
 def test_hubers_loss_has_its_known_efficiency():
@@ -88,6 +100,9 @@ def test_a_sweep_is_its_studies_shares_a_program_and_resumes(tmp_path, compilati
     assert len(written) == 4 and all(file.stat().st_mtime_ns == time for file, time in written.items())
     assert longer.to_frame().query("noise > 0").reset_index(drop=True).equals(frame)
     assert "H* is infinite" in repr(longer.studies[0.5, 0.0])
+    assert all(
+        plot(longer.studies[0.5, 0.0]).lines for plot in (jlrs.plots.coverage, jlrs.plots.error_ellipses)
+    )
     ax = jlrs.plots.sweep(sweep, "rmse", x="noise", target=1)
     close(ax.containers[0][0].get_ydata().astype(float), frame.query("ridge == 0.5 and target == 1").rmse)
     with pytest.raises(ValueError, match="different key"):

@@ -83,9 +83,18 @@ def test_a_small_diagonal_entry_is_doubted_and_its_profile_stops_at_zero(rng):
     fit = jlrs.fit(*small_diagonal(rng), 2)
     cells = fit.cells([0, 1], [0, 2])
     assert "edge of its range" in fit.interval(cells).doubts[0] and fit.interval(cells).lower[0] < 0
+    assert "edge of its range" in fit.interval(cells, method="posterior").doubts[0]
     assert not fit.interval(fit.cells([0, 1], [1, 2])).doubtful
     found = fit.interval(cells, method="profile")
     assert not found.doubtful and 0 <= found.lower[0] < 1e-5 * found.stderr[0] < found.upper[0] < np.inf
+
+
+def test_a_limit_has_a_derivative_in_what_its_target_closes_over(rng):
+    fit = jlrs.fit(*small_diagonal(rng), 2)
+    value, slope = jax.jvp(
+        lambda a: fit.interval(lambda M: a * M[1, 1], method="profile").upper, (2.0,), (1.0,)
+    )
+    close(slope, value / 2, 1e-5)
 
 
 def test_derivatives_of_the_limits(rng):

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jlrs import _status
 from jlrs._checks import finite, one_of, random_key, require_memory, warn, whole
-from jlrs._derivatives import refuse_derivatives, without_derivative, zeros_from
+from jlrs._derivatives import lifted, refuse_derivatives, without_derivative, zeros_from
 from jlrs._estimator import bootstrap, inputs, queries
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import TargetLike, Terms
@@ -24,14 +24,14 @@ from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
 from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval, TestResult
 from jlrs._inference.robust import Cluster
-from jlrs._inference.targets import HorizontalChange, Spectrum, Target
+from jlrs._inference.targets import HorizontalChange, OfMatrix, Spectrum, Target
 from jlrs._linalg import eps
 from jlrs._measurements import Entries
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._padding import trim
-from jlrs._tracing import as_array, compiled_quickly, concrete
+from jlrs._tracing import as_array, compiled_quickly, concrete, replace
 from jlrs._types import Count, Covariances, Flat, Numbers, PerTarget, Positions, Scalar, Seed, Square
 from jlrs.losses import Binomial, Logistic, Loss
 
@@ -269,6 +269,9 @@ def interval_and_function(
         *intervals.ends(found.estimate, found.stderr, found.tail, df),
     )
     if method == "profile":
+        if isinstance(function, OfMatrix):  # the search must not see what the function closes over move
+            like = jax.ShapeDtypeStruct(solution.parameters.structure.shape, level.dtype)
+            function = replace(function, function=lifted(function.function, like))
         critical = _critical(found.tail, df)
         ends, lost = profile.limits(solution.padded(), function, trim(found.stderr, count), critical)
         values = (*(trim(each, count) for each in found[:2]), *ends)

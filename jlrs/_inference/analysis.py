@@ -21,18 +21,20 @@ _STEP_ACCURACY = 1e-4  # of a step that is a few standard errors long in each of
 
 
 class Analysis(eqx.Module):
-    """`covariance = scale * factorisation`. With a correction, the bias of a target f is
-    `f' bias + sum(f''[d, d] for d in directions) / 2`."""
+    """`covariance = scale * factorisation`. The bias of a target f is `f' bias`, and to second order also
+    `sum(f''[d, d] for d in directions) / 2`."""
 
     factorisation: Factorisation
     scale: Scalar
     df: Scalar  # of the quantiles; infinite for normal ones
     doubts: Count
     bias: Flat | None
-    directions: Directions | None
+    directions: Directions  # their outer products sum to the covariance
     parts: Int[Array, " height"] | None  # the connected part of each row, for entries
     nested: RowMask | None  # the rows that lie within one cluster, for entries
     sampled: bool = eqx.field(static=True)  # whether the directions are a random sample
+    second_order: bool = eqx.field(static=True)  # whether a target's curvature counts in its bias
+    symmetric: bool = eqx.field(static=True)  # whether the limits are
 
 
 def _within_reach(solution: Solution, variances: PerMeasurement) -> PerMeasurement:
@@ -114,10 +116,12 @@ def _analyse(
         df,
         diagnose(solution, scaled, robust),
         bias,
-        scaled if method in ("wald", "corrected", "bootstrap") else None,
+        scaled,
         components(solution),
         None if cluster is None else nested_rows(solution, cluster),
         sampled,
+        method == "corrected",
+        method != "profile",
     )
 
 

@@ -8,20 +8,20 @@ from jaxtyping import Array
 from jlrs._derivatives import branch, constant
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
+from jlrs._inference.factorisation import Factorisation
 from jlrs._inference.targets import HorizontalChange, LinearTerms, OfMatrix, Spectrum, Target, workspace
-from jlrs._linalg import map_in_batches, probe, ratio, root, sum_in_batches
+from jlrs._linalg import probe, ratio, root, sum_in_batches
 from jlrs._measurements import Entries
+from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._tracing import when
-from jlrs._types import Flag, Flat, PerTarget
+from jlrs._types import Directions, Flag, Flat, PerTarget
 
 # Curvatures are in standard errors, of the target and of the parameters alike.
 _HARMLESS = 0.25  # a shift that costs a 95% interval under one point of coverage
 _SHARP = 0.6  # the Hessian's norm; a singular value that the diagnostic just trusts has 2 * sqrt(0.08)
-_AT_THE_EDGE = (
-    0.25  # along the target's own error; a square has this when it is two standard errors from zero
-)
+AT_THE_EDGE = 0.25  # along the target's own error; that of a square two standard errors from zero
 _ALL_PAIRS, _MIXTURES = 64, 32  # directions, above which some random mixtures stand for them
 _CHECKED = 3  # targets, the most curved
 
@@ -30,17 +30,14 @@ def _second(target: Target, x: Flat, u: Flat, v: Flat) -> Array:
     return jax.jvp(lambda at: jax.jvp(target, (at,), (u,))[1], (x,), (v,))[1].ravel()
 
 
-def mean_bend(solution: Solution, analysis: Analysis, target: Target) -> PerTarget | None:
-    """The mean of the second-order term in the target's error; None if the method has no use for it."""
-    if analysis.directions is None or (analysis.bias is None and not _has_edges(solution, target)):
-        return None
-    x = solution.estimate.x
-    return sum_in_batches(lambda v: _second(target, x, v, v), analysis.directions, workspace(target)) / 2
+def mean_bend(target: Target, x: Flat, directions: Directions) -> PerTarget:
+    """The mean of the second-order term in the target's error, whose covariance the directions span."""
+    return sum_in_batches(lambda v: _second(target, x, v, v), directions, workspace(target)) / 2
 
 
 def _hessian_norm(solution: Solution, analysis: Analysis, target: Target) -> PerTarget:
     """The Frobenius norm of each value's Hessian, where the parameters' errors are white."""
-    x, directions, sampled = solution.estimate.x, jnp.asarray(analysis.directions), analysis.sampled
+    x, directions, sampled = solution.estimate.x, analysis.directions, analysis.sampled
     if len(directions) > _ALL_PAIRS:
         directions, sampled = probe((_MIXTURES, len(directions)), x.dtype) @ directions / _MIXTURES**0.5, True
     count, directions = len(directions), jax.vmap(HorizontalChange(solution, jnp.asarray))(directions)
@@ -54,9 +51,7 @@ def _hessian_norm(solution: Solution, analysis: Analysis, target: Target) -> Per
     return root(sum_in_batches(square, pairs, workspace(target) + 2 * len(x)))
 
 
-def corrected(
-    solution: Solution, analysis: Analysis, target: Target, bend: PerTarget | None, stderr: PerTarget
-) -> PerTarget:
+def corrected(solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget) -> PerTarget:
     """The estimate less its bias, wherever that is finite.
 
     Beside a kink, such as a tie between eigenvalues, the expansion grows without bound and the bias does not. So a
@@ -66,9 +61,9 @@ def corrected(
     if analysis.bias is None:
         return target(x).ravel()
     estimate, bias = (each.ravel() for each in jax.jvp(target, (x,), (analysis.bias,)))
-    bias = bias if bend is None else bias + bend
+    bias += mean_bend(target, x, analysis.directions) if analysis.second_order else 0
     bias = jnp.where(jnp.isfinite(bias) & solution.converged, bias, 0)
-    if bend is None or solution.parameters.rank == 0 or not isinstance(target, OfMatrix | Spectrum):
+    if not (analysis.second_order and solution.parameters.rank and isinstance(target, OfMatrix | Spectrum)):
         return estimate - bias
     known = jnp.isfinite(stderr)
     stderr = jnp.where(known, stderr, 0)
@@ -81,37 +76,42 @@ def corrected(
     return estimate - bias + jnp.sign(bias) * branch(jnp.any(excess > 0), unreliable, jnp.zeros_like(bias))
 
 
-def _has_edges(solution: Solution, target: Target) -> bool:
+def has_edges(parameters: Parameters, target: Target) -> bool:
     """Whether the target's range may be bounded. That of a coefficient, or a form in a rectangular M, is not."""
     predictor = target.predictor if isinstance(target, Combination) else target
-    free = isinstance(predictor, Predictor) and not solution.parameters.structure.symmetric
-    return solution.parameters.rank > 0 and not free and not isinstance(target, LinearTerms)
+    free = isinstance(predictor, Predictor) and not parameters.structure.symmetric
+    return parameters.rank > 0 and not free and not isinstance(target, LinearTerms)
 
 
-def near_an_edge(
-    solution: Solution, analysis: Analysis, target: Target, bend: PerTarget | None, stderr: PerTarget
-) -> Flag:
-    """Whether a value curves so much along its own error that its standard error follows its estimate.
-
-    At an edge it curves one way in every direction, so the mean bend tells which values to check.
-    """
-    if bend is None or not _has_edges(solution, target):
-        return jnp.array(False)
-    x, factorisation, target, bend, stderr = constant(
-        (solution.estimate.x, analysis.factorisation, target, bend, stderr)
-    )
-    scores = jnp.nan_to_num(2 * ratio(jnp.abs(bend), stderr))
+def edge_scores(target: Target, x: Flat, directions: Directions, stderr: PerTarget) -> PerTarget:
+    """At an edge a value curves one way in every direction, so this bounds its curvature along its own error."""
+    scores = jnp.nan_to_num(2 * ratio(jnp.abs(mean_bend(target, x, directions)), stderr))
     if isinstance(target, Predictor) and isinstance(target.X, Entries):
-        scores *= target.X.rows == target.X.cols
+        return scores * (target.X.rows == target.X.cols)
+    return scores
+
+
+def along_own_error(target: Target, x: Flat, factorisation: Factorisation, scores: PerTarget) -> PerTarget:
+    """That curvature, for a standard error of 1: of the values with the highest scores, and 0 for the rest."""
 
     def curvature(index: Array) -> Array:
         g = jax.grad(lambda at: target(at).ravel()[index])(x)
         v = factorisation.solve(g)
-        return ratio(jnp.abs(_second(target, x, v, v)[index]) * stderr[index], (g @ v) ** 2)
+        return ratio(jnp.abs(_second(target, x, v, v)[index]), (g @ v) ** 2)
+
+    top, chosen = jax.lax.top_k(scores, min(_CHECKED, len(scores)))
+    return jnp.zeros_like(scores).at[chosen].set(jnp.where(top > 0, jax.lax.map(curvature, chosen), 0))
+
+
+def near_an_edge(solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget) -> Flag:
+    """Whether a value curves so much along its own error that its standard error follows its estimate."""
+    if not (analysis.symmetric and has_edges(solution.parameters, target) and len(stderr)):
+        return jnp.array(False)
+    x, analysis, target, stderr = constant((solution.estimate.x, analysis, target, stderr))
+    scores = edge_scores(target, x, analysis.directions, stderr)
+    scores *= scores > AT_THE_EDGE
 
     def check(_: Flag) -> Flag:
-        top, chosen = jax.lax.top_k(scores, min(_CHECKED, len(scores)))
-        found = map_in_batches(curvature, chosen, factorisation.work() + workspace(target))
-        return jnp.any((found > _AT_THE_EDGE) & (top > _AT_THE_EDGE))
+        return jnp.any(along_own_error(target, x, analysis.factorisation, scores) * stderr > AT_THE_EDGE)
 
-    return when(jnp.any(scores > _AT_THE_EDGE), check, jnp.array(False)) if len(scores) else jnp.array(False)
+    return when(jnp.any(scores > 0), check, jnp.array(False))

@@ -7,11 +7,12 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jlrs._inference.targets import HorizontalChange
-from jlrs._linalg import ratio, sum_in_batches
+from jlrs._linalg import ratio, resolution, sum_in_batches
+from jlrs._model.objective import Point
 from jlrs._model.solution import Solution
-from jlrs._types import AnyArray, Count, Directions, Flag
+from jlrs._types import AnyArray, Count, Directions, Flag, Scalar
 
-_FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
+FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
 _NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
 _LOOSEST = 0.5  # the mean variance of z, beyond which a logit or a log link is far from linear
 
@@ -39,9 +40,10 @@ class Doubt(enum.Enum):
     )
     NEAR_AN_EDGE = (
         "a target is near the edge of its range, or curves sharply within its error, so symmetric limits "
-        'do not suit it: use method="profile"'
+        'do not suit it: with model-based errors, method="profile" does'
     )
-    LOST_PROFILE = "the profile could not be followed, as at a tie of eigenvalues, so a limit is too far out"
+    LOST_PROFILE = "the profile could not be followed, as at a tie or in float32, so a limit is too far out"
+    BELOW_ACCURACY = "the noise is so small that the fit's own numerical error matters as much"
 
     def where(self, condition: ArrayLike) -> Count:
         """This doubt's bit if the condition holds, else 0."""
@@ -62,6 +64,13 @@ def lacks_likelihood(solution: Solution) -> Flag:
     return jnp.abs(jnp.log(estimate.score_ratio)) > jnp.maximum(0.1, 4 * (2 / estimate.df) ** 0.5)
 
 
+def within_tolerance(solution: Solution, tol: Scalar | float) -> Flag:
+    """Whether the statistical error of the fitted values is below what a fit's tolerance allows."""
+    estimate = solution.estimate
+    signal = solution.problem.norms(Point(estimate.x, estimate.value, estimate.value, estimate.z)).signal
+    return solution.dispersion * solution.parameters.size < (tol * signal) ** 2
+
+
 def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     """The doubts that hold whatever the target. The directions' outer products sum to the covariance."""
     problem, estimate, parameters, loss = (
@@ -72,9 +81,9 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     )
     n = problem.observations.size()
     free = n - estimate.df
-    few = n < _FEWEST * free
+    few = n < FEWEST * free
     if loss.concordance:  # a logistic or count loss, which bends on a scale of 1
-        few |= (n <= 2 * _FEWEST * free) | (free > _LOOSEST * jnp.sum(solution.information_weights()))
+        few |= (n <= 2 * FEWEST * free) | (free > _LOOSEST * jnp.sum(solution.information_weights()))
     change = HorizontalChange(solution, parameters.theta)
     variances = sum_in_batches(lambda v: jnp.sum(change(v) ** 2, axis=0), directions, 4 * parameters.size)
     # The share of the variance that is the penalty's prior, and not noise, raises the bar.
@@ -86,4 +95,5 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
         Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)
         | Doubt.WEAK_COLUMN.where(noisy)
         | Doubt.NO_LIKELIHOOD.where(unsound)
+        | Doubt.BELOW_ACCURACY.where(within_tolerance(solution, resolution(problem.dtype)))
     )

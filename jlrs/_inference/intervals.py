@@ -167,10 +167,10 @@ def estimates(
     stderr = root(_finish(solution, analysis, target, *found)).ravel()
     if analysis.nested is not None:
         doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(_rests_on_one_cluster(solution, analysis, target)))
-    unknown, bend = blind(target), curvature.mean_bend(solution, analysis, target)
+    unknown = blind(target)
     stderr = jnp.where(unknown | _rests_on_no_data(solution, target), jnp.inf, stderr)
-    estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, bend, stderr))
-    doubts |= Doubt.NEAR_AN_EDGE.where(curvature.near_an_edge(solution, analysis, target, bend, stderr))
+    estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, stderr))
+    doubts |= Doubt.NEAR_AN_EDGE.where(curvature.near_an_edge(solution, analysis, target, stderr))
     if simultaneous:
         rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
@@ -220,8 +220,7 @@ def chi_squared(difference: PerTarget, covariance: Float[Array, "m m"], df: Scal
 @compiled()
 def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Array) -> TestResult:
     covariance = covariances(solution, analysis, target, (1, -1))[0]
-    bend = curvature.mean_bend(solution, analysis, target)
-    estimate = curvature.corrected(solution, analysis, target, bend, root(jnp.diagonal(covariance)))
+    estimate = curvature.corrected(solution, analysis, target, root(jnp.diagonal(covariance)))
     return chi_squared(estimate - value.ravel(), covariance, analysis.df)
 
 

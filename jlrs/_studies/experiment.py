@@ -15,6 +15,7 @@ from jlrs._estimator.fitting import fit
 from jlrs._estimator.queries import TargetLike
 from jlrs._estimator.result import Fit
 from jlrs._fitting.variational.limits import numbers_held_with_priors
+from jlrs._inference.doubts import within_tolerance
 from jlrs._inference.robust import Cluster
 from jlrs._model.parameters import Parameters
 from jlrs._studies.designs import Fixed
@@ -122,7 +123,8 @@ class Experiment(eqx.Module):
             "estimates": self._comparable(interval.estimate.ravel(), 0),
             "stderrs": self._comparable(interval.stderr.ravel(), jnp.inf),
             "freedom": interval.df,
-            "doubtful": interval.doubtful,
+            "doubtful": interval.doubtful
+            | (self.tol is not None and within_tolerance(result._solution, self.tol)),
             "status": result.status.code,
             "steps": result.steps,
         }

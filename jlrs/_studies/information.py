@@ -80,22 +80,19 @@ def known_curvature(population: Population) -> bool:
         return bool(np.allclose(function(z, y), loss.information(z, z), 100 * eps(z), 0))
 
 
-def support(population: Population) -> tuple[Predictor, PerMeasurement] | None:
-    """Every possible measurement and its probability, if there are finitely many."""
+def drawn_beside_fixed(population: Population) -> bool:
+    """Whether measurements are drawn afresh while something else is given for each."""
     by_position = population.covariates is not None or any(map(np.ndim, jax.tree.leaves(population.loss)))
-    found = population.design.support()
-    if found is None or (by_position and not isinstance(population.design, Fixed)):
-        return None
-    return population.predictor(found[0]), found[1]
+    return by_position and not isinstance(population.design, Fixed)
 
 
 def _exact(population: Population) -> np.ndarray | None:
     loss, parameters = population.loss, population.parameters
     if not known_curvature(population):
         return None
-    if (found := support(population)) is not None:
-        return np.asarray(_over_support(population, *found), float)
-    if parameters.has_linear_terms or any(map(np.ndim, jax.tree.leaves(loss))):
+    if (found := population.design.support()) is not None and not drawn_beside_fixed(population):
+        return np.asarray(_over_support(population, population.predictor(found[0]), found[1]), float)
+    if parameters.has_linear_terms or drawn_beside_fixed(population):
         return None
 
     def matrix(x: Flat) -> Array:

@@ -1,7 +1,10 @@
 """Standard errors and sample sizes, before there are data."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from statistics import NormalDist
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +13,14 @@ from jaxtyping import Array, Float
 
 from jlrs import _status
 from jlrs._checks import finite, numbers, require, warn
-from jlrs._derivatives import refuse_derivatives, without_derivative
+from jlrs._derivatives import without_derivative
 from jlrs._estimator import confidence as intervals
 from jlrs._estimator import inputs, queries
 from jlrs._estimator.queries import TargetLike
+from jlrs._inference import curvature
 from jlrs._inference.analysis import analyse
-from jlrs._inference.factorisation import Spectral
+from jlrs._inference.doubts import FEWEST
+from jlrs._inference.factorisation import Factorisation, Spectral
 from jlrs._inference.intervals import covariances
 from jlrs._inference.targets import Spectrum, Target, workspace
 from jlrs._linalg import root
@@ -28,11 +33,13 @@ from jlrs._model.solution import Estimate, Solution
 from jlrs._studies import designs, information
 from jlrs._studies.population import Population, Sampler, population_of
 from jlrs._studies.truth import Effects
-from jlrs._tracing import compiled, compiled_quickly, replace
-from jlrs._types import Flat, Numbers, PerMeasurement, PerTarget, Square
+from jlrs._tracing import compiled, compiled_quickly, concrete, eager, replace
+from jlrs._types import AnyArray, Flat, Numbers, PerTarget, Square
 from jlrs.losses import Gaussian, LossLike, _resolve
 
 _AT_ONCE = 4000  # measurements of a named design that are drawn together for an average
+_PARTS, _ROUGH = 5, 0.015  # of that average, and a relative error several times that of a tame one
+T = TypeVar("T")
 
 
 @compiled_quickly()
@@ -56,29 +63,57 @@ def _sandwich(hessian: Square, score_variance: Square, target: Target, x: Flat) 
     return jnp.where(determined.ravel(), variances.ravel(), jnp.inf)
 
 
+@compiled()
+def _edge_curvatures(
+    factorisation: Factorisation, target: Target, x: Flat, variances: PerTarget
+) -> PerTarget:
+    scores = curvature.edge_scores(target, x, factorisation.directions(0, None), root(variances))
+    return curvature.along_own_error(target, x, factorisation, scores)
+
+
+def _kept(compute: Callable[["Plan"], T]) -> "functools.cached_property[T]":
+    """A property that is worked out once. A concrete plan does so at once, even inside `jit`."""
+
+    @functools.wraps(compute)
+    def now(plan: "Plan") -> T:
+        with jax.ensure_compile_time_eval() if concrete(plan._population) else contextlib.nullcontext():
+            return compute(plan)
+
+    return functools.cached_property(now)
+
+
+def _positive(name: str, values: Numbers, like: Array) -> Array:
+    array = finite(name, values, like.dtype)
+    require(name, array, array > 0, "it must be positive")
+    if array.shape not in ((), like.shape):
+        raise ValueError(
+            f"{name} must be one number, or have the target's shape {like.shape}, not {array.shape}."
+        )
+    return array
+
+
 class Plan:
     """How precise a fit will be, to first order, if it has the true rank and no penalty."""
 
     def __init__(self, population: Population, n: int | None) -> None:
         self._population, self._n = population, n
 
-    @functools.cached_property
+    @_kept
     def _moments(self) -> information.Moments:
-        mend = "use a likelihood with fixed measurements or with sampling rates, and ask for stderr"
-        population = refuse_derivatives(self._population, "this part of a plan", mend)
-        return information.moments(population, with_scores=True)
+        if not concrete(self._population):
+            raise ValueError(
+                "This part of a plan cannot be traced or differentiated: use a likelihood with fixed measurements "
+                "or with sampling rates, and ask for stderr."
+            )
+        return information.moments(self._population, with_scores=True)
 
-    @functools.cached_property
-    def information(self) -> np.ndarray:
-        """H*, as in `Study`: for one measurement, in `manifold.horizontal_basis(theta)`."""
-        return information.horizontal(self._population, self._moments.hessians)[0]
-
-    @functools.cached_property
-    def _score_variance(self) -> np.ndarray:
-        hessians, variance, scores = self._moments
-        if variance is None or scores is None:
-            return float(self._population.dispersion) * hessians[0]
-        white = scores @ np.asarray(Spectral(jnp.asarray(variance, self._population.x.dtype)).square_root()).T
+    @_kept
+    def _score_variance(self) -> np.ndarray | None:
+        """None where the loss is the likelihood of the outcomes."""
+        population, (_, variance, scores) = self._population, self._moments
+        if variance is None or scores is None or (population.sampler is None and population.loss.likelihood):
+            return None
+        white = scores @ np.asarray(Spectral(jnp.asarray(variance, population.x.dtype)).square_root()).T
         count = len(white) * np.any(white, axis=0).sum()
         # Off by a tenth, and by five standard errors of a mean square.
         if count and abs(np.log(excess := np.sum(white**2) / count)) > max(0.1, 5 * (2 / count) ** 0.5):
@@ -88,54 +123,112 @@ class Plan:
             )
         return variance
 
-    @functools.cached_property
+    @_kept
     def _exact(self) -> bool:
-        return self._population.sampler is None and information.known_curvature(self._population)
+        """Whether `_solution` has the information itself, if it exists."""
+        population = self._population
+        plain = population.sampler is None and not information.drawn_beside_fixed(population)
+        return plain and information.known_curvature(population)
 
-    @functools.cached_property
+    @_kept
     def _solution(self) -> Solution | None:
         """For a design with finitely many measurements. It knows all that they leave undetermined."""
         population = self._population
-        if (found := information.support(population)) is None:
+        if (found := population.design.support()) is None:
             return None
-        mass: PerMeasurement = found[1].astype(population.x.dtype)
+        predictor, mass = population.predictor(found[0]), found[1].astype(population.x.dtype)
+        if information.drawn_beside_fixed(population) and (count := population.parameters.covariates):
+            predictor = replace(predictor, covariates=jnp.zeros((len(mass), count), mass.dtype))
         loss = population.loss if self._exact and not population.loss._has_noise else Gaussian()
-        return _at_the_truth(found[0], Likelihood(loss, Observations(mass, mass)), population.x)
+        return _at_the_truth(predictor, Likelihood(loss, Observations(mass, mass)), population.x)
 
-    def _variances(self, target: TargetLike) -> Float[Array, "..."]:
-        """For one measurement."""
+    @functools.cached_property
+    def information(self) -> np.ndarray:
+        """H*, as in `Study`: for one measurement, in `manifold.horizontal_basis(theta)`."""
+        return information.horizontal(self._population, self._moments.hessians)[0]
+
+    def _averaged(self, function: Target) -> PerTarget:
+        """The variances from the moments, with a warning if those are too rough."""
+        x, hessians, variance = self._population.x, self._moments.hessians, self._score_variance
+
+        def from_batches(some: np.ndarray) -> PerTarget:
+            hessian = jnp.asarray(some.mean(axis=0), x.dtype)
+            meat = (
+                self._population.dispersion * hessian if variance is None else jnp.asarray(variance, x.dtype)
+            )
+            return _sandwich(hessian, meat, function, x)
+
+        found = from_batches(hessians)
+        if (
+            len(hessians) > 1
+            and concrete(found)
+            and np.any(known := np.isfinite(found) & (np.asarray(found) > 0))
+        ):
+            parts = np.log(
+                [np.asarray(from_batches(part))[known] for part in np.array_split(hessians, _PARTS)]
+            )
+            if not (error := np.max(parts.std(axis=0, ddof=1)) / 2 / _PARTS**0.5) < _ROUGH:
+                warn(
+                    f"The plan is an average that a few measurements dominate, and is off by {error:.0%} or much "
+                    "more. Pass a fixed design of the size that you mean to use, or use simulate."
+                )
+        return found
+
+    def _variances(self, target: TargetLike) -> tuple[Target, Float[Array, "..."]]:
+        """The target's function, and its variances for one measurement."""
         population, solution = self._population, self._solution
         parameters, x = population.parameters, population.x
         centring = (
             jnp.ones(parameters.structure.height, bool) if solution is None else solution.problem.centring
         )
         function = queries.function_for(parameters, centring, target, x.dtype)
-        shape = intervals.shape_of(function, x)
-        if solution is not None:
+        shape, known = intervals.shape_of(function, x), jnp.array(True)
+        if solution is not None and (self._exact or not (isinstance(target, str) and target == "coef")):
             found = covariances(solution, analyse(solution, "wald"), function, (-1, 1)).ravel()
-            found = jnp.where(
-                known := jnp.isfinite(found), population.dispersion * jnp.where(known, found, 0), jnp.inf
-            )
+            found = population.dispersion * jnp.where(known := jnp.isfinite(found), found, 0)
         if solution is None or not self._exact:
-            hessian, variance = (
-                jnp.asarray(a, x.dtype) for a in (self._moments.hessians.mean(0), self._score_variance)
+            found = self._averaged(function)
+        if isinstance(function, Spectrum):
+            rule = "it is tied with another, so its error is not normal: use simulate"
+            require(str(target), function(x), ~(tied := function.tied(x)), rule)
+            found = jnp.where(tied, jnp.nan, found)
+        return function, jnp.where(known, found, jnp.inf).reshape(shape)
+
+    def _warn_if_too_few(self, function: Target, variances: Array, n: AnyArray) -> None:
+        """The diagnostic's checks that need no data."""
+        parameters, x, solution = self._population.parameters, self._population.x, self._solution
+        least = FEWEST * (int(parameters.in_use.sum()) - parameters.gauge_size(parameters.rank))
+        if not eager(variances, n):
+            return
+        if np.any(n < least):
+            warn(
+                f"Below {least:,} measurements, {FEWEST} a parameter, a plan promises too much: use simulate."
             )
-            averaged = _sandwich(hessian, variance, function, x)
-            found = averaged if solution is None else jnp.where(known, averaged, jnp.inf)
-        if isinstance(function, Spectrum) and jnp.any(function.tied(x)):
-            raise ValueError("The truth has tied singular values, whose errors are not normal: use simulate.")
-        return found.reshape(shape)
+        elif curvature.has_edges(parameters, function):
+            if solution is not None and self._exact:
+                inverse = analyse(solution, "wald").factorisation
+            else:
+                inverse = Spectral(jnp.asarray(self._moments.hessians.mean(axis=0), x.dtype))
+            with np.errstate(invalid="ignore"):
+                bends = np.asarray(_edge_curvatures(inverse, function, x, variances.ravel()))
+                bends = bends * np.ravel(np.asarray(variances) / n) ** 0.5
+            if np.any(bends > curvature.AT_THE_EDGE):
+                warn(
+                    "At this size a target is near the edge of its range, or curves sharply within its error, so "
+                    "the plan promises too much: use simulate."
+                )
 
     def stderr(self, target: TargetLike, n: Numbers | None = None) -> Array:
-        """The standard deviation of a target's estimate from n measurements; infinite if they cannot determine it.
+        """The standard deviation of a target's estimate from n measurements; infinite if no n would determine it.
 
-        The target is as in `Fit.interval`. By default n is the design's; another repeats or thins it evenly.
+        The target is as in `Fit.interval`. n is one number, or one for each of its values. By default it is the
+        design's; another n repeats or thins a fixed design evenly.
         """
         if (n := self._n if n is None else n) is None:
             raise ValueError("The design does not fix the number of measurements: pass n.")
-        size = finite("n", n, self._population.x.dtype)
-        require("n", size, size > 0, "it must be positive")
-        variances = self._variances(target)
+        function, variances = self._variances(target)
+        size = _positive("n", n, variances)
+        self._warn_if_too_few(function, variances, size)
         return without_derivative(root(variances), jnp.isinf(variances)) / size**0.5
 
     def sample_size(
@@ -145,17 +238,12 @@ class Plan:
 
         It is infinite for a value that the design cannot determine.
         """
-        wanted = np.asarray(finite("width", width), float)
-        require("width", wanted, wanted > 0, "it must be positive")
+        function, variances = self._variances(target)
+        wanted = np.asarray(_positive("width", width, variances), float)
         critical = NormalDist().inv_cdf((1 + float(inputs.confidence(level, float))) / 2)
-        sizes = np.maximum(
-            np.ceil(np.asarray(self._variances(target), float) * (2 * critical / wanted) ** 2), 1
-        )
+        sizes = np.maximum(np.ceil(np.asarray(variances, float) * (2 * critical / wanted) ** 2), 1)
+        self._warn_if_too_few(function, variances, sizes)
         sizes = sizes.astype(int) if np.all(sizes < 2**62) else sizes
-        if np.any(sizes < (least := 5 * self._population.parameters.size)):
-            warn(
-                f"Below {least:,} measurements, five for each parameter, a plan promises too much: use simulate."
-            )
         return sizes if sizes.ndim else sizes.item()
 
     def __repr__(self) -> str:

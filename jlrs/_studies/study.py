@@ -123,6 +123,10 @@ class Study:
     def _doubted(self) -> float:
         return float(_mean(self.doubtful[self.converged]))
 
+    @property
+    def _unbounded(self) -> np.ndarray:
+        return _mean(np.isinf(self.stderrs[self.converged]))
+
     def coverage(self, level: float = 0.95) -> np.ndarray:
         """For each target, the share of intervals that hold its true value."""
         return self._statistic("coverage", level)[0]
@@ -158,6 +162,12 @@ class Study:
     def _regular(self) -> bool:
         H = self.information
         return bool(np.isfinite(H).all() and np.linalg.matrix_rank(H.astype(self.errors.dtype)) == len(H))
+
+    @property
+    def _covariance(self) -> np.ndarray:
+        """Of the errors, in theory."""
+        H = self.information
+        return np.linalg.pinv(H) if np.isfinite(H).all() else np.zeros_like(H)
 
     def whitened(self) -> np.ndarray:
         """The converged errors times the root of H*: standard normal if the theory holds."""

@@ -15,6 +15,7 @@ import numpy as np
 from jlrs import _tables
 from jlrs._checks import warn
 from jlrs._inference.robust import Cluster
+from jlrs._measurements import Measurements
 from jlrs._studies import designs
 from jlrs._studies.simulate import Job, job_for, progress_bar, simulate
 from jlrs._studies.study import Study
@@ -67,6 +68,12 @@ def _labels(name: str, values: Sequence[object]) -> Iterator[Hashable]:
         yield label if seen[label] == 1 else f"{label} #{seen[label]}"
 
 
+def _file_name(cell: dict[str, Hashable]) -> str:
+    """The same whatever the order of the axes, and for 1 as for 1.0."""
+    parts = (f"{axis}={cell[axis]}".removesuffix(".0") for axis in AXES if axis in cell)
+    return (re.sub(r"[^\w.,=+-]", "_", ",".join(parts)) or "study") + ".jlrs"
+
+
 class Sweep:
     """Studies on a grid.
 
@@ -82,6 +89,7 @@ class Sweep:
         """One line for each cell and target, with the Monte Carlo standard error of each statistic.
 
         `failed` counts the replicates that are left out, and `doubtful` is the share of the rest that is in doubt.
+        `unbounded` is the share whose standard error is infinite; those count as covering.
         """
         import pandas as pd
 
@@ -92,7 +100,11 @@ class Sweep:
                 part.insert(part.columns.get_loc(name) + 1, f"{name}_error", study._statistic(name, level)[1])
             front = {name: [label] * count for name, label in zip(self.axes, cell, strict=True)}
             part = pd.concat([pd.DataFrame(front | {"target": range(count)}), part], axis=1)
-            parts.append(part.assign(doubtful=study._doubted, replicates=len(study.converged)))
+            parts.append(
+                part.assign(
+                    doubtful=study._doubted, unbounded=study._unbounded, replicates=len(study.converged)
+                )
+            )
         return pd.concat(parts, ignore_index=True)
 
     def summary(self, level: float = 0.95) -> _tables.Report:
@@ -104,7 +116,14 @@ class Sweep:
             line = dict[str, object](zip(self.axes, map(str, cell), strict=True))
             for name in ("coverage", "width", "rmse"):
                 line[name], line[f"{name}_error"] = study._statistic(name, level, slice(None))
-            lines.append(line | {"failed": np.sum(~study.converged), "doubtful": study._doubted})
+            lines.append(
+                line
+                | {
+                    "failed": np.sum(~study.converged),
+                    "doubtful": study._doubted,
+                    "unbounded": study._unbounded.mean(),
+                }
+            )
         facts = {
             "replicates in a cell": f"{len(study.converged):,}",
             "targets": len(study.truth),
@@ -152,6 +171,12 @@ def sweep(
 
     `out` is a folder, with a checkpoint for each cell. The same call resumes, and so does one with longer axes.
     """
+    if isinstance(design, list) and any(
+        isinstance(each, str | Measurements) or callable(each) for each in design
+    ):
+        raise ValueError(
+            f"design cannot be an axis, as only {', '.join(AXES)} can: run a sweep for each design."
+        )
     given = inspect.signature(simulate).bind(theta, design, replicates=replicates, key=key, **arguments)
     given.apply_defaults()
     fixed = {name: value for name, value in given.arguments.items() if name not in ("out", "progress")}
@@ -174,8 +199,7 @@ def sweep(
         studies = {}
         for cell, (name, job) in zip(cells, jobs.items(), strict=True):
             bar.set_description(name, refresh=False)
-            file = re.sub(r"[^\w.,=+-]", "_", name) or "study"
-            studies[cell] = job.run(folder and folder / f"{file}.jlrs", bar)
+            studies[cell] = job.run(folder and folder / _file_name(dict(zip(axes, cell, strict=True))), bar)
     failed = {name: np.sum(~study.converged) for name, study in zip(jobs, studies.values(), strict=True)}
     if total := sum(failed.values()):
         worst = max(failed, key=failed.__getitem__)

@@ -12,7 +12,7 @@ from jlrs._checks import finite, numbers
 from jlrs._estimator.inputs import parameters_for
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
-from jlrs._tracing import precise
+from jlrs._tracing import concrete, precise
 from jlrs._types import Numbers, Rank
 from jlrs.manifold._structures import Structure, structure_named
 
@@ -24,13 +24,11 @@ def true_factor(
 ) -> tuple[Structure, Array]:
     """The structure and the stacked factor."""
     pair = isinstance(theta, tuple) and len(theta) == 2 and numbers("theta", theta[0]).ndim == 2
-    sides = [
-        jnp.asarray(finite("theta", side)) for side in cast(Sequence[Numbers], theta if pair else [theta])
-    ]
+    sides = [finite("theta", side) for side in cast(Sequence[Numbers], theta if pair else [theta])]
     for side in sides:
         if (
             side.ndim != 2
-            or np.linalg.matrix_rank(side) != sides[0].shape[-1]
+            or (concrete(side) and np.linalg.matrix_rank(side) != sides[0].shape[-1])
             or side.shape[1] != sides[0].shape[1]
         ):
             raise ValueError(
