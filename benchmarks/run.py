@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -12,13 +13,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import numpy as np
-from matplotlib import pyplot
 from measure import limits, timed, with_peak
 from scaling import EXTRAS
-from threadpoolctl import threadpool_limits
 from workloads import WORKLOADS
 
 _SLOW = 8  # seconds, above which a contender runs once
+
+
+def threadpool_limits(*arguments):
+    import threadpoolctl  # only the NumPy peers need it, and they run in float64 alone
+
+    return threadpoolctl.threadpool_limits(*arguments)
 
 
 def _warm(contender):
@@ -76,6 +81,8 @@ def compare(workload, rounds, machine):
 
 
 def draw(reports, title, path):
+    from matplotlib import pyplot
+
     figure, axes = pyplot.subplots(
         1, len(reports), figsize=(2.6 * len(reports), 3), squeeze=False, layout="constrained"
     )
@@ -126,7 +133,8 @@ def main():
             report[name] = EXTRAS[name](dtype)
             print(f"{name}: {report[name]}", flush=True)
         stem.with_suffix(".json").write_text(json.dumps(report, indent=1) + "\n")
-    if compared := {name: row for name, row in report.items() if "ratio" in row}:
+    compared = {name: row for name, row in report.items() if "ratio" in row}
+    if compared and importlib.util.find_spec("matplotlib"):
         draw(compared, f"{device.device_kind}, {options.dtype}", stem.with_suffix(".png"))
 
 

@@ -67,7 +67,7 @@ def _noiseless(truth, build, y, problem, jax_fit, size, seconds):
     return Workload(contenders, accuracy, bytes=size, build_seconds=built)
 
 
-def sensing(dtype, seconds):
+def sensing(dtype, seconds, built=True):
     rng = np.random.default_rng(0)
     truth, A = rng.normal(size=(100, 3)), rng.normal(size=(3000, 100, 100)).astype(dtype)
     y = np.tensordot(A, truth @ truth.T).astype(dtype)
@@ -75,7 +75,12 @@ def sensing(dtype, seconds):
     def jax_fit(minimise, accuracy, limit, X, y):
         return jax_peers.sensing(minimise, 3, accuracy, limit, X.A, y)
 
-    return _noiseless(truth, lambda: jlrs.Dense(A), y, peers.Sensing(A, y, 3), jax_fit, A.nbytes / 2, seconds)
+    workload = _noiseless(
+        truth, lambda: jlrs.Dense(A), y, peers.Sensing(A, y, 3), jax_fit, A.nbytes / 2, seconds
+    )
+    if not built:  # jlrs alone starts from the NumPy array
+        workload.contenders["jlrs"].run = lambda: np.asarray(jlrs.fit(jlrs.Dense(A), y, 3).factor)
+    return workload
 
 
 def entries(dtype, d=5000, n=500_000, kappa=1.0, noise=0.0):
@@ -147,6 +152,7 @@ WORKLOADS = {
     "fresh": functools.partial(study, fixed=False),
     "fixed": functools.partial(study, fixed=True),
     "sensing": sensing,
+    "sensing_unbuilt": functools.partial(sensing, built=False),
     "completion": functools.partial(completion, kappa=1.0),
     "kappa10": functools.partial(completion, kappa=10.0),
     "kappa1e4": functools.partial(completion, kappa=1e4),

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jlrs._sharding import outside_any_mesh, sharded
 from jlrs._tracing import concrete
 from jlrs._types import AnyArray, Key, Numbers, Seed
 
@@ -33,13 +34,21 @@ def warn(message: str) -> None:
     warnings.warn(message, FitWarning, stacklevel=level)
 
 
+@outside_any_mesh
+def _element(values: Array, position: tuple[int, ...]) -> Array:
+    return values[position]
+
+
 def require(name: str, values: ArrayLike, good: ArrayLike, rule: str) -> None:
     """Raise at the first position where `good` fails. Traced values pass; the status reports those."""
     if not concrete(values, good) or np.all(good):
         return
-    position = np.unravel_index(np.argmin(good), np.shape(good))
+    position = tuple(map(int, np.unravel_index(int(np.argmin(good)), np.shape(good))))
     where = f"[{', '.join(map(str, position))}]" if position else ""
-    raise ValueError(f"{name}{where} is {np.broadcast_to(values, np.shape(good))[position]}: {rule}.")
+    value = (
+        _element(values, position) if sharded(values) else np.broadcast_to(values, np.shape(good))[position]
+    )
+    raise ValueError(f"{name}{where} is {value}: {rule}.")
 
 
 def numbers(name: str, values: Numbers) -> AnyArray:
@@ -78,8 +87,13 @@ def finite(name: str, values: Numbers, dtype: DTypeLike | None = None) -> Array:
     dtype = dtype or float_dtype(array)
     if isinstance(array, jax.Array) and not concrete(array):
         return array.astype(dtype)
+    if sharded(array):
+        require(name, array, jnp.isfinite(converted := jnp.asarray(array, dtype)), FINITE)
+        return converted
     host = np.asarray(array)
-    require(name, host, np.isfinite(host), FINITE)
+    with np.errstate(all="ignore"):  # one quick pass clears most arrays
+        if not np.isfinite(host.sum()):
+            require(name, host, np.isfinite(host), FINITE)
     if host.dtype.itemsize > np.dtype(dtype).itemsize:
         rule = "it does not fit in float32; rescale it or set jax_enable_x64"
         require(name, host, np.abs(host) <= jnp.finfo(dtype).max, rule)
@@ -109,8 +123,8 @@ def one_of(name: str, value: object, choices: Collection[str | None]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def _total_memory() -> int:
-    total = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+def total_memory(device: jax.Device | None = None) -> int:
+    total = ((device or jax.local_devices()[0]).memory_stats() or {}).get("bytes_limit")
     if total is None:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**35
     return total
@@ -118,13 +132,13 @@ def _total_memory() -> int:
 
 def has_memory(size: float) -> bool:
     """Whether so many bytes are at most half of the device's memory."""
-    return size <= _total_memory() / 2
+    return size <= total_memory() / 2
 
 
 def require_memory(what: str, size: float, alternative: str) -> None:
     """Refuse at once something that there is no memory for."""
     if not has_memory(size):
-        total = _total_memory()
+        total = total_memory()
         raise ValueError(
             f"{what} needs about {size / 1e9:,.0f} GB, and there are {total / 1e9:,.0f} GB: {alternative}."
         )

@@ -134,7 +134,8 @@ def without_derivative_in(argument: Array, where: ArrayLike) -> Array:
 
 def zeros_from(x: Array, like: Array) -> Array:
     """Zeros that depend on x as far as JAX can tell, so that they can carry a missing derivative back to it."""
-    return jnp.broadcast_to(0 * jnp.sum(x), like.shape).astype(like.dtype)
+    zero = with_derivatives_of(lambda x: 0 * jnp.sum(x), jnp.zeros((), x.dtype), x)  # even where x is NaN
+    return jnp.broadcast_to(zero, like.shape).astype(like.dtype)
 
 
 def implicit(residual: Callable[[Array], Array], root: Array, solve: Callable[[Array], Array]) -> Array:

@@ -4,14 +4,18 @@ A compiled program cannot be interrupted. So an eager call runs its work in shor
 around them in Python. Under `jit` or `vmap` the same loops are compiled, and nothing is sliced.
 """
 
+import operator
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
+
+from jlrs._sharding import sharded
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -30,7 +34,8 @@ def in_slices(advance: Callable[[S, np.int32], S], done: Callable[[S], ArrayLike
         if np.asarray(done(state)):
             return state
         pace = _SLICE_SECONDS / max(time.perf_counter() - start, _SLICE_SECONDS / _GROWTH)
-        budget = int(np.clip(budget * pace, 1, _LONGEST))
+        if jax.process_count() == 1:  # several hosts must make the same calls, whatever their clocks say
+            budget = int(np.clip(budget * pace, 1, _LONGEST))
 
 
 def while_loop(more: Callable[[S], Array], body: Callable[[S], S], state: S, eager: bool) -> S:
@@ -46,6 +51,10 @@ def map_over(function: Callable[[S], T], stacked: S, eager: bool) -> T:
     """`lax.map`, in Python and on the host for an eager call."""
     if not eager:
         return lax.map(function, stacked)
+    if sharded(stacked):
+        count = len(jax.tree.leaves(stacked)[0])
+        found = [function(jax.tree.map(operator.itemgetter(i), stacked)) for i in range(count)]
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *found)
     leaves, tree = jax.tree.flatten(jax.device_get(stacked))
     results = [jax.device_get(function(jax.tree.unflatten(tree, item))) for item in zip(*leaves, strict=True)]
     return jax.tree.map(lambda *parts: np.stack(parts), *results)

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs._derivatives import constant, with_derivatives_of
-from jlrs._tracing import when
+from jlrs._tracing import platform, when
 
 T = TypeVar("T")
 _TALL = 1000  # rows, from which the Gram matrix is the quicker way
@@ -21,7 +21,13 @@ _TALL = 1000  # rows, from which the Gram matrix is the quicker way
 
 def _sequential(function: Callable[..., T]) -> Callable[..., T]:
     sequential = jax.custom_batching.sequential_vmap(function)
-    return lambda *arrays: (sequential if jax.default_backend() == "cpu" else function)(*arrays)
+
+    def run(*arrays: Array) -> T:
+        if jax.default_backend() == "cpu":
+            return sequential(*arrays)
+        return lax.platform_dependent(*arrays, cpu=sequential, default=function)  # a GPU's host has a CPU too
+
+    return run
 
 
 def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
@@ -45,10 +51,12 @@ _inverse_cholesky = _sequential(
 def qr(A: Array) -> tuple[Array, Array]:
     """The thin QR factors. A tall matrix goes through its Gram matrix, unless its columns are dependent.
 
-    Householder's method is several times slower there, and wakes BLAS threads that compete with XLA's.
+    Householder's method is several times slower there, and wakes BLAS threads that compete with XLA's. On a GPU
+    it takes a batch one matrix at a time, so there every matrix goes this way. A column of zeros stays so.
     """
-    if len(A) < _TALL:
+    if len(A) < _TALL and platform() == "cpu":
         return _householder(A)
-    Q = lax.fori_loop(0, 2, lambda _, V: V @ _inverse_cholesky(V.T @ V).T, A)
-    error = jnp.max(jnp.abs(Q.T @ Q - jnp.eye(A.shape[1], dtype=A.dtype)))
+    empty = jnp.diag(jnp.all(A == 0, axis=0)).astype(A.dtype)
+    Q = lax.fori_loop(0, 2, lambda _, V: V @ _inverse_cholesky(V.T @ V + empty).T, A)
+    error = jnp.max(jnp.abs(Q.T @ Q + empty - jnp.eye(A.shape[1], dtype=A.dtype)))
     return when(~(error < 100 * jnp.finfo(A.dtype).eps), lambda _: _householder(A), (Q, Q.T @ A))

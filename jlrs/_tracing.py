@@ -16,6 +16,12 @@ T = TypeVar("T")
 _SMALL = 2**15  # numbers, on which even an unoptimised fit takes a fraction of a second
 
 
+def platform() -> str:
+    """Where a program that is traced now is meant to run. It picks among kernels that give the same result."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
 def precise(function: F) -> F:
     """Ask for full-precision products: a GPU would otherwise round float32 operands to TF32."""
 
@@ -56,7 +62,7 @@ def compiled_quickly(*static: str) -> Callable[[F], F]:
         def call(*args: object, **kwargs: object) -> object:
             small = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(args[0])) <= _SMALL
             # `jit` allows no compiler options below the top.
-            hasty = small and jax.default_backend() == "cpu" and eager(args, kwargs)
+            hasty = small and platform() == "cpu" and eager(args, kwargs)
             return (quick if hasty else full)(*args, **kwargs)
 
         return cast(F, call)

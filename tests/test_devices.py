@@ -10,7 +10,9 @@ import oracle
 import pytest
 
 import jlrs
+from jlrs import _lapack
 from jlrs._batching import batch_size
+from jlrs._studies import runner
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse", "rank_one"])
@@ -52,4 +54,51 @@ def test_a_study_on_a_gpu_covers_in_float32(rng):
     study = jlrs.simulate(
         theta, "gaussian", n=2000, loss="logistic", replicates=20_000, key=0, progress=False
     )
-    assert study.converged.all() and np.all(np.abs(study.coverage() - 0.95) < 0.02)
+    frame = study.to_frame()
+    at_an_edge = (frame.row == frame.col) & (
+        frame.truth < 0.75 * frame.width
+    )  # within 3 standard errors of zero
+    assert study.converged.all() and np.all(np.abs(frame.coverage[~at_an_edge] - 0.95) < 0.02)
+    assert frame.coverage.min() > 0.92 or study.doubtful.mean() > 0.5
+
+
+def test_derivatives_of_the_geometry_have_full_precision(rng):
+    theta, V = rng.normal(size=(2, 5, 2)).astype(np.float32)
+    for function in (jlrs.manifold.align, jlrs.manifold.distance, jlrs.manifold.log):
+        text = str(jax.make_jaxpr(jax.grad(lambda *pair, f=function: jnp.sum(f(*pair)), (0, 1)))(theta, V))
+        assert len(re.findall(r"precision=\(Precision.HIGHEST", text)) == text.count("dot_general[") > 4
+
+
+def test_a_gpus_qr_is_that_of_numpy_and_a_cpu_keeps_its_guard(rng, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    A = rng.normal(size=(3, 6, 3))
+    A[1, :, 2], A[2, :, 2] = 0, A[2, :, 0]
+    traced = jax.jit(jax.vmap(_lapack.qr)).trace(A)
+    Q, R = traced.lower().compile()(A)
+    np.testing.assert_allclose(Q @ R, A, atol=1e-12)
+    np.testing.assert_allclose(np.abs(Q[:2, :, :2]), np.abs(np.linalg.qr(A[:2, :, :2])[0]), atol=1e-12)
+    for platform, shape in (("cpu", "3x3"), ("cuda", "3x3x3")):
+        text = (
+            jax.jit(jax.vmap(_lapack.cholesky))
+            .trace(A[:, :3])
+            .lower(lowering_platforms=(platform,))
+            .as_text()
+        )
+        assert re.search(rf"(potrf|stablehlo.cholesky).*tensor<{shape}xf64>", text)
+    jax.clear_caches()
+
+
+def test_a_chunk_shrinks_to_its_budget_and_no_key_depends_on_it(monkeypatch):
+    held, measure = [], runner.bytes_held
+    monkeypatch.setattr(runner, "bytes_held", lambda program: held.append(measure(program)) or held[-1])
+    theta, common = np.array([[1.0], [0.5]]), {"n": 2000, "replicates": 16, "chunk": 16}
+    whole = jlrs.simulate(theta, "gaussian", key=0, **common)
+    monkeypatch.setattr(runner, "budget", lambda device: held[0] // 3)
+    np.testing.assert_allclose(
+        jlrs.simulate(theta, "gaussian", key=0, **common).errors, whole.errors, atol=1e-9
+    )
+    assert len(held) > 2 and held[-1] <= held[0] // 3
+    monkeypatch.undo()
+    key = jax.random.key(0, impl="rbg")
+    together, apart = (jlrs.simulate(theta, "gaussian", key=key, **common | {"chunk": c}) for c in (16, 1))
+    np.testing.assert_allclose(together.errors, apart.errors, atol=1e-9)

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -58,7 +59,8 @@ def test_round_trip(kind, rng, tmp_path):
     fit.save(tmp_path / "fit")
     loaded = jlrs.load(tmp_path / "fit")
     assert loaded.summary() == fit.summary() and loaded.to_frame().equals(fit.to_frame())
-    np.testing.assert_array_equal(loaded.interval(jnp.sum).lower, fit.interval(jnp.sum).lower)
+    rounding = 0 if jax.default_backend() == "cpu" else 1e-11  # a GPU scatters in no fixed order
+    np.testing.assert_allclose(loaded.interval(jnp.sum).lower, fit.interval(jnp.sum).lower, rounding)
     assert [path.name for path in tmp_path.iterdir()] == ["fit"]
 
 

@@ -14,7 +14,7 @@ import jlrs
 LAYERS = [
     {"_types"},
     {"_tracing"},
-    {"_derivatives"},
+    {"_derivatives", "_sharding"},
     {"_lapack", "_memo", "_padding", "_driver"},
     {"_checks", "_status", "_linalg"},
     {"_tables", "_archive", "_progress"},

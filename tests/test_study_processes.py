@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -32,6 +33,7 @@ def simulate(replicates, **changes):
         **SETTINGS | changes,
         replicates=replicates,
         chunk=25,
+        devices=jax.devices("cpu")[:1],  # as in the other processes: a GPU rounds its designs otherwise
     )
 
 

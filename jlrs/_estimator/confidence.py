@@ -235,9 +235,8 @@ def _with_derivatives_where_defined(
     if concrete(values):
         return values
     undefined = jnp.isinf(values[1]) | (function.tied(x) if isinstance(function, Spectrum) else False)
-    return tuple(
-        each + without_derivative(zeros_from(x, each), undefined | jnp.isinf(each)) for each in values
-    )
+    stacked = jnp.stack(values)
+    return tuple(stacked + without_derivative(zeros_from(x, stacked), undefined | jnp.isinf(stacked)))
 
 
 _critical = compiled_quickly()(quantiles.critical)

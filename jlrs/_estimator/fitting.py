@@ -18,6 +18,7 @@ from jlrs._model.penalty import Penalty, Ridge
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs._progress import status_line
+from jlrs._sharding import outside_any_mesh
 from jlrs._tracing import concrete, eager, replace
 from jlrs._types import Numbers, Rank
 from jlrs.losses import LossLike
@@ -63,6 +64,7 @@ def _minimise(
     return solution if isinstance(ridge, str) else differentiable(posed, solution), record, notes
 
 
+@outside_any_mesh
 def fit(
     X: Measurements,
     y: Numbers,

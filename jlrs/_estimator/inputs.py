@@ -13,13 +13,15 @@ from jlrs import losses
 from jlrs._checks import finite, float_dtype, numbers, one_of, require, require_memory, whole
 from jlrs._fitting.gradient_start import gradient_start
 from jlrs._linalg import resolution
-from jlrs._measurements import Labels, Measurements
+from jlrs._measurements import Entries, Labels, Measurements
+from jlrs._measurements.sharded_entries import ShardedEntries
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
 from jlrs._model.parameters import Parameters
 from jlrs._model.penalty import Penalty, Ridge
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
+from jlrs._sharding import by_lines, host_if_whole, spread
 from jlrs._tracing import as_array, cast_floats, concrete
 from jlrs._types import AnyArray, Count, Flat, Numbers, Rank, Scalar
 from jlrs.losses import Loss, LossLike
@@ -90,7 +92,7 @@ def covariate_matrix(
         raise ValueError(
             f"covariates has shape {matrix.shape}, but it needs one row for each of {n} measurements."
         )
-    return cast(Array, np.asarray(matrix) if concrete(matrix) else matrix).reshape(n, -1)
+    return host_if_whole(matrix).reshape(n, -1)
 
 
 def parameters_for(
@@ -123,12 +125,12 @@ def _observations(y: AnyArray, weights: Numbers | None, loss: Loss, n: int, dtyp
     for leaf in jax.tree.leaves(loss) if loss._built_in else []:
         if leaf.size > 1:
             each(f"The {loss.name} loss's parameter", leaf, n, dtype)
-    host = np.asarray(outcomes) if concrete(outcomes) else outcomes
+    host = host_if_whole(outcomes)
     require("y", host, loss.accepts(host), f"the {loss.name} loss takes {loss.outcomes}")
     if weights is None:
         return Observations(outcomes)
     precisions = each("weights", weights, n, dtype)
-    given = np.asarray(precisions) if concrete(precisions) else precisions
+    given = host_if_whole(precisions)
     require("weights", given, given >= 0, "weights cannot be negative")
     if concrete(given) and not np.any(given):
         raise ValueError("weights are all zero, so there is nothing to fit.")
@@ -171,6 +173,9 @@ def build_problem(
     _check_labels(parameters.structure, getattr(X, "labels", None))
     likelihood = Likelihood(loss, _observations(y, weights, loss, n, dtype))
     known = None if offset is None else each("offset", offset, n, dtype)
+    if (sharding := by_lines((X, y))) is not None:
+        likelihood, regressors, known = spread((likelihood, regressors, known), n, sharding)
+        X = ShardedEntries(X, sharding) if type(X) is Entries else spread(X, n, sharding)
     predictor = Predictor(X.kernel(parameters.structure.symmetric), parameters, regressors, known)
     return cast_floats(Problem(predictor, likelihood, _penalty(ridge, dtype)), dtype)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jlrs import _status
@@ -11,11 +12,13 @@ from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.ridge import RidgeChoice
 from jlrs._inference.credible import collinear
 from jlrs._inference.intervals import absorbed
+from jlrs._linalg import eps
 from jlrs._measurements import Entries
 from jlrs._model.objective import Point
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
+from jlrs._sharding import host_if_whole, sharded
 from jlrs._status import Status
 from jlrs._tracing import compiled_quickly, concrete
 from jlrs.losses import Binomial, Logistic, Poisson
@@ -44,10 +47,16 @@ def _converged(solution: Solution) -> bool:
     return int(solution.estimate.status) == _status.CONVERGED  # on the host, so that nothing is compiled
 
 
-def _outcomes(solution: Solution) -> np.ndarray:
-    """Those that were given a positive weight, or all if separation has left none."""
-    y, weights = jax.device_get((solution.problem.observations.y, solution.problem.observations.weights))
-    return np.asarray(y if weights is None or not weights.any() else y[weights > 0])
+def _range(solution: Solution) -> tuple[float, float, int]:
+    """The least and greatest outcomes and their number: of those with a positive weight, unless there are none."""
+    observations = solution.problem.observations
+    y, weights = host_if_whole(observations.y), observations.weights
+    used = y == y if weights is None or not (weights := host_if_whole(weights)).any() else weights > 0
+    return (
+        float(y.min(where=used, initial=np.inf)),
+        float(y.max(where=used, initial=-np.inf)),
+        int(used.sum()),
+    )
 
 
 def advice(solution: Solution) -> str:
@@ -63,9 +72,10 @@ def _failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
     if not _converged(solution):
         status = Status(solution.estimate.status)
         notes.append(f"Not converged ({status.name}): {advice(solution)}.")
-    if (notes or isinstance(solution.loss, Logistic)) and len(y := _outcomes(solution)) > 1 and not np.ptp(y):
+    least, greatest, count = _range(solution)
+    if (notes or isinstance(solution.loss, Logistic)) and count > 1 and least == greatest:
         notes.append(
-            f'The outcomes are all alike ({y[0]:g}): if unlisted pairs are zeros, pass absent="zero".'
+            f'The outcomes are all alike ({least:g}): if unlisted pairs are zeros, pass absent="zero".'
         )
     if notes:
         yield " ".join(notes)
@@ -84,10 +94,10 @@ def _rank_lost_in_rounding(solution: Solution) -> bool:
 
 
 def _rounded(solution: Solution, metadata: Metadata) -> Iterator[str]:
-    y = _outcomes(solution)
-    if solution.loss._has_noise and 0 < np.ptp(y) < _FEWEST_UNITS * np.finfo(y.dtype).eps * abs(y[0]):
+    y, (least, greatest, _) = solution.problem.observations.y, _range(solution)
+    if solution.loss._has_noise and 0 < greatest - least < _FEWEST_UNITS * eps(y) * abs(least):
         yield (
-            f"The outcomes vary too little beside their level of {y[0]:.3g} for {y.dtype} to resolve the fit: "
+            f"The outcomes vary too little beside their level of {least:.3g} for {y.dtype} to resolve the fit: "
             f"subtract a constant{', or set jax_enable_x64' * (y.dtype == np.float32)}."
         )
     elif y.dtype == np.float32 and solution.loss._has_noise and _rank_lost_in_rounding(solution):
@@ -159,14 +169,15 @@ def _mirrored(solution: Solution, metadata: Metadata) -> Iterator[str]:
     problem = solution.problem
     if not (problem.parameters.structure.symmetric and isinstance(problem.X, Entries)):
         return
-    rows, cols = np.asarray(problem.X.rows), np.asarray(problem.X.cols)
-    if np.count_nonzero(rows < cols) != np.count_nonzero(rows > cols) or not _converged(solution):
+    rows, cols = map(host_if_whole, (problem.X.rows, problem.X.cols))
+    if (rows < cols).sum() != (rows > cols).sum() or not _converged(solution):
         return
-    weights = np.asarray(1 if problem.observations.weights is None else problem.observations.weights)
-    y, z = (weights * np.asarray(values, float) for values in (problem.observations.y, solution.estimate.z))
-    terms = np.sin(np.minimum(rows, cols) + 2**0.5 * np.maximum(rows, cols)) * y * np.sign(rows - cols)
-    exact = np.allclose(z, y, 0, 1e-4 * np.abs(y).max())
-    if not exact and abs(terms.sum()) < 1e-12 * np.abs(terms).sum():
+    xp, dtype = (jnp, problem.dtype) if sharded(rows) else (np, np.dtype(float))
+    weights = 1 if problem.observations.weights is None else host_if_whole(problem.observations.weights)
+    y, z = (weights * xp.asarray(values, dtype) for values in (problem.observations.y, solution.estimate.z))
+    terms = xp.sin(xp.minimum(rows, cols) + 2**0.5 * xp.maximum(rows, cols)) * y * xp.sign(rows - cols)
+    exact = abs(z - y).max() <= 1e-4 * abs(y).max()
+    if not exact and abs(terms.sum()) < max(1e-12, eps(y) / 10) * abs(terms).sum():
         yield (
             "Every entry comes with a mirror image of the same value. Copies count as independent measurements, "
             "which makes intervals too narrow: keep one triangle."

@@ -30,6 +30,7 @@ from jlrs._model.parameters import Parameters
 from jlrs._model.posterior import Posterior
 from jlrs._model.prior import Prior
 from jlrs._model.solution import Solution
+from jlrs._sharding import outside_any_mesh
 from jlrs._status import Status
 from jlrs._tracing import concrete
 from jlrs._types import Numbers, Path, Seed
@@ -68,6 +69,7 @@ class Fit(eqx.Module):
     def _parameters(self) -> Parameters:
         return self._solution.parameters
 
+    @outside_any_mesh
     def _each(
         self, function: Callable[Concatenate[Solution, Metadata, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:

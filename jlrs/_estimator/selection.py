@@ -12,6 +12,7 @@ from jlrs._estimator import inputs
 from jlrs._fitting.cross_validation import failed
 from jlrs._fitting.ranks import score_ranks
 from jlrs._measurements import Measurements
+from jlrs._sharding import outside_any_mesh
 from jlrs._types import AnyArray, Numbers, Rank
 from jlrs.manifold._structures import Structure, structure_named
 
@@ -54,6 +55,7 @@ def _candidates(name: str, shape: tuple[int, int], ranks: Iterable[Rank] | None)
     return tried
 
 
+@outside_any_mesh
 def select_rank(
     X: Measurements,
     y: Numbers,

@@ -16,6 +16,7 @@ from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.variational.free_energy import free_energy_of
 from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, RankOne
 from jlrs._measurements.labels import plain
+from jlrs._measurements.sharded_entries import ShardedEntries
 from jlrs._model.observations import Observations
 from jlrs._model.penalty import Ridge
 from jlrs._model.posterior import Posterior
@@ -109,7 +110,7 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
             "A file can hold a ridge, learned priors and the built-in structures only, since code is not stored."
         )
     (measurements, X), (loss, of_loss) = (
-        _described(problem.X, _MEASUREMENTS),
+        _described(problem.X.plain() if isinstance(problem.X, ShardedEntries) else problem.X, _MEASUREMENTS),
         _described(solution.loss, _LOSSES),
     )
     header: dict[str, Json] = {

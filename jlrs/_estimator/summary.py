@@ -11,6 +11,7 @@ from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.notes import advice, warnings_for
 from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
+from jlrs._sharding import outside_any_mesh
 from jlrs._status import Status
 from jlrs.losses import NegativeBinomial
 
@@ -82,6 +83,7 @@ def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
     }
 
 
+@outside_any_mesh
 def overview(solution: Solution) -> _tables.Report:
     """The facts of a fit that cost nothing to show."""
     if solution.estimate.steps.ndim:
@@ -92,6 +94,7 @@ def overview(solution: Solution) -> _tables.Report:
     )
 
 
+@outside_any_mesh
 def summarise(solution: Solution, metadata: Metadata, level: float) -> _tables.Report:
     """The facts of a fit, then its coefficients, then its notes."""
     if solution.estimate.steps.ndim:

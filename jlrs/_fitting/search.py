@@ -26,6 +26,7 @@ from jlrs._linalg import probe, ratio, root
 from jlrs._model.objective import Point
 from jlrs._model.penalty import Penalty
 from jlrs._model.problem import Problem
+from jlrs._sharding import sharded
 from jlrs._tracing import as_array, compiled_quickly, eager, replace, select, when
 from jlrs._types import Count, Flag, Flat, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
@@ -181,7 +182,7 @@ def best_minimiser(
     if weights is None and can_spread(problem) and not given_start:
         weights = (
             as_array(np.ones(len(problem.X), bool), problem.dtype)
-            if eager(problem)
+            if eager(problem) and not sharded(problem)
             else problem.observations.precisions()
         )
     penalty = problem.penalty.plus_ridge(as_array(0, problem.dtype))

@@ -25,7 +25,8 @@ from jlrs._measurements.base import (
 )
 from jlrs._memo import memoised
 from jlrs._padding import pad
-from jlrs._tracing import compiled, concrete, on_device, replace
+from jlrs._sharding import sharded
+from jlrs._tracing import compiled, concrete, on_device, platform, replace
 from jlrs._types import Count, Left, Numbers, PerMeasurement, Positions, Right
 
 _RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
@@ -144,15 +145,21 @@ class Packed(_Explicit):
 
 
 @compiled()
+def _pack_at_once(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
+    (above, below), cells = _triangle(A.shape[-1]), A.reshape(len(A), -1).T
+    return (cells[above] + cells[below]) / 2
+
+
+@compiled()
 def _pack(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
-    (above, below), flat = _triangle(A.shape[-1]), A.reshape(len(A), -1)
-    block = min(len(A), _BLOCK) if jax.default_backend() == "cpu" else len(A)
+    block = min(len(A), _BLOCK) if platform() == "cpu" else len(A)
 
     def fill(i: Count, packed: Array) -> Array:  # the last block overlaps the one before
-        cells = lax.dynamic_slice_in_dim(flat, i * block, block).T
-        return lax.dynamic_update_slice_in_dim(packed, (cells[above] + cells[below]) / 2, i * block, 1)
+        some = _pack_at_once(lax.dynamic_slice_in_dim(A, i * block, block))
+        return lax.dynamic_update_slice_in_dim(packed, some, i * block, 1)
 
-    return lax.fori_loop(0, -(-len(A) // block), fill, jnp.zeros((len(above), len(A)), A.dtype))
+    blank = jnp.zeros((len(_triangle(A.shape[-1])[0]), len(A)), A.dtype)
+    return lax.fori_loop(0, -(-len(A) // block), fill, blank)
 
 
 @memoised(most=8)
@@ -162,6 +169,8 @@ def _packed(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
     if not concrete(A):
         return _pack(A)
     with jax.ensure_compile_time_eval():  # once, and not in every call of an enclosing `jit`
+        if sharded(A):
+            return _pack_at_once(A)
         if A.size > LARGEST_COPY:
             return _pack(A)
         (above, below), flat = _triangle(A.shape[-1]), np.asarray(A).reshape(len(A), -1)

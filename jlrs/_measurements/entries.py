@@ -24,6 +24,7 @@ from jlrs._measurements.labels import LabelPair, Labels
 from jlrs._measurements.segments import LARGE, Pattern, cell_products, take, unfused
 from jlrs._memo import memoised
 from jlrs._padding import capacity, pad
+from jlrs._sharding import host_if_whole, sharded
 from jlrs._tracing import concrete, on_device, replace, when
 from jlrs._types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Right
 
@@ -33,14 +34,19 @@ if TYPE_CHECKING:
 
 def checked_positions(name: str, values: Numbers, axis: str, size: int) -> AnyArray:
     """Whole numbers that lie on an axis of the given size."""
-    if concrete(values) and np.asarray(values).dtype.kind in "USb":
+    if concrete(values) and not sharded(values) and np.asarray(values).dtype.kind in "USb":
         raise ValueError(
             f"{name} must hold integer positions; a fit to labelled data has fit.cells(rows, cols)."
         )
     index = numbers(name, values)
     if concrete(index):
-        index = np.asarray(index)
-        require(name, index, index == np.floor(index), "positions must be whole numbers")
+        index = host_if_whole(index)
+        require(
+            name,
+            index,
+            index % 1 == 0 if index.dtype.kind == "f" else True,
+            "positions must be whole numbers",
+        )
         rule = f"the matrix has {size} {axis}s, so positions run from 0 to {size - 1}"
         require(name, index, (index >= 0) & (index < size), rule)
     return (index if index.ndim else index[None]).astype(np.int32)
@@ -80,7 +86,9 @@ class Entries(Measurements):
             raise ValueError(f"rows and cols need the same, non-zero length: {rows.shape} and {cols.shape}.")
         self.rows, self.cols = on_device(rows), on_device(cols)
         self.labels = None if labels is None else Labels.checked(labels, self.shape)
-        indexed = concrete(rows, cols) and rows.ndim == 1 and not self._mostly_observed
+        indexed = (
+            concrete(rows, cols) and rows.ndim == 1 and not (self._mostly_observed or sharded(rows, cols))
+        )
         self._pattern = _pattern_of(self.rows, self.cols, self.shape) if indexed else None
 
     def __len__(self) -> int:

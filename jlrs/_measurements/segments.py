@@ -15,7 +15,7 @@ from jlrs._checks import require_memory
 from jlrs._derivatives import constant, with_derivatives_of
 from jlrs._measurements.base import Products
 from jlrs._padding import capacity
-from jlrs._tracing import as_pytree, concrete
+from jlrs._tracing import as_pytree, concrete, platform
 from jlrs._types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Right
 
 LARGE = 2**15  # entries, from which a kernel's speed matters more than its compilation
@@ -28,7 +28,7 @@ def take(array: Array, index: Array | tuple[Array, int]) -> Array:
 
 
 def _large_on_a_cpu(index: Array) -> bool:
-    return index.size >= LARGE and jax.default_backend() == "cpu"
+    return index.size >= LARGE and platform() == "cpu"
 
 
 def unfused(kernel: Callable[..., Array], *arguments: Array) -> Array:

@@ -9,7 +9,7 @@ from jlrs._model.objective import Metric
 from jlrs._model.parameters import Parameters
 from jlrs._types import Factor, Flat
 
-_HIGHEST_RANK = 10  # above it, a system of rank^2 unknowns costs more than the iteration that it saves
+HIGHEST_RANK = 10  # above it, a system of rank^2 unknowns costs more than the iteration that it saves
 
 
 class Preconditioner(eqx.Module):
@@ -36,7 +36,7 @@ class Preconditioner(eqx.Module):
         self.spans = tuple(map(span, self._sides()))
 
     def _sides(self) -> list[slice]:
-        return self.parameters.structure.sides if 0 < self.parameters.rank <= _HIGHEST_RANK else []
+        return self.parameters.structure.sides if 0 < self.parameters.rank <= HIGHEST_RANK else []
 
     def __call__(self, r: Flat) -> Flat:
         parameters, z, halves = self.parameters, self.blocks(r), []

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
 from jlrs._padding import pad
+from jlrs._sharding import sharded
 from jlrs._types import Directions, Flat, MeasurementMask, PerMeasurement, Positions, RowMask, Scalar
 
 
@@ -83,7 +84,7 @@ class Predictor(eqx.Module):
 
     def padded(self) -> "Predictor | None":
         """At its capacity; None if the measurements cannot be padded."""
-        if (X := self.X._padded()) is None:
+        if sharded(self) or (X := self.X._padded()) is None:
             return None
         terms = jax.tree.map(lambda a: pad(a) if a.ndim else a, (self.covariates, self.offset))
         return Predictor(X, self.parameters, *terms)

@@ -17,6 +17,7 @@ from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.penalty import Penalty
 from jlrs._model.predictor import Predictor
 from jlrs._padding import capacity
+from jlrs._sharding import sharded
 from jlrs._tracing import replace
 from jlrs._types import Count, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
@@ -82,7 +83,7 @@ class Problem(QuotientObjective):
 
     def padded(self) -> "Problem":
         """A concrete problem at its capacity. Users' own code is left alone: it may hold arrays of length n."""
-        unfit = self.observations.count is not None or not self.likelihood.loss._built_in
+        unfit = self.observations.count is not None or not self.likelihood.loss._built_in or sharded(self)
         if unfit or (predictor := self.predictor.padded()) is None:
             return self
         return replace(self, predictor=predictor, likelihood=self.likelihood.padded())

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._tracing import platform
+
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 # The coefficients of Giles's single-precision approximation to the inverse error function.
 _CENTRAL = (
@@ -43,7 +45,7 @@ def normals(key: Array, shape: tuple[int, ...], transposed: bool = False) -> Arr
     here they fuse into one vectorised pass, which gives the same numbers several times sooner.
     benchmarks/plumbing.py measures the gain on a whole study.
     """
-    if jax.default_backend() != "cpu" or str(jax.random.key_impl(key)) != "threefry2x32":
+    if platform() != "cpu" or str(jax.random.key_impl(key)) != "threefry2x32":
         drawn = jax.random.normal(key, shape, jnp.float32)
         return drawn.T if transposed else drawn
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

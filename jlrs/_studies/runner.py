@@ -1,9 +1,10 @@
 """Running replicates in chunks, over every device of every host."""
 
 import collections
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -12,8 +13,10 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import ArrayLike
 
+from jlrs._batching import budget
+from jlrs._checks import require_memory
 from jlrs._studies.experiment import Experiment
-from jlrs._tracing import precise
+from jlrs._tracing import platform, precise
 
 Results = dict[str, np.ndarray]
 _CALL_REPLICATES, _CALL_NUMBERS = 128, 2**23  # the most that one call on a CPU works through
@@ -23,12 +26,15 @@ _ONE_CORE = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,
 }
+_MARGIN = 0.9  # of the budget, since some memory does not shrink with the chunk
 _SPLIT, _WHOLE = PartitionSpec("replicates"), PartitionSpec()
 
 
 def _chunk(experiment: Experiment, numbers: jax.Array) -> dict[str, jax.Array]:
     if len(numbers) == 1:  # without `vmap`, whose loops copy their state and run every branch
         return jax.tree.map(lambda a: a[None], experiment.replicate(numbers[0]))
+    if "rbg" in experiment.generator:  # under `vmap` it would draw for every member from the first one's key
+        return jax.lax.map(experiment.replicate, numbers)
     return jax.vmap(experiment.replicate)(numbers)
 
 
@@ -49,7 +55,7 @@ def _rounds(experiment: Experiment, numbers: jax.Array, last: jax.Array) -> dict
 
 
 @functools.cache
-def _program(mesh: Mesh, one_core: bool) -> Callable[..., dict[str, jax.Array]]:
+def _program(mesh: Mesh, one_core: bool) -> jax.stages.Wrapped:
     sharded = jax.shard_map(
         _rounds, mesh=mesh, in_specs=(_WHOLE, _SPLIT, _WHOLE), out_specs=_SPLIT, check_vma=False
     )
@@ -63,20 +69,54 @@ def _place(array: ArrayLike, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
     return jax.make_array_from_callback(host.shape, NamedSharding(mesh, spec), lambda index: host[index])
 
 
+def bytes_held(program: jax.stages.Compiled) -> int:
+    """On each device, by the compiler's own count."""
+    memory = program.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+
+
+def _least_over_hosts(number: int) -> int:
+    """Hosts may have different devices, and must compile the same program."""
+    from jax.experimental import multihost_utils
+
+    return int(np.min(multihost_utils.process_allgather(np.int32(number))))
+
+
 def chunks(
     experiment: Experiment, first: int, last: int, chunk: int, devices: Sequence[jax.Device]
 ) -> Iterator[Results]:
-    """The results of replicates `first` to `last - 1`, in order, `chunk` for each device at a time."""
+    """The results of replicates `first` to `last - 1`, in order, `chunk` for each device at a time.
+
+    Fewer go at a time if the compiled program would exceed its budget, as many targets or a bootstrap can make it.
+    """
     mesh = Mesh(np.array(devices), ("replicates",), axis_types=(AxisType.Auto,))
     # One small chunk cannot keep a CPU's cores busy, so several run at once. Collectives must keep their order.
     cpu = devices[0].platform == "cpu"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = 1 if len(devices) > 1 else cores if cpu else 2
     most = min(_CALL_REPLICATES, _CALL_NUMBERS // experiment.numbers_held())
-    rounds = max(most // chunk, 1) if cpu else 1
-    program = _program(mesh, cpu and len(devices) == 1 and most > 1)
     placed, end = jax.tree.map(lambda leaf: _place(leaf, mesh, _WHOLE), (experiment, np.uint32(last)))
-    size = chunk * rounds * len(devices)
+    local = next(device for device in devices if device.process_index == jax.process_index())
+
+    def compile_for(chunk: int) -> tuple[jax.stages.Compiled, int]:
+        size = chunk * (max(most // chunk, 1) if cpu else 1) * len(devices)
+        numbers = jax.ShapeDtypeStruct(
+            (size // chunk, chunk), np.uint32, sharding=NamedSharding(mesh, _SPLIT)
+        )
+        with jax.default_device(local) if local.platform != platform() else contextlib.nullcontext():
+            return _program(mesh, cpu and len(devices) == 1 and most > 1).lower(
+                placed, numbers, end
+            ).compile(), size
+
+    if first >= last:
+        return
+    room = budget(local) * 2 // max(workers, 2)
+    if any(device.process_index != local.process_index for device in devices):
+        chunk, room = _least_over_hosts(chunk), _least_over_hosts(room >> 20) << 20
+    program, size = compile_for(chunk)
+    while (held := bytes_held(program)) > room and chunk > 1:
+        program, size = compile_for(chunk := max(int(_MARGIN * chunk * room / held), 1))
+    require_memory("One replicate", held, "use fewer targets, or a lower n")
     x64 = bool(jax.config.read("jax_enable_x64"))
 
     def run(start: int) -> Results:

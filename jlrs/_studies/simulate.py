@@ -155,7 +155,8 @@ def job_for(
     )
     experiment, devices = cast_floats(experiment, dtype), list(devices or jax.devices())
     if chunk is None:
-        chunk = batch_size(-(-replicates // len(devices)), experiment.numbers_held(), dtype.itemsize)
+        local = next(device for device in devices if device.process_index == jax.process_index())
+        chunk = batch_size(-(-replicates // len(devices)), experiment.numbers_held(), dtype.itemsize, local)
     chunk = min(whole("chunk", chunk), replicates)
     held = 2 * chunk * experiment.numbers_held() * dtype.itemsize  # a draw, and its copy or its bits
     what = (
@@ -221,7 +222,7 @@ def simulate(
             default 10 or twice theta's.
         tol: as in `fit`, but without a prior by default no finer than 1e-7. Replicates whose noise is so
             small that this matters are in doubt.
-        chunk: how many replicates a device runs at once; by default it suits the device.
+        chunk: the most replicates that a device runs at once; by default it suits the device.
         devices: where to run; by default every device of every host.
         progress: whether to show a progress bar; by default it appears after three seconds.
     """

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jlrs._lapack import eigh, svd
 from jlrs._linalg import eps, norm, ratio
-from jlrs._tracing import compiled
+from jlrs._tracing import compiled, precise
 from jlrs._types import Factor, Numbers, Scalar
 
 Matrix: TypeAlias = Numbers  # of shape (d, k): a JAX or NumPy array, or nested lists
@@ -41,6 +41,7 @@ def sylvester(S: _Small, B: _Small) -> _Small:
     sums = values[:, None] + values
     inverse = ratio(1.0, jnp.where(sums > eps(S) * values[-1], sums, 0))
 
+    @precise
     def solve(_: object, rhs: _Small) -> _Small:
         return E @ (inverse * (E.T @ ((rhs - rhs.T) / 2) @ E)) @ E.T
 
@@ -72,6 +73,7 @@ def _polar(A: _Small) -> _Small:
 
 
 @_polar.defjvp
+@precise
 def _polar_jvp(primals: tuple[_Small], tangents: tuple[_Small]) -> tuple[_Small, _Small]:
     (A,), (dA,) = primals, tangents
     Q = _polar(A)

@@ -15,8 +15,8 @@ from jlrs._linalg import conjugate_gradients, eps, ratio, root, sweep_inverse
 from jlrs._model.gauge import HorizontalProjection
 from jlrs._model.objective import Curvature, Metric, Point, QuotientObjective
 from jlrs._model.parameters import Invariances, Parameters
-from jlrs._model.preconditioner import Preconditioner
-from jlrs._tracing import when
+from jlrs._model.preconditioner import HIGHEST_RANK, Preconditioner
+from jlrs._tracing import platform, when
 from jlrs._types import Count, Directions, Flag, Flat, Scalar
 from jlrs.solvers._loop import Solver, Step, line_search
 
@@ -27,19 +27,24 @@ _FULL_STEP = 0.7  # the length from which the quadratic model counts as having b
 
 
 class _Horizontal(eqx.Module):
-    """A preconditioner among the directions orthogonal to the gauge in the metric of the information's blocks."""
+    """A preconditioner among the directions orthogonal to the gauge in the metric of the information's blocks.
+
+    At a high rank nothing is projected, which would cost the rank's sixth power. The gradient is orthogonal to the
+    gauge, so CG only drifts along it, and that changes no value.
+    """
 
     inverse: Preconditioner
-    projection: HorizontalProjection
+    projection: HorizontalProjection | None
 
     def __call__(self, r: Flat) -> Flat:
-        return self.projection(self.inverse(r))
+        return self.inverse(r) if self.projection is None else self.projection(self.inverse(r))
 
 
 @functools.partial(jax.jit, static_argnums=0)  # a fit needs its shapes several times, and this traces once
 def _horizontal(parameters: Parameters, free: Invariances, x: Flat, metric: Metric) -> _Horizontal:
     return _Horizontal(
-        Preconditioner(parameters, x, metric), HorizontalProjection(parameters, free, x, metric)
+        Preconditioner(parameters, x, metric),
+        HorizontalProjection(parameters, free, x, metric) if parameters.rank <= HIGHEST_RANK else None,
     )
 
 
@@ -129,7 +134,7 @@ class Newton(Solver):
     def init(self, objective: QuotientObjective, point: Point) -> _State:
         one, zero = jnp.ones_like(point.value), jnp.zeros_like(point.value)
         small = len(point.x) <= _DIRECT_SIZE and objective.fits_in_full
-        small &= not (objective.well_sampled and jax.default_backend() == "cpu")
+        small &= not (objective.well_sampled and platform() == "cpu")
         if self.direct:
             size = 8 * len(point.x) ** 2 * point.x.dtype.itemsize
             require_memory("The Hessian in full", size, "leave direct out")

@@ -1,0 +1,35 @@
+"""What a user waits for in a fresh process, compilation included: python benchmarks/waiting.py NAME DTYPE."""
+
+import sys
+import time
+
+import jax
+import numpy as np
+
+import jlrs
+
+
+def study(dtype):
+    truth = (np.linalg.qr(np.random.default_rng(0).normal(size=(10, 2)))[0] * [1.1, 0.8]).astype(dtype)
+    return lambda: jlrs.simulate(
+        truth, "gaussian", n=2000, loss="logistic", replicates=256, key=0, progress=False
+    )
+
+
+def fit(dtype):
+    rng = np.random.default_rng(0)
+    truth, (rows, cols) = rng.normal(size=(2000, 5)), rng.integers(0, 2000, (2, 100_100))
+    y = (np.sum(truth[rows] * truth[cols], 1) + rng.normal(size=len(rows))).astype(dtype)
+
+    def run():
+        found = jlrs.fit(jlrs.Entries(rows[100:], cols[100:], (2000, 2000)), y[100:], 5)
+        return np.asarray(found.interval(jlrs.Entries(rows[:100], cols[:100], (2000, 2000))).lower)
+
+    return run
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", sys.argv[2] == "float64")
+    run, start = {"study": study, "fit": fit}[sys.argv[1]](np.dtype(sys.argv[2])), time.perf_counter()
+    run()
+    print(time.perf_counter() - start)

@@ -1,0 +1,43 @@
+"""One fit over several devices and hosts, in real processes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import sharded_process
+
+
+def launch(*arguments, devices):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, sharded_process.__file__, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def check(processes, share):
+    try:
+        reports = [json.loads(process.communicate(timeout=400)[0].splitlines()[-1]) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    for name, report in reports[0].items():
+        fit, found = sharded_process.CASES[name](jnp.asarray, np.random.default_rng(0))
+        np.testing.assert_allclose(report["answers"], sharded_process.answers(fit, found), 0, 1e-8)
+        assert report["share"] == pytest.approx(share, abs=0.02)
+        assert report["programs"] > 0 and report["gathers"] == []
+    assert all(report == reports[0] for report in reports)
+
+
+def test_four_devices_agree_with_one():
+    check([launch("dense,prior", devices=4)], 0.25)
+
+
+def test_two_hosts_agree_with_one():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    check([launch("ridge", port, process, devices=1) for process in (0, 1)], 0.5)
