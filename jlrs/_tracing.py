@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike
 
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
+_ALIGNMENT = 64  # bytes
 _SMALL = 2**15  # numbers, on which even an unoptimised fit takes a fraction of a second
 
 
@@ -107,8 +108,13 @@ def on_device(array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """Like `jnp.asarray`, which compiles a program for each new shape of host array, as this does not."""
     if isinstance(array, jax.Array):
         return jnp.asarray(array, dtype)
-    with jax.ensure_compile_time_eval():  # a copy, since a CPU device would share the caller's memory
-        return jax.device_put(np.array(array, dtype))
+    # A CPU device would share the caller's memory. It takes over an aligned copy, and is slow to make its own.
+    given = np.asarray(array, dtype)
+    memory = np.empty(given.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(given.shape, given.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = given
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(copy)
 
 
 def cast_floats(tree: T, dtype: DTypeLike) -> T:

@@ -194,3 +194,18 @@ def test_a_thousand_vmapped_problems_equal_the_single_fits_and_compile_once(
     assert not seen
     assert together.dtype == dtype and np.isfinite(together).all()
     close(together, singles, tolerance)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 2.0])
+def test_a_high_rank_has_the_truncated_svd_and_takes_few_steps(ridge, rng):
+    """Its Newton steps are not projected off the gauge."""
+    Y = rng.normal(size=(40, 12)) * np.geomspace(1, 0.2, 12) @ rng.normal(size=(12, 30)) + 0.1 * rng.normal(
+        size=(40, 30)
+    )
+    start = rng.normal(size=(70, 12))
+    fit = jlrs.fit(*jlrs.observed(Y), 12, structure="rectangular", effects="rows", ridge=ridge, init=start)
+    U, values, Vt = np.linalg.svd(Y - Y.mean(axis=1, keepdims=True), full_matrices=False)
+    np.testing.assert_allclose(
+        fit.matrix(), U[:, :12] * np.maximum(values[:12] - ridge, 0) @ Vt[:12], atol=1e-7
+    )
+    assert fit.converged and fit.steps < 40

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jlrs
 from jlrs import manifold as m
+from jlrs.manifold._structures import structure_named
 
 close, norm = np.testing.assert_allclose, np.linalg.norm
 SHAPES = {"generic": (5, [2, 1.3, 0.7]), "k=1": (4, [1.5]), "k=d": (3, [2, 1, 0.6]), "tied": (5, [1, 1, 1])}
@@ -154,3 +155,13 @@ def test_certificates(rng):
     assert jlrs.fit(X, y, 2, ridge=30.0).certify().globally_optimal
     unknown = jlrs.fit(X, z, 2, loss=lambda z, y: (z - y) ** 2).certify()
     assert not unknown.locally_optimal and not unknown.globally_optimal
+
+
+@pytest.mark.parametrize(("name", "rank"), [("psd", 3), ("rectangular", 3), ("indefinite", (2, 1))])
+def test_the_vertical_part_is_least_squares_on_the_gauge(name, rank, rng):
+    structure = structure_named(name, (6, 6), rank)
+    (theta, V), kept = rng.normal(size=(2, structure.height, 3)), np.arange(structure.height)[:, None] > 0
+    gauge = np.asarray(structure.gauge(theta)[0])
+    amounts = np.linalg.lstsq((gauge * kept).reshape(len(gauge), -1).T, V.ravel())[0]
+    found = structure.vertical(theta, theta * kept, V)
+    np.testing.assert_allclose(found, np.tensordot(amounts, gauge, 1), atol=1e-10)

@@ -17,7 +17,9 @@ from jlrs import _status
 from jlrs._driver import in_slices
 from jlrs._fitting.growth import grow
 from jlrs._linalg import negligible
+from jlrs._measurements.base import LARGEST_COPY
 from jlrs._measurements.single_precision import SinglePrecision
+from jlrs._memo import memoised
 from jlrs._model.objective import Point, QuotientObjective
 from jlrs._model.problem import Problem
 from jlrs._tracing import as_array, compiled, compiled_quickly, eager, replace, select, when
@@ -195,7 +197,7 @@ def _close(problem: Problem, task: Task, state: _State) -> _State:
 
 def _advance(problem: Problem, solver: Solver, task: Task, state: _State, budget: Count | None) -> _State:
     """Run stages until they are done, or a budget of passes over the data is used."""
-    problem = replace(problem, single=SinglePrecision.of(problem.X, problem.dtype))
+    problem = replace(problem, single=problem.single or SinglePrecision.of(problem.X, problem.dtype))
 
     def running(state: _State) -> Flag:
         return state.minimised.run.status == _status.RUNNING
@@ -237,6 +239,7 @@ def _resumable_start(
 
 
 _slice = compiled_quickly()(_advance)
+_single = memoised(most=1)(compiled("dtype")(SinglePrecision.of))
 
 
 def run_stages(
@@ -254,6 +257,8 @@ def run_stages(
     numbers = (
         sum(leaf.size for leaf in jax.tree.leaves(problem.X)) + len(problem.X) * problem.parameters.width
     )
-    advance = functools.partial(_slice, problem, solver, task)
+    large = numbers > LARGEST_COPY and not problem.X.cellwise  # converting it takes as long as several steps
+    sliced = replace(problem, single=_single(problem.X, problem.dtype)) if large else problem
+    advance = functools.partial(_slice, sliced, solver, task)
     first = min(_NUMBERS_A_SLICE // numbers, _FIRST_SLICE)
     return in_slices(advance, lambda state: state.done, _resumable_start(*arguments), first).minimised

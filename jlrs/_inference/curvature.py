@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._derivatives import branch, constant
+from jlrs._derivatives import Branches, constant
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
 from jlrs._inference.factorisation import Factorisation
@@ -15,7 +15,6 @@ from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._tracing import when
 from jlrs._types import Directions, Flag, Flat, PerTarget
 
 # Curvatures are in standard errors, of the target and of the parameters alike.
@@ -51,7 +50,9 @@ def _hessian_norm(solution: Solution, analysis: Analysis, target: Target) -> Per
     return root(sum_in_batches(square, pairs, workspace(target) + 2 * len(x)))
 
 
-def corrected(solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget) -> PerTarget:
+def corrected(
+    solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget, branch: Branches
+) -> PerTarget:
     """The estimate less its bias, wherever that is finite.
 
     Beside a kink, such as a tie between eigenvalues, the expansion grows without bound and the bias does not. So a
@@ -103,7 +104,9 @@ def along_own_error(target: Target, x: Flat, factorisation: Factorisation, score
     return jnp.zeros_like(scores).at[chosen].set(jnp.where(top > 0, jax.lax.map(curvature, chosen), 0))
 
 
-def near_an_edge(solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget) -> Flag:
+def near_an_edge(
+    solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget, branch: Branches
+) -> Flag:
     """Whether a value curves so much along its own error that its standard error follows its estimate."""
     if not (analysis.symmetric and has_edges(solution.parameters, target) and len(stderr)):
         return jnp.array(False)
@@ -114,4 +117,4 @@ def near_an_edge(solution: Solution, analysis: Analysis, target: Target, stderr:
     def check(_: Flag) -> Flag:
         return jnp.any(along_own_error(target, x, analysis.factorisation, scores) * stderr > AT_THE_EDGE)
 
-    return when(jnp.any(scores > 0), check, jnp.array(False))
+    return branch(jnp.any(scores > 0), check, jnp.array(False))

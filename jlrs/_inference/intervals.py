@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jlrs._derivatives import constant, without_derivative
+from jlrs._derivatives import Branches, constant, without_derivative
 from jlrs._inference import curvature, local, quantiles
 from jlrs._inference.ambiguity import sign_free
 from jlrs._inference.analysis import Analysis
@@ -29,7 +29,7 @@ from jlrs._linalg import (
 from jlrs._measurements import Entries
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._tracing import compiled, compiled_quickly
+from jlrs._tracing import compiled, compiled_quickly, eager
 from jlrs._types import Count, Covariances, Determined, Flag, Key, Operator, PerTarget, Scalar
 
 _MOST_LOADINGS = 2**22  # targets times parameters, up to which their maximum is simulated within seconds
@@ -128,23 +128,23 @@ def local_row_covariances(
     k = solution.problem.parameters.rank
     guess = local.row_blocks(analysis.factorisation)[rows, :k, :k]
     *found, failed = local.checked(
-        analysis.factorisation, _linearised(solution, target, None), 0, guess, len(guess)
+        analysis.factorisation, _linearised(solution, target, None), 0, guess, len(guess), Branches()
     )
     return _finish(solution, analysis, target, *found), Doubt.APPROXIMATION.where(failed)
 
 
-@compiled("simultaneous", "approximate")
-def estimates(
+@compiled("simultaneous", "approximate", "hopeful")
+def _estimates(
     solution: Solution,
     analysis: Analysis,
     target: Target,
     level: Scalar,
+    count: Count | int | None,
     simultaneous: bool,
     approximate: bool,
-    count: Count | int | None = None,
-) -> Estimates:
-    """What intervals need. `approximate` is for entries when `is_local` holds, and `count`
-    for a padded target."""
+    hopeful: bool,
+) -> tuple[Estimates, list[Flag]]:
+    branch = Branches(left_out=hopeful)
     doubts, tail = analysis.doubts, 1 - level
     linear, cost = _linearised(solution, target, (-1, 1)), workspace(target)
     count = jax.eval_shape(linear, solution.estimate.x).size if count is None else count
@@ -160,6 +160,7 @@ def estimates(
             cost,
             local.entry_variances(analysis.factorisation, target.X),
             count,
+            branch,
         )
         doubts |= Doubt.APPROXIMATION.where(failed)
     else:
@@ -169,8 +170,8 @@ def estimates(
         doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(_rests_on_one_cluster(solution, analysis, target)))
     unknown = blind(target)
     stderr = jnp.where(unknown | _rests_on_no_data(solution, target), jnp.inf, stderr)
-    estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, stderr))
-    doubts |= Doubt.NEAR_AN_EDGE.where(curvature.near_an_edge(solution, analysis, target, stderr))
+    estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, stderr, branch))
+    doubts |= Doubt.NEAR_AN_EDGE.where(curvature.near_an_edge(solution, analysis, target, stderr, branch))
     if simultaneous:
         rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
@@ -178,7 +179,28 @@ def estimates(
         else:
             loadings = map_in_batches(linear, rows, cost)[:, :, 0]
             tail = quantiles.tail_of_maximum(tail, jnp.where(jnp.isfinite(stderr), loadings, 0), count)
-    return Estimates(estimate, stderr, tail, doubts)
+    return Estimates(estimate, stderr, tail, doubts), branch.needed
+
+
+def estimates(
+    solution: Solution,
+    analysis: Analysis,
+    target: Target,
+    level: Scalar,
+    simultaneous: bool,
+    approximate: bool,
+    count: Count | int | None = None,
+) -> Estimates:
+    """What intervals need. `approximate` is for entries when `is_local` holds, and `count` for a padded target."""
+    arguments = (solution, analysis, target, level, count, simultaneous)
+    # The branches of entries each hold a solve, and most calls take none.
+    hopeful = (
+        eager(arguments) and isinstance(target, Predictor) and isinstance(analysis.factorisation, Iterative)
+    )
+    found, needed = _estimates(*arguments, approximate, hopeful)
+    if hopeful and approximate and local.has_fallback(found.stderr.size) and needed[0]:  # it failed its check
+        found, needed = _estimates(*arguments, approximate := False, hopeful)
+    return _estimates(*arguments, approximate, False)[0] if any(needed) else found
 
 
 @compiled_quickly()
@@ -220,7 +242,7 @@ def chi_squared(difference: PerTarget, covariance: Float[Array, "m m"], df: Scal
 @compiled()
 def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Array) -> TestResult:
     covariance = covariances(solution, analysis, target, (1, -1))[0]
-    estimate = curvature.corrected(solution, analysis, target, root(jnp.diagonal(covariance)))
+    estimate = curvature.corrected(solution, analysis, target, root(jnp.diagonal(covariance)), Branches())
     return chi_squared(estimate - value.ravel(), covariance, analysis.df)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._derivatives import branch, constant
+from jlrs._derivatives import Branches, constant
 from jlrs._inference.factorisation import Iterative
 from jlrs._linalg import eps, from_triangles, outer_triangles, probe, ratio, root, sweep_inverse
 from jlrs._measurements import Entries
@@ -64,8 +64,13 @@ def entry_variances(inverse: Iterative, targets: Entries) -> Array:
     return jnp.where(diagonal, 4 * row, row + column - tie)[:, None, None]
 
 
+def has_fallback(count: int) -> bool:
+    """Whether so many values are solved for if the approximation fails its check."""
+    return count <= _EXACT_AT_MOST
+
+
 def checked(
-    inverse: Iterative, linear: Operator, cost: int, guess: Covariances, count: Count | int
+    inverse: Iterative, linear: Operator, cost: int, guess: Covariances, count: Count | int, branch: Branches
 ) -> tuple[Covariances, Determined, Flag]:
     """The covariances, which are determined, and whether the guess was kept in spite of failing its check.
 
@@ -85,6 +90,6 @@ def checked(
     exact, solved = inverse.covariances(linear, cost, chosen)
     errors = jnp.abs(ratio(typical[chosen], root(jnp.diagonal(exact, axis1=1, axis2=2))) - 1)
     failed = jnp.any((solved != determined[chosen]) | (solved & (errors > _TOLERANCE)))
-    if determined.size > _EXACT_AT_MOST:
+    if not has_fallback(determined.size):
         return guess, determined, failed
     return *branch(failed, lambda _: inverse.covariances(linear, cost), (guess, determined)), jnp.array(False)

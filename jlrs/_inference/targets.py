@@ -11,9 +11,11 @@ from jaxtyping import Array, Bool
 from jlrs._inference.contrast import Combination
 from jlrs._linalg import eps, probe, root, sweep_inverse
 from jlrs._model.parameters import Parameters
+from jlrs._model.preconditioner import HIGHEST_RANK
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._types import AnyArray, Flat, RowMask
+from jlrs.manifold._structures import STRUCTURES
 
 Target: TypeAlias = Callable[[Flat], Array]
 
@@ -53,14 +55,19 @@ class HorizontalChange(eqx.Module):
         problem, x = self.solution.problem, self.solution.estimate.x
         parameters = problem.parameters
         v = jax.jvp(lambda x: parameters.centred(x, problem.centring), (x,), (v,))[1]
-        change, gauge = parameters.theta(v), parameters.structure.gauge(parameters.theta(x))[0]
-        gauge *= problem.invariances.rotations  # a penalty that tells the columns apart has fixed it already
+        structure, theta, change = parameters.structure, parameters.theta(x), parameters.theta(v)
         # Rows that the data leave free must not take part in fixing the gauge of the others.
-        anchor = gauge * jnp.asarray(problem.anchors)[:, None]
-        amounts = sweep_inverse(jnp.tensordot(anchor, gauge, ((1, 2), (1, 2)))) @ jnp.tensordot(
-            anchor, change, 2
-        )
-        return self.readout(parameters.with_theta(v, change - jnp.tensordot(amounts, gauge, 1)))
+        anchors = jnp.asarray(problem.anchors)[:, None]
+        if (
+            structure.rank > HIGHEST_RANK and type(structure) in STRUCTURES.values()
+        ):  # too many directions to form
+            motion = structure.vertical(theta, theta * anchors, change)
+        else:
+            anchor = (gauge := structure.gauge(theta)[0]) * anchors
+            inverse = sweep_inverse(jnp.tensordot(anchor, gauge, ((1, 2), (1, 2))))
+            motion = jnp.tensordot(inverse @ jnp.tensordot(anchor, change, 2), gauge, 1)
+        # A penalty that tells the columns apart has fixed the gauge already.
+        return self.readout(parameters.with_theta(v, change - motion * problem.invariances.rotations))
 
 
 def workspace(target: Target) -> int:

@@ -1,5 +1,6 @@
 """Entries grouped by row into short segments, which turns a slow scatter into fused gathers."""
 
+import functools
 import operator
 from collections.abc import Callable
 from types import ModuleType
@@ -46,6 +47,7 @@ def unfused(kernel: Callable[..., Array], *arguments: Array) -> Array:
     )
 
 
+@jax.jit  # as with the other kernels here, a program uses it dozens of times, and this traces once
 def cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
     """`(L @ R.T)[rows, cols]`. Column by column, each gather has one use, so all fuse into one loop."""
     return sum((take(L, (rows, j)) * take(R, (cols, j)) for j in range(L.shape[1])), jnp.zeros((), L.dtype))
@@ -80,6 +82,7 @@ class Segments(eqx.Module):
         filled = xp.where(slot < edges[owner + 1, None], source, n)
         return cls(owner.astype(np.int32), columns[source], filled.astype(np.int32), height)
 
+    @jax.jit
     def times(self, values: Array, B: Array) -> Array:
         """The sparse matrix with these values in its slots, times B."""
 
@@ -145,6 +148,7 @@ class Pattern(eqx.Module):
         filled = lax.cond(alike, lambda _, source: jnp.where(source < empty, level, 0), gather, same, source)
         return with_derivatives_of(operator.call, filled, as_pytree(gather), values, source)
 
+    @jax.jit
     def _slotted(self, w: PerMeasurement) -> Array:
         def arrange(count: Count, w: PerMeasurement, source: Array) -> Array:
             return jnp.where(source < count, take(w, jnp.minimum(source, len(w) - 1)), 0)
@@ -153,27 +157,27 @@ class Pattern(eqx.Module):
             w, self.count, jax.tree_util.Partial(arrange, self.count), w, self.by_row.source
         )
 
+    @jax.jit
+    def _transposed(self, w: PerMeasurement, values: Array) -> Array:
+        return self._unless_alike(w, values.size - 1, take, values.ravel(), self.by_column.source)
+
     def _products(self, values: Array, transposed: Array) -> Products:
         return lambda L, R: (self.by_row.times(values, R), self.by_column.times(transposed, L))
 
     def adjoint(self, w: PerMeasurement) -> Products:
         """`Measurements.adjoint`."""
         values = self._slotted(w)
-        empty = values.size - 1
-        return self._products(
-            values, self._unless_alike(w, empty, take, values.ravel(), self.by_column.source)
-        )
+        return self._products(values, self._transposed(w, values))
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         """`Measurements.curvature`."""
-        weights, rows = self._slotted(w), self.by_row
+        return functools.partial(self._gauss_newton, self._slotted(w), L, R)
 
+    @jax.jit
+    def _gauss_newton(self, weights: Array, L: Left, R: Right, dL: Left, dR: Right) -> Pair:
         def weighted(weights: Array, own: Array, B: Array, partner: Array) -> Array:
             return weights * sum(own[:, j, None] * take(B, (partner, j)) for j in range(B.shape[1]))
 
-        def product(dL: Left, dR: Right) -> Pair:
-            own = unfused(take, jnp.hstack([dL, L]), rows.owner)
-            values = unfused(weighted, weights, own, jnp.hstack([R, dR]), rows.partner)
-            return self._products(values, unfused(take, values.ravel(), self.by_column.source))(L, R)
-
-        return product
+        own = unfused(take, jnp.hstack([dL, L]), self.by_row.owner)
+        values = unfused(weighted, weights, own, jnp.hstack([R, dR]), self.by_row.partner)
+        return self._products(values, unfused(take, values.ravel(), self.by_column.source))(L, R)

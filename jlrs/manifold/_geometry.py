@@ -48,6 +48,15 @@ def sylvester(S: _Small, B: _Small) -> _Small:
     return lax.custom_linear_solve(lambda W: S @ W + W @ S, B, solve, symmetric=True)
 
 
+def two_sided_sylvester(S: _Small, T: _Small, B: _Small) -> _Small:
+    """The W with `S W + W T = B`, for S and T symmetric and positive semidefinite."""
+    (s, E), (t, F) = (eigh(lax.stop_gradient(each)) for each in (S, T))
+    sums = s[:, None] + t
+    inverse = ratio(1.0, jnp.where(sums > eps(S) * sums[-1, -1], sums, 0))
+    solve = precise(lambda _, rhs: E @ (inverse * (E.T @ rhs @ F)) @ F.T)
+    return lax.custom_linear_solve(lambda W: S @ W + W @ T, B, solve, symmetric=True)
+
+
 def omega(theta: Factor, a: Tangent, b: Tangent) -> _Small:
     """The skew W with `G W + W G = a'b - b'a`, where G is the Gram matrix of theta."""
     return sylvester(theta.T @ theta, a.T @ b - b.T @ a)

@@ -12,7 +12,7 @@ from jlrs._checks import one_of, whole
 from jlrs._lapack import eigh, qr, svd
 from jlrs._linalg import eps, root
 from jlrs._types import Count, Factor, Pair, PerColumn, Rank
-from jlrs.manifold._geometry import align, skew_basis
+from jlrs.manifold._geometry import align, omega, skew_basis, two_sided_sylvester
 
 Rows = TypeVar("Rows", Array, np.ndarray)
 
@@ -124,6 +124,10 @@ class Structure(abc.ABC):
         skew = skew_basis(self.rank).astype(theta.dtype)
         return self.signed(theta @ skew), np.einsum("gab,a,b->g", np.abs(skew), self.signs, self.signs) > 0
 
+    def vertical(self, theta: Factor, anchored: Factor, V: Factor) -> Factor:
+        """The motion along the built-in gauge that is closest to V in the rows that `anchored` keeps of theta."""
+        return self.signed(theta @ omega(anchored, anchored, self.signed(V)))
+
     def align(self, V: Factor, theta: Factor) -> Factor:
         """The equivalent of V that is closest to theta."""
         return align(V, theta) if self.rank else V
@@ -174,6 +178,11 @@ class Rectangular(Structure):
         stretches = np.concatenate([np.abs(skew), np.eye(self.rank)[:, :, None] * np.eye(self.rank)])
         W = np.concatenate([skew, stretches]).astype(theta.dtype)
         return jnp.concatenate([A @ W, -B @ W.mT], axis=1), np.arange(len(W)) < len(skew)
+
+    def vertical(self, theta: Factor, anchored: Factor, V: Factor) -> Factor:
+        (A, B), (a, b), (dA, dB) = map(self.split, (theta, anchored, V))
+        W = two_sided_sylvester(a.T @ a, b.T @ b, a.T @ dA - dB.T @ b)
+        return self.join(A @ W, -B @ W.T)
 
     def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
         (left, A), (right, B) = map(qr, self.split(theta))
