@@ -35,8 +35,8 @@ def warn(message: str) -> None:
 
 
 @outside_any_mesh
-def _element(values: Array, position: tuple[int, ...]) -> Array:
-    return values[position]
+def _element(values: ArrayLike, position: tuple[int, ...]) -> Array:
+    return jnp.asarray(values)[position]
 
 
 def require(name: str, values: ArrayLike, good: ArrayLike, rule: str) -> None:

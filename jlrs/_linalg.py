@@ -97,16 +97,19 @@ def _eliminate(matrices: Array) -> tuple[Array, Array]:
     scale = ratio(1.0, root(diagonals))
     scale = scale[..., :, None] * scale[..., None, :]
 
-    def sweep(a: Array, j: Array) -> tuple[Array, Array]:
-        column, here = a[..., j], jnp.arange(size) == j
-        pivot = column[..., j]
-        column = jnp.where(here, -1, column)
-        rest = jnp.where(here[:, None] | here, 0, a)
-        inverse = ratio(1.0, jnp.where(pivot > 100 * eps(a), pivot, 0))[..., None, None]
-        return rest - inverse * column[..., :, None] * column[..., None, :], pivot
+    def column_of(a: Array, j: ArrayLike) -> tuple[Array, Array, Array]:
+        pivot, column = a[j, j], jnp.where((jnp.arange(size) == j)[:, None], -1, a[j])
+        return pivot, column, column * ratio(1.0, jnp.where(pivot > 100 * eps(a), pivot, 0))
 
-    swept, pivots = lax.scan(sweep, matrices * scale, jnp.arange(size))
-    return -swept * scale, jnp.moveaxis(pivots, 0, -1)
+    # The batch is the last axis, and each column is carried: XLA would work it out again for every cell.
+    def sweep(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
+        (a, pivot, column, scaled), here = state, (jnp.arange(size) == j)[:, None]
+        a = jnp.where(here[:, None] | here, 0, a) - scaled[:, None] * column
+        return (a, *column_of(a, jnp.minimum(j + 1, size - 1))), pivot
+
+    start = (matrices * scale).reshape(-1, size, size).T
+    (swept, *_), pivots = lax.scan(sweep, (start, *column_of(start, 0)), jnp.arange(size))
+    return -swept.T.reshape(matrices.shape) * scale, pivots.T.reshape(diagonals.shape)
 
 
 def sweep_inverse(matrices: Array) -> Array:
