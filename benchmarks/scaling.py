@@ -144,7 +144,9 @@ def first_calls(dtype):
         archive = subprocess.check_output(["git", "archive", "44579f8", "jlrs"], cwd=here.parent)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         times = {
-            name: np.median([[wait(name, root) for root in (here.parent, old)] for _ in range(3)], axis=0)
+            name: np.median(
+                [[wait(name, root) for root in (here.parent, old)] for _ in range(3)], axis=0
+            ).tolist()
             for name in ("study", "fit")
         }
     return {

@@ -165,19 +165,6 @@ def branch(condition: Array, update: Callable[[T], T], value: T) -> T:
     )
 
 
-class Branches:
-    """Those that a program seldom takes. If they are `left_out` it compiles less, and says which it needed."""
-
-    def __init__(self, left_out: bool = False) -> None:
-        self.left_out, self.needed = left_out, list[Array]()
-
-    def __call__(self, condition: Array, update: Callable[[T], T], value: T) -> T:
-        if not self.left_out:
-            return branch(condition, update, value)
-        self.needed.append(condition)
-        return value
-
-
 class _Lifted(eqx.Module, Generic[F]):
     """A function, and for arguments of one shape a copy that takes what it closed over as leaves."""
 

@@ -5,17 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._derivatives import Branches, constant
+from jlrs._derivatives import branch, constant
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
-from jlrs._inference.factorisation import Factorisation
 from jlrs._inference.targets import HorizontalChange, LinearTerms, OfMatrix, Spectrum, Target, workspace
 from jlrs._linalg import probe, ratio, root, sum_in_batches
 from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._types import Directions, Flag, Flat, PerTarget
+from jlrs._types import Directions, Flag, Flat, Operator, PerTarget
 
 # Curvatures are in standard errors, of the target and of the parameters alike.
 _HARMLESS = 0.25  # a shift that costs a 95% interval under one point of coverage
@@ -50,9 +49,7 @@ def _hessian_norm(solution: Solution, analysis: Analysis, target: Target) -> Per
     return root(sum_in_batches(square, pairs, workspace(target) + 2 * len(x)))
 
 
-def corrected(
-    solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget, branch: Branches
-) -> PerTarget:
+def corrected(solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget) -> PerTarget:
     """The estimate less its bias, wherever that is finite.
 
     Beside a kink, such as a tie between eigenvalues, the expansion grows without bound and the bias does not. So a
@@ -92,21 +89,19 @@ def edge_scores(target: Target, x: Flat, directions: Directions, stderr: PerTarg
     return scores
 
 
-def along_own_error(target: Target, x: Flat, factorisation: Factorisation, scores: PerTarget) -> PerTarget:
+def along_own_error(target: Target, x: Flat, solve: Operator, scores: PerTarget) -> PerTarget:
     """That curvature, for a standard error of 1: of the values with the highest scores, and 0 for the rest."""
 
     def curvature(index: Array) -> Array:
         g = jax.grad(lambda at: target(at).ravel()[index])(x)
-        v = factorisation.solve(g)
+        v = solve(g)
         return ratio(jnp.abs(_second(target, x, v, v)[index]), (g @ v) ** 2)
 
     top, chosen = jax.lax.top_k(scores, min(_CHECKED, len(scores)))
     return jnp.zeros_like(scores).at[chosen].set(jnp.where(top > 0, jax.lax.map(curvature, chosen), 0))
 
 
-def near_an_edge(
-    solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget, branch: Branches
-) -> Flag:
+def near_an_edge(solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget) -> Flag:
     """Whether a value curves so much along its own error that its standard error follows its estimate."""
     if not (analysis.symmetric and has_edges(solution.parameters, target) and len(stderr)):
         return jnp.array(False)
@@ -115,6 +110,14 @@ def near_an_edge(
     scores *= scores > AT_THE_EDGE
 
     def check(_: Flag) -> Flag:
-        return jnp.any(along_own_error(target, x, analysis.factorisation, scores) * stderr > AT_THE_EDGE)
+        if not (isinstance(target, Predictor) and isinstance(target.X, Entries)):
+            return jnp.any(
+                along_own_error(target, x, analysis.factorisation.solve, scores) * stderr > AT_THE_EDGE
+            )
+        # An entry moves with so few parameters that the directions can stand for a solve, once the share of the
+        # mean bend that a sample of them lets in is taken off.
+        rows = analysis.directions
+        found = along_own_error(target, x, lambda g: rows @ g @ rows, scores) * stderr
+        return jnp.any(found - (scores / (len(rows) - 2) if analysis.sampled else 0) > AT_THE_EDGE)
 
     return branch(jnp.any(scores > 0), check, jnp.array(False))

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jlrs._derivatives import Branches, constant, without_derivative
+from jlrs._derivatives import constant, without_derivative
 from jlrs._inference import curvature, local, quantiles
 from jlrs._inference.ambiguity import sign_free
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
-from jlrs._inference.doubts import Doubt
+from jlrs._inference.doubts import Doubt, reasons
 from jlrs._inference.factorisation import Factorisation, Iterative, factorise
 from jlrs._inference.results import TestResult
 from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
@@ -128,12 +128,12 @@ def local_row_covariances(
     k = solution.problem.parameters.rank
     guess = local.row_blocks(analysis.factorisation)[rows, :k, :k]
     *found, failed = local.checked(
-        analysis.factorisation, _linearised(solution, target, None), 0, guess, len(guess), Branches()
+        analysis.factorisation, _linearised(solution, target, None), 0, guess, len(guess), True
     )
     return _finish(solution, analysis, target, *found), Doubt.APPROXIMATION.where(failed)
 
 
-@compiled("simultaneous", "approximate", "hopeful")
+@compiled("simultaneous", "approximate", "fallback")
 def _estimates(
     solution: Solution,
     analysis: Analysis,
@@ -142,9 +142,8 @@ def _estimates(
     count: Count | int | None,
     simultaneous: bool,
     approximate: bool,
-    hopeful: bool,
-) -> tuple[Estimates, list[Flag]]:
-    branch = Branches(left_out=hopeful)
+    fallback: bool,
+) -> Estimates:
     doubts, tail = analysis.doubts, 1 - level
     linear, cost = _linearised(solution, target, (-1, 1)), workspace(target)
     count = jax.eval_shape(linear, solution.estimate.x).size if count is None else count
@@ -160,7 +159,7 @@ def _estimates(
             cost,
             local.entry_variances(analysis.factorisation, target.X),
             count,
-            branch,
+            fallback,
         )
         doubts |= Doubt.APPROXIMATION.where(failed)
     else:
@@ -170,8 +169,8 @@ def _estimates(
         doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(_rests_on_one_cluster(solution, analysis, target)))
     unknown = blind(target)
     stderr = jnp.where(unknown | _rests_on_no_data(solution, target), jnp.inf, stderr)
-    estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, stderr, branch))
-    doubts |= Doubt.NEAR_AN_EDGE.where(curvature.near_an_edge(solution, analysis, target, stderr, branch))
+    estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, stderr))
+    doubts |= Doubt.NEAR_AN_EDGE.where(curvature.near_an_edge(solution, analysis, target, stderr))
     if simultaneous:
         rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
@@ -179,7 +178,7 @@ def _estimates(
         else:
             loadings = map_in_batches(linear, rows, cost)[:, :, 0]
             tail = quantiles.tail_of_maximum(tail, jnp.where(jnp.isfinite(stderr), loadings, 0), count)
-    return Estimates(estimate, stderr, tail, doubts), branch.needed
+    return Estimates(estimate, stderr, tail, doubts)
 
 
 def estimates(
@@ -193,14 +192,11 @@ def estimates(
 ) -> Estimates:
     """What intervals need. `approximate` is for entries when `is_local` holds, and `count` for a padded target."""
     arguments = (solution, analysis, target, level, count, simultaneous)
-    # The branches of entries each hold a solve, and most calls take none.
-    hopeful = (
-        eager(arguments) and isinstance(target, Predictor) and isinstance(analysis.factorisation, Iterative)
-    )
-    found, needed = _estimates(*arguments, approximate, hopeful)
-    if hopeful and approximate and local.has_fallback(found.stderr.size) and needed[0]:  # it failed its check
-        found, needed = _estimates(*arguments, approximate := False, hopeful)
-    return _estimates(*arguments, approximate, False)[0] if any(needed) else found
+    if not (approximate and eager(arguments)):
+        return _estimates(*arguments, approximate, True)
+    found = _estimates(*arguments, True, False)  # the solves are compiled only if the check fails
+    failed = Doubt.APPROXIMATION.value in reasons(found.doubts) and local.has_fallback(found.stderr.size)
+    return _estimates(*arguments, False, True) if failed else found
 
 
 @compiled_quickly()
@@ -242,7 +238,7 @@ def chi_squared(difference: PerTarget, covariance: Float[Array, "m m"], df: Scal
 @compiled()
 def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Array) -> TestResult:
     covariance = covariances(solution, analysis, target, (1, -1))[0]
-    estimate = curvature.corrected(solution, analysis, target, root(jnp.diagonal(covariance)), Branches())
+    estimate = curvature.corrected(solution, analysis, target, root(jnp.diagonal(covariance)))
     return chi_squared(estimate - value.ravel(), covariance, analysis.df)
 
 

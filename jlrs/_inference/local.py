@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._derivatives import Branches, constant
+from jlrs._derivatives import branch, constant
 from jlrs._inference.factorisation import Iterative
 from jlrs._linalg import eps, from_triangles, outer_triangles, probe, ratio, root, sweep_inverse
 from jlrs._measurements import Entries
@@ -70,11 +70,11 @@ def has_fallback(count: int) -> bool:
 
 
 def checked(
-    inverse: Iterative, linear: Operator, cost: int, guess: Covariances, count: Count | int, branch: Branches
+    inverse: Iterative, linear: Operator, cost: int, guess: Covariances, count: Count | int, fallback: bool
 ) -> tuple[Covariances, Determined, Flag]:
     """The covariances, which are determined, and whether the guess was kept in spite of failing its check.
 
-    Whatever follows the first `count` groups is padding.
+    Whatever follows the first `count` groups is padding. With `fallback`, a failed guess gives way to solves.
     """
     # What a solve cannot recover of a random vector lies in the null space.
     accuracy, vector = max(1e-6, 300 * eps(guess)), inverse.scale * probe(inverse.x.shape, guess.dtype)
@@ -90,6 +90,6 @@ def checked(
     exact, solved = inverse.covariances(linear, cost, chosen)
     errors = jnp.abs(ratio(typical[chosen], root(jnp.diagonal(exact, axis1=1, axis2=2))) - 1)
     failed = jnp.any((solved != determined[chosen]) | (solved & (errors > _TOLERANCE)))
-    if not has_fallback(determined.size):
+    if not (fallback and has_fallback(determined.size)):
         return guess, determined, failed
     return *branch(failed, lambda _: inverse.covariances(linear, cost), (guess, determined)), jnp.array(False)

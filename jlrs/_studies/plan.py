@@ -68,7 +68,7 @@ def _edge_curvatures(
     factorisation: Factorisation, target: Target, x: Flat, variances: PerTarget
 ) -> PerTarget:
     scores = curvature.edge_scores(target, x, factorisation.directions(0, None), root(variances))
-    return curvature.along_own_error(target, x, factorisation, scores)
+    return curvature.along_own_error(target, x, factorisation.solve, scores)
 
 
 def _kept(compute: Callable[["Plan"], T]) -> "functools.cached_property[T]":
