@@ -107,8 +107,9 @@ def _eliminate(matrices: Array) -> tuple[Array, Array]:
         a = jnp.where(here[:, None] | here, 0, a) - scaled[:, None] * column
         return (a, *column_of(a, jnp.minimum(j + 1, size - 1))), pivot
 
-    start = (matrices * scale).reshape(-1, size, size).T
-    (swept, *_), pivots = lax.scan(sweep, (start, *column_of(start, 0)), jnp.arange(size))
+    first = (matrices * scale).reshape(-1, size, size).T
+    start: tuple[Array, ...] = (first, *column_of(first, 0))
+    (swept, *_), pivots = lax.scan(sweep, start, jnp.arange(size))
     return -swept.T.reshape(matrices.shape) * scale, pivots.T.reshape(diagonals.shape)
 
 

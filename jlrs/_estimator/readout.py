@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._derivatives import constant, implicit, with_derivatives_of, without_derivative, zeros_from
+from jlrs._inference import credible, intervals
 from jlrs._inference.ambiguity import components, sign_free
 from jlrs._inference.targets import LinearTerms, OfMatrix, Target, generic_point
 from jlrs._linalg import eps
@@ -129,3 +130,8 @@ def matrix(solution: Solution) -> Array:
     if concrete(M := L @ R.T):
         return M
     return determined(solution, OfMatrix(as_pytree(jnp.asarray), parameters, solution.problem.centring), M)
+
+
+def absorbed(solution: Solution) -> Array:
+    """`Fit.absorbed`, for the intercept too."""
+    return credible.absorbed(solution) if isinstance(solution, Posterior) else intervals.absorbed(solution)

@@ -20,9 +20,7 @@ from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.new_row import score_row
 from jlrs._estimator.queries import Selection, TargetLike, Terms
 from jlrs._estimator.summary import factor_table, overview, summarise
-from jlrs._inference import credible
 from jlrs._inference.certificate import Certificate, certify
-from jlrs._inference.intervals import absorbed
 from jlrs._inference.results import Ellipses, Interval, TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._measurements import Entries, Measurements
@@ -43,10 +41,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _absorbed(solution: Solution, _: Metadata) -> Array:
-    return credible.absorbed(solution) if isinstance(solution, Posterior) else absorbed(solution)
 
 
 class Fit(eqx.Module):
@@ -131,7 +125,7 @@ class Fit(eqx.Module):
     def absorbed(self) -> Array:
         """For each covariate, whether the rest of the model can imitate it: whether its coefficient's
         variance is over 25 times what it would be if the factors and effects were known."""
-        return self._each(_absorbed)[..., self._parameters.intercept :]
+        return self._read(readout.absorbed)[..., self._parameters.intercept :]
 
     @property
     def ridge(self) -> Array:
