@@ -1,7 +1,7 @@
 """Arrays that are split over devices, with a line of data on one device alone.
 
 They are never read on the host, padded or gathered. Programs over them are partitioned by XLA, which needs a mesh
-with Auto axes, so users' arrays are put on one as they come in.
+with Auto axes, so users' arrays are put on one for the length of a call.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _moved(array: Array, mesh: Mesh) -> Array:
     return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(mesh, spec), pieces)
 
 
-def with_auto_axes(array: Array) -> Array:
+def _with_auto_axes(array: Array) -> Array:
     mesh = _mesh_of(array)
     return _moved(array, _auto(mesh)) if mesh is not None and mesh.explicit_axes else array
 
@@ -68,7 +68,7 @@ def outside_any_mesh(function: F) -> F:
         ):
             return function(*args, **kwargs)
         given = jax.sharding.get_mesh() if given is None else given
-        args, kwargs = jax.tree.map(with_auto_axes, (args, kwargs))
+        args, kwargs = jax.tree.map(_with_auto_axes, (args, kwargs))
         with jax.set_mesh(None):
             result = function(*args, **kwargs)
         return jax.tree.map(lambda a: _moved(a, given) if _mesh_of(a) == _auto(given) else a, result)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from study_process import join
 
 import jlrs
 
@@ -86,13 +87,6 @@ if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     names, *cluster = sys.argv[1:]
     if cluster:
-        address = f"127.0.0.1:{cluster[0]}"
-        jax.distributed.initialize(
-            address,
-            2,
-            int(cluster[1]),
-            coordinator_bind_address=address,
-            cluster_detection_method="deactivate",
-        )
+        join(*cluster)
     axes = {"dense": AxisType.Auto, "ridge": AxisType.Explicit, "prior": AxisType.Explicit}
     print(json.dumps({name: compare(CASES[name], axes[name]) for name in names.split(",")}))

@@ -24,9 +24,8 @@ from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
 from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval, TestResult
 from jlrs._inference.robust import Cluster
-from jlrs._inference.targets import HorizontalChange, OfMatrix, Spectrum, Target
+from jlrs._inference.targets import HorizontalChange, OfMatrix, Spectrum, Target, is_entries
 from jlrs._linalg import eps
-from jlrs._measurements import Entries
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
@@ -184,7 +183,7 @@ def _from_posterior(
     posterior: Posterior, function: Target, count: int, level: Scalar, request: Request
 ) -> _Found:
     function = refuse_derivatives(function, "an interval under a prior")
-    local = _is_entries(function) and not request.exact
+    local = is_entries(function) and not request.exact
     shared = credible.uncertainty(
         posterior, direct=not local and count > MANY and posterior.parameters.size <= DIRECT_SIZE
     )
@@ -209,7 +208,7 @@ def _from_information(
         size = 4 * replicates * (len(x) + count + 1) * x.dtype.itemsize
         require_memory(f"A bootstrap of {replicates:,} refits", size, "use fewer replicates or targets")
     solution, analysis = analysis_for(given, method, request.covariance)
-    local = _is_entries(function) and not request.exact and intervals.is_local(analysis, count)
+    local = is_entries(function) and not request.exact and intervals.is_local(analysis, count)
     if local or isinstance(
         analysis.factorisation, Spectral
     ):  # otherwise each padded target would cost a solve
@@ -242,10 +241,6 @@ def _with_derivatives_where_defined(
 _critical = compiled_quickly()(quantiles.critical)
 
 
-def _is_entries(function: Target) -> bool:
-    return isinstance(function, Predictor) and isinstance(function.X, Entries)
-
-
 def interval_and_function(
     solution: Solution, metadata: Metadata, target: TargetLike, request: Request
 ) -> tuple[Interval, Target]:
@@ -263,10 +258,7 @@ def interval_and_function(
         found, df, approximate = _from_posterior(posterior, function, count, level, request)
     else:
         found, df, approximate = _from_information(solution, function, count, level, request)
-    values: tuple[PerTarget, ...] = (
-        *found[:2],
-        *intervals.ends(found.estimate, found.stderr, found.tail, df),
-    )
+    values: tuple[PerTarget, ...]
     if method == "profile":
         if isinstance(function, OfMatrix):  # the search must not see what the function closes over move
             like = jax.ShapeDtypeStruct(solution.parameters.structure.shape, level.dtype)
@@ -275,6 +267,8 @@ def interval_and_function(
         ends, lost = profile.limits(solution.padded(), function, trim(found.stderr, count), critical)
         values = (*(trim(each, count) for each in found[:2]), *ends)
         found = found._replace(doubts=found.doubts | Doubt.LOST_PROFILE.where(lost))
+    else:
+        values = (*found[:2], *intervals.ends(found.estimate, found.stderr, found.tail, df))
     if request.scale == "response":
         values = _on_response_scale(solution.loss, *values)
     _warn_of(found.doubts, solution)

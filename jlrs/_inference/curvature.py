@@ -8,7 +8,15 @@ from jaxtyping import Array
 from jlrs._derivatives import branch, constant
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
-from jlrs._inference.targets import HorizontalChange, LinearTerms, OfMatrix, Spectrum, Target, workspace
+from jlrs._inference.targets import (
+    HorizontalChange,
+    LinearTerms,
+    OfMatrix,
+    Spectrum,
+    Target,
+    is_entries,
+    workspace,
+)
 from jlrs._linalg import probe, ratio, root, sum_in_batches
 from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
@@ -110,7 +118,7 @@ def near_an_edge(solution: Solution, analysis: Analysis, target: Target, stderr:
     scores *= scores > AT_THE_EDGE
 
     def check(_: Flag) -> Flag:
-        if not (isinstance(target, Predictor) and isinstance(target.X, Entries)):
+        if not is_entries(target):
             return jnp.any(
                 along_own_error(target, x, analysis.factorisation.solve, scores) * stderr > AT_THE_EDGE
             )

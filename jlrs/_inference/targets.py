@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool
 
 from jlrs._inference.contrast import Combination
 from jlrs._linalg import eps, probe, root, sweep_inverse
+from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.preconditioner import HIGHEST_RANK
 from jlrs._model.predictor import Predictor
@@ -68,6 +69,10 @@ class HorizontalChange(eqx.Module):
             motion = jnp.tensordot(inverse @ jnp.tensordot(anchor, change, 2), gauge, 1)
         # A penalty that tells the columns apart has fixed the gauge already.
         return self.readout(parameters.with_theta(v, change - motion * problem.invariances.rotations))
+
+
+def is_entries(target: Target) -> bool:
+    return isinstance(target, Predictor) and isinstance(target.X, Entries)
 
 
 def workspace(target: Target) -> int:

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jlrs._checks import numbers, require
 from jlrs._lapack import one_at_a_time
 from jlrs._linalg import map_in_batches, probe, sum_in_batches
+from jlrs._sharding import host_if_whole
 from jlrs._tracing import as_pytree, concrete
 from jlrs._types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Right, Square
 
@@ -66,7 +67,7 @@ def chosen(name: str, indices: Indices, n: int) -> Positions:
         raise ValueError(
             f"{name} must pick one or more measurements by integer positions, a slice or a mask."
         )
-    host = np.asarray(index) if concrete(index) else index
+    host = host_if_whole(index)
     require(name, host, (host >= -n * (index.dtype.kind == "i")) & (host < n), f"there are {n} measurements")
     return cast(Positions, host.reshape(-1).astype(np.int32))
 

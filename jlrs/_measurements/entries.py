@@ -41,12 +41,7 @@ def checked_positions(name: str, values: Numbers, axis: str, size: int) -> AnyAr
     index = numbers(name, values)
     if concrete(index):
         index = host_if_whole(index)
-        require(
-            name,
-            index,
-            index % 1 == 0 if index.dtype.kind == "f" else True,
-            "positions must be whole numbers",
-        )
+        require(name, index, index == index.round(), "positions must be whole numbers")
         rule = f"the matrix has {size} {axis}s, so positions run from 0 to {size - 1}"
         require(name, index, (index >= 0) & (index < size), rule)
     return (index if index.ndim else index[None]).astype(np.int32)

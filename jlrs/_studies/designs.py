@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from jlrs._checks import finite, one_of, require, whole
 from jlrs._measurements import Dense, Entries, Measurements, Packed, RankOne
+from jlrs._sharding import host_if_whole
 from jlrs._studies.normals import normals
 from jlrs._tracing import as_pytree, cast_floats, concrete
 from jlrs._types import AnyArray, Key, Numbers
@@ -175,8 +176,7 @@ def resolve(design: DesignLike, n: int | None, structure: Structure, dtype: DTyp
         one_of("design", design, NAMED)
         resolved = NAMED[design](whole("n", n), structure)
     else:
-        given = finite("design", design)
-        rates: AnyArray = np.asarray(given) if concrete(given) else given
+        rates = host_if_whole(finite("design", design))
         require("design", rates, rates >= 0, "sampling rates cannot be negative")
         if rates.shape != structure.shape or (concrete(rates) and not rates.any()):
             raise ValueError(

@@ -48,13 +48,9 @@ def _label(value: object) -> Hashable:
         )
     if callable(value):
         return getattr(value, "__name__", "function")
-    return (
-        value.item()
-        if isinstance(value, np.generic | jax.Array)
-        else tuple(value)
-        if isinstance(value, list)
-        else value
-    )
+    if isinstance(value, np.generic | jax.Array):
+        return value.item()
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _labels(name: str, values: Sequence[object]) -> Iterator[Hashable]:
