@@ -1,4 +1,4 @@
-"""Linear algebra that works under `vmap`: small inverses, truncated CG and extreme eigenpairs."""
+"""Linear algebra that works under `vmap`: safe arithmetic, truncated CG and extreme eigenpairs."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -63,81 +63,11 @@ def row_dot(a: Array, b: Array) -> Array:
     return total
 
 
-def outer_triangles(rows: Array) -> Array:
-    """The upper triangle of each row's outer product with itself."""
-    a, b = np.triu_indices(rows.shape[1])
-    return rows[:, a] * rows[:, b]
-
-
-def triangles(matrices: Array) -> Array:
-    """The upper triangle of each matrix."""
-    return matrices[..., *np.triu_indices(matrices.shape[-1])]
-
-
-def from_triangles(triangles: Array, size: int) -> Array:
-    """The symmetric matrices whose upper triangles lie along the last axis."""
-    a, b = np.triu_indices(size)
-    place = np.zeros((size, size), np.int32)
-    place[a, b] = place[b, a] = np.arange(len(a))
-    return triangles[..., place]
-
-
 def probe(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:
     """Standard normal numbers that are the same in every call: a generic direction, not a random one."""
     if np.prod(shape) <= 2**14:  # a constant compiles faster than a generator
         return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
     return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
-
-
-def _eliminate(matrices: Array) -> tuple[Array, Array]:
-    """Generalised inverses by the sweep operator, and the pivots that it met."""
-    size, diagonals = matrices.shape[-1], jnp.diagonal(matrices, axis1=-2, axis2=-1)
-    if size == 0:
-        return matrices, diagonals
-    scale = ratio(1.0, root(diagonals))
-    scale = scale[..., :, None] * scale[..., None, :]
-
-    def column_of(a: Array, j: ArrayLike) -> tuple[Array, Array, Array]:
-        pivot, column = a[j, j], jnp.where((jnp.arange(size) == j)[:, None], -1, a[j])
-        return pivot, column, column * ratio(1.0, jnp.where(pivot > 100 * eps(a), pivot, 0))
-
-    # The batch is the last axis, and each column is carried: XLA would work it out again for every cell.
-    def sweep(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
-        (a, pivot, column, scaled), here = state, (jnp.arange(size) == j)[:, None]
-        a = jnp.where(here[:, None] | here, 0, a) - scaled[:, None] * column
-        return (a, *column_of(a, jnp.minimum(j + 1, size - 1))), pivot
-
-    first = (matrices * scale).reshape(-1, size, size).T
-    start: tuple[Array, ...] = (first, *column_of(first, 0))
-    (swept, *_), pivots = lax.scan(sweep, start, jnp.arange(size))
-    return -swept.T.reshape(matrices.shape) * scale, pivots.T.reshape(diagonals.shape)
-
-
-def sweep_inverse(matrices: Array) -> Array:
-    """Generalised inverses of small positive semidefinite matrices: dependent coordinates are dropped."""
-    return _eliminate(matrices)[0]
-
-
-def inverse_and_log_determinant(matrices: Array) -> tuple[Array, Array]:
-    """Of small symmetric matrices. The logarithm is NaN for one that is not clearly positive definite."""
-    inverses, pivots = _eliminate(matrices)
-    pivots = jnp.where(pivots > 100 * eps(pivots), pivots, jnp.nan) * jnp.diagonal(
-        matrices, axis1=-2, axis2=-1
-    )
-    return inverses, jnp.sum(jnp.log(pivots), axis=-1)
-
-
-def block_cholesky(matrices: Array) -> Array:
-    """Lower triangular roots of small positive semidefinite matrices."""
-    size = matrices.shape[-1]
-    if size == 0:
-        return matrices
-
-    def peel(rest: Array, j: Array) -> tuple[Array, Array]:
-        column = rest[..., j] * (jnp.arange(size) >= j) * ratio(1.0, root(rest[..., j, j, None]))
-        return rest - column[..., :, None] * column[..., None, :], column
-
-    return jnp.moveaxis(lax.scan(peel, matrices, jnp.arange(size))[1], 0, -1)
 
 
 def conjugate_basis(basis: Square, deviations: Flat, matrix: Square) -> Square:
@@ -197,12 +127,6 @@ def conjugate_gradients(
     state: tuple[Array, ...] = (jnp.zeros_like(b), b, first, start, jnp.array(False), jnp.int32(0))
     x, _, _, size, indefinite, steps = lax.while_loop(unfinished, step, state)
     return Solve(x, root(ratio(size, start)), indefinite, steps)
-
-
-def off_span(directions: Array) -> Operator:
-    """The orthogonal projection away from some rows, which may be zero or dependent."""
-    overlap = sweep_inverse(directions @ directions.T)
-    return lambda v: v - (overlap @ (directions @ v)) @ directions
 
 
 def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Array]:

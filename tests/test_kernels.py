@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jlrs
+from jlrs._blocks import sweep_inverse
 from jlrs._estimator.inputs import build_problem
 from jlrs._lapack import qr
-from jlrs._linalg import sweep_inverse
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.preconditioner import Preconditioner
 

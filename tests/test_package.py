@@ -14,10 +14,10 @@ import jlrs
 LAYERS = [
     {"_types"},
     {"_tracing"},
-    {"_derivatives", "_sharding"},
+    {"_derivatives", "_sharding", "_fusion"},
     {"_lapack", "_memo", "_padding", "_driver"},
     {"_checks", "_status", "_linalg"},
-    {"_tables", "_archive", "_progress"},
+    {"_blocks", "_tables", "_archive", "_progress"},
     {"losses", "_measurements", "manifold"},
     {"_model", "_readers", "_batching"},
     {"solvers", "_inference"},

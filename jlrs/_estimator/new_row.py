@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlrs import _tables
+from jlrs._blocks import sweep_inverse
 from jlrs._derivatives import refuse_derivatives
 from jlrs._estimator import confidence, inputs, queries
 from jlrs._estimator.metadata import Metadata
@@ -20,7 +21,7 @@ from jlrs._inference.ambiguity import components
 from jlrs._inference.factorisation import Spectral
 from jlrs._inference.intervals import ends
 from jlrs._inference.results import Interval
-from jlrs._linalg import eps, root, sweep_inverse
+from jlrs._linalg import eps, root
 from jlrs._measurements import Entries
 from jlrs._model.objective import ROUNDINGS, Point
 from jlrs._model.posterior import Posterior

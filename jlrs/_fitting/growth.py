@@ -6,7 +6,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._linalg import off_span, probe, ratio, ritz_pairs, root
+from jlrs._blocks import off_span
+from jlrs._linalg import probe, ratio, ritz_pairs, root
 from jlrs._model.objective import Point
 from jlrs._model.problem import Problem
 from jlrs._types import ColumnMask, Count, Factor, Flag, Scalar

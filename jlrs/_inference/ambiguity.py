@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jlrs._blocks import from_triangles, outer_triangles, sweep_inverse
 from jlrs._derivatives import constant
 from jlrs._inference.targets import Target
-from jlrs._linalg import eps, from_triangles, outer_triangles, probe, sweep_inverse
+from jlrs._linalg import eps, probe
 from jlrs._measurements import Entries
 from jlrs._model.solution import Solution
 from jlrs._tracing import compiled, when
@@ -70,7 +71,7 @@ def without_mirror_ambiguity(solution: Solution, w: PerMeasurement) -> PerMeasur
         # Repeats and mirror images add nothing, so a row's partners are counted by the rank of generic vectors.
         squares = outer_triangles(probe((structure.height, parameters.width), w.dtype))
         sums = structure.join(*X.adjoint(problem.observations.used() * (X.rows != X.cols))(squares, squares))
-        blocks = from_triangles(sums, parameters.width)
+        blocks = from_triangles(sums)
         partners = jnp.round(jnp.sum(blocks * sweep_inverse(blocks), axis=(1, 2)))
         needed = solution.estimate.effective_rank + parameters.effects
         return (X.rows == X.cols) & (partners[X.rows] < needed) & (needed > 1)

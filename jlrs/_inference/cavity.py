@@ -6,17 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlrs._blocks import from_triangles, sweep_inverse, triangles
 from jlrs._inference.factorisation import CG_STEPS, Spectral
 from jlrs._inference.joint import Joint
-from jlrs._linalg import (
-    conjugate_gradients,
-    eps,
-    from_triangles,
-    map_in_batches,
-    ratio,
-    sum_in_batches,
-    sweep_inverse,
-)
+from jlrs._linalg import conjugate_gradients, eps, map_in_batches, ratio, sum_in_batches
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.posterior import Posterior
@@ -36,7 +29,7 @@ def row_covariances(posterior: Posterior, h: PerMeasurement) -> Blocks:
     for_rows, for_columns = (
         X.adjoint(h * (1 + q.on_diagonal(X)) * jnp.maximum(1 - each, 0)) for each in leverages
     )
-    data = from_triangles(structure.join(for_rows(*squares)[0], for_columns(*squares)[1]), q.parameters.width)
+    data = from_triangles(structure.join(for_rows(*squares)[0], for_columns(*squares)[1]))
     variances = for_each_row(q.parameters, posterior.prior.variances)
     live = variances > 0
     prior = ratio(1.0, variances)[:, :, None] * jnp.eye(q.parameters.width, dtype=h.dtype)
@@ -68,7 +61,7 @@ class Cavity(eqx.Module):
     directions: Directions | None
 
     def __init__(self, posterior: Posterior, joint: Joint) -> None:
-        self.rows = replace(posterior.mean_field, covariances=row_covariances(posterior, joint.w))
+        self.rows = replace(posterior.mean_field, triangles=triangles(row_covariances(posterior, joint.w)))
         block = joint.information().border[:, posterior.parameters.embedding_size :]
         self.known = Spectral(block) if len(block) else None
         self.directions = None if self.known is None else _coefficient_directions(joint, self.known)

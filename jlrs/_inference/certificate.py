@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import _status, _tables
-from jlrs._linalg import eps, extreme_eigenvalues, norm, off_span, ratio, resolution
+from jlrs._blocks import off_span
+from jlrs._linalg import eps, extreme_eigenvalues, norm, ratio, resolution
 from jlrs._model.objective import Point
 from jlrs._model.penalty import Ridge
 from jlrs._model.problem import Problem

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jlrs._blocks import block_cholesky
 from jlrs._inference import quantiles, readings
 from jlrs._inference.cavity import Cavity
 from jlrs._inference.contrast import Combination
@@ -16,7 +17,7 @@ from jlrs._inference.intervals import Estimates, blind, inflated
 from jlrs._inference.joint import Joint
 from jlrs._inference.readings import Reading
 from jlrs._inference.targets import OfMatrix, Spectrum, Target, workspace
-from jlrs._linalg import block_cholesky, map_in_batches, negligible, probe, root, row_dot
+from jlrs._linalg import map_in_batches, negligible, probe, root, row_dot
 from jlrs._measurements import Entries
 from jlrs._memo import memoised
 from jlrs._model.posterior import Posterior, noise_edge

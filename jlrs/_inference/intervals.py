@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jlrs._blocks import sweep_inverse
 from jlrs._derivatives import constant, without_derivative
 from jlrs._inference import curvature, local, quantiles
 from jlrs._inference.ambiguity import sign_free
@@ -16,16 +17,7 @@ from jlrs._inference.factorisation import Factorisation, Iterative, factorise
 from jlrs._inference.results import TestResult
 from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
 from jlrs._lapack import eigh
-from jlrs._linalg import (
-    conjugate_basis,
-    eps,
-    map_in_batches,
-    negligible,
-    probe,
-    ratio,
-    root,
-    sweep_inverse,
-)
+from jlrs._linalg import conjugate_basis, eps, map_in_batches, negligible, probe, ratio, root
 from jlrs._measurements import Entries
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution

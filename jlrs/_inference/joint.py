@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jlrs._blocks import block_cholesky, diagonal_triangles, from_triangles, sweep_inverse
 from jlrs._inference.factorisation import CG_STEPS, SAMPLE_ACCURACY, Iterative, Spectral, unit_scale
-from jlrs._linalg import block_cholesky, conjugate_gradients, map_in_batches, probe, ratio, row_dot, triangles
+from jlrs._linalg import conjugate_gradients, map_in_batches, probe, ratio, row_dot
 from jlrs._measurements import Entries
 from jlrs._model.information import Hessian
 from jlrs._model.objective import Metric
@@ -38,15 +39,13 @@ class Joint(Iterative):
             each / posterior.dispersion for each in (posterior.slopes(), posterior.information_weights())
         )
         variances = for_each_row(parameters, posterior.prior.variances)
-        spread = q.partner_sums(cast(Entries, problem.X), self.w, triangles(q.covariances))
-        self.stiffness = q.signed(spread) + ratio(1.0, variances, 1.0)[:, :, None] * jnp.eye(
-            parameters.width, dtype=q.x.dtype
-        )
+        spread = q.partner_sums(cast(Entries, problem.X), self.w, q.triangles)
+        self.stiffness = from_triangles(q.signed(spread) + diagonal_triangles(ratio(1.0, variances, 1.0)))
         self.live = parameters.join(
             variances > 0, jnp.ones(parameters.size - parameters.embedding_size, bool)
         ).astype(q.x.dtype)
         coefficients = self.information().border[:, parameters.embedding_size :]
-        self.preconditioner = Metric(q.covariances, Metric(q.covariances[:0], coefficients).inverse().coef)
+        self.preconditioner = Metric(posterior.covariances, sweep_inverse(coefficients))
         self.scale = 1 / unit_scale(self.preconditioner.diagonal())
         generic = parameters.join(
             parameters.split(probe(q.x.shape, q.x.dtype))[0], jnp.zeros(len(coefficients), q.x.dtype)

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._blocks import from_triangles, outer_triangles, sweep_inverse
 from jlrs._derivatives import branch, constant
 from jlrs._inference.factorisation import Iterative
-from jlrs._linalg import eps, from_triangles, outer_triangles, probe, ratio, root, sweep_inverse
+from jlrs._linalg import eps, probe, ratio, root
 from jlrs._measurements import Entries
 from jlrs._model.preconditioner import Preconditioner
 from jlrs._types import Count, Covariances, Determined, Flag, Operator
@@ -44,7 +45,7 @@ def row_blocks(inverse: Iterative) -> Array:
         # A measurement tells its row less by the uncertainty that its column would have without it.
         row, column = (w * jnp.maximum(1 - w * own, 0.01) for own in _own_variances(inverse, X, blocks))
         sums = parameters.structure.join(X.adjoint(column)(left, right)[0], X.adjoint(row)(left, right)[1])
-        return sweep_inverse(from_triangles(sums, parameters.width) + prior)
+        return sweep_inverse(from_triangles(sums) + prior)
 
     assert isinstance(inverse.preconditioner, Preconditioner)
     return lax.fori_loop(0, 2, update, inverse.preconditioner.blocks.rows)

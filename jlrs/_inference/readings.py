@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlrs._blocks import block_cholesky, off_span
 from jlrs._inference.contrast import Combination
 from jlrs._inference.targets import OfMatrix, Spectrum, Target
-from jlrs._linalg import block_cholesky, map_in_batches, off_span, root, row_dot
+from jlrs._linalg import map_in_batches, root, row_dot
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.predictor import Predictor

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._linalg import eps, inverse_and_log_determinant, ratio, root, sweep_inverse
+from jlrs._blocks import from_triangles, inverse_and_log_determinant, sweep_inverse, triangles
+from jlrs._linalg import eps, ratio, root
 from jlrs._measurements import Entries
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
@@ -43,18 +44,19 @@ def of_data(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
     prior, pairs = ratio(1.0, posterior.prior.variances[0], 1.0), live[:, None] & live
     constant = (q.signs == 0) * parameters.column_effects * jnp.ones_like(prior)
     known = means @ constant + row.predictor(parameters.join(0 * q.means, parameters.split(q.x)[1]))
-    squares = features[:, :, None] * features[:, None, :]
+    squares = features[:, :, None] * features[:, None, :] + spread * q.signs[:, None] * q.signs
 
     def assess(mean: Array, precision: Array) -> tuple[Scalar, Array, Array, Array]:
         """The free energy, its gradient, the precision where it would be stationary, and the curvatures."""
-        covariance, log_determinant = inverse_and_log_determinant(precision)
+        covariance, log_determinant = inverse_and_log_determinant(triangles(precision))
+        covariance = from_triangles(covariance)
         pull = spread @ (own := q.signs * mean + constant)
-        variance = jnp.tensordot(squares + q.signed(spread), covariance * pairs) + pull @ own
+        variance = jnp.tensordot(squares, covariance * pairs) + pull @ own
         losses, g, h = (
             each / posterior.dispersion for each in row.likelihood.expected(features @ mean + known, variance)
         )
         value = jnp.sum(losses) + (prior @ (mean**2 + jnp.diagonal(covariance)) + log_determinant) / 2
-        target = jnp.tensordot(h, squares + q.signed(spread), 1) * pairs + prior * unit
+        target = jnp.tensordot(h, squares, 1) * pairs + prior * unit
         # An entry tells the row less by as much as its column is unsure.
         h = jnp.maximum(h, 0)
         return (

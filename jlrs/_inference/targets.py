@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jlrs._blocks import sweep_inverse
 from jlrs._inference.contrast import Combination
-from jlrs._linalg import eps, probe, root, sweep_inverse
+from jlrs._linalg import eps, probe, root
 from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.preconditioner import HIGHEST_RANK

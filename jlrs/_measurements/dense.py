@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jlrs._blocks import from_triangles
 from jlrs._checks import finite
-from jlrs._linalg import from_triangles
 from jlrs._measurements.base import (
     LARGEST_COPY,
     Measurements,
@@ -135,7 +135,7 @@ class Packed(_Explicit):
         return (M.ravel()[above] + M.ravel()[below]) * np.where(above == below, 0.5, 1).astype(M.dtype)
 
     def matrix(self, line: Array) -> Array:
-        return from_triangles(line, self.shape[0])
+        return from_triangles(line)
 
     def _at(self, positions: Positions) -> Measurements:
         return Packed(pick(self.columns, positions, -1), self.shape)

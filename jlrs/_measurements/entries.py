@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlrs._checks import numbers, require, whole
-from jlrs._linalg import map_in_batches
+from jlrs._fusion import LARGE, unfused
 from jlrs._measurements.base import (
     Measurements,
     Products,
@@ -21,7 +21,7 @@ from jlrs._measurements.base import (
     side_by_side,
 )
 from jlrs._measurements.labels import LabelPair, Labels
-from jlrs._measurements.segments import LARGE, Pattern, cell_products, take, unfused
+from jlrs._measurements.segments import Pattern, cell_products, take, wide_cell_products
 from jlrs._memo import memoised
 from jlrs._padding import capacity, pad
 from jlrs._sharding import host_if_whole, sharded
@@ -131,11 +131,9 @@ class Entries(Measurements):
 
     def _apply_wide(self, L: Left, R: Right) -> PerMeasurement:
         """`apply` for factors of so many columns that code for each column would be slow to compile."""
-        if self._mostly_observed:
+        if self._mostly_observed or L.shape[1] == 0:
             return self.apply(L, R)
-        return map_in_batches(
-            lambda cell: take(L, cell[0]) @ take(R, cell[1]), (self.rows, self.cols), 32 * L.shape[1]
-        )
+        return wide_cell_products(L, R, self.rows, self.cols)
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return (

@@ -14,13 +14,14 @@ from jaxtyping import Array
 
 from jlrs._checks import require_memory
 from jlrs._derivatives import constant, with_derivatives_of
+from jlrs._fusion import LARGE, large_on_a_cpu, unfused
 from jlrs._measurements.base import Products
 from jlrs._padding import capacity
-from jlrs._tracing import as_pytree, concrete, platform
+from jlrs._tracing import as_pytree, concrete
 from jlrs._types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Right
 
-LARGE = 2**15  # entries, from which a kernel's speed matters more than its compilation
 _LANES = 8  # columns that a CPU reads and adds as one vector
+_MOST_READS = 20  # for each entry in one kernel, which takes longer to compile with each
 
 
 def take(array: Array, index: Array | tuple[Array, int]) -> Array:
@@ -28,29 +29,20 @@ def take(array: Array, index: Array | tuple[Array, int]) -> Array:
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _large_on_a_cpu(index: Array) -> bool:
-    return index.size >= LARGE and platform() == "cpu"
-
-
-def unfused(kernel: Callable[..., Array], *arguments: Array) -> Array:
-    """Run a large gather kernel, whose last argument is an index, as a compilation unit of its own.
-
-    On a CPU, XLA otherwise fuses an operand's computation into the gather and repeats it for every read,
-    ten times slower. It ignores `optimization_barrier` there, but cannot fuse across a conditional.
-    """
-    index = arguments[-1]
-    if not _large_on_a_cpu(index):
-        return kernel(*arguments)
-    out = jax.eval_shape(kernel, *arguments)
-    return lax.cond(
-        index[(0,) * index.ndim] >= 0, kernel, lambda *_: jnp.zeros(out.shape, out.dtype), *arguments
-    )
-
-
 @jax.jit  # as with the other kernels here, a program uses it dozens of times, and this traces once
 def cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
     """`(L @ R.T)[rows, cols]`. Column by column, each gather has one use, so all fuse into one loop."""
     return sum((take(L, (rows, j)) * take(R, (cols, j)) for j in range(L.shape[1])), jnp.zeros((), L.dtype))
+
+
+@jax.jit
+def wide_cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
+    """`cell_products` for many columns, which are read a vector at a time."""
+    lanes = _LANES * -(-L.shape[1] // (_LANES * _MOST_READS))
+    L, R = (
+        jnp.pad(side, ((0, 0), (0, -side.shape[1] % lanes))).reshape(len(side), -1, lanes) for side in (L, R)
+    )
+    return unfused(cell_products, L, R, rows, cols).sum(1)
 
 
 class Segments(eqx.Module):
@@ -91,7 +83,8 @@ class Segments(eqx.Module):
             return sum(terms, jnp.zeros((), B.dtype))
 
         k = B.shape[1]
-        if k > 2 and _large_on_a_cpu(self.partner):  # whole vectors are faster than fewer, single numbers
+        # Whole vectors are faster than single numbers, until the copy costs more than the few that are left over.
+        if 2 < k < 4 * _LANES and large_on_a_cpu(self.partner):
             B = jnp.pad(B, ((0, 0), (0, -k % (_LANES if k > _LANES // 2 else _LANES // 2))))
         rows = jnp.zeros((self.height, B.shape[1]), B.dtype).at[self.owner]
         sums = unfused(slot_sums, values, B, self.partner)
@@ -140,7 +133,7 @@ class Pattern(eqx.Module):
         source: Array,
     ) -> Array:
         """Fill slots by a gather, which is slow and needless when w is all one number, as weights often are."""
-        if not _large_on_a_cpu(source):
+        if not large_on_a_cpu(source):
             return gather(values, source)
         real = jnp.arange(len(w), dtype=jnp.int32) < self.count
         alike = lax.cond(w[0] == w[self.count - 1], lambda: jnp.all(w == w[0], where=real), lambda: False)

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlrs._linalg import sweep_inverse
+from jlrs._blocks import sweep_inverse
 from jlrs._model.objective import Metric
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._types import Flat

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from jlrs._linalg import from_triangles, outer_triangles
+from jlrs._blocks import from_triangles, outer_triangles
 from jlrs._measurements.base import Products, products
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.objective import Curvature, Metric
@@ -60,7 +60,7 @@ class Information:
         if width == 0:
             return Metric(Metric.blank(parameters, self.x.dtype).rows, coefficients)
         squares = map(outer_triangles, parameters.jacobian_rows(self.x))
-        blocks = from_triangles(parameters.structure.join(*self.X.squared(jnp.abs(self.w))(*squares)), width)
+        blocks = from_triangles(parameters.structure.join(*self.X.squared(jnp.abs(self.w))(*squares)))
         prior = parameters.split(self.prior)[0][:, :, None] * jnp.eye(width, dtype=blocks.dtype)
         return Metric(blocks + prior, coefficients)
 

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs._linalg import from_triangles, outer_triangles, triangles
+from jlrs._blocks import diagonals, from_triangles, outer_triangles, triangles
 from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
-from jlrs._types import Blocks, Embedding, Flat, PerMeasurement, PerRow
+from jlrs._types import Blocks, Embedding, Flat, PerMeasurement, PerRow, Triangles
 
 
 class MeanField(eqx.Module):
     """The coefficients are points. A slot of the embedding that is not in use has mean and variance zero."""
 
     x: Flat
-    covariances: Blocks
+    triangles: Triangles  # of the covariances
     parameters: Parameters = eqx.field(static=True)
 
     @property
@@ -34,16 +34,17 @@ class MeanField(eqx.Module):
         """The diagonal of D."""
         return np.array(self.parameters.structure.signs + (0,) * self.parameters.effects, self.x.dtype)
 
-    def signed(self, blocks: Blocks) -> Blocks:
-        """`D @ blocks @ D`."""
-        return blocks * np.outer(self.signs, self.signs)
+    @property
+    def covariances(self) -> Blocks:
+        return from_triangles(self.triangles)
+
+    def signed(self, packed: Triangles) -> Triangles:
+        """`D @ block @ D` for each."""
+        return packed * outer_triangles(self.signs)
 
     def features(self) -> Embedding:
         left, right = (side[:, : self.parameters.width] for side in self.parameters.jacobian_rows(self.x))
         return left if self.parameters.structure.symmetric else jnp.vstack([left, right])
-
-    def second_moments(self) -> Blocks:
-        return self.means[:, :, None] * self.means[:, None, :] + self.covariances
 
     def on_diagonal(self, X: Entries) -> PerMeasurement | float:
         """1 for an entry whose row and column are one row of the embedding, else 0."""
@@ -51,7 +52,7 @@ class MeanField(eqx.Module):
 
     def diagonal_excess(self) -> PerRow:
         """By how much the mean of `M[i, i]` exceeds its value at the rows' means, if M is symmetric."""
-        return jnp.diagonal(self.covariances, axis1=1, axis2=2) @ self.signs
+        return diagonals(self.triangles) @ self.signs
 
     def mean(self, predictor: Predictor) -> PerMeasurement:
         """Of each measurement's z."""
@@ -64,13 +65,8 @@ class MeanField(eqx.Module):
 
     def packed(self) -> tuple[Array, Array, Array]:
         """C, ff' and DCD for each row, as vectors such that the first's inner product with another is a trace."""
-        twice = triangles(2 - jnp.eye(self.parameters.width, dtype=self.x.dtype))
-        covariances = self.covariances
-        return (
-            twice * triangles(covariances),
-            outer_triangles(self.features()),
-            triangles(self.signed(covariances)),
-        )
+        twice = triangles(2 - np.eye(self.parameters.width, dtype=self.x.dtype))
+        return twice * self.triangles, outer_triangles(self.features()), self.signed(self.triangles)
 
     def variance(self, X: Entries) -> PerMeasurement:
         """Of each entry's z."""
@@ -79,8 +75,7 @@ class MeanField(eqx.Module):
         right = jnp.hstack([split(squares + signed)[1], split(covariances)[1]])
         return jnp.maximum(X._apply_wide(left, right), 0) * (1 + self.on_diagonal(X))
 
-    def partner_sums(self, X: Entries, h: PerMeasurement, packed: Array) -> Blocks:
-        """For each row, the sum of h times a packed triangle of each row that its entries pair it with."""
+    def partner_sums(self, X: Entries, h: PerMeasurement, packed: Triangles) -> Triangles:
+        """For each row, the sum of h times the triangle of each row that its entries pair it with."""
         structure = self.parameters.structure
-        sums = structure.join(*X.adjoint(h * (1 + self.on_diagonal(X)))(*structure.split(packed)))
-        return from_triangles(sums, self.parameters.width)
+        return structure.join(*X.adjoint(h * (1 + self.on_diagonal(X)))(*structure.split(packed)))

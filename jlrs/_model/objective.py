@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jlrs._linalg import conjugate_gradients, off_span, resolution, root, row_dot, sweep_inverse
+from jlrs._blocks import off_span, sweep_inverse
+from jlrs._linalg import conjugate_gradients, resolution, root, row_dot
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._tracing import when
 from jlrs._types import Directions, Factor, Flag, Flat, Operator, Scalar, Square

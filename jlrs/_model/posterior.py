@@ -4,6 +4,7 @@ from typing import cast
 
 import jax.numpy as jnp
 
+from jlrs._blocks import triangles
 from jlrs._linalg import ratio, root
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
@@ -35,7 +36,7 @@ class Posterior(Solution):
 
     @property
     def mean_field(self) -> MeanField:
-        return MeanField(self.estimate.x, self.covariances, self.parameters)
+        return MeanField(self.estimate.x, triangles(self.covariances), self.parameters)
 
     def _expected(self) -> tuple[PerMeasurement, ...]:
         variance = self.mean_field.variance(cast(Entries, self.problem.X))

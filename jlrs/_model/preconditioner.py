@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs._linalg import sweep_inverse
+from jlrs._blocks import sweep_inverse
 from jlrs._model.objective import Metric
 from jlrs._model.parameters import Parameters
 from jlrs._types import Factor, Flat

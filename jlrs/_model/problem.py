@@ -5,8 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
+from jlrs._blocks import sweep_inverse
 from jlrs._derivatives import branch
-from jlrs._linalg import eps, probe, ratio, root, sweep_inverse
+from jlrs._linalg import eps, probe, ratio, root
 from jlrs._measurements import Measurements
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.information import Hessian, Information

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._blocks import off_span
 from jlrs._checks import finite, require
 from jlrs._lapack import eigh
-from jlrs._linalg import eps, off_span, probe, ratio, ritz_pairs, root
+from jlrs._linalg import eps, probe, ratio, ritz_pairs, root
 from jlrs._model.objective import CAUTION, Metric, Point, QuotientObjective
 from jlrs._tracing import when
 from jlrs._types import Flat, Numbers, Scalar

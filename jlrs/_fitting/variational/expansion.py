@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jlrs._blocks import congruent, from_triangles, sweep_inverse
 from jlrs._fitting.variational.free_energy import Iterate
 from jlrs._fitting.variational.variances import bounded, side_sizes
 from jlrs._lapack import cholesky
-from jlrs._linalg import ratio, sweep_inverse
+from jlrs._linalg import ratio
 from jlrs._model.mean_field import MeanField
 from jlrs._model.parameters import Parameters
-from jlrs._model.prior import for_each_side
+from jlrs._model.prior import for_each_row, for_each_side
 from jlrs._model.problem import Problem
 from jlrs._types import Flag, PerMeasurement, Scalar
 
@@ -38,7 +39,7 @@ class Expansion(NamedTuple):
         means, precisions = [], []
         for side, shift, forward, backward in zip(parameters.structure.sides, *self[:3], strict=True):
             means.append((embedding[side] + shift) @ forward)
-            precisions.append(jnp.einsum("ab,nbc,dc->nad", backward, iterate.precisions[side], backward))
+            precisions.append(congruent(iterate.precisions[side], backward))
         assumed = jnp.einsum("sab,sb->sa", self.backward**2, iterate.assumed)
         x = parameters.join(jnp.concatenate(means) * problem.measured[:, None], coefficients)
         return Iterate(x, jnp.concatenate(precisions), assumed, self.live)
@@ -75,8 +76,14 @@ def expansion(
     shift, forward, backward = jnp.zeros(slots.shape, problem.dtype), identity, identity
     if k == 0:
         return Expansion(shift, forward, backward, slots)
-    squares = q.second_moments()
-    moments = for_each_side(parameters, squares)
+    # Sums over each side, plain and by the rows' information: a column that is clear in a few rows must stay.
+    information, member = (
+        problem.row_totals(jnp.abs(h)),
+        for_each_row(parameters, np.eye(len(sizes), dtype=bool)).T,
+    )
+    weights = jnp.stack([member, member * information])
+    spreads, squares = from_triangles(weights @ q.triangles), (weights[:, :, None] * q.means.T) @ q.means
+    moments = spreads[0] + squares[0]
     sums = jnp.diagonal(moments, axis1=1, axis2=2)
     variances = bounded(problem, sums / sizes)
 
@@ -92,11 +99,8 @@ def expansion(
         forward, backward = forward.at[:, :k, k].set(-undo), backward.at[:, :k, k].set(undo)
 
     turn, back, live = _rotation(parameters, moments[:, :k, :k], slots[0, :k])
-    # Rows count by their information, so that a column that is clear in a few rows is not lost among thin ones.
-    weights = problem.row_totals(jnp.abs(h))[:, None, None]
-    totals = (for_each_side(parameters, weights * each[:, :k, :k]) for each in (q.covariances, squares))
-    unsure, whole = (jnp.sum(turn * (each @ turn), axis=1) for each in totals)
-    live &= ~prune | jnp.any(unsure < (1 - _LEAST_SHARE) * whole, axis=0)
+    unsure, sure = (jnp.sum(turn * (each[1, :, :k, :k] @ turn), axis=1) for each in (spreads, squares))
+    live &= ~prune | jnp.any(sure > _LEAST_SHARE * (sure + unsure), axis=0)
     forward = forward @ identity.at[:, :k, :k].set(turn * live)
     backward = identity.at[:, :k, :k].set(back * live[:, None]) @ backward
     return Expansion(shift, forward, backward, slots.at[:, :k].set(live))

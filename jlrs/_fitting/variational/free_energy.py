@@ -5,15 +5,23 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jlrs._blocks import (
+    diagonal_triangles,
+    diagonals,
+    inverse_and_log_determinant,
+    outer_triangles,
+    sweep_inverse,
+    triangles,
+)
 from jlrs._fitting.variational.variances import bounded, side_sizes
-from jlrs._linalg import eps, inverse_and_log_determinant, ratio, sweep_inverse
+from jlrs._linalg import eps, ratio
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.objective import ROUNDINGS
 from jlrs._model.posterior import Posterior
 from jlrs._model.prior import for_each_row, for_each_side
 from jlrs._model.problem import Problem
-from jlrs._types import Blocks, BySide, Flat, PerMeasurement, Scalar
+from jlrs._types import BySide, Flat, PerMeasurement, Scalar, Triangles
 from jlrs.losses import Loss
 
 _LEAST_NOISE = 30  # rounding units; below it a thin row's precision could not be inverted
@@ -23,7 +31,7 @@ class Iterate(NamedTuple):
     """What a sweep changes."""
 
     x: Flat
-    precisions: Blocks
+    precisions: Triangles
     assumed: BySide  # the priors' share of those precisions
     live: Bool[Array, "sides width"]  # the slots of the embedding that are in use
 
@@ -47,7 +55,7 @@ class Evaluated(NamedTuple):
     """An iterate, with the priors that suit it best."""
 
     iterate: Iterate
-    covariances: Blocks
+    covariances: Triangles
     variances: BySide  # of the priors
     divergence: Scalar
     z: PerMeasurement
@@ -79,7 +87,7 @@ def blank(problem: Problem) -> Evaluated:
         jnp.zeros_like(problem.observations.y),
         jnp.zeros((), problem.dtype),
     )
-    blocks = jnp.zeros((parameters.structure.height, parameters.width, parameters.width), problem.dtype)
+    blocks = diagonal_triangles(jnp.zeros((parameters.structure.height, parameters.width), problem.dtype))
     by_side = jnp.zeros((len(parameters.structure.sides), parameters.width), problem.dtype)
     iterate = Iterate(jnp.zeros(parameters.size, problem.dtype), blocks, by_side, by_side > 0)
     return Evaluated(
@@ -144,26 +152,29 @@ def expect(
 
 def evaluate(problem: Problem, iterate: Iterate, loss: Loss, dispersion: Scalar | None) -> Evaluated:
     """The free energy is NaN if a precision is not positive definite."""
-    parameters, live = problem.parameters, in_use(problem, iterate.live)
-    pairs, sizes = live[:, :, None] & live[:, None, :], side_sizes(problem)
+    parameters, sizes = problem.parameters, side_sizes(problem)
+    pairs = for_each_row(parameters, outer_triangles(iterate.live)) & problem.measured[:, None]
     inverses, log_determinants = inverse_and_log_determinant(
-        jnp.where(pairs, iterate.precisions, jnp.eye(parameters.width, dtype=problem.dtype))
+        jnp.where(pairs, iterate.precisions, diagonal_triangles(jnp.ones(parameters.width, problem.dtype)))
     )
     q = MeanField(iterate.x, inverses * pairs, parameters)
-    moments = for_each_side(parameters, q.means**2 + jnp.diagonal(q.covariances, axis1=1, axis2=2)) / sizes
+    moments = for_each_side(parameters, q.means**2 + diagonals(q.triangles)) / sizes
     variances = bounded(problem, moments)
     terms = jnp.where(iterate.live, jnp.log(variances) + moments / variances - 1, 0).sum(1)
     divergence = jnp.sum(for_each_row(parameters, terms) * problem.measured + log_determinants) / 2
     z, variance = q.mean(problem.predictor), q.variance(cast(Entries, problem.X))
     expected = expect(problem, loss, z, variance, dispersion)
-    return Evaluated(iterate, q.covariances, variances, divergence, z, variance, expected)
+    return Evaluated(iterate, q.triangles, variances, divergence, z, variance, expected)
 
 
 def free_energy_of(posterior: Posterior) -> tuple[Scalar, Scalar]:
     """Of a finished fit, worked out anew, and its rounding error."""
     variances = posterior.prior.variances
     iterate = Iterate(
-        posterior.estimate.x, sweep_inverse(posterior.covariances), ratio(1.0, variances), variances > 0
+        posterior.estimate.x,
+        triangles(sweep_inverse(posterior.covariances)),
+        ratio(1.0, variances),
+        variances > 0,
     )
     at = evaluate(posterior.problem, iterate, posterior.loss, posterior.dispersion)
     return at.value, at.expected.rounding

@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jlrs._blocks import diagonal_triangles, outer_triangles
 from jlrs._fitting.variational.free_energy import Evaluated, Iterate
 from jlrs._linalg import probe, ratio, ritz_pairs, root
 from jlrs._model.posterior import noise_edge
@@ -22,13 +23,10 @@ def _filled(
 ) -> Iterate:
     parameters, prior = problem.parameters, new * ratio(1.0, variances)
     embedding, coefficients = parameters.split(iterate.x)
-    live = for_each_row(parameters, iterate.live)
-    added = (
-        _SURE * for_each_row(parameters, prior)[:, :, None] * jnp.eye(parameters.width, dtype=problem.dtype)
-    )
+    kept = iterate.precisions * for_each_row(parameters, outer_triangles(iterate.live))
     return Iterate(
         parameters.join(embedding + means, coefficients),
-        iterate.precisions * (live[:, :, None] & live[:, None, :]) + added,
+        kept + for_each_row(parameters, diagonal_triangles(_SURE * prior)),
         jnp.where(new, _SURE * prior, iterate.assumed),
         iterate.live | new,
     )

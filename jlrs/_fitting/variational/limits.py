@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jlrs import _status
+from jlrs._blocks import from_triangles, triangles
 from jlrs._checks import has_memory
 from jlrs._fitting.variational.free_energy import Iterate
 from jlrs._fitting.variational.schedule import Learned, learn
@@ -45,7 +46,8 @@ def _widened(iterate: Iterate, narrow: Parameters, wide: Parameters) -> Iterate:
     x, precisions, assumed, live = map(np.asarray, iterate)
     embedding, coefficients = narrow.split(x)  # type: ignore[arg-type]
     x = np.append(embedding @ spread, coefficients)
-    return Iterate(*map(on_device, (x, spread.T @ precisions @ spread, assumed @ spread, live @ spread > 0)))
+    precisions = triangles(spread.T @ from_triangles(precisions) @ spread)
+    return Iterate(*map(on_device, (x, precisions, assumed @ spread, live @ spread > 0)))
 
 
 def learn_without_limit(

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from jlrs import _status
+from jlrs._blocks import diagonal_triangles, from_triangles, outer_triangles
 from jlrs._driver import in_slices
 from jlrs._fitting.variational.descent import Descent, advance
 from jlrs._fitting.variational.free_energy import (
@@ -128,8 +129,8 @@ def _next_stage(problem: Problem, progress: Progress) -> Progress:
     """Keep the better of the two paths, and start what follows.
 
     The first trial fills every column. A strong column can hide a weak one, so further trials add one, and twice
-    as many after each success, until a trial of one fails. Under a robust loss each adds one, lest a good column
-    bring in others that fit outliers.
+    as many after each success, until a trial of one fails, or succeeds only by being excused: a column at the noise
+    edge hides nothing. Under a robust loss each adds one, lest a good column bring in others that fit outliers.
     """
     path, stage, k = progress.path, progress.stage, problem.parameters.rank
     tried, status = stage == _TRIAL, path.descent.status
@@ -138,6 +139,7 @@ def _next_stage(problem: Problem, progress: Progress) -> Progress:
     count = jnp.where(tried, jnp.where(grew & (progress.added < k), 2 * progress.added, 1), k)
     count = jnp.where(holds_dispersion(problem.likelihood.loss), 1, count)
     finished = (_columns(problem, best) == k) | (tried & ~grew & (progress.added == 1))
+    finished |= tried & grew & (best.at.value > progress.best.at.value)
     failed = ~tried & ((status == _status.DIVERGED) | (status == _status.NON_FINITE))
     stage = jnp.select(
         [failed | (stage == _POLISH), stage == _COEFFICIENTS, finished], [_DONE, _EFFECTS, _POLISH], _TRIAL
@@ -163,7 +165,7 @@ def _conclude(problem: Problem, path: Path, valid: Flag) -> tuple[Estimate, Bloc
     embedding, coefficients = parameters.split(at.iterate.x)
     signs = jnp.ones(parameters.width, problem.dtype).at[:k].set(column_signs(embedding[:, :k]))
     unmeasured = for_each_row(parameters, at.variances) * ~problem.measured[:, None]
-    covariances = at.covariances * jnp.outer(signs, signs) + unmeasured[:, :, None] * jnp.diag(signs**2)
+    covariances = from_triangles(at.covariances * outer_triangles(signs) + diagonal_triangles(unmeasured))
     likelihood, df = problem.with_loss(at.expected.loss).likelihood, at.df(problem)
     valid &= jnp.all(jnp.isfinite(at.z))  # no sweep accepts such a point, so it came with the input
     value, learns_noise = at.value, likelihood.loss.estimates_dispersion

@@ -5,6 +5,13 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
+from jlrs._blocks import (
+    diagonal_triangles,
+    diagonals,
+    multiplier,
+    outer_triangles,
+    sweep_inverse,
+)
 from jlrs._fitting.variational.expansion import expansion
 from jlrs._fitting.variational.free_energy import (
     Evaluated,
@@ -14,23 +21,13 @@ from jlrs._fitting.variational.free_energy import (
     holds_dispersion,
 )
 from jlrs._fitting.variational.variances import Scoring, score_effects
-from jlrs._linalg import (
-    conjugate_gradients,
-    eps,
-    outer_triangles,
-    ratio,
-    root,
-    row_dot,
-    sweep_inverse,
-    triangles,
-)
+from jlrs._linalg import conjugate_gradients, eps, ratio, root
 from jlrs._measurements import Entries
 from jlrs._model.information import Hessian, Information
-from jlrs._model.objective import Metric
 from jlrs._model.prior import for_each_row
 from jlrs._model.problem import Problem
 from jlrs._tracing import replace, select
-from jlrs._types import Blocks, Flag, Flat, Scalar
+from jlrs._types import Flag, Flat, Scalar, Triangles
 
 _CG_ACCURACY, _CG_STEPS = 0.2, 10  # the precisions lag, so a finer solve would be wasted
 _DAMPING = 0.7  # of the precisions' step: partners overreact to each other's uncertainty
@@ -54,27 +51,37 @@ class Swept(NamedTuple):
     movement: Scalar  # for a full step, in posterior standard deviations
 
 
-def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, Scoring, Blocks]:
+def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, Scoring, Triangles]:
     """The means' step; the next priors; and what the partners' spread adds to the rows' precisions."""
     parameters, q, (g, h) = problem.parameters, at.mean_field(problem), at.expected.derivatives
-    spread = q.partner_sums(cast(Entries, problem.X), h, triangles(q.covariances))
+    spread = q.partner_sums(cast(Entries, problem.X), h, q.triangles)
     information = Information(problem.predictor, q.x, jnp.maximum(h, 0))
     coefficients = information.border[:, parameters.embedding_size :]
     flat = jnp.zeros(len(coefficients), h.dtype)
-    hessian = Hessian(
-        information, g, parameters.join(q.signs * row_dot(spread, q.features()[:, None, :]), flat)
-    )
+    spreads, covariances = multiplier(spread), multiplier(q.triangles)
+    hessian = Hessian(information, g, parameters.join(q.signs * spreads(q.features()), flat))
     gradient = hessian.gradient()
     scoring = score_effects(
         problem, q, at.variances, at.iterate.assumed, parameters.split(gradient)[0], pace.step * pace.bold
     )
-    prior = for_each_row(parameters, ratio(1.0, at.variances))
-    stiffness = q.signed(spread) + prior[:, :, None] * jnp.eye(parameters.width, dtype=h.dtype)
-    product, blocks = hessian.operator(pace.exact.astype(h.dtype)), Metric(stiffness, 0 * coefficients)
+    prior, product = (
+        for_each_row(parameters, ratio(1.0, at.variances)),
+        hessian.operator(pace.exact.astype(h.dtype)),
+    )
+
+    def stiffened(v: Flat) -> Flat:
+        means = parameters.split(v)[0]
+        return product(v) + parameters.join(q.signs * spreads(q.signs * means) + prior * means, flat)
+
+    def precondition(r: Flat) -> Flat:
+        rows, others = parameters.split(r)
+        return parameters.join(covariances(rows), known @ others)
+
+    known = sweep_inverse(coefficients)
     found = conjugate_gradients(
-        lambda v: product(v) + blocks(v),
+        stiffened,
         -gradient - parameters.join(prior * q.means, flat),
-        Metric(at.covariances, sweep_inverse(coefficients)),
+        precondition,
         _CG_ACCURACY,
         _CG_STEPS,
     )
@@ -91,16 +98,16 @@ def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Fla
     )
     direction, scoring, precisions = _newton(problem, at, pace)
     prior = ratio(1.0, scoring.variances)
-    precisions += for_each_row(parameters, prior)[:, :, None] * jnp.eye(parameters.width, dtype=h.dtype)
+    precisions += for_each_row(parameters, diagonal_triangles(prior))
     share = _DAMPING * pace.step
     means, coefficients = parameters.split(old.x + pace.step * direction + pace.momentum)
     # The step was for EM's priors. Beyond those, a mean must shrink just as its variance does, or the sweep fails.
     beyond = for_each_row(parameters, share * (prior - ratio(1.0, at.variances)))
-    means /= 1 + beyond * jnp.diagonal(at.covariances, axis1=1, axis2=2)
+    means /= 1 + beyond * diagonals(at.covariances)
     q = replace(at.mean_field(problem), x=parameters.join(means, coefficients))
     precisions += q.partner_sums(X, h, outer_triangles(q.features()))
     if parameters.structure.symmetric:
-        precisions += problem.row_totals(g * q.on_diagonal(X))[:, None, None] * jnp.diag(q.signs)
+        precisions += problem.row_totals(g * q.on_diagonal(X))[:, None] * diagonal_triangles(q.signs)
     precisions = old.precisions + share * (precisions - old.precisions)
     expand = expansion(problem, q, h, old.live, pace.step, pace.bold)
     new = expand(problem, Iterate(q.x, precisions, old.assumed + share * (prior - old.assumed), old.live))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlrs._linalg import ratio, root, row_dot
+from jlrs._blocks import diagonals, multiplier
+from jlrs._linalg import ratio, root
 from jlrs._model.mean_field import MeanField
 from jlrs._model.prior import for_each_row, for_each_side
 from jlrs._model.problem import Problem
@@ -55,8 +56,8 @@ def score_effects(
         for_each_row(problem.parameters, assumed),
     )
     is_effect = (jnp.arange(parameters.width) >= parameters.rank) & (variances > 0)
-    means = q.means - row_dot(q.covariances, (pull + precisions * q.means)[:, None, :])
-    revealed = (1 - jnp.diagonal(q.covariances, axis1=1, axis2=2) * precisions) * problem.measured[:, None]
+    means = q.means - multiplier(q.triangles)(pull + precisions * q.means)
+    revealed = (1 - diagonals(q.triangles) * precisions) * problem.measured[:, None]
     score, information = (
         for_each_side(parameters, each) for each in (precisions * means**2 - revealed, revealed**2)
     )
