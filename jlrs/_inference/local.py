@@ -31,7 +31,7 @@ def _own_variances(inverse: Iterative, X: Entries, blocks: Array) -> tuple[Array
         blocks[:, a, b] * np.where(a == b, 1, 2).astype(blocks.dtype)
     )
     left, right = map(outer_triangles, parameters.jacobian_rows(inverse.x))
-    return X.apply(for_rows, right), X.apply(left, for_columns)
+    return X._apply_wide(for_rows, right), X._apply_wide(left, for_columns)
 
 
 def row_blocks(inverse: Iterative) -> Array:

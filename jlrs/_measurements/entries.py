@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jlrs._checks import numbers, require, whole
 from jlrs._fusion import LARGE, unfused
+from jlrs._linalg import row_dot
 from jlrs._measurements.base import (
     Measurements,
     Products,
@@ -127,6 +128,8 @@ class Entries(Measurements):
     def apply(self, L: Left, R: Right) -> PerMeasurement:
         if self._mostly_observed:
             return unfused(take, (L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
+        if len(self) < LARGE:  # whole rows make far fewer kernels, above all in a derivative
+            return row_dot(take(L, self.rows), take(R, self.cols))
         return unfused(cell_products, L, R, self.rows, self.cols)
 
     def _apply_wide(self, L: Left, R: Right) -> PerMeasurement:
@@ -152,7 +155,7 @@ class Entries(Measurements):
         return self._grouped().adjoint(w)
 
     def squared(self, w: PerMeasurement) -> Products:
-        return self.adjoint(w)
+        return self.adjoint(w) if self._mostly_observed else self._grouped().squared(w)
 
     def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
         if self._mostly_observed:

@@ -1,8 +1,6 @@
 """Entries grouped by row into short segments, which turns a slow scatter into fused gathers."""
 
 import functools
-import operator
-from collections.abc import Callable
 from types import ModuleType
 
 import equinox as eqx
@@ -17,7 +15,7 @@ from jlrs._derivatives import constant, with_derivatives_of
 from jlrs._fusion import LARGE, large_on_a_cpu, unfused
 from jlrs._measurements.base import Products
 from jlrs._padding import capacity
-from jlrs._tracing import as_pytree, concrete
+from jlrs._tracing import concrete
 from jlrs._types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Right
 
 _LANES = 8  # columns that a CPU reads and adds as one vector
@@ -124,47 +122,48 @@ class Pattern(eqx.Module):
         same = (take(rows, at) == segments.owner[:, None]) & (take(cols, at) == segments.partner)
         return (self.count == len(rows)) & jnp.all(same | empty)
 
-    def _unless_alike(
-        self,
-        w: PerMeasurement,
-        empty: Count | int,
-        gather: Callable[..., Array],
-        values: Array,
-        source: Array,
-    ) -> Array:
-        """Fill slots by a gather, which is slow and needless when w is all one number, as weights often are."""
-        if not large_on_a_cpu(source):
-            return gather(values, source)
-        real = jnp.arange(len(w), dtype=jnp.int32) < self.count
-        alike = lax.cond(w[0] == w[self.count - 1], lambda: jnp.all(w == w[0], where=real), lambda: False)
-        level, same = constant((w[0], values))
-        filled = lax.cond(alike, lambda _, source: jnp.where(source < empty, level, 0), gather, same, source)
-        return with_derivatives_of(operator.call, filled, as_pytree(gather), values, source)
-
-    @jax.jit
     def _slotted(self, w: PerMeasurement) -> Array:
         def arrange(count: Count, w: PerMeasurement, source: Array) -> Array:
             return jnp.where(source < count, take(w, jnp.minimum(source, len(w) - 1)), 0)
 
-        return self._unless_alike(
-            w, self.count, jax.tree_util.Partial(arrange, self.count), w, self.by_row.source
-        )
+        return unfused(arrange, self.count, w, self.by_row.source)
+
+    def _transposed(self, values: Array) -> Array:
+        return unfused(take, values.ravel(), self.by_column.source)
 
     @jax.jit
-    def _transposed(self, w: PerMeasurement, values: Array) -> Array:
-        return self._unless_alike(w, values.size - 1, take, values.ravel(), self.by_column.source)
+    def _both_ways(self, w: PerMeasurement) -> tuple[Array, Array]:
+        values = self._slotted(w)
+        return values, self._transposed(values)
+
+    @jax.jit
+    def _unless_alike(self, w: PerMeasurement) -> tuple[Array, Array]:
+        """`_both_ways`, whose gathers are slow and needless when w is all one number, as weights often are."""
+        if not large_on_a_cpu(self.by_row.source):
+            return self._both_ways(w)
+
+        def level(w: PerMeasurement) -> tuple[Array, Array]:
+            used = self.by_row.source < self.count, self.by_column.source < self.by_row.source.size - 1
+            return jnp.where(used[0], w[0], 0), jnp.where(used[1], w[0], 0)
+
+        alike = jnp.all(w == w[0], where=jnp.arange(len(w), dtype=jnp.int32) < self.count)
+        filled = lax.cond(alike, level, lambda w: self._both_ways(w), constant(w))
+        return with_derivatives_of(Pattern._both_ways, filled, self, w)
 
     def _products(self, values: Array, transposed: Array) -> Products:
         return lambda L, R: (self.by_row.times(values, R), self.by_column.times(transposed, L))
 
     def adjoint(self, w: PerMeasurement) -> Products:
         """`Measurements.adjoint`."""
-        values = self._slotted(w)
-        return self._products(values, self._transposed(w, values))
+        return self._products(*self._both_ways(w))
+
+    def squared(self, w: PerMeasurement) -> Products:
+        """`Measurements.squared`."""
+        return self._products(*self._unless_alike(w))
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         """`Measurements.curvature`."""
-        return functools.partial(self._gauss_newton, self._slotted(w), L, R)
+        return functools.partial(self._gauss_newton, self._unless_alike(w)[0], L, R)
 
     @jax.jit
     def _gauss_newton(self, weights: Array, L: Left, R: Right, dL: Left, dR: Right) -> Pair:
@@ -173,4 +172,4 @@ class Pattern(eqx.Module):
 
         own = unfused(take, jnp.hstack([dL, L]), self.by_row.owner)
         values = unfused(weighted, weights, own, jnp.hstack([R, dR]), self.by_row.partner)
-        return self._products(values, unfused(take, values.ravel(), self.by_column.source))(L, R)
+        return self._products(values, self._transposed(values))(L, R)

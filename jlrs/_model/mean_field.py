@@ -78,4 +78,4 @@ class MeanField(eqx.Module):
     def partner_sums(self, X: Entries, h: PerMeasurement, packed: Triangles) -> Triangles:
         """For each row, the sum of h times the triangle of each row that its entries pair it with."""
         structure = self.parameters.structure
-        return structure.join(*X.adjoint(h * (1 + self.on_diagonal(X)))(*structure.split(packed)))
+        return structure.join(*X.squared(h * (1 + self.on_diagonal(X)))(*structure.split(packed)))

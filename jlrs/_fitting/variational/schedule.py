@@ -129,8 +129,9 @@ def _next_stage(problem: Problem, progress: Progress) -> Progress:
     """Keep the better of the two paths, and start what follows.
 
     The first trial fills every column. A strong column can hide a weak one, so further trials add one, and twice
-    as many after each success, until a trial of one fails, or succeeds only by being excused: a column at the noise
-    edge hides nothing. Under a robust loss each adds one, lest a good column bring in others that fit outliers.
+    as many after each success, until a trial of one fails. A trial that had to be excused is the last too, since a
+    column at the noise edge hides nothing. Under a robust loss each adds one, lest a good column bring in others
+    that fit outliers.
     """
     path, stage, k = progress.path, progress.stage, problem.parameters.rank
     tried, status = stage == _TRIAL, path.descent.status
