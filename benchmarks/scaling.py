@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import tomography
 import workloads
 from measure import median_time, timed, with_peak
 
@@ -34,7 +35,9 @@ def intervals(dtype):
     fit.interval(targets)
     fitting = median_time(lambda: jlrs.fit(X, y, 5).factor)
     # A fit keeps its analysis, so each time is that of a new fit's first question.
-    asking = np.median([timed(functools.partial(jlrs.fit(X, y, 5).interval, targets))[0] for _ in range(3)])
+    asking = float(
+        np.median([timed(functools.partial(jlrs.fit(X, y, 5).interval, targets))[0] for _ in range(3)])
+    )
     error = np.abs(
         fit.interval(targets).stderr[:40] / fit.interval(sample, method="wald", exact=True).stderr - 1
     )
@@ -111,6 +114,28 @@ def largest(dtype):
     """100,000 x 100,000 at rank 5 from 10 million noisy entries, compilation included."""
     call = f"scaling.largest_here(numpy.{dtype.__name__})"
     return _in_new_process(f"import json, numpy, scaling; print(json.dumps({call}))", dtype)
+
+
+def ten_qubits_here(dtype):
+    def run():
+        problem = tomography.Tomography()
+        X, psi = jlrs.Pauli(problem.strings), problem.truth[:, 0] / np.linalg.norm(problem.truth[:, 0])
+        fitting, fit = timed(
+            lambda: jlrs.fit(X, problem.y.astype(dtype), 2, structure="hermitian", trace=1.0)
+        )
+        asking, found = timed(lambda: fit.interval(lambda M: (psi.conj() @ M @ psi).real))
+        return {"fit": fitting, "interval": asking, "limits": [float(found.lower), float(found.upper)]}
+
+    peak, result = with_peak(run)
+    return result | {"peak bytes": peak}
+
+
+def ten_qubits(dtype):
+    """The tomography, and an interval for a fidelity of 0.7, compilation included."""
+    return _in_new_process(
+        f"import json, numpy, scaling; print(json.dumps(scaling.ten_qubits_here(numpy.{dtype.__name__})))",
+        dtype,
+    )
 
 
 _STARTUP = """
@@ -210,5 +235,5 @@ def million(dtype):
 
 EXTRAS = {
     function.__name__: function
-    for function in (intervals, growth, largest, startup, first_calls, ranks, movielens, million)
+    for function in (intervals, growth, largest, ten_qubits, startup, first_calls, ranks, movielens, million)
 }

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import jax_peers
 import numpy as np
 import peers
+import tomography
 
 import jlrs
 
@@ -148,6 +149,26 @@ def study(dtype, seconds, fixed):
     )
 
 
+def state(dtype, seconds):
+    problem = tomography.Tomography()
+    (X, built), y = _timed(lambda: jlrs.Pauli(problem.strings)), jnp.asarray(problem.y.astype(dtype))
+    best = tomography.minimiser(problem)
+    error = functools.partial(tomography.error, best=best)
+    contenders = {
+        "jlrs": Contender(
+            lambda: np.asarray(jlrs.fit(X, y, 2, structure="hermitian", trace=1.0).factor), error
+        )
+    }
+    if dtype == np.float64:
+        contenders["scipy"] = Contender(lambda: tomography.scipy_fit(problem, best), error, blas=True)
+    return Workload(
+        contenders,
+        peers.ACCURACY if dtype == np.float64 else 1e-3,
+        flops=4 * 32 * 2**20,
+        build_seconds=built,
+    )
+
+
 WORKLOADS = {
     "fresh": functools.partial(study, fixed=False),
     "fixed": functools.partial(study, fixed=True),
@@ -156,4 +177,5 @@ WORKLOADS = {
     "completion": functools.partial(completion, kappa=1.0),
     "kappa10": functools.partial(completion, kappa=10.0),
     "kappa1e4": functools.partial(completion, kappa=1e4),
+    "tomography": state,
 }

@@ -51,7 +51,17 @@ def _entries(module: Any) -> Iterator[str]:
             yield f"### `{name}{_signature(thing)}`\n\n{_text(thing)}"
 
 
-_CONSTRUCTED = {"Cluster", "Contrast", "Dense", "Entries", "RankOne", "Binomial", "Huber", "NegativeBinomial"}
+_CONSTRUCTED = {
+    "Cluster",
+    "Contrast",
+    "Dense",
+    "Entries",
+    "Pauli",
+    "RankOne",
+    "Binomial",
+    "Huber",
+    "NegativeBinomial",
+}
 _CONSTRUCTED |= {"AFGD", "AGD", "FGD", "GradientStart", "Newton", "Optax"}
 
 

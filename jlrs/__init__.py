@@ -10,7 +10,7 @@ from jlrs._estimator.selection import select_rank
 from jlrs._inference.contrast import Contrast
 from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
-from jlrs._measurements import Dense, Entries, Measurements, RankOne, observed
+from jlrs._measurements import Dense, Entries, Measurements, Pauli, RankOne, observed
 from jlrs._readers import from_frame, from_networkx, from_sparse
 from jlrs._status import Status
 from jlrs._studies.plan import Plan, plan
@@ -28,6 +28,7 @@ __all__ = [
     "FitWarning",
     "Interval",
     "Measurements",
+    "Pauli",
     "Plan",
     "RankOne",
     "Status",

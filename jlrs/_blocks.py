@@ -1,6 +1,7 @@
 """Many small symmetric matrices. Where speed matters each is packed as its upper triangle, along the last axis."""
 
 import math
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +10,13 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jlrs._fusion import unfused
 from jlrs._linalg import eps, ratio, root
-from jlrs._types import Operator
+from jlrs._types import AnyArray, Operator
 
+Either = TypeVar("Either", Array, np.ndarray)
 _WIDEST_MAP = 32  # above it, one matrix that acts on whole triangles costs far more than two products
 
 
-def _size_of(triangles: Array) -> int:
+def _size_of(triangles: AnyArray) -> int:
     return math.isqrt(2 * triangles.shape[-1])
 
 
@@ -26,23 +28,23 @@ def _places(size: int) -> Int[np.ndarray, "size size"]:
     return places
 
 
-def triangles(matrices: Array) -> Array:
+def triangles(matrices: Either) -> Either:
     """The upper triangle of each matrix."""
     return matrices[..., *np.triu_indices(matrices.shape[-1])]
 
 
-def from_triangles(triangles: Array) -> Array:
+def from_triangles(triangles: Either) -> Either:
     """The symmetric matrices that have these upper triangles."""
     return triangles[..., _places(_size_of(triangles))]
 
 
-def outer_triangles(rows: Array) -> Array:
+def outer_triangles(rows: Either) -> Either:
     """The triangle of each row's outer product with itself."""
     a, b = np.triu_indices(rows.shape[-1])
     return rows[..., a] * rows[..., b]
 
 
-def diagonal_triangles(rows: Array) -> Array:
+def diagonal_triangles(rows: AnyArray) -> Array:
     """The triangles of the diagonal matrices that have these diagonals."""
     a, b = np.triu_indices(rows.shape[-1])
     return jnp.where(a == b, rows[..., a], 0)

@@ -51,8 +51,8 @@ def require(name: str, values: ArrayLike, good: ArrayLike, rule: str) -> None:
     raise ValueError(f"{name}{where} is {value}: {rule}.")
 
 
-def numbers(name: str, values: Numbers) -> AnyArray:
-    """A real array from an array, a list or a pandas object, with masked and missing values as NaN."""
+def numbers(name: str, values: Numbers, *, real: bool = True) -> AnyArray:
+    """An array from an array, a list or a pandas object, with masked and missing values as NaN."""
     if not concrete(values):
         array: AnyArray = jnp.asarray(values)
     elif isinstance(values, jax.Array):
@@ -60,7 +60,7 @@ def numbers(name: str, values: Numbers) -> AnyArray:
     else:
         try:
             if isinstance(values, np.ma.MaskedArray):
-                values = np.ma.filled(values.astype(float), np.nan)
+                values = np.ma.filled(values.astype(np.result_type(values.dtype, float)), np.nan)
             array = np.asarray(values)
             if array.dtype.kind not in "biufc":
                 if hasattr(values, "to_numpy"):  # pandas
@@ -69,22 +69,24 @@ def numbers(name: str, values: Numbers) -> AnyArray:
                     array = array.astype(float)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers ({error}).") from None
-    if array.dtype.kind == "c":
-        raise ValueError(f"{name} is complex: jlrs fits real matrices, so split real and imaginary parts.")
+    if real and array.dtype.kind == "c":
+        raise ValueError(f"{name} is complex, and must be real: take its .real if the rest is only rounding.")
     return array
 
 
 def float_dtype(*trees: PyTree[AnyArray]) -> np.dtype:
-    """The widest float type among the leaves, at least float32; JAX's default if there is none."""
+    """The widest float type among the leaves and their parts, at least float32; JAX's default if there is none."""
     dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(trees)]
-    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    floats = [jnp.finfo(dtype).dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
     return jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
 
 
-def finite(name: str, values: Numbers, dtype: DTypeLike | None = None) -> Array:
-    """Like `numbers`, as floats, refusing NaN and infinity."""
-    array = numbers(name, values)
+def finite(name: str, values: Numbers, dtype: DTypeLike | None = None, *, real: bool = True) -> Array:
+    """Like `numbers`, as floats or as complex numbers of their precision, refusing NaN and infinity."""
+    array = numbers(name, values, real=real)
     dtype = dtype or float_dtype(array)
+    if array.dtype.kind == "c":
+        dtype = np.result_type(dtype, np.complex64)
     if isinstance(array, jax.Array) and not concrete(array):
         return array.astype(dtype)
     if sharded(array):

@@ -50,7 +50,7 @@ def root(square: Array) -> Array:
 
 def norm(array: Array) -> Array:
     """The Frobenius norm, with a finite derivative at zero."""
-    return root(jnp.sum(array * array))
+    return root(jnp.sum((array * array.conj()).real))
 
 
 def row_dot(a: Array, b: Array) -> Array:

@@ -118,10 +118,14 @@ def on_device(array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
 
 
 def cast_floats(tree: T, dtype: DTypeLike) -> T:
-    """Give every floating-point leaf the dtype."""
-    return jax.tree.map(
-        lambda a: on_device(a, dtype) if jnp.issubdtype(jnp.result_type(a), jnp.floating) else a, tree
-    )
+    """Give every floating-point leaf the dtype, and every complex one that precision."""
+
+    def convert(leaf: Array) -> Array:
+        if jnp.iscomplexobj(leaf):
+            return on_device(leaf, np.result_type(dtype, np.complex64))
+        return on_device(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
+
+    return jax.tree.map(convert, tree)
 
 
 def replace(module: T, **changes: object) -> T:

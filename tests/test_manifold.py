@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jlrs
 from jlrs import manifold as m
-from jlrs.manifold._structures import structure_named
+from jlrs.manifold._names import structure_named
 
 close, norm = np.testing.assert_allclose, np.linalg.norm
 SHAPES = {"generic": (5, [2, 1.3, 0.7]), "k=1": (4, [1.5]), "k=d": (3, [2, 1, 0.6]), "tied": (5, [1, 1, 1])}

@@ -12,7 +12,7 @@ import pytest
 import jlrs
 
 LAYERS = [
-    {"_types"},
+    {"_types", "_complex"},
     {"_tracing"},
     {"_derivatives", "_sharding", "_fusion"},
     {"_lapack", "_memo", "_padding", "_driver"},

@@ -11,7 +11,7 @@ from jlrs._checks import require_memory
 from jlrs._cli import csv_files
 from jlrs.datasets import ModelOptions
 from jlrs.losses._arguments import _NAMED
-from jlrs.manifold._structures import STRUCTURES
+from jlrs.manifold._names import STRUCTURES
 
 _BUNDLED = ("karate", "lesmis", "fertility")
 
@@ -31,7 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         help="one number, or two for indefinite; without it the priors and the rank are learned",
     )
-    model.add_argument("--structure", choices=STRUCTURES, help="(rectangular)")
+    model.add_argument(
+        "--structure",
+        choices=[name for name, kind in STRUCTURES.items() if kind.parts == 1],
+        help="(rectangular)",
+    )
     model.add_argument("--loss", choices=_NAMED, help="(gaussian)")
     model.add_argument("--intercept", action=argparse.BooleanOptionalAction, help="(yes)")
     model.add_argument(

@@ -1,4 +1,4 @@
-"""Confidence intervals, tests and covariances for a fit: their arguments checked, and their parts put together."""
+"""Confidence intervals and covariances for a fit: their arguments checked, and their parts put together."""
 
 import math
 import operator
@@ -7,12 +7,11 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from jlrs import _status
-from jlrs._checks import finite, one_of, random_key, require_memory, warn, whole
+from jlrs._checks import one_of, random_key, require_memory, warn, whole
 from jlrs._derivatives import lifted, refuse_derivatives, without_derivative, zeros_from
-from jlrs._estimator import bootstrap, inputs, queries
+from jlrs._estimator import bootstrap, inputs, parts, queries
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import TargetLike, Terms
 from jlrs._fitting import profile
@@ -22,10 +21,10 @@ from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.doubts import Doubt, reasons
 from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
 from jlrs._inference.local import MANY
-from jlrs._inference.results import Interval, TestResult
+from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import HorizontalChange, OfMatrix, Spectrum, Target, is_entries
-from jlrs._linalg import eps
+from jlrs._measurements.realified import count_of, is_paired
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
@@ -58,7 +57,7 @@ def method_for(
     one_of("method", method, (*METHODS, *["bootstrap", "profile"] * refits))
     if not isinstance(covariance, Cluster):
         one_of("covariance", covariance, ("model", "sandwich"))
-    elif covariance.codes.shape != (n := len(solution.problem.observations),):
+    elif covariance.codes.shape != (n := count_of(solution.problem.X),):
         raise ValueError(f"groups has {len(covariance.codes)} labels, but there are {n} measurements.")
     if method == "auto":
         method = "posterior" if metadata.penalised else "corrected"
@@ -88,17 +87,24 @@ def under_priors(solution: Solution, method: str) -> Posterior | None:
     return solution if isinstance(solution, Posterior) and method == "posterior" else None
 
 
-def _as_analysed(solution: Solution, method: str) -> Solution:
+def as_analysed(solution: Solution, method: str) -> Solution:
     return solution.padded().without_penalty() if method == "debiased" else solution.padded()
+
+
+def _groups(solution: Solution, covariance: str | Cluster) -> Cluster | None:
+    if not isinstance(covariance, Cluster):
+        return None
+    return (
+        replace(covariance, codes=jnp.repeat(covariance.codes, 2))
+        if is_paired(solution.problem.X)
+        else covariance
+    )
 
 
 def analysis_for(solution: Solution, method: str, covariance: str | Cluster) -> tuple[Solution, Analysis]:
     """The solution as the method sees it, padded, and its analysis."""
-    solution, cluster = (
-        _as_analysed(solution, method),
-        covariance if isinstance(covariance, Cluster) else None,
-    )
-    return solution, analyse(solution, method, _kind_of(covariance) != "model", cluster)
+    solution = as_analysed(solution, method)
+    return solution, analyse(solution, method, _kind_of(covariance) != "model", _groups(solution, covariance))
 
 
 def check_scale(solution: Solution, target: TargetLike, scale: str) -> None:
@@ -120,35 +126,14 @@ def check_scale(solution: Solution, target: TargetLike, scale: str) -> None:
         )
 
 
-def _check_attainable(target: TargetLike, value: Array) -> None:
-    """Refuse values that dependent contrasts can never have together: the test would not see that."""
-    if isinstance(target, Contrast) and concrete(target.weights, value):
-        weights = np.atleast_2d(np.asarray(target.weights, float))
-        wanted, rounding = np.broadcast_to(np.asarray(value, float), len(weights)), eps(target.weights) ** 0.5
-        lengths = np.linalg.norm(weights, axis=1)
-        weights, wanted = (
-            (weights.T / np.where(lengths, lengths, 1)).T,
-            wanted / np.where(lengths, lengths, 1),
-        )
-        if (
-            np.abs(weights @ np.linalg.lstsq(weights, wanted)[0] - wanted).max()
-            > rounding * np.abs(wanted).max()
-        ):
-            raise ValueError("The contrasts depend on each other, and no z gives them these values together.")
-
-
 def shape_of(function: Target, x: Flat) -> tuple[int, ...]:
     if isinstance(function, Predictor):
         return (len(function.X),)
-    try:
+    with queries.tracing_a_target():
         return jax.eval_shape(operator.call, function, x).shape
-    except jax.errors.JAXTypeError as error:
-        raise ValueError(
-            "target must be a function that JAX can differentiate: use jax.numpy, not NumPy, float() or if."
-        ) from error
 
 
-def _warn_of(doubts: Count, solution: Solution) -> None:
+def warn_of(doubts: Count, solution: Solution) -> None:
     if (
         concrete(doubts, solution.estimate.status)
         and int(doubts)
@@ -219,7 +204,7 @@ def _from_information(
     if isinstance(solution, Posterior) and isinstance(function, Predictor | Combination):
         found = credible.with_products(solution, function, found)
     if method == "bootstrap":
-        cluster = request.covariance if isinstance(request.covariance, Cluster) else None
+        cluster = _groups(given, request.covariance)
         # Random draws depend on the length of the data, so refits are to the data as they were given.
         refits = bootstrap.refits(given, kind != "model", cluster, random_key(request.key), replicates)
         found = bootstrap.resampled(found, function, *refits, level, simultaneous)
@@ -244,11 +229,11 @@ _critical = compiled_quickly()(quantiles.critical)
 def interval_and_function(
     solution: Solution, metadata: Metadata, target: TargetLike, request: Request
 ) -> tuple[Interval, Target]:
-    """`Fit.interval`, and the function of the parameters that the target stands for."""
+    """`Fit.interval` with any complex values in parts, and the function of the parameters that it is for."""
     check_scale(solution, target, request.scale)
     level = inputs.confidence(request.level, solution.problem.dtype)
     method = method_for(solution, metadata, request.method, request.covariance, refits=True)
-    function, index = queries.target(_as_analysed(solution, method), metadata, target, request.terms)
+    function, index = queries.target(as_analysed(solution, method), metadata, target, request.terms)
     shape = shape_of(function, solution.estimate.x)
     count, request = math.prod(shape), request._replace(method=method)
     if method == "bootstrap" or request.simultaneous:
@@ -260,18 +245,27 @@ def interval_and_function(
         found, df, approximate = _from_information(solution, function, count, level, request)
     values: tuple[PerTarget, ...]
     if method == "profile":
+        searched = function
         if isinstance(function, OfMatrix):  # the search must not see what the function closes over move
-            like = jax.ShapeDtypeStruct(solution.parameters.structure.shape, level.dtype)
-            function = replace(function, function=lifted(function.function, like))
+            searched = replace(
+                function,
+                function=lifted(function.function, queries.like_matrix(solution.parameters, level.dtype)),
+            )
         critical = _critical(found.tail, df)
-        ends, lost = profile.limits(solution.padded(), function, trim(found.stderr, count), critical)
+        ends, lost = profile.limits(solution.padded(), searched, trim(found.stderr, count), critical)
         values = (*(trim(each, count) for each in found[:2]), *ends)
         found = found._replace(doubts=found.doubts | Doubt.LOST_PROFILE.where(lost))
     else:
         values = (*found[:2], *intervals.ends(found.estimate, found.stderr, found.tail, df))
+    if fixed := parts.fixed_values(solution.parameters, function, solution.estimate.x):
+        known, exact = fixed.where & solution.converged & ~intervals.blind(function), fixed.values
+        values = tuple(
+            jnp.where(known, new, trim(old, count))
+            for new, old in zip((exact, jnp.zeros_like(exact), exact, exact), values, strict=True)
+        )
     if request.scale == "response":
         values = _on_response_scale(solution.loss, *values)
-    _warn_of(found.doubts, solution)
+    warn_of(found.doubts, solution)
     estimate, stderr, lower, upper = _with_derivatives_where_defined(
         tuple(trim(each, count).reshape(shape) for each in values), function, solution.estimate.x
     )
@@ -283,48 +277,8 @@ def interval_and_function(
 
 def interval(solution: Solution, metadata: Metadata, target: TargetLike, request: Request) -> Interval:
     """`Fit.interval`."""
-    return interval_and_function(solution, metadata, target, request)[0]
-
-
-def wald_test(
-    solution: Solution,
-    metadata: Metadata,
-    target: TargetLike,
-    value: Numbers,
-    method: str,
-    covariance: str | Cluster,
-    terms: Terms,
-) -> TestResult:
-    """`Fit.wald_test`."""
-    method = method_for(solution, metadata, method, covariance)
-    function, x = (
-        queries.target(_as_analysed(solution, method), metadata, target, terms)[0],
-        solution.estimate.x,
-    )
-    shape, value = shape_of(function, x), finite("value", value, x.dtype)
-    if value.ndim and value.shape != shape:
-        raise ValueError(f"value has shape {value.shape}, but the target has shape {shape}.")
-    _check_attainable(target, value)
-    count = math.prod(shape)
-    require_memory("The contrasts' covariance", 4 * count**2 * x.dtype.itemsize, "test fewer contrasts")
-    if isinstance(covariance, Cluster) and count >= covariance.slots:
-        raise ValueError(
-            f"{count} contrasts cannot be tested with {covariance.slots} groups: test fewer than that."
-        )
-    if posterior := under_priors(solution.padded(), method):
-        shared = credible.uncertainty(posterior)
-        estimate, matrix = credible.moments(posterior, shared, function)
-        result, doubts = (
-            intervals.chi_squared(estimate - value.ravel(), matrix, as_array(np.inf, x.dtype)),
-            shared.doubts,
-        )
-    else:
-        analysed, analysis = analysis_for(solution, method, covariance)
-        result, doubts = intervals.wald_test(analysed, analysis, function, value), analysis.doubts
-    _warn_of(doubts, solution)
-    if concrete(result) and jnp.isnan(result.pvalue):
-        warn("The data do not determine every contrast, so the test has no p-value.")
-    return result
+    found, function = interval_and_function(solution, metadata, target, request)
+    return parts.joined_interval(function, found)
 
 
 def factor_covariance(
@@ -355,7 +309,7 @@ def factor_covariance(
         result, doubts = intervals.covariances(solution, analysis, target), jnp.int32(0)
     if analysis.nested is not None:
         doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(analysis.nested))
-    _warn_of(analysis.doubts | doubts, solution)
+    warn_of(analysis.doubts | doubts, solution)
     return result
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jlrs._checks import random_key, require_memory, whole
 from jlrs._derivatives import refuse_derivatives
 from jlrs._driver import map_over
-from jlrs._estimator import confidence
+from jlrs._estimator import confidence, parts
 from jlrs._estimator.confidence import Request
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import TargetLike
@@ -109,6 +109,8 @@ def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int
         errors = _errors(
             *confidence.analysis_for(solution, method, request.covariance), function, count, keys
         )
-        values = summary.estimate.ravel() + _student(errors, summary.df, for_scale)
+        values = summary.estimate.ravel() + _student(errors, summary.df, for_scale) * (
+            summary.stderr.ravel() > 0
+        )
     values = jnp.where(known, values, jnp.nan).reshape(number, *summary.estimate.shape)
-    return solution.loss.mean(values) if request.scale == "response" else values
+    return parts.joined(function, solution.loss.mean(values) if request.scale == "response" else values)

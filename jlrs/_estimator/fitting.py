@@ -72,6 +72,7 @@ def fit(
     *,
     loss: LossLike = "gaussian",
     structure: str = "psd",
+    trace: float | None = None,
     intercept: bool = False,
     effects: str | None = None,
     covariates: Numbers | None = None,
@@ -94,14 +95,15 @@ def fit(
     of the minimiser, and NaN where there are none.
 
     Args:
-        X: the measurements: `Dense`, `Entries` or `RankOne`.
-        y: one outcome for each measurement.
+        X: the measurements: `Dense`, `Entries`, `RankOne` or `Pauli`.
+        y: one outcome for each measurement: complex for entries of a Hermitian matrix, and otherwise real.
         rank: the rank of M; for "indefinite", the numbers of positive and of negative eigenvalues. At 0 the
             model has its linear terms alone. With a prior it is an upper limit, and may be left out.
         loss: "gaussian", "logistic", "poisson", "negative_binomial", "huber", an object from
             `jlrs.losses`, or any pure elementwise function `(z, y)`.
-        structure: "psd" for `theta @ theta.T`, "rectangular" for `A @ B.T`, or "indefinite" for
-            `theta @ diag(+1..., -1...) @ theta.T`.
+        structure: "psd" for `theta @ theta.T`, "rectangular" for `A @ B.T`, "indefinite" for
+            `theta @ diag(+1..., -1...) @ theta.T`, or "hermitian" for a complex `theta @ theta.conj().T`.
+        trace: for "hermitian", a trace that M has exactly: 1 for a quantum state.
         intercept: whether z has a free constant.
         effects: "rows", "columns" or "both": a free constant for each, added to M. In a symmetric matrix
             row i and column i share one.
@@ -131,7 +133,7 @@ def fit(
     problem = inputs.build_problem(
         X,
         y,
-        0 if rank is None else rank,
+        int(trace is not None) if rank is None else rank,
         loss,
         structure,
         intercept,
@@ -140,6 +142,7 @@ def fit(
         offset,
         weights,
         ridge,
+        trace,
     )
     if prior is None:
         solution, record, notes = _minimise(problem, ridge, solver, init, tol, max_steps, history, progress)

@@ -1,5 +1,6 @@
 """From the arguments of `fit` to a checked `Problem`."""
 
+import functools
 import itertools
 from typing import TYPE_CHECKING, TypeAlias, cast
 
@@ -11,9 +12,11 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jlrs import losses
 from jlrs._checks import finite, float_dtype, numbers, one_of, require, require_memory, whole
+from jlrs._estimator import complex_input
 from jlrs._fitting.gradient_start import gradient_start
 from jlrs._linalg import resolution
 from jlrs._measurements import Entries, Labels, Measurements
+from jlrs._measurements.realified import is_paired
 from jlrs._measurements.sharded_entries import ShardedEntries
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
@@ -25,7 +28,8 @@ from jlrs._sharding import by_lines, host_if_whole, spread
 from jlrs._tracing import as_array, cast_floats, concrete
 from jlrs._types import AnyArray, Count, Flat, Numbers, Rank, Scalar
 from jlrs.losses import Loss, LossLike
-from jlrs.manifold._structures import Structure, structure_named
+from jlrs.manifold._names import structure_named
+from jlrs.manifold._structures import Structure
 from jlrs.solvers._gradient_start import GradientStart
 from jlrs.solvers._loop import Solver
 from jlrs.solvers._newton import Newton
@@ -41,8 +45,8 @@ def measurements(X: object, name: str = "X") -> Measurements:
     """X, if it is one set of measurements."""
     if not isinstance(X, Measurements):
         raise ValueError(
-            f"{name} must be measurements, not {type(X).__name__}: use jlrs.Dense, jlrs.Entries or "
-            "jlrs.RankOne, or X, y = jlrs.observed(Y) for a matrix with gaps."
+            f"{name} must be measurements, not {type(X).__name__}: use jlrs.Dense, jlrs.Entries, "
+            "jlrs.RankOne or jlrs.Pauli, or X, y = jlrs.observed(Y) for a matrix with gaps."
         )
     return X
 
@@ -100,6 +104,8 @@ def parameters_for(
 ) -> Parameters:
     """The parameters of a model with these linear terms."""
     one_of("effects", effects, (None, "rows", "columns", "both"))
+    if effects is not None and structure.parts > 1:
+        raise ValueError(f'Effects are real, and structure="{structure.name}" has none: leave effects out.')
     if structure.symmetric and effects in ("rows", "columns"):
         raise ValueError(
             f'In a symmetric matrix row i and column i share one effect: use effects="both", or '
@@ -162,16 +168,34 @@ def build_problem(
     offset: Numbers | None = None,
     weights: Numbers | None = None,
     ridge: RidgeLike = 0.0,
+    trace: Numbers | None = None,
 ) -> Problem:
     """The problem that the arguments of `fit` describe. `ridge="auto"` is left as zero."""
     same_order(y=y, covariates=covariates, offset=offset, weights=weights)
-    X, y, loss = measurements(X), numbers("y", y), losses._resolve(loss)
-    n, dtype = len(X), float_dtype(X, y)
+    X, y, loss = measurements(X), numbers("y", y, real=False), losses._resolve(loss)
+    kind, dtype, as_given = structure_named(structure, X.shape, rank, trace), float_dtype(X, y), X
+    if trace is not None and may_penalise(ridge):
+        raise ValueError("A ridge penalises the trace, which is held: leave out ridge, or trace.")
+    if y.dtype.kind == "c" and kind.parts == 1:
+        raise ValueError(f'y is complex, and structure="{kind.name}" is real: use structure="hermitian".')
+    _check_labels(kind, getattr(X, "labels", None))
+    X = complex_input.for_structure(kind, X)
+    if is_paired(X):
+        complex_input.check_model(loss, intercept or covariates is not None)
+    if len(X) != len(as_given):
+        split = functools.partial(complex_input.each_part, n=len(as_given), dtype=dtype)
+        y, offset = split("y", y), None if offset is None else split("offset", offset)
+        weights = None if weights is None else split("weights", weights, real=True)
+    n = len(X)
     loss = loss._with_its_arrays(jax.ShapeDtypeStruct((n,), dtype))
     regressors = covariate_matrix(covariates, n, dtype)
-    parameters = parameters_for(structure_named(structure, X.shape, rank), X, intercept, effects, regressors)
-    _check_labels(parameters.structure, getattr(X, "labels", None))
-    likelihood = Likelihood(loss, _observations(y, weights, loss, n, dtype))
+    parameters, observations = (
+        parameters_for(kind, X, intercept, effects, regressors),
+        _observations(y, weights, loss, n, dtype),
+    )
+    if len(X) != len(as_given):
+        observations = complex_input.without_known_zeros(X, observations)
+    likelihood = Likelihood(loss, observations)
     known = None if offset is None else each("offset", offset, n, dtype)
     if (sharding := by_lines((X, y))) is not None:
         likelihood, regressors, known = spread((likelihood, regressors, known), n, sharding)
@@ -225,15 +249,17 @@ def start_from(init: Init | None, problem: Problem) -> Flat | None:
         return gradient_start(problem, init)
     if init is None:
         return None
-    pair = isinstance(init, tuple) and not parameters.structure.symmetric
-    theta = (
-        jnp.concatenate([finite("init", side, dtype) for side in cast(tuple[Numbers, ...], init)])
-        if pair
-        else finite("init", init, dtype)
+    structure = parameters.structure
+    sides = (
+        cast(tuple[Numbers, ...], init) if isinstance(init, tuple) and not structure.symmetric else (init,)
     )
-    if theta.shape != (shape := (parameters.structure.height, parameters.rank)):
+    checked = [finite("init", side, dtype, real=structure.parts == 1) for side in sides]
+    theta = checked[0] if len(checked) == 1 else jnp.concatenate(checked)
+    if theta.shape != (shape := (structure.height // structure.parts, parameters.rank)):
         raise ValueError(f"init has shape {theta.shape}, but the factor has shape {shape}.")
-    return parameters.with_theta(jnp.zeros(parameters.size, dtype), theta)
+    return parameters.with_theta(
+        jnp.zeros(parameters.size, dtype), structure.constrain(structure.stacked(theta))
+    )
 
 
 def confidence(level: Numbers, dtype: DTypeLike) -> Scalar:

@@ -17,12 +17,19 @@ from jlrs.solvers._loop import Solver
 
 def check(problem: Problem, ridge: inputs.RidgeLike, solver: Solver | None, init: inputs.Init | None) -> None:
     """Refuse what has no meaning with learned priors."""
+    structure, loss = problem.parameters.structure, problem.likelihood.loss
+    if structure.parts > 1 or structure.constrained:
+        raise ValueError(
+            f'prior="auto" is not for structure="{structure.name}": give a rank, or use select_rank.'
+        )
     if not isinstance(problem.X, Entries):
         raise ValueError(
             'prior="auto" needs X to be jlrs.Entries. For other measurements give a rank, and ridge="auto".'
         )
-    if problem.parameters.structure.constrained:
-        raise ValueError('prior="auto" cannot keep to a constraint: give a rank, and ridge="auto".')
+    if loss._for_a_start is not loss:
+        raise ValueError(
+            f"Under normal priors z can be negative, which the {loss.name} loss forbids: give a rank."
+        )
     others = {"ridge": inputs.may_penalise(ridge), "solver": solver is not None, "init": init is not None}
     for name, given in others.items():
         if given:

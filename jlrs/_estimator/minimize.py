@@ -27,7 +27,7 @@ from jlrs._model.smooth import Smooth
 from jlrs._status import Status
 from jlrs._tracing import compiled, concrete, eager
 from jlrs._types import Count, Flag, Flat, Numbers, Scalar
-from jlrs.manifold._structures import structure_named
+from jlrs.manifold._names import structure_named
 from jlrs.solvers._history import History, Recorder, Watch
 from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
 

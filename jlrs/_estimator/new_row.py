@@ -153,6 +153,8 @@ def score_row(
 ) -> Interval:
     """`Fit.new_row`."""
     parameters, x = solution.parameters, solution.estimate.x
+    if parameters.structure.parts > 1:
+        raise ValueError("new_row is for real matrices: refit with the new row's entries among the rest.")
     if parameters.rank + parameters.row_effects == 0:
         raise ValueError("The model has rank 0 and no row effects, so a new row has nothing to estimate.")
     _check_order(cols, y)

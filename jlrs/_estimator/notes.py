@@ -13,7 +13,6 @@ from jlrs._fitting.ridge import RidgeChoice
 from jlrs._inference.credible import collinear
 from jlrs._inference.intervals import absorbed
 from jlrs._linalg import eps
-from jlrs._measurements import Entries
 from jlrs._model.objective import Point
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
@@ -125,7 +124,8 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
     penalty, parameters = jax.device_get(solution.problem.penalty), solution.parameters
     unpenalised = bool(penalty.invariances(parameters, solution.problem.dtype).factor)
     needed = np.maximum((int(solution.estimate.effective_rank) + parameters.has_effect) * unpenalised, 1)
-    if len(thin := np.flatnonzero((counts < needed) & parameters.has_parameters & (separated == 0))):
+    lacking = (counts < needed) & parameters.has_parameters & (separated == 0)
+    if len(thin := np.flatnonzero(lacking[: len(counts) // parameters.structure.parts])):
         rows = _listed(
             solution,
             metadata,
@@ -146,7 +146,7 @@ def _overdispersion(solution: Solution, metadata: Metadata) -> Iterator[str]:
         isinstance(solution.loss, Binomial) and np.max(solution.loss.trials) > 1
     )
     if counts and _converged(solution) and _beyond_chance(ratio, df):
-        mend = 'loss="negative_binomial" or ' * isinstance(solution.loss, Poisson)
+        mend = 'loss="negative_binomial" or ' * (getattr(solution.loss, "link", None) == "log")
         mend += 'method="debiased" with ' * isinstance(solution, Posterior)
         yield (
             f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {solution.loss.name} "
@@ -167,15 +167,16 @@ def _understated_noise(solution: Solution, metadata: Metadata) -> Iterator[str]:
 
 def _mirrored(solution: Solution, metadata: Metadata) -> Iterator[str]:
     problem = solution.problem
-    if not (problem.parameters.structure.symmetric and isinstance(problem.X, Entries)):
+    if not (problem.parameters.structure.symmetric and (X := problem.X._cells())):
         return
-    rows, cols = map(host_if_whole, (problem.X.rows, problem.X.cols))
+    rows, cols = map(host_if_whole, (X.rows, X.cols))
     if (rows < cols).sum() != (rows > cols).sum() or not _converged(solution):
         return
     xp, dtype = (jnp, problem.dtype) if sharded(rows) else (np, np.dtype(float))
     weights = 1 if problem.observations.weights is None else host_if_whole(problem.observations.weights)
     y, z = (weights * xp.asarray(values, dtype) for values in (problem.observations.y, solution.estimate.z))
     terms = xp.sin(xp.minimum(rows, cols) + 2**0.5 * xp.maximum(rows, cols)) * y * xp.sign(rows - cols)
+    terms = terms[:: problem.parameters.structure.parts]  # a mirror image has the same real part
     exact = abs(z - y).max() <= 1e-4 * abs(y).max()
     if not exact and abs(terms.sum()) < max(1e-12, eps(y) / 10) * abs(terms).sum():
         yield (

@@ -16,7 +16,7 @@ from jlrs._model.problem import Problem
 from jlrs._tracing import compiled
 from jlrs._types import Factor, Numbers, Positions, Rank, Scalar
 from jlrs.losses import LossLike
-from jlrs.manifold._structures import structure_named
+from jlrs.manifold._names import structure_named
 
 
 @compiled("parameters")
@@ -54,15 +54,21 @@ class FactorObjective(eqx.Module):
         """
         structure = self._problem.parameters.structure
         pair = isinstance(theta, tuple | list) and len(theta) == 2 and np.ndim(theta[0]) == 2  # type: ignore
-        sides = [numbers("theta", side) for side in cast(Sequence[Numbers], theta if pair else [theta])]
-        heights = structure.shape if pair and not structure.symmetric else (structure.height,)
+        sides = [
+            numbers("theta", side, real=structure.parts == 1)
+            for side in cast(Sequence[Numbers], theta if pair else [theta])
+        ]
+        heights = (
+            structure.shape if pair and not structure.symmetric else (structure.height // structure.parts,)
+        )
         k = structure.rank if self._fixed_rank or not sides[0].ndim else sides[0].shape[-1]
         if (shapes := [side.shape for side in sides]) != [(height, k) for height in heights]:
             wanted = " and ".join(f"({height}, {k if self._fixed_rank else 'k'})" for height in heights)
             raise ValueError(f"theta must have shape {wanted}, not {' and '.join(map(str, shapes))}.")
         parameters = Parameters(structure if self._fixed_rank else structure.with_rank(k))
         positions = None if batch is None else chosen("batch", batch, len(self))
-        stacked = jnp.concatenate(sides).astype(jnp.result_type(*sides, self._problem.dtype))
+        stacked = structure.stacked(jnp.concatenate(sides))
+        stacked = stacked.astype(jnp.result_type(stacked, self._problem.dtype))
         return _value(self._problem, parameters, stacked, positions)
 
     def __repr__(self) -> str:
@@ -76,6 +82,7 @@ def objective(
     *,
     loss: LossLike = "gaussian",
     structure: str = "psd",
+    trace: float | None = None,
     weights: Numbers | None = None,
     offset: Numbers | None = None,
     ridge: inputs.RidgeLike = 0.0,
@@ -86,13 +93,22 @@ def objective(
     f is a pure function and a pytree, with exact derivatives of every order in the factor and in its own arrays.
     `f(theta, batch=indices)` is an unbiased estimate from some of the measurements. The rank is that of the factor
     that f is given; only "indefinite" needs `rank=(p, q)`. The other arguments are as in `fit`, but nothing is
-    estimated: for the threshold or the dispersion that a fit chose, pass `loss=fit.loss`.
+    estimated: for the threshold or the dispersion that a fit chose, pass `loss=fit.loss`. With a `trace`, f first
+    scales the factor to it.
     """
     if isinstance(ridge, str):
         raise ValueError(f"ridge must be a number here, not {ridge!r}: pass the ridge of a fit.")
     if rank is None and structure == "indefinite":
         structure_named(structure, inputs.measurements(X).shape, cast(Rank, rank))  # which says what it needs
     problem = inputs.build_problem(
-        X, y, 0 if rank is None else rank, loss, structure, offset=offset, weights=weights, ridge=ridge
+        X,
+        y,
+        int(trace is not None) if rank is None else rank,
+        loss,
+        structure,
+        offset=offset,
+        weights=weights,
+        ridge=ridge,
+        trace=trace,
     )
     return FactorObjective(problem, rank is not None)

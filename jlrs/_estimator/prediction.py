@@ -6,8 +6,8 @@ import numpy as np
 
 from jlrs._checks import one_of, random_key, require, require_memory, warn
 from jlrs._derivatives import refuse_derivatives
-from jlrs._estimator import conformal, inputs, queries, readout
-from jlrs._estimator.confidence import METHODS, Request, interval
+from jlrs._estimator import conformal, inputs, parts, queries, readout
+from jlrs._estimator.confidence import METHODS, Request, interval_and_function
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import Terms
 from jlrs._inference.intervals import ends
@@ -19,7 +19,7 @@ from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._padding import pad, trim
 from jlrs._tracing import as_array, cast_floats, compiled, compiled_quickly, concrete, replace
-from jlrs._types import Key, Numbers, PerMeasurement, PerTarget, Scalar
+from jlrs._types import Key, Numbers, PerMeasurement, PerTarget, Scalar, Seed
 from jlrs.losses import Loss, LossLike, _resolve
 
 _DRAWS = 4000  # 100 in each tail of a 95% interval
@@ -42,7 +42,7 @@ def predict(
             'With a prior, scale="response" needs X to be jlrs.Entries: otherwise average fit.draw.'
         )
     values = _predict(solution.padded(), queries.padded(predictor, solution, scale), response)
-    return readout.determined(solution, predictor, trim(values, len(predictor.X)))
+    return parts.joined(predictor, readout.determined(solution, predictor, trim(values, len(predictor.X))))
 
 
 @compiled_quickly()
@@ -107,17 +107,25 @@ def prediction_interval(
     if request.method == "conformal":
         X = refuse_derivatives(X, "a conformal interval")
         return conformal.interval(solution, metadata, X, request, precisions, None if own else loss)
-    z = interval(solution, metadata, X, request._replace(key=0))
+    z, function = interval_and_function(solution, metadata, X, request._replace(key=0))
+    if parts.is_complex(function):
+        precisions = jnp.repeat(precisions, 2) if precisions.ndim else precisions
+    return parts.joined_interval(function, _with_noise(solution, loss, z, precisions, request.key))
+
+
+def _with_noise(solution: Solution, loss: Loss, z: Interval, precisions: PerTarget, key: Seed) -> Interval:
+    """Intervals for z, widened to those for its outcomes."""
+    count, dtype = len(z.estimate), solution.problem.dtype
     if loss._has_noise and loss.likelihood:
         estimate, stderr, precisions = (
             pad(values) if values.ndim else values for values in (z.estimate, z.stderr, precisions)
         )
         dispersion = solution.dispersion if loss.estimates_dispersion else as_array(loss._dispersion, dtype)
         stderr, lower, upper = (
-            trim(each, len(X)) for each in _normal(estimate, stderr, precisions, dispersion, z.level, z.df)
+            trim(each, count) for each in _normal(estimate, stderr, precisions, dispersion, z.level, z.df)
         )
         return replace(z, stderr=stderr, lower=lower, upper=upper)
-    require_memory("A prediction interval", 3 * _DRAWS * len(X) * dtype.itemsize, "ask in parts")
+    require_memory("A prediction interval", 3 * _DRAWS * count * dtype.itemsize, "ask in parts")
     solution, z = refuse_derivatives((solution, z), "a prediction interval that comes from random draws")
     unweighted = concrete(precisions) and bool(np.all(np.asarray(precisions) == 1))
     if not unweighted and not loss._has_noise:
@@ -130,6 +138,6 @@ def prediction_interval(
                 f"weight of {drawn_at[i]:g}. Trials must come out whole, and your own sample must heed its noise."
             )
     mean, stderr, lower, upper = _simulated(
-        solution, loss, z, None if unweighted else precisions, random_key(request.key)
+        solution, loss, z, None if unweighted else precisions, random_key(key)
     )
     return replace(z, estimate=mean, stderr=stderr, lower=lower, upper=upper)

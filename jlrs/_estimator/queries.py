@@ -1,6 +1,7 @@
 """From what a user asks a `Fit` about to a function of its flat parameters."""
 
-from collections.abc import Callable, Hashable, Iterable
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar, cast
 
 import equinox as eqx
@@ -12,12 +13,14 @@ from jaxtyping import Array
 
 from jlrs import _tables
 from jlrs._checks import one_of, require_memory, warn
-from jlrs._estimator import inputs
+from jlrs._estimator import complex_input, inputs
 from jlrs._estimator.metadata import Metadata
+from jlrs._estimator.parts import InParts
 from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.entries import checked_positions
+from jlrs._measurements.realified import count_of, is_paired
 from jlrs._model.parameters import Parameters
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
@@ -49,6 +52,10 @@ TargetLike: TypeAlias = Measurements | Contrast | str | Named | Callable[[Array]
 Selection: TypeAlias = Hashable | Iterable[Hashable]  # one label or several
 Function = TypeVar("Function", bound=Target)
 Index: TypeAlias = _tables.Cells | _tables.Names | None
+_NO_REAL_TERMS = (
+    "The model's intercept, covariates or offset are real, and have no place in a complex entry: "
+    "for an element of M itself use a function, such as lambda M: M[0, 1]."
+)
 
 
 class Terms(NamedTuple):
@@ -82,6 +89,9 @@ def _bare(parameters: Parameters, X: Measurements, dtype: DTypeLike) -> Predicto
         raise ValueError(
             f"X measures a matrix of shape {X.shape}, but the fit has shape {parameters.structure.shape}."
         )
+    X = complex_input.for_structure(parameters.structure, X)
+    if complex_input.of_entries(X) and parameters.has_linear_terms:
+        raise ValueError(_NO_REAL_TERMS)
     zeros = as_array(np.zeros((len(X), parameters.covariates)), dtype) if parameters.covariates else None
     return Predictor(cast_floats(X.as_target(parameters.structure.symmetric), dtype), parameters, zeros)
 
@@ -116,9 +126,13 @@ def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, te
                 f"covariates has {matrix.shape[1]} columns, but the fit has {parameters.covariates}."
             )
         result = replace(result, covariates=matrix)
-    if offset is not None:
+    if offset is not None and is_paired(result.X):
+        result = replace(result, offset=complex_input.each_part("offset", offset, count_of(result.X), dtype))
+    elif offset is not None:
         result = replace(result, offset=inputs.each("offset", offset, len(result.X), dtype))
     elif fitted.offset is not None and fitted.offset.ndim == 0:
+        if is_paired(result.X):
+            raise ValueError(_NO_REAL_TERMS)
         result = replace(result, offset=fitted.offset)
     lacking = {
         "covariates": parameters.covariates and covariates is None,
@@ -160,6 +174,31 @@ def coefficient_positions(parameters: Parameters) -> list[np.ndarray]:
     return np.split(np.arange(parameters.embedding_size, parameters.size), [int(parameters.intercept)])
 
 
+def _combination(cells: Predictor, contrast: Contrast, dtype: DTypeLike) -> Combination:
+    weights = cast_floats(contrast.weights, dtype)
+    if is_paired(cells.X):  # each part is combined by itself
+        weights = jnp.kron(weights[..., None, :], jnp.eye(2, dtype=dtype))
+    return Combination(cells, weights)
+
+
+@contextlib.contextmanager
+def tracing_a_target() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JAXTypeError as error:
+        raise ValueError(
+            "target must be a function that JAX can differentiate: use jax.numpy, not NumPy, float() or if."
+        ) from error
+
+
+def like_matrix(parameters: Parameters, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """What a function of M is given."""
+    structure = parameters.structure
+    return jax.ShapeDtypeStruct(
+        structure.shape, np.result_type(dtype, np.complex64) if structure.parts > 1 else dtype
+    )
+
+
 def function_for(
     parameters: Parameters, centring: RowMask | None, target: TargetLike, dtype: DTypeLike
 ) -> Target:
@@ -167,7 +206,7 @@ def function_for(
     if isinstance(target, Measurements):
         return _bare(parameters, target, dtype)
     if isinstance(target, Contrast):
-        return Combination(_bare(parameters, target.cells, dtype), cast_floats(target.weights, dtype))
+        return _combination(_bare(parameters, target.cells, dtype), target, dtype)
     if isinstance(target, str | Named):
         name, (intercept, coef) = (
             target if isinstance(target, str) else target.name,
@@ -194,9 +233,17 @@ def function_for(
             "target must be measurements, a Contrast, a function of M or a name; "
             "for <C, M> use jlrs.Dense(C[None])."
         )
-    size = 6 * parameters.structure.shape[0] * parameters.structure.shape[1] * np.dtype(dtype).itemsize
-    require_memory("A function of M", size, 'give the target as measurements, or ask for "singular_values"')
-    return OfMatrix(as_pytree(target), parameters, centring)
+    like, function = like_matrix(parameters, dtype), as_pytree(target)
+    require_memory(
+        "A function of M",
+        6 * like.size * like.dtype.itemsize,
+        'give the target as measurements, or ask for "singular_values"',
+    )
+    if like.dtype.kind == "c":
+        with tracing_a_target():
+            if jax.eval_shape(lambda f, M: jnp.asarray(f(M)), function, like).dtype.kind == "c":
+                function = InParts(function)
+    return OfMatrix(function, parameters, centring)
 
 
 @compiled_quickly()
@@ -217,7 +264,7 @@ def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Te
     if isinstance(target, Contrast):
         found = predictor(solution, metadata, target.cells, terms)
         require_room(solution, found)
-        return Combination(found, cast_floats(target.weights, solution.problem.dtype)), target._names
+        return _combination(found, target, solution.problem.dtype), target._names
     if terms.covariates is not None or terms.offset is not None:
         raise ValueError("covariates and offset belong to a target of measurements: leave them out here.")
     function = function_for(
@@ -256,6 +303,8 @@ def factor_rows(
 ) -> _Readout:
     """The factor's rows for the given rows and columns of M, by label; all of them if neither is given."""
     structure = solution.parameters.structure
+    if structure.parts > 1:
+        raise ValueError("The factor's rows are complex, and have no ellipses: use interval, or covariance.")
     places, chosen = structure.split(jnp.arange(structure.height)), []
     for axis, (name, labels) in enumerate((("rows", rows), ("cols", cols))):
         if labels is not None:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._derivatives import constant, implicit, with_derivatives_of, without_derivative, zeros_from
+from jlrs._estimator.parts import InParts, joined
 from jlrs._inference import credible, intervals
 from jlrs._inference.ambiguity import components, sign_free
 from jlrs._inference.targets import LinearTerms, OfMatrix, Target, generic_point
@@ -96,21 +97,19 @@ class CanonicalFactor(eqx.Module):
     def __call__(self, x: Flat) -> Factor:
         structure = self.parameters.structure
         theta = structure.constrain(self.parameters.theta(self.parameters.centred(x, self.centring)))
-        return (
-            _kept_canonical(structure, theta)
-            if self.isotropic and structure.gauge_size(structure.rank)
-            else theta
-        )
+        if self.isotropic and structure.gauge_size(structure.rank):
+            theta = _kept_canonical(structure, theta)
+        return structure.oriented(theta)
 
 
 def factor(solution: Solution) -> Factor:
     """`Fit.factor`."""
     problem, x = solution.problem, solution.estimate.x
-    theta = problem.parameters.theta(x)
+    theta, natural = problem.parameters.theta(x), problem.parameters.structure.natural
     if concrete(x) or isinstance(solution, Posterior):
-        return theta
+        return natural(theta)
     target = CanonicalFactor(problem.centring, problem.parameters, problem.penalty.isotropic)
-    return determined(solution, target, with_derivatives_of(operator.call, theta, target, x))
+    return natural(determined(solution, target, with_derivatives_of(operator.call, theta, target, x)))
 
 
 def linear_terms(solution: Solution, positions: np.ndarray) -> Array:
@@ -126,10 +125,11 @@ def linear_terms(solution: Solution, positions: np.ndarray) -> Array:
 def matrix(solution: Solution) -> Array:
     """`Fit.matrix`."""
     parameters = solution.parameters
-    L, R = parameters.structure.factors(parameters.theta(solution.estimate.x))
-    if concrete(M := L @ R.T):
+    if concrete(M := parameters.structure.matrix(parameters.theta(solution.estimate.x))):
         return M
-    return determined(solution, OfMatrix(as_pytree(jnp.asarray), parameters, solution.problem.centring), M)
+    function = InParts(as_pytree(jnp.asarray)) if jnp.iscomplexobj(M) else as_pytree(jnp.asarray)
+    target = OfMatrix(function, parameters, solution.problem.centring)
+    return joined(target, determined(solution, target, function(M)))
 
 
 def absorbed(solution: Solution) -> Array:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jlrs import _tables
 from jlrs._checks import require_memory
 from jlrs._derivatives import refuse_derivatives
-from jlrs._estimator import confidence, inputs, prediction, queries, readout, storage
+from jlrs._estimator import confidence, inputs, prediction, queries, readout, storage, wald
 from jlrs._estimator import draws as drawing
 from jlrs._estimator.confidence import Request
 from jlrs._estimator.metadata import Metadata
@@ -92,8 +92,11 @@ class Fit(eqx.Module):
 
     @property
     def factors(self) -> tuple[Array, Array]:
-        """(L, R), with `M = L @ R.T`."""
-        return jnp.vectorize(self._parameters.structure.factors, signature="(h,k)->(a,k),(b,k)")(self.factor)
+        """(L, R), with `M = L @ R.T`. For a Hermitian matrix R is the conjugate of L."""
+        structure = self._parameters.structure
+        return jnp.vectorize(structure.natural_factors, signature="(h,k)->(a,k),(b,k)")(
+            structure.stacked(self.factor)
+        )
 
     def matrix(self) -> Array:
         """The low-rank matrix M, without the intercept, effects and covariates."""
@@ -296,7 +299,7 @@ class Fit(eqx.Module):
 
         Where that would use Student's quantiles, the p-value is from the F distribution.
         """
-        return self._each(confidence.wald_test, target, value, method, covariance, Terms(covariates, offset))
+        return self._each(wald.wald_test, target, value, method, covariance, Terms(covariates, offset))
 
     def row_covariance(
         self,

@@ -14,12 +14,13 @@ from jlrs._fitting.ranks import score_ranks
 from jlrs._measurements import Measurements
 from jlrs._sharding import outside_any_mesh
 from jlrs._types import AnyArray, Numbers, Rank
-from jlrs.manifold._structures import Structure, structure_named
+from jlrs.manifold._names import structure_named
+from jlrs.manifold._structures import Structure
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MODEL = ("loss", "structure", "intercept", "effects", "covariates", "offset", "weights", "ridge")
+_MODEL = ("loss", "structure", "trace", "intercept", "effects", "covariates", "offset", "weights", "ridge")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -42,12 +43,14 @@ class RankSelection:
         return self._report()._repr_html_()
 
 
-def _candidates(name: str, shape: tuple[int, int], ranks: Iterable[Rank] | None) -> list[Structure]:
+def _candidates(
+    name: str, shape: tuple[int, int], ranks: Iterable[Rank] | None, least: int
+) -> list[Structure]:
     """The structures to try, in order of rank."""
     if ranks is not None and not isinstance(ranks, Iterable):
         raise ValueError(f"ranks must list the ranks to try, as range(4) does, not {ranks!r}.")
     if ranks is None:
-        totals = range(min(*shape, 6) + 1)
+        totals = range(least, min(*shape, 6) + 1)
         ranks = [(p, k - p) for k in totals[:5] for p in range(k, -1, -1)] if name == "indefinite" else totals
     tried = sorted({structure_named(name, shape, rank): None for rank in ranks}, key=lambda s: s.rank)
     if not tried:
@@ -68,11 +71,11 @@ def select_rank(
     """Compare ranks by cross-validation and by BIC. Each rank starts from the fits of the one before.
 
     Args:
-        ranks: those to try, or pairs for "indefinite"; by default the ranks from 0 to 6.
+        ranks: those to try, or pairs for "indefinite"; by default the ranks from 0 to 6, or from 1 with a trace.
         criterion: "cv" picks the smallest rank whose held-out loss is within one standard error of the
             best; "bic" picks the lowest BIC. A rank whose fits failed is never picked while another's did not.
         folds: the number of folds.
-        model: the arguments of `fit` that define the model: loss, structure, intercept, effects,
+        model: the arguments of `fit` that define the model: loss, structure, trace, intercept, effects,
             covariates, offset, weights and ridge. `ridge="auto"` is chosen anew for each rank.
     """
     import pandas as pd
@@ -81,7 +84,12 @@ def select_rank(
     name, shape = model.get("structure", "psd"), inputs.measurements(X).shape
     for argument in model:
         one_of("An argument of the model", argument, _MODEL)
-    tried, folds = _candidates(name, shape, ranks), whole("folds", folds, 2)
+    tried, folds = (
+        _candidates(name, shape, ranks, int(model.get("trace") is not None)),
+        whole("folds", folds, 2),
+    )
+    if (trace := model.get("trace")) is not None:
+        tried = [structure.with_trace(trace) for structure in tried]
     widest = np.max([structure.rank_argument for structure in tried], axis=0).tolist()
     problem = inputs.build_problem(X, y, widest, **model).padded()
     inputs.require_room(problem)

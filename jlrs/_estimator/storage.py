@@ -11,11 +11,13 @@ from jaxtyping import Array
 from jlrs import _archive, _status, losses
 from jlrs._archive import Json
 from jlrs._checks import warn
+from jlrs._estimator.complex_input import for_structure
 from jlrs._estimator.inputs import build_problem
 from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.variational.free_energy import free_energy_of
-from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, RankOne
+from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, Pauli, RankOne
 from jlrs._measurements.labels import plain
+from jlrs._measurements.realified import Realified
 from jlrs._measurements.sharded_entries import ShardedEntries
 from jlrs._model.observations import Observations
 from jlrs._model.penalty import Ridge
@@ -27,7 +29,8 @@ from jlrs._tracing import cast_floats, concrete, precise, replace
 from jlrs._types import Path
 from jlrs.losses import LossLike
 from jlrs.losses._gaussian import GaussianWithNoise
-from jlrs.manifold._structures import STRUCTURES
+from jlrs.losses._identity import IdentityPoisson
+from jlrs.manifold._names import STRUCTURES, structure_named
 from jlrs.solvers._history import History
 
 _MEASUREMENTS: dict[str, tuple[type, tuple[str, ...]]] = {
@@ -35,12 +38,14 @@ _MEASUREMENTS: dict[str, tuple[type, tuple[str, ...]]] = {
     "dense": (Dense, ("A",)),
     "packed": (Packed, ("upper",)),
     "rank_one": (RankOne, ("a", "b")),
+    "pauli": (Pauli, ("_flips", "_phases")),
 }
 _LOSSES: dict[str, tuple[type, tuple[str, ...]]] = {
     "gaussian": (losses.Gaussian, ()),
     "gaussian_with_noise": (GaussianWithNoise, ("noise",)),
     "logistic": (losses.Logistic, ()),
     "poisson": (losses.Poisson, ()),
+    "identity_poisson": (IdentityPoisson, ()),
     "binomial": (losses.Binomial, ("trials",)),
     "negative_binomial": (losses.NegativeBinomial, ("dispersion",)),
     "huber": (losses.Huber, ("delta",)),
@@ -88,7 +93,7 @@ def _described(
     """The name of a built-in kind and its arrays; None for one of the user's."""
     for name, (kind, fields) in kinds.items():
         if type(thing) is kind:
-            return name, {field: getattr(thing, field) for field in fields}
+            return name, {field.lstrip("_"): getattr(thing, field) for field in fields}
     return None, {}
 
 
@@ -109,10 +114,9 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
         raise ValueError(
             "A file can hold a ridge, learned priors and the built-in structures only, since code is not stored."
         )
-    (measurements, X), (loss, of_loss) = (
-        _described(problem.X.plain() if isinstance(problem.X, ShardedEntries) else problem.X, _MEASUREMENTS),
-        _described(solution.loss, _LOSSES),
-    )
+    real = problem.X.plain() if isinstance(problem.X, ShardedEntries) else problem.X
+    real = real.X if isinstance(real, Realified) else real
+    (measurements, X), (loss, of_loss) = _described(real, _MEASUREMENTS), _described(solution.loss, _LOSSES)
     header: dict[str, Json] = {
         "measurements": measurements,
         "shape": parameters.structure.shape,
@@ -120,6 +124,7 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
         "adaptive": getattr(solution.loss, "adaptive", False),
         "structure": parameters.structure.name,
         "rank": parameters.structure.rank_argument,
+        "trace": parameters.structure.trace,
         "intercept": parameters.intercept,
         "effects": parameters.effects_argument,
         "prior": "auto" if isinstance(solution, Posterior) else None,
@@ -142,12 +147,18 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
     _archive.write(path, "fit", header, {name: np.asarray(a) for name, a in arrays.items() if a is not None})
 
 
-def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Array]) -> Measurements:
-    kind, fields = _MEASUREMENTS[header["measurements"]]
+def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Array], parts: int) -> Measurements:
+    (kind, fields), shape = _MEASUREMENTS[header["measurements"]], tuple(header["shape"])
+    X: Measurements
     if kind is Packed:
-        return Packed(arrays["upper"].T, tuple(header["shape"]))
-    shape = {"shape": tuple(header["shape"])} if kind is Entries else {}
-    return kind(*(arrays.get(field) for field in fields), **shape)
+        X = Packed(arrays["upper"].T, shape)
+    elif kind is Pauli:
+        X = Pauli._of_masks(arrays["flips"], arrays["phases"], shape)
+    elif kind is Entries:
+        X = Entries(arrays["rows"], arrays["cols"], (parts * shape[0], parts * shape[1]))
+    else:
+        X = kind(*(arrays.get(field) for field in fields))
+    return X if parts == 1 else Realified(X, shape, paired=kind is Entries)
 
 
 def _rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Loss:
@@ -189,8 +200,11 @@ def parts(
         warn(
             f"{path} holds a float64 fit, which is rounded to float32: set jax_enable_x64 to keep its precision."
         )
+    structure = structure_named(header["structure"], tuple(header["shape"]), header["rank"])
     problem = build_problem(
-        _rebuilt_measurements(header, arrays) if X is None else cast_floats(X, arrays["y"].dtype),
+        _rebuilt_measurements(header, arrays, structure.parts)
+        if X is None
+        else for_structure(structure, cast_floats(X, arrays["y"].dtype)),
         arrays["y"],
         header["rank"],
         _rebuilt_loss(header, arrays) if loss is None else loss,
@@ -198,6 +212,7 @@ def parts(
         covariates=arrays.get("covariates"),
         offset=arrays.get("offset"),
         ridge=arrays.get("ridge", 0.0),
+        trace=header.get("trace"),
     )
     weights = jnp.broadcast_to(arrays["weights"], arrays["y"].shape) if "weights" in arrays else None
     observations = Observations(problem.observations.y, weights)

@@ -35,9 +35,9 @@ def descents(
     totals = problem.row_totals(problem.likelihood.safe_curvatures(z))
     scale = jnp.where(thorough, 1, ratio(1.0, root(totals + _THIN_ROW * jnp.mean(totals))))
     scale = jnp.where(totals > 0, scale, 0)[:, None]
-    prior = parameters.theta(problem.prior(point.x))[:, column, None]
+    prior = problem.resistance(point)[:, column, None]
     residual = (problem.single or problem.X).adjoint(problem.likelihood.slopes(z))
-    outside = jax.vmap(off_span(parameters.theta(point.x).T * thorough), 1, 1)
+    outside = jax.vmap(off_span(structure.orbit(parameters.theta(point.x)).T * thorough), 1, 1)
 
     def operator(V: Factor) -> Factor:
         image = structure.join(*residual(*structure.split(outside(scale * V))))
@@ -49,14 +49,23 @@ def descents(
             found[..., : block.shape[1]] for found in ritz_pairs(operator, block, _KRYLOV_DEPTH)
         )
         # A rate near zero is judged beside the penalty that it has to overcome.
-        rising = rates[0] - before[0] > _SETTLED * jnp.maximum(jnp.abs(rates[0]), jnp.mean(prior) / 10)
+        rising = rates[0] - before[0] > _SETTLED * jnp.maximum(
+            jnp.abs(rates[0]), jnp.abs(jnp.mean(prior)) / 10
+        )
         return rates, vectors, thorough & rising & (restarts < _RESTARTS), restarts + 1
 
-    start = probe((structure.height, min(count + 1, structure.height)), z.dtype)
+    # Each rate comes once for each part of the factor, and a block that is a whole orbit finds those together.
+    start = structure.orbit(
+        probe((structure.height, min(count + 1, structure.height // structure.parts)), z.dtype)
+    )
     state = (jnp.full(start.shape[1], -jnp.inf, z.dtype), start, jnp.array(True), jnp.int32(0))
     rates, vectors, *_ = lax.while_loop(lambda state: state[2], restart, state)
     # An eigenvector is zero on every connected part of the data but one, and zero rows would stay at a saddle.
-    vectors, small = vectors[:, :count], 0.01 / structure.height**0.5
+    rates, vectors, small = (
+        rates[:: structure.parts],
+        vectors[:, :: structure.parts][:, :count],
+        0.01 / structure.height**0.5,
+    )
     vectors = jnp.where(jnp.abs(vectors) < 1e-3 * small, small * jnp.abs(start[:, :count]), vectors)
     return jnp.append(rates, 0)[: count + 1], scale * vectors
 
@@ -97,9 +106,9 @@ def grow(
     chosen = (rate > 0) & ((rate == best) | clear)
     V *= root(jnp.where(chosen, rate, 0))
 
-    # z is linear in t along theta + sqrt(t) V, since V occupies columns that were zero.
-    change = problem.X.apply(*structure.factors(V))
-    slope = likelihood.slopes(point.z) @ change + jnp.sum(parameters.theta(problem.prior(point.x)) * V**2) / 2
+    # z is linear in t along theta + sqrt(t) V, since V occupies columns that were zero; a constraint aside.
+    change = problem.X.apply(*structure.relaxed().factors(V))
+    slope = likelihood.slopes(point.z) @ change + jnp.sum(problem.resistance(point) * V**2) / 2
     step = ratio(-slope, likelihood.safe_curvatures(point.z) @ change**2)
     # What the solver's own error could explain is not worth a column.
     norms = problem.norms(point)
@@ -107,7 +116,7 @@ def grow(
 
     def trial(t: Scalar) -> Point:
         x = parameters.with_theta(point.x, parameters.theta(point.x) + root(t * step) * V)
-        return problem.point(x, point.z + t * step * change)
+        return problem.evaluate(x) if structure.constrained else problem.point(x, point.z + t * step * change)
 
     new, length = line_search(trial, point, jnp.where(worthwhile, jnp.minimum(slope, 0) * jnp.abs(step), 0))
     return new, chosen & (length > 0)

@@ -94,10 +94,11 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
     theta = parameters.theta(best.run.point.x)
     noise = size * jnp.roll(probe(theta.shape, dtype), attempt, axis=0) * task.columns
     falling = jnp.array([*_FALLING_RIDGES, 0], dtype)[jnp.minimum(search.legs, len(_FALLING_RIDGES))]
-    start = parameters.with_theta(
-        best.run.point.x, theta + _NUDGE * noise if given_start else _START_SIZE * noise
+    theta = theta + _NUDGE * noise if given_start else _START_SIZE * noise
+    start = parameters.with_theta(best.run.point.x, parameters.structure.constrain(theta))
+    extra = jnp.where(
+        (attempt % 2 == 1) & (not given_start and not parameters.structure.constrained), falling, 0
     )
-    extra = jnp.where((attempt % 2 == 1) & (not given_start), falling, 0)
     rows, weights, counts = search.rows, search.leg.weights, search.leg.counts
     if can_spread(problem) and not given_start:
         spreading = attempt == _SPREAD
@@ -166,8 +167,7 @@ def best_minimiser(
     parameters, zero = problem.parameters, as_array(0, np.int32)
     restarts = _RESTARTS if restart and is_small(problem) else 0
     hopeful = can_spread(problem) or (restarts and not problem.oversampled)
-    own_start = solver.builds_start and not parameters.structure.constrained
-    if parameters.rank == 0 or not (given_start or (own_start and hopeful)):
+    if parameters.rank == 0 or not (given_start or (solver.builds_start and hopeful)):
         return run_stages(problem, solver, x, task, recorder)
 
     def run(leg: _Leg) -> Minimised:

@@ -25,15 +25,15 @@ from jlrs.solvers._newton import Newton
 Solved = TypeVar("Solved", bound=Solution)
 
 
-def _spectral_start(problem: Problem, task: Task) -> Flat:
-    """Fill the columns without any constraint, with Newton steps between the stages but none after the last."""
-    parameters, relaxed = problem.parameters, problem.with_structure(problem.parameters.structure.relaxed())
+def _spectral_start(problem: Problem, solver: Solver, task: Task) -> Flat:
+    """Zeros, or for a solver that builds no start, the columns filled with Newton steps between the stages."""
+    zeros = as_array(np.zeros(problem.parameters.size), problem.dtype)
+    if solver.builds_start:
+        return zeros
     filling = Task.of(problem, task.tol, Newton.default_steps)._replace(
         columns=task.columns, finish=as_array(False, bool)
     )
-    return run_stages(
-        relaxed, Newton(), as_array(np.zeros(parameters.size), problem.dtype), filling
-    ).run.point.x
+    return run_stages(problem, Newton(), zeros, filling).run.point.x
 
 
 def solve(
@@ -53,13 +53,7 @@ def solve(
     problem, x = preparation.applied_to(problem), start
     if not eager(preparation):  # an eager call has refused bad input already
         task = task._replace(limit=jnp.where(preparation.valid, task.limit, -1))
-    if x is None:
-        own_start = solver.builds_start and not problem.parameters.structure.constrained
-        x = (
-            as_array(np.zeros(problem.parameters.size), problem.dtype)
-            if own_start
-            else _spectral_start(problem, task)
-        )
+    x = _spectral_start(problem, solver, task) if x is None else x
     minimised = best_minimiser(
         problem, solver, x, task, recorder, given_start=start is not None, restart=restart
     )

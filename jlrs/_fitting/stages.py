@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jlrs import _status
 from jlrs._driver import in_slices
 from jlrs._fitting.growth import grow
+from jlrs._fitting.seeding import seeded
 from jlrs._linalg import negligible
 from jlrs._measurements.base import LARGEST_COPY
 from jlrs._measurements.single_precision import SinglePrecision
@@ -111,6 +112,7 @@ def _part_way(share: Scalar, old: Array, new: Array) -> Array:
 
 
 def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> _State:
+    x = seeded(problem, x, task.columns, task.tol)
     point, no = problem.evaluate(x), jnp.array(False)
     if problem.likelihood.adaptive:
         loss = _with_refitted_loss(problem, point, jnp.int32(0), task.tol)[0]
@@ -136,7 +138,7 @@ def _open(problem: Problem, solver: Solver, task: Task, state: _State) -> _State
     # From nothing, the linear terms come first: their residuals are what the factor has to explain.
     waits = (number == 0) & jnp.all(empty) & parameters.has_linear_terms & jnp.any(wanted)
     point, filled = run.point, jnp.zeros_like(empty)
-    if parameters.rank and not parameters.structure.constrained:
+    if parameters.rank:
         looks = jnp.any(wanted) & ~waits & (state.stage.fills < _growth_stages(problem))
         point, filled = when(
             looks, lambda s: grow(problem, s[0], wanted, task.tol, at_minimiser), (point, filled)

@@ -9,11 +9,10 @@ from jlrs._model.objective import Norms
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled_quickly
-from jlrs._types import Count, Factor, Flag, PerColumn, PerRow, Scalar
+from jlrs._types import Count, Flag, PerRow, Scalar
 
 _STILL_MOVING = 0.3  # in z; on a separated outcome each Newton step moves by about 1
 _EXACT = 100  # residuals within this many tolerances of the signal are those of an exact fit
-_TIE = 0.999  # entries this close to a column's largest count as tied with it, so that rounding picks no sign
 
 
 def is_exact(norms: Norms, tol: Scalar) -> Flag:
@@ -48,12 +47,6 @@ def _status_of(problem: Problem, minimised: Minimised, task: Task) -> Count:
     )
 
 
-def column_signs(theta: Factor) -> PerColumn:
-    """What makes positive the first of each column's largest entries."""
-    first = jnp.argmax(jnp.abs(theta) >= _TIE * jnp.max(jnp.abs(theta), axis=0), axis=0)
-    return jnp.where(theta[first, jnp.arange(theta.shape[1])] < 0, -1, 1).astype(theta.dtype)
-
-
 @compiled_quickly()
 def conclude(
     problem: Problem, minimised: Minimised, task: Task, infinite_effects: PerRow, valid: Flag
@@ -69,7 +62,7 @@ def conclude(
     theta = parameters.theta(x)
     valid &= jnp.all(jnp.isfinite(z))  # a solver never accepts such a point, so it came with the input
     return Estimate(
-        x=jnp.where(valid, parameters.with_theta(x, theta * column_signs(theta)), jnp.nan),
+        x=jnp.where(valid, parameters.with_theta(x, parameters.structure.oriented(theta)), jnp.nan),
         z=z,
         value=run.point.value,
         steps=run.steps,

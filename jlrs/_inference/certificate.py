@@ -109,6 +109,8 @@ def certify(solution: Solution) -> Certificate:
     )
     signs = set(structure.signs) or {1, 1 if structure.orthogonal else -1}
     dual = problem.penalty.as_ridge() + jnp.min(jnp.array([ends[sign < 0] * sign for sign in signs]))
+    if structure.constrained:
+        dual += jnp.mean(problem.resistance(point) - problem.parameters.theta(problem.prior(x)))
     critical = (status == _status.CONVERGED) | (status == _status.COLLAPSED)
     rounding = (
         10

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtri
 from jaxtyping import Array
 
 from jlrs._derivatives import branch, constant
@@ -22,7 +23,7 @@ from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._types import Directions, Flag, Flat, Operator, PerTarget
+from jlrs._types import Directions, Flag, Flat, Operator, PerTarget, Scalar
 
 # Curvatures are in standard errors, of the target and of the parameters alike.
 _HARMLESS = 0.25  # a shift that costs a 95% interval under one point of coverage
@@ -109,23 +110,36 @@ def along_own_error(target: Target, x: Flat, solve: Operator, scores: PerTarget)
     return jnp.zeros_like(scores).at[chosen].set(jnp.where(top > 0, jax.lax.map(curvature, chosen), 0))
 
 
-def near_an_edge(solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget) -> Flag:
-    """Whether a value curves so much along its own error that its standard error follows its estimate."""
+def near_an_edge(
+    solution: Solution,
+    analysis: Analysis,
+    target: Target,
+    estimate: PerTarget,
+    stderr: PerTarget,
+    tail: Scalar,
+) -> Flag:
+    """Whether a value curves so much along its own error that its standard error follows its estimate.
+
+    With a curvature of c it can move by 1 / (2c) standard errors at most. A limit must lie within that, after any
+    correction has shifted it.
+    """
     if not (analysis.symmetric and has_edges(solution.parameters, target) and len(stderr)):
         return jnp.array(False)
-    x, analysis, target, stderr = constant((solution.estimate.x, analysis, target, stderr))
+    x, analysis, target, estimate, stderr, tail = constant(
+        (solution.estimate.x, analysis, target, estimate, stderr, tail)
+    )
+    shift = jnp.nan_to_num(ratio(jnp.abs(estimate - target(x).ravel()), stderr))
+    bound = 1 / (2 * (jnp.maximum(-ndtri(tail / 2), 1 / (2 * AT_THE_EDGE)) + shift))
     scores = edge_scores(target, x, analysis.directions, stderr)
-    scores *= scores > AT_THE_EDGE
+    scores *= scores > bound
 
     def check(_: Flag) -> Flag:
         if not is_entries(target):
-            return jnp.any(
-                along_own_error(target, x, analysis.factorisation.solve, scores) * stderr > AT_THE_EDGE
-            )
+            return jnp.any(along_own_error(target, x, analysis.factorisation.solve, scores) * stderr > bound)
         # An entry moves with so few parameters that the directions can stand for a solve, once the share of the
         # mean bend that a sample of them lets in is taken off.
         rows = analysis.directions
         found = along_own_error(target, x, lambda g: rows @ g @ rows, scores) * stderr
-        return jnp.any(found - (scores / (len(rows) - 2) if analysis.sampled else 0) > AT_THE_EDGE)
+        return jnp.any(found - (scores / (len(rows) - 2) if analysis.sampled else 0) > bound)
 
     return branch(jnp.any(scores > 0), check, jnp.array(False))

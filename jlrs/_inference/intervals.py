@@ -162,7 +162,6 @@ def _estimates(
     unknown = blind(target)
     stderr = jnp.where(unknown | _rests_on_no_data(solution, target), jnp.inf, stderr)
     estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, stderr))
-    doubts |= Doubt.NEAR_AN_EDGE.where(curvature.near_an_edge(solution, analysis, target, stderr))
     if simultaneous:
         rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
@@ -170,6 +169,9 @@ def _estimates(
         else:
             loadings = map_in_batches(linear, rows, cost)[:, :, 0]
             tail = quantiles.tail_of_maximum(tail, jnp.where(jnp.isfinite(stderr), loadings, 0), count)
+    doubts |= Doubt.NEAR_AN_EDGE.where(
+        curvature.near_an_edge(solution, analysis, target, estimate, stderr, tail)
+    )
     return Estimates(estimate, stderr, tail, doubts)
 
 
@@ -228,8 +230,16 @@ def chi_squared(difference: PerTarget, covariance: Float[Array, "m m"], df: Scal
 
 
 @compiled()
-def wald_test(solution: Solution, analysis: Analysis, target: Target, value: Array) -> TestResult:
+def wald_test(
+    solution: Solution,
+    analysis: Analysis,
+    target: Target,
+    value: Array,
+    fixed: Bool[Array, " targets"] | None = None,
+) -> TestResult:
+    """Values that the structure has `fixed` take no part."""
     covariance = covariances(solution, analysis, target, (1, -1))[0]
+    covariance = covariance if fixed is None else jnp.where(fixed[:, None] | fixed, 0, covariance)
     estimate = curvature.corrected(solution, analysis, target, root(jnp.diagonal(covariance)))
     return chi_squared(estimate - value.ravel(), covariance, analysis.df)
 

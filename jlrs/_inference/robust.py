@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._linalg import map_in_batches, ratio, root, sum_in_batches
-from jlrs._measurements import Entries
 from jlrs._model.information import Information
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
@@ -60,15 +59,16 @@ def nested_rows(solution: Solution, cluster: Cluster) -> RowMask | None:
     That group's score for such a row is zero at the estimate, so its residuals say nothing of the row's error.
     """
     problem, structure = solution.problem, solution.problem.parameters.structure
-    if not isinstance(X := problem.X, Entries):
+    if (X := problem.X._cells()) is None:
         return None
-    ends = jnp.concatenate([X.rows, X.cols + (structure.height - structure.shape[1])])
+    height = structure.height // structure.parts
+    ends = jnp.concatenate([X.rows, X.cols + (height - structure.shape[1])])
     ends, codes = (
         jnp.where(jnp.tile(problem.observations.used() > 0, 2), ends, -1),
         jnp.tile(cluster.codes, 2),
     )
-    return jax.ops.segment_min(codes, ends, structure.height) == jax.ops.segment_max(
-        codes, ends, structure.height
+    return jnp.tile(
+        jax.ops.segment_min(codes, ends, height) == jax.ops.segment_max(codes, ends, height), structure.parts
     )
 
 

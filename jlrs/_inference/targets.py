@@ -17,7 +17,8 @@ from jlrs._model.preconditioner import HIGHEST_RANK
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._types import AnyArray, Flat, RowMask
-from jlrs.manifold._structures import STRUCTURES
+from jlrs.manifold._geometry import adjoint
+from jlrs.manifold._names import STRUCTURES
 
 Target: TypeAlias = Callable[[Flat], Array]
 
@@ -30,10 +31,8 @@ class OfMatrix(eqx.Module):
     centring: RowMask | None
 
     def __call__(self, x: Flat) -> Array:
-        L, R = self.parameters.structure.factors(
-            self.parameters.theta(self.parameters.centred(x, self.centring))
-        )
-        return jnp.asarray(self.function(L @ R.T), x.dtype)
+        theta = self.parameters.theta(self.parameters.centred(x, self.centring))
+        return jnp.asarray(self.function(self.parameters.structure.matrix(theta)), x.dtype)
 
 
 class LinearTerms(eqx.Module):
@@ -114,10 +113,9 @@ class Spectrum(eqx.Module):
         )
         least = jnp.maximum(eps(x) ** 2 * jnp.sum(theta**2), jnp.finfo(x.dtype).tiny)
         floor = least * jnp.eye(structure.rank, dtype=x.dtype)
-        left, right = (
-            jnp.linalg.cholesky(side.T @ side + floor) for side in structure.split(structure.constrain(theta))
-        )
-        core = structure.signed(left.T) @ right
+        sides = structure.split(structure.natural(structure.constrain(theta)))
+        left, right = (jnp.linalg.cholesky(adjoint(side) @ side + floor) for side in sides)
+        core = structure.signed(adjoint(left)) @ right
         return jnp.linalg.eigvalsh(core)[::-1] if self.signed else jnp.linalg.svd(core, compute_uv=False)
 
     def tied(self, x: Flat) -> Bool[Array, " rank"]:

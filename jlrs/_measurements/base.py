@@ -17,6 +17,9 @@ from jlrs._sharding import host_if_whole
 from jlrs._tracing import as_pytree, concrete
 from jlrs._types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Right, Square
 
+if TYPE_CHECKING:
+    from jlrs._measurements.entries import Entries
+
 Products: TypeAlias = Callable[[Left, Right], Pair]
 Indices: TypeAlias = Numbers | slice
 Pushforward: TypeAlias = Callable[[Flat], Pair]
@@ -143,6 +146,10 @@ class Measurements(eqx.Module):
             return jnp.broadcast_to(level * A.sum(0), (count, A.shape[1]))
 
         return lambda L, R: (spread(R, rows), spread(L, columns))
+
+    def _cells(self) -> "Entries | None":
+        """The entry of M that each measurement reads, wholly or in part; None if they read more."""
+        return None
 
     def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
         """The sums of `squared` along each row of M and along each column."""

@@ -62,7 +62,7 @@ class _Explicit(Measurements):
         return vector @ design if self.axes[0] == axis else jnp.inner(vector, design)
 
     def apply(self, L: Left, R: Right) -> PerMeasurement:
-        return self._product(self.coordinates(L @ R.T), "q")
+        return self._product(self.coordinates(L @ R.T).conj(), "q").real
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         return self.apply(side_by_side(Ls), side_by_side(Rs))
@@ -180,6 +180,8 @@ def _packed(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
 class Dense(_Explicit):
     """Measurements `<A[i], M>`, for A of shape (n, d1, d2). The matrices need not be symmetric.
 
+    For a Hermitian M they may be complex, and z is the real part of `tr(A[i].conj().T @ M)`.
+
     A symmetric fit reads only their packed symmetric parts, which are made once for each concrete A.
     """
 
@@ -187,7 +189,7 @@ class Dense(_Explicit):
     axes = "nq"
 
     def __init__(self, A: Numbers) -> None:
-        A = finite("A", A)
+        A = finite("A", A, real=False)
         if A.ndim < 3 or 0 in A.shape:
             raise ValueError(f"A must have shape (n, d1, d2), not {A.shape}; for one matrix C pass C[None].")
         self.A = on_device(A)

@@ -22,7 +22,7 @@ from jlrs._measurements.base import (
     side_by_side,
 )
 from jlrs._measurements.labels import LabelPair, Labels
-from jlrs._measurements.segments import Pattern, cell_products, take, wide_cell_products
+from jlrs._measurements.segments import MOST_READS, Pattern, cell_products, take, wide_cell_products
 from jlrs._memo import memoised
 from jlrs._padding import capacity, pad
 from jlrs._sharding import host_if_whole, sharded
@@ -56,6 +56,8 @@ def _pattern_of(rows: Positions, cols: Positions, shape: tuple[int, int]) -> Pat
 
 class Entries(Measurements):
     """Measurements `M[rows[i], cols[i]]` of a matrix of the given shape. Repeats are separate measurements.
+
+    Of a Hermitian M they are complex, and each part is measured with its own noise.
 
     Args:
         rows, cols: positions, counted from 0.
@@ -121,6 +123,9 @@ class Entries(Measurements):
     def as_target(self, symmetric: bool) -> "Entries":
         return replace(self, labels=None, _pattern=None)
 
+    def _cells(self) -> "Entries":
+        return self
+
     def valid(self) -> Array:
         rows, cols = self.rows, self.cols
         return jnp.all((rows >= 0) & (rows < self.shape[0]) & (cols >= 0) & (cols < self.shape[1]))
@@ -134,7 +139,7 @@ class Entries(Measurements):
 
     def _apply_wide(self, L: Left, R: Right) -> PerMeasurement:
         """`apply` for factors of so many columns that code for each column would be slow to compile."""
-        if self._mostly_observed or L.shape[1] == 0:
+        if self._mostly_observed or L.shape[1] <= MOST_READS:
             return self.apply(L, R)
         return wide_cell_products(L, R, self.rows, self.cols)
 
@@ -224,7 +229,7 @@ def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
     """
     if not concrete(Y):
         raise ValueError("Y is traced, so its gaps are unknown: use Entries, with weights of 0 in the gaps.")
-    values = np.asarray(numbers("Y", Y))
+    values = np.asarray(numbers("Y", Y, real=False))
     if values.ndim != 2:
         raise ValueError(f"Y must be a matrix, not of shape {values.shape}.")
     require("Y", values, ~np.isinf(values), "mark a missing cell with NaN")
@@ -234,4 +239,6 @@ def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
     frame = cast("pd.DataFrame", Y)
     labels = (frame.index, frame.columns) if hasattr(frame, "columns") else None
     y = values[rows, cols]
-    return Entries(rows, cols, values.shape, labels), on_device(y if y.dtype.kind == "f" else y.astype(float))
+    return Entries(rows, cols, values.shape, labels), on_device(
+        y if y.dtype.kind in "fc" else y.astype(float)
+    )

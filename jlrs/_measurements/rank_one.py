@@ -15,15 +15,16 @@ from jlrs._types import Left, Numbers, Pair, PerMeasurement, Positions, Right
 class RankOne(Measurements):
     """Measurements `a[i] @ M @ b[i]`, for a of shape (n, d1) and b of shape (n, d2). By default b is a.
 
-    Phase retrieval and covariance sketching are of this kind.
+    Phase retrieval and covariance sketching are of this kind. For a Hermitian M the vectors may be complex,
+    and z is the real part of `a[i].conj() @ M @ b[i]`.
     """
 
     a: Float[Array, "n rows"]
     b: Float[Array, "n columns"] | None
 
     def __init__(self, a: Numbers, b: Numbers | None = None) -> None:
-        self.a = on_device(finite("a", a))
-        self.b = None if b is None else on_device(finite("b", b))
+        self.a = on_device(finite("a", a, real=False))
+        self.b = None if b is None else on_device(finite("b", b, real=False))
         for name, vectors in (("a", self.a), ("b", self._right)):
             if vectors.ndim < 2 or 0 in vectors.shape:
                 raise ValueError(f"{name} must have shape (n, d), one vector a row, not {vectors.shape}.")
@@ -52,7 +53,7 @@ class RankOne(Measurements):
         return jax.tree.map(pad, self) if known else None
 
     def apply(self, L: Left, R: Right) -> PerMeasurement:
-        return row_dot(self.a @ L, self._right @ R)
+        return row_dot(self.a.conj() @ L, self._right @ R).real
 
     def adjoint(self, w: PerMeasurement) -> Products:
         return lambda L, R: self._spread(w, self.a @ L, self._right @ R)

@@ -19,7 +19,7 @@ from jlrs._tracing import concrete
 from jlrs._types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Right
 
 _LANES = 8  # columns that a CPU reads and adds as one vector
-_MOST_READS = 20  # for each entry in one kernel, which takes longer to compile with each
+MOST_READS = 20  # for each entry in one kernel, which takes longer to compile with each
 
 
 def take(array: Array, index: Array | tuple[Array, int]) -> Array:
@@ -36,7 +36,7 @@ def cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
 @jax.jit
 def wide_cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
     """`cell_products` for many columns, which are read a vector at a time."""
-    lanes = _LANES * -(-L.shape[1] // (_LANES * _MOST_READS))
+    lanes = _LANES * -(-L.shape[1] // (_LANES * MOST_READS))
     L, R = (
         jnp.pad(side, ((0, 0), (0, -side.shape[1] % lanes))).reshape(len(side), -1, lanes) for side in (L, R)
     )

@@ -4,6 +4,7 @@ import dataclasses
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jlrs._blocks import sweep_inverse
@@ -15,31 +16,37 @@ from jlrs._types import Flat
 class HorizontalProjection(eqx.Module):
     """Removes a vector's part along the gauge, in the metric of the information's blocks.
 
-    On each side of M, a gauge direction moves every row by the same affine map of that row of the factor. So the
+    On each side of M, a gauge direction moves every row by the same affine map of that row of the orbit. So the
     directions are held as those small maps, and a projection costs no more than one product with the blocks.
     """
 
     metric: Metric
-    rows: Float[Array, "height rank+1"]  # the factor, and a column of ones
-    maps: Float[Array, "directions sides rank+1 width"]
+    rows: Float[Array, "height columns"]  # the factor's orbit, and a column of ones
+    maps: Float[Array, "directions sides columns width"]
     coefficients: Float[Array, "directions coefficients"]
     inverse_gram: Float[Array, "directions directions"]
     parameters: Parameters = eqx.field(static=True)
 
     def __init__(self, parameters: Parameters, free: Invariances, x: Flat, metric: Metric) -> None:
-        k, sides, theta = parameters.rank, parameters.structure.sides, parameters.theta(x)
-        self.parameters, self.metric = parameters, metric
-        self.rows = jnp.hstack([theta, jnp.ones((len(theta), 1), x.dtype)])
+        k, sides = parameters.rank, parameters.structure.sides
+        self.parameters, self.metric, columns = (
+            parameters,
+            metric,
+            parameters.structure.orbit(parameters.theta(x)),
+        )
+        self.rows = jnp.hstack([columns, jnp.ones((len(columns), 1), x.dtype)])
         # The maps can be read off the gauge of a small factor whose rows are the unit vectors and zero.
         small = dataclasses.replace(
             parameters, structure=dataclasses.replace(parameters.structure, shape=(k + 1, k + 1))
         )
-        units = small.with_theta(
-            jnp.zeros(small.size, x.dtype), jnp.tile(jnp.eye(k + 1, k, dtype=x.dtype), (len(sides), 1))
+        units = np.tile(np.eye(small.structure.height // len(sides), k, dtype=x.dtype), (len(sides), 1))
+        at = small.with_theta(jnp.zeros(small.size, x.dtype), jnp.asarray(units))
+        images, self.coefficients = small.split(small.gauge(at, free))
+        images = images.reshape(len(images), len(sides), parameters.structure.parts, k + 1, parameters.width)
+        linear = (images[:, :, :, :k] - images[:, :, :, k:]).reshape(
+            len(images), len(sides), len(self.rows.T) - 1, parameters.width
         )
-        images, self.coefficients = small.split(small.gauge(units, free))
-        images = images.reshape(len(images), len(sides), k + 1, parameters.width)
-        self.maps = images.at[:, :, :k].add(-images[:, :, k:])
+        self.maps = jnp.concatenate([linear, images[:, :, 0, k:]], axis=2)
 
         gram = self.coefficients @ metric.coef @ self.coefficients.T
         for side, maps in zip(sides, self.maps.swapaxes(0, 1), strict=True):

@@ -92,7 +92,7 @@ class Hessian(Curvature):
         )
 
     def matrices(self) -> tuple[Square, Square]:
-        x, (rows, columns) = self.information.x, self.information.X.shape
+        x, rows, columns = self.information.x, len(self.information.L), len(self.information.R)
         if self.information.parameters.rank == 0:  # z is linear, and M may be too large to form
             return self.information.matrix(), jnp.zeros((len(x), len(x)), x.dtype)
         G = self.residual(jnp.zeros((rows, columns), x.dtype), jnp.eye(columns, dtype=x.dtype))[0]

@@ -78,8 +78,9 @@ class Likelihood(eqx.Module):
     def score_ratio(self, z: PerMeasurement, df: Scalar) -> Scalar:
         """The variance of the loss's slope over its curvature: 1 for a true likelihood."""
         observations = self.observations
-        squares = jnp.sum(observations.weigh(self.loss.derivative(z, observations.y) ** 2))
-        curvature = observations.mean(self.loss.information(z, observations.y))
+        shares = self.loss._score_weights(z)
+        squares = jnp.sum(observations.weigh(shares * self.loss.derivative(z, observations.y) ** 2))
+        curvature = observations.mean(shares * self.loss.information(z, observations.y))
         return ratio(squares, (df > 0.5) * curvature * df, jnp.inf)
 
     def dispersion(self, score_ratio: Scalar) -> Scalar:

@@ -20,28 +20,29 @@ class Preconditioner(eqx.Module):
     """
 
     blocks: Metric  # inverted
-    theta: Factor
+    theta: Factor  # its orbit
     spans: tuple[Array, ...]  # for each side of M, the inverse of the blocks' Gram matrix over C
     parameters: Parameters = eqx.field(static=True)
 
     def __init__(self, parameters: Parameters, x: Flat, metric: Metric) -> None:
-        self.parameters, self.theta, self.blocks = parameters, parameters.theta(x), metric.inverse()
+        self.parameters, self.blocks = parameters, metric.inverse()
+        self.theta = parameters.structure.orbit(parameters.theta(x))
         k = parameters.rank
 
         def span(rows: slice) -> Array:
             theta = self.theta[rows]
             gram = jnp.tensordot(theta[:, :, None] * theta[:, None, :], metric.rows[rows, :k, :k], (0, 0))
-            return sweep_inverse(gram.transpose(0, 2, 1, 3).reshape(k * k, k * k))
+            return sweep_inverse(gram.transpose(0, 2, 1, 3).reshape(theta.shape[1] * k, -1))
 
         self.spans = tuple(map(span, self._sides()))
 
     def _sides(self) -> list[slice]:
-        return self.parameters.structure.sides if 0 < self.parameters.rank <= HIGHEST_RANK else []
+        return self.parameters.structure.sides if 0 < self.theta.shape[1] <= HIGHEST_RANK else []
 
     def __call__(self, r: Flat) -> Flat:
         parameters, z, halves = self.parameters, self.blocks(r), []
         for rows, inverse in zip(self._sides(), self.spans, strict=True):
             theta = self.theta[rows]
             C = inverse @ (theta.T @ parameters.theta(r)[rows]).ravel()
-            halves.append(theta @ C.reshape(parameters.rank, parameters.rank) / 2)
+            halves.append(theta @ C.reshape(-1, parameters.rank) / 2)
         return parameters.with_theta(z, parameters.theta(z) - jnp.vstack(halves)) if halves else z

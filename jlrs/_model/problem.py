@@ -20,7 +20,7 @@ from jlrs._model.predictor import Predictor
 from jlrs._padding import capacity
 from jlrs._sharding import sharded
 from jlrs._tracing import replace
-from jlrs._types import Count, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
+from jlrs._types import Count, Factor, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
 from jlrs.manifold._structures import Structure
 
@@ -109,6 +109,15 @@ class Problem(QuotientObjective):
     def prior(self, x: Flat) -> Flat:
         """The penalty's curvature: the prior precision of each parameter."""
         return self.penalty.curvature(self.parameters, x)
+
+    def resistance(self, point: Point) -> Factor:
+        """The curvature that the penalty and any constraint give each coordinate of an empty column."""
+        parameters, structure = self.parameters, self.parameters.structure
+        prior = parameters.theta(self.prior(point.x))
+        if not structure.constrained:
+            return prior
+        gradient = parameters.theta(self.with_structure(structure.relaxed()).gradient(point))
+        return prior + structure.multiplier(parameters.theta(point.x), gradient)
 
     def curvature(self, point: Point, caution: ArrayLike = 0.0) -> Hessian:
         x, z, exact = point.x, point.z, self.likelihood.curvatures(point.z)
@@ -202,8 +211,8 @@ class Problem(QuotientObjective):
     def count_rows(self) -> PerRow:
         """How many measurements each row of the embedding has."""
         used, structure = self.observations.used(), self.parameters.structure
-        if self.X.cellwise:
-            return self.row_totals(used)
+        if self.X.cellwise or self.X._cells():
+            return self.row_totals(used) / structure.parts
         vectors = structure.split(probe((structure.height, 1), used.dtype))
         images = structure.join(*self.X.adjoint(used * probe(used.shape, used.dtype, 1))(*vectors))
         return (images[:, 0] != 0) * jnp.sum(used)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jlrs._derivatives import constant, implicit
-from jlrs._linalg import conjugate_gradients, probe, resolution, root
+from jlrs._linalg import conjugate_gradients, eps, probe, resolution, root
 from jlrs._model.gauge import HorizontalProjection
 from jlrs._model.objective import Metric, QuotientObjective
 from jlrs._types import Directions, Flat, Operator
@@ -77,4 +77,7 @@ class Sensitivity:
         Without the Hessian's term in the `residuals`, the test does not depend on how well the fit converged.
         """
         whole, free = (jnp.sum(jax.vmap(linear)(each) ** 2, axis=0) for each in self._probes(residuals))
-        return ~(free <= self.accuracy * whole)
+        rounding = (100 * eps(whole)) ** 2 * jnp.max(
+            whole, initial=0
+        )  # all that moves a value that is constant
+        return ~(free <= self.accuracy * whole + rounding)

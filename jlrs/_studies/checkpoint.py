@@ -56,6 +56,7 @@ def settings_of(experiment: Experiment, replicates: int, ridge: float | str) -> 
         "effects": embedding[:, parameters.rank :].ravel().tolist(),
         "dtype": str(population.x.dtype),
         "structure": f"{parameters.structure.name} {parameters.structure.signs}",
+        "trace": parameters.structure.trace,
         "n": population.n,
         "noise": float(population.noise),
         "replicates": replicates,

@@ -1,7 +1,7 @@
 """Distributions of measurements, with their exact information where there is a formula."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import equinox as eqx
@@ -12,7 +12,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jlrs._checks import finite, one_of, require, whole
+from jlrs._estimator.complex_input import for_structure
 from jlrs._measurements import Dense, Entries, Measurements, Packed, RankOne
+from jlrs._measurements.realified import count_of
 from jlrs._sharding import host_if_whole
 from jlrs._studies.normals import normals
 from jlrs._tracing import as_pytree, cast_floats, concrete
@@ -45,7 +47,7 @@ class Fixed(Design):
         return self.X
 
     def support(self) -> tuple[Measurements, Array]:
-        return self.X, jnp.full(len(self.X), 1 / len(self.X))
+        return self.X, jnp.full(count_of(self.X), 1 / count_of(self.X))
 
 
 class Drawn(Design):
@@ -165,16 +167,22 @@ def fixes_n(design: DesignLike) -> bool:
     return isinstance(design, Measurements) or callable(design)
 
 
-def resolve(design: DesignLike, n: int | None, structure: Structure, dtype: DTypeLike) -> tuple[Design, int]:
+def resolve(
+    design: DesignLike,
+    n: int | None,
+    structure: Structure,
+    dtype: DTypeLike,
+    named: Mapping[str, Callable[[int, Structure], Design]],
+) -> tuple[Design, int]:
     """The design that the argument of `simulate` stands for, and its number of measurements."""
     resolved: Design
     if isinstance(design, Measurements):
-        resolved = Fixed(design.kernel(structure.symmetric))
+        resolved = Fixed(for_structure(structure, design).kernel(structure.symmetric))
     elif callable(design):
         resolved = Drawn(as_pytree(design))
     elif isinstance(design, str):
-        one_of("design", design, NAMED)
-        resolved = NAMED[design](whole("n", n), structure)
+        one_of("design", design, named)
+        resolved = named[design](whole("n", n), structure)
     else:
         rates = host_if_whole(finite("design", design))
         require("design", rates, rates >= 0, "sampling rates cannot be negative")
@@ -188,6 +196,6 @@ def resolve(design: DesignLike, n: int | None, structure: Structure, dtype: DTyp
         raise ValueError(
             f"design measures a matrix of shape {X.shape}, but theta gives shape {structure.shape}."
         )
-    if n is not None and n != len(X):
-        raise ValueError(f"n is {n}, but the design has {len(X)} measurements; leave n out.")
-    return cast_floats(resolved, dtype), len(X)
+    if n is not None and n != count_of(X):
+        raise ValueError(f"n is {n}, but the design has {count_of(X)} measurements; leave n out.")
+    return cast_floats(resolved, dtype), count_of(X)

@@ -10,13 +10,15 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._batching import numbers_held
-from jlrs._estimator import queries
+from jlrs._complex import in_parts
+from jlrs._estimator import parts, queries
 from jlrs._estimator.fitting import fit
 from jlrs._estimator.queries import TargetLike
 from jlrs._estimator.result import Fit
 from jlrs._fitting.variational.limits import numbers_held_with_priors
 from jlrs._inference.doubts import within_tolerance
 from jlrs._inference.robust import Cluster
+from jlrs._inference.targets import Target
 from jlrs._model.parameters import Parameters
 from jlrs._studies.designs import Fixed
 from jlrs._studies.population import Population
@@ -52,20 +54,27 @@ class Experiment(eqx.Module):
         structure = jax.tree.structure((self.solver, self.ridge))
         return self.method, self.covariance, self.fixed_ridge, self.prior, structure
 
-    def targets_at(self, x: Flat) -> PerTarget:
+    def target(self) -> Target:
         anchors = jnp.ones(self.parameters.structure.height, bool)
-        return queries.function_for(self.parameters, anchors, self.targets, x.dtype)(x).ravel()
+        return queries.function_for(self.parameters, anchors, self.targets, self.population.x.dtype)
+
+    def targets_at(self, x: Flat) -> PerTarget:
+        target = self.target()
+        values, fixed = target(x).ravel(), parts.fixed_values(self.parameters, target, x)
+        return values if fixed is None else jnp.where(*fixed, values)
 
     def _leading(self, result: Fit) -> Factor:
         """The fitted factor in the truth's shape: the strongest columns of each sign, then any zeros."""
         true, fitted = self.parameters.structure, result._parameters.structure
+        factor = fitted.stacked(result.factor)
         if true.signs == fitted.signs:
-            return result.factor
+            return factor
         same_turn = np.equal.outer(fitted.precedes.sum(1), true.precedes.sum(1))
-        return result.factor @ (np.equal.outer(fitted.signs, true.signs) & same_turn).astype(self.basis.dtype)
+        return factor @ (np.equal.outer(fitted.signs, true.signs) & same_turn).astype(self.basis.dtype)
 
     def _comparable(self, values: PerTarget, absent: float) -> PerTarget:
         """A fit's values, one for each of the truth's, though its spectrum may be longer or shorter."""
+        values = in_parts(values) if jnp.iscomplexobj(values) else values
         name = self.targets.name if isinstance(self.targets, queries.Named) else None
         if name not in ("eigenvalues", "singular_values"):
             return values
@@ -98,6 +107,7 @@ class Experiment(eqx.Module):
             self.fit_rank,
             loss=population.loss,
             structure=structure.name,
+            trace=structure.trace,
             intercept=parameters.intercept,
             effects=parameters.effects_argument,
             covariates=population.covariates,

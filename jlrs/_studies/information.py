@@ -64,8 +64,8 @@ def _sampled(population: Population, key: Key) -> tuple[Square, Square, Flat]:
     # The loss's `information` is an expectation over its own family, which a sampler replaces.
     curvature, slopes = loss.information(z, y) if own else loss.derivative(z, y, 2), loss.derivative(z, y)
     squares = population.dispersion * curvature if own and loss.likelihood else slopes**2
-    hessian, variance = (Information(predictor, x, w / len(y)).matrix() for w in (curvature, squares))
-    return hessian, variance, predictor.transpose(x, slopes) / len(y) ** 0.5
+    hessian, variance = (Information(predictor, x, w / population.n).matrix() for w in (curvature, squares))
+    return hessian, variance, predictor.transpose(x, slopes) / population.n**0.5
 
 
 def known_curvature(population: Population) -> bool:
@@ -90,14 +90,13 @@ def _exact(population: Population) -> np.ndarray | None:
     loss, parameters = population.loss, population.parameters
     if not known_curvature(population):
         return None
-    if (found := population.design.support()) is not None and not drawn_beside_fixed(population):
-        return np.asarray(_over_support(population, population.predictor(found[0]), found[1]), float)
+    if (found := population.support()) is not None and not drawn_beside_fixed(population):
+        return np.asarray(_over_support(population, *found), float)
     if parameters.has_linear_terms or drawn_beside_fixed(population):
         return None
 
     def matrix(x: Flat) -> Array:
-        L, R = parameters.factors(x)
-        return L @ R.T
+        return parameters.structure.matrix(parameters.theta(x))
 
     def curvature(z: np.ndarray) -> np.ndarray:
         return np.asarray(loss.information(jnp.asarray(z), jnp.asarray(z)))
@@ -105,9 +104,10 @@ def _exact(population: Population) -> np.ndarray | None:
     size = 3 * parameters.size * math.prod(parameters.structure.shape) * 8
     require_memory("The information of this design", size, "use a smaller matrix")
     M, tangent = jax.linearize(matrix, population.x)
-    B = np.asarray(jax.vmap(tangent)(jnp.eye(parameters.size, dtype=M.dtype)), float)
+    wide = np.result_type(M.dtype, float)
+    B = np.asarray(jax.vmap(tangent)(jnp.eye(parameters.size, dtype=population.x.dtype)), wide)
     return population.design.information(
-        B, np.asarray(M, float), None if loss._built_in and loss.concordance == 0 else curvature
+        B, np.asarray(M, wide), None if loss._built_in and loss.concordance == 0 else curvature
     )
 
 

@@ -13,9 +13,10 @@ from jaxtyping import Array, Float
 
 from jlrs import _status
 from jlrs._checks import finite, numbers, require, warn
+from jlrs._complex import from_parts
 from jlrs._derivatives import without_derivative
 from jlrs._estimator import confidence as intervals
-from jlrs._estimator import inputs, queries
+from jlrs._estimator import inputs, parts, queries
 from jlrs._estimator.queries import TargetLike
 from jlrs._inference import curvature
 from jlrs._inference.analysis import analyse
@@ -82,14 +83,13 @@ def _kept(compute: Callable[["Plan"], T]) -> "functools.cached_property[T]":
     return functools.cached_property(now)
 
 
-def _positive(name: str, values: Numbers, like: Array) -> Array:
-    array = finite(name, values, like.dtype)
+def _positive(name: str, values: Numbers, variances: Array) -> Array:
+    """One for all of a target's values or one for each, which stands for both parts of a complex one."""
+    array, shape = finite(name, values, variances.dtype), variances.shape[:-1]
     require(name, array, array > 0, "it must be positive")
-    if array.shape not in ((), like.shape):
-        raise ValueError(
-            f"{name} must be one number, or have the target's shape {like.shape}, not {array.shape}."
-        )
-    return array
+    if array.shape not in ((), shape):
+        raise ValueError(f"{name} must be one number, or have the target's shape {shape}, not {array.shape}.")
+    return array[..., None]
 
 
 class Plan:
@@ -134,9 +134,9 @@ class Plan:
     def _solution(self) -> Solution | None:
         """For a design with finitely many measurements. It knows all that they leave undetermined."""
         population = self._population
-        if (found := population.design.support()) is None:
+        if (found := population.support()) is None:
             return None
-        predictor, mass = population.predictor(found[0]), found[1].astype(population.x.dtype)
+        predictor, mass = found
         if information.drawn_beside_fixed(population) and (count := population.parameters.covariates):
             predictor = replace(predictor, covariates=jnp.zeros((len(mass), count), mass.dtype))
         loss = population.loss if self._exact and not population.loss._has_noise else Gaussian()
@@ -175,7 +175,7 @@ class Plan:
         return found
 
     def _variances(self, target: TargetLike) -> tuple[Target, Float[Array, "..."]]:
-        """The target's function, and its variances for one measurement."""
+        """The target's function, and its variances for one measurement, with its parts along a last axis."""
         population, solution = self._population, self._solution
         parameters, x = population.parameters, population.x
         centring = (
@@ -192,7 +192,11 @@ class Plan:
             rule = "it is tied with another, so its error is not normal: use simulate"
             require(str(target), function(x), ~(tied := function.tied(x)), rule)
             found = jnp.where(tied, jnp.nan, found)
-        return function, jnp.where(known, found, jnp.inf).reshape(shape)
+        found = jnp.where(known, found, jnp.inf)
+        if fixed := parts.fixed_values(parameters, function, x):
+            found = jnp.where(fixed.where, 0, found)
+        given = jax.eval_shape(lambda: parts.joined(function, jnp.zeros(shape))).shape
+        return function, found.reshape(*given, 1 + parts.is_complex(function))
 
     def _warn_if_too_few(self, function: Target, variances: Array, n: AnyArray) -> None:
         """The diagnostic's checks that need no data."""
@@ -229,20 +233,22 @@ class Plan:
         function, variances = self._variances(target)
         size = _positive("n", n, variances)
         self._warn_if_too_few(function, variances, size)
-        return without_derivative(root(variances), jnp.isinf(variances)) / size**0.5
+        found = without_derivative(root(variances), jnp.isinf(variances)) / size**0.5
+        return (from_parts(found) if parts.is_complex(function) else found)[..., 0]
 
     def sample_size(
         self, target: TargetLike, width: Numbers, level: float = 0.95
     ) -> int | float | np.ndarray:
         """For each value of a target, the least n at which its upper limit less its lower is at most `width`.
 
-        It is infinite for a value that the design cannot determine.
+        It is infinite for a value that the design cannot determine. For a complex one it holds for both parts.
         """
         function, variances = self._variances(target)
         wanted = np.asarray(_positive("width", width, variances), float)
         critical = NormalDist().inv_cdf((1 + float(inputs.confidence(level, float))) / 2)
         sizes = np.maximum(np.ceil(np.asarray(variances, float) * (2 * critical / wanted) ** 2), 1)
-        self._warn_if_too_few(function, variances, sizes)
+        sizes = sizes.max(axis=-1)
+        self._warn_if_too_few(function, variances, sizes[..., None])
         sizes = sizes.astype(int) if np.all(sizes < 2**62) else sizes
         return sizes if sizes.ndim else sizes.item()
 
@@ -260,6 +266,7 @@ def plan(
     noise: Numbers | None = None,
     structure: str | None = None,
     rank: tuple[int, int] | None = None,
+    trace: float | None = None,
     intercept: float | None = None,
     effects: Effects | None = None,
     covariates: Numbers | None = None,
@@ -288,5 +295,6 @@ def plan(
         covariates,
         coef,
         sampler,
+        trace,
     )
     return Plan(population, None if free else population.n)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import losses
-from jlrs._estimator import queries
+from jlrs._estimator import complex_input, queries
 from jlrs._estimator.inputs import covariate_matrix, non_negative
 from jlrs._measurements import Measurements
+from jlrs._measurements.realified import is_paired
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
-from jlrs._studies import designs
+from jlrs._studies import designs, hermitian_designs
 from jlrs._studies.truth import Effects, true_factor, true_parameters
 from jlrs._tracing import as_pytree, cast_floats
 from jlrs._types import Directions, Flat, Key, Numbers, PerMeasurement, Scalar
@@ -36,7 +37,15 @@ class Population(eqx.Module):
     n: int = eqx.field(static=True)
 
     def predictor(self, X: Measurements) -> Predictor:
+        X = complex_input.for_structure(self.parameters.structure, X)
         return Predictor(cast_floats(X, self.x.dtype), self.parameters, self.covariates)
+
+    def support(self) -> tuple[Predictor, PerMeasurement] | None:
+        """Every possible measurement and its probability, which both parts of a complex one have."""
+        if (found := self.design.support()) is None:
+            return None
+        predictor = self.predictor(found[0])
+        return predictor, jnp.repeat(found[1].astype(self.x.dtype), 1 + is_paired(predictor.X))
 
     def basis(self) -> Directions:
         """Of the horizontal space at the truth, each direction in the factor's shape."""
@@ -49,7 +58,9 @@ class Population(eqx.Module):
     def draw(self, key: Key) -> tuple[Predictor, PerMeasurement]:
         """The measurements and outcomes of one data set."""
         for_design, for_outcomes = jax.random.split(key)
-        predictor = self.predictor(self.design.draw(for_design).kernel(self.parameters.structure.symmetric))
+        structure = self.parameters.structure
+        X = complex_input.for_structure(structure, self.design.draw(for_design))
+        predictor = self.predictor(X.kernel(structure.symmetric))
         return predictor, self.outcomes(for_outcomes, predictor(self.x))
 
     @property
@@ -71,12 +82,17 @@ def population_of(
     covariates: Numbers | None,
     coef: Numbers | None,
     sampler: Sampler | None,
+    trace: float | None,
 ) -> Population:
     """From the arguments of `simulate`, checked."""
-    kind, theta = true_factor(theta, structure, rank)
-    resolved, n = designs.resolve(design, n, kind, theta.dtype)
+    kind, theta = true_factor(theta, structure, rank, trace)
+    resolved, n = designs.resolve(
+        design, n, kind, theta.dtype, (designs if kind.parts == 1 else hermitian_designs).NAMED
+    )
     covariates, loss = covariate_matrix(covariates, n, theta.dtype), losses._resolve(loss)
-    X = jax.eval_shape(resolved.draw, jax.random.key(0))
+    X = jax.eval_shape(lambda key: complex_input.for_structure(kind, resolved.draw(key)), jax.random.key(0))
+    if is_paired(X):
+        complex_input.check_model(loss, intercept is not None or covariates is not None)
     parameters, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef)
     noise = non_negative("noise", loss._dispersion**0.5 if noise is None else noise, x.dtype)
     found = Population(x, resolved, loss, noise, sampler and as_pytree(sampler), covariates, parameters, n)

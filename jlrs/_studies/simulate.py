@@ -10,12 +10,14 @@ import numpy as np
 
 from jlrs._batching import batch_size
 from jlrs._checks import random_key, require_memory, warn, whole
+from jlrs._estimator.complex_input import for_structure
 from jlrs._estimator.inputs import non_negative
 from jlrs._estimator.queries import Named, TargetLike
 from jlrs._fitting.variational.limits import FIRST_LIMIT
 from jlrs._inference.robust import Cluster
 from jlrs._linalg import resolution
 from jlrs._measurements import Entries, Measurements
+from jlrs._measurements.realified import Realified
 from jlrs._studies import designs
 from jlrs._studies.checkpoint import Checkpoint, settings_of
 from jlrs._studies.experiment import Experiment
@@ -106,9 +108,12 @@ def _targets(population: Population, targets: TargetLike | None, replicates: int
     if targets is None:
         cells = np.triu(np.ones(kind.shape, bool)) if kind.symmetric else np.ones(kind.shape, bool)
         rows, cols = np.nonzero(cells)
-        targets = Entries(rows, cols, kind.shape)
+        targets = for_structure(kind, Entries(rows, cols, kind.shape))
+        if isinstance(targets, Realified):  # without the diagonal's imaginary parts, which are zero
+            free = np.column_stack([rows == rows, rows != cols]).ravel()
+            targets = replace(targets[free], paired=False)
     if isinstance(targets, Measurements):
-        return targets.as_target(kind.symmetric)
+        return for_structure(kind, targets).as_target(kind.symmetric)
     return Named(targets) if isinstance(targets, str) else as_pytree(targets)
 
 
@@ -181,6 +186,7 @@ def simulate(
     covariance: str | Cluster = "model",
     structure: str | None = None,
     rank: tuple[int, int] | None = None,
+    trace: float | None = None,
     intercept: float | None = None,
     effects: Effects | None = None,
     covariates: Numbers | None = None,
@@ -204,16 +210,19 @@ def simulate(
             study's. Unless it is a plain "psd" factor, it is first balanced and centred as a fit's would be.
         design: "gaussian", "symmetric_gaussian", "rademacher", "entries", "uneven_entries", "rank_one" or a
             matrix of sampling rates for entries, each drawn afresh; a function from a key to measurements;
-            or measurements to hold fixed.
+            or measurements to hold fixed. For a Hermitian matrix they are complex, and "pauli" takes the place of
+            "symmetric_gaussian".
         n: the number of measurements, for a design that does not fix it.
         loss: as in `fit`.
         noise: the standard deviation of Gaussian outcomes: 1 by default, unless the loss has its own.
         replicates: how many data sets to draw.
         key: a JAX random key, or an integer seed.
-        targets: as in `Fit.interval`; by default the entries, with i <= j if M is symmetric.
+        targets: as in `Fit.interval`; by default the entries, with i <= j if M is symmetric. The real and
+            the imaginary part of a complex value count as two targets, in that order.
         method, covariance: as in `Fit.interval`.
         out: a checkpoint file. The same call resumes from it; one with other settings is refused.
         structure, rank: `structure="indefinite"` with `rank=(p, q)`; the others follow from theta.
+        trace: as in `fit`; theta's matrix must have it.
         intercept, effects, covariates, coef: true linear terms, which are then estimated too. `effects` is a
             vector for a symmetric matrix, else a pair (rows, columns) of which one may be None.
         sampler: a function `(key, z) -> y` to draw outcomes in place of the loss's own family.

@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from jlrs import _status, _tables
+from jlrs._estimator import parts
 from jlrs._estimator.inputs import confidence
 from jlrs._inference.results import TestResult
 from jlrs._measurements import Entries
+from jlrs._measurements.realified import Realified
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.information import horizontal, moments
 from jlrs._studies.runner import Results
@@ -218,6 +220,16 @@ class Study:
             "width_error": self.width_error(level),
             "failed": np.full(len(self.truth), np.sum(~self.converged)),
         }
+        imaginary = (
+            np.arange(len(self.truth)) % 2 == 1 if parts.is_complex(self._experiment.target()) else None
+        )
+        if isinstance(targets, Realified) and isinstance(targets.X, Entries):
+            imaginary, targets = (
+                np.asarray(targets.X.rows) >= targets.shape[0],
+                cast(Entries, targets._cells()),
+            )
+        if imaginary is not None:
+            columns = {"part": np.where(imaginary, "imaginary", "real")} | columns
         index = _tables.Cells(targets.rows, targets.cols, None) if isinstance(targets, Entries) else None
         return _tables.frame(columns, index)
 

@@ -8,23 +8,27 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jlrs._checks import finite, numbers
+from jlrs._checks import finite, numbers, require
 from jlrs._estimator.inputs import parameters_for
+from jlrs._linalg import eps
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
 from jlrs._tracing import concrete, precise
 from jlrs._types import Numbers, Rank
-from jlrs.manifold._structures import Structure, structure_named
+from jlrs.manifold._names import structure_named
+from jlrs.manifold._structures import Structure
 
 Effects: TypeAlias = Numbers | tuple[Numbers | None, Numbers | None]
 
 
 def true_factor(
-    theta: Numbers | tuple[Numbers, Numbers], structure: str | None, rank: Rank | None
+    theta: Numbers | tuple[Numbers, Numbers], structure: str | None, rank: Rank | None, trace: float | None
 ) -> tuple[Structure, Array]:
     """The structure and the stacked factor."""
-    pair = isinstance(theta, tuple) and len(theta) == 2 and numbers("theta", theta[0]).ndim == 2
-    sides = [finite("theta", side) for side in cast(Sequence[Numbers], theta if pair else [theta])]
+    pair = isinstance(theta, tuple) and len(theta) == 2 and numbers("theta", theta[0], real=False).ndim == 2
+    sides = [
+        finite("theta", side, real=False) for side in cast(Sequence[Numbers], theta if pair else [theta])
+    ]
     for side in sides:
         if (
             side.ndim != 2
@@ -34,13 +38,27 @@ def true_factor(
             raise ValueError(
                 f"theta must be a (d, k) matrix with independent columns, or two; not {side.shape}."
             )
-    name = structure or ("rectangular" if pair else "psd")
-    kind = structure_named(name, (len(sides[0]), len(sides[-1])), sides[0].shape[1] if rank is None else rank)
+    is_complex = any(map(jnp.iscomplexobj, sides))
+    name = structure or ("rectangular" if pair else "hermitian" if is_complex or trace is not None else "psd")
+    kind = structure_named(
+        name, (len(sides[0]), len(sides[-1])), sides[0].shape[1] if rank is None else rank, trace
+    )
     if kind.symmetric == pair or kind.rank != sides[0].shape[1]:
         raise ValueError(
             f"theta must be {'one matrix' if kind.symmetric else 'a pair'} with {kind.rank} columns."
         )
-    return kind, jnp.concatenate(sides)
+    if is_complex and kind.parts == 1:
+        raise ValueError(f'theta is complex, and structure="{kind.name}" is real: use structure="hermitian".')
+    factor = kind.stacked(jnp.concatenate(sides))
+    if kind.trace is not None:
+        own = jnp.sum(factor**2)
+        require(
+            "The trace of theta's matrix",
+            own,
+            abs(own / kind.trace - 1) <= max(1e-4, 100 * eps(own)),
+            f"scale theta to the trace of {kind.trace:g}",
+        )
+    return kind, kind.constrain(factor)
 
 
 def _vector(name: str, values: Numbers | None, size: int, dtype: DTypeLike) -> Array:

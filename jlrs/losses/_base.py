@@ -104,6 +104,15 @@ class Loss(eqx.Module):
         """Whether it is known not to overflow at any z that a fit can reach."""
         return self._built_in
 
+    @property
+    def _for_a_start(self) -> "Loss":
+        """The loss that finds a first column: another, if this one's slopes at z = 0 show no way."""
+        return self
+
+    def _score_weights(self, z: Array) -> Array | float:
+        """How much each measurement counts when the slopes' variance is compared with the curvature."""
+        return 1.0
+
     def _with_its_arrays(self, z: jax.ShapeDtypeStruct) -> "Loss":
         """This loss with every traced array that it uses among its leaves, so that it can be differentiated."""
         return self

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._checks import finite, require
+from jlrs._checks import finite, one_of, require
 from jlrs._linalg import ratio, root
 from jlrs._tracing import replace
 from jlrs._types import AnyArray, Numbers
@@ -17,9 +17,29 @@ from jlrs.losses._quadrature import FITTING_NODES, expectation
 
 
 class Poisson(Canonical):
-    """`exp(z) - y z`, for counts."""
+    """Counts with mean `exp(z)`, and so the loss `exp(z) - y z`.
 
+    With `link="identity"` the mean is z itself, as for photon counts and intensities, and the loss is
+    `z - y log(z)`. The measurements should then keep z positive, as `RankOne` does.
+    """
+
+    link: str = eqx.field(static=True, default="log", kw_only=True)
     outcomes = "counts, which are 0 or more"
+
+    def __new__(cls, *args: object, **kwargs: object) -> "Poisson":
+        from jlrs.losses._identity import IdentityPoisson
+
+        return super().__new__(
+            IdentityPoisson if cls is Poisson and kwargs.get("link") == "identity" else cls
+        )
+
+    def __check_init__(self) -> None:
+        if type(self) is Poisson:
+            one_of("link", self.link, ("log", "identity"))
+        elif self.link == "identity" and type(self).__call__ is Poisson.__call__:
+            raise ValueError(
+                'A subclass of Poisson has the log link: subclass type(Poisson(link="identity")).'
+            )
 
     def __call__(self, z: Array, y: Array) -> Array:
         return jnp.exp(z) - y * z

@@ -1,6 +1,7 @@
 """The geometry of d x k factors up to rotation, for any function f with `f(theta @ Q) == f(theta)`.
 
-Everything here works under `jit` and `vmap`.
+A complex factor is taken up to a unitary Q, and a gradient is the direction of steepest ascent, the conjugate of
+what `jax.grad` gives. Everything here works under `jit` and `vmap`.
 """
 
 from jlrs.manifold._coordinates import coordinates, from_coordinates, horizontal_basis

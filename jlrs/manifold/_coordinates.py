@@ -11,7 +11,14 @@ from jlrs._checks import require_memory
 from jlrs._linalg import norm, ratio
 from jlrs._tracing import compiled
 from jlrs._types import Count, Directions, Factor, Flat, Numbers
-from jlrs.manifold._geometry import Matrix, Tangent, floats, skew_basis
+from jlrs.manifold._geometry import (
+    Matrix,
+    Tangent,
+    floats,
+    from_real_form,
+    real_form,
+    rotations_of,
+)
 
 _Coordinates: TypeAlias = Float[Array, " free"]
 
@@ -49,24 +56,25 @@ class Complement:
 
 
 def horizontal_frame(theta: Factor) -> Complement:
-    return Complement((theta @ skew_basis(theta.shape[1]).astype(theta.dtype)).reshape(-1, theta.size))
+    return Complement(real_form(rotations_of(theta)).reshape(-1, real_form(theta).size))
 
 
 @compiled()
 def horizontal_basis(theta: Matrix) -> Float[Array, "free height rank"]:
     """An orthonormal basis of the horizontal space: shape (d', d, k), with d' = dk - k(k-1)/2.
 
+    For a complex theta it is a basis over the reals, and d' = 2dk - k^2.
     For the same coordinates at `theta @ Q`, use this basis times Q: a basis computed there is another one.
     """
     (theta,) = floats(theta)
-    return horizontal_frame(theta).basis().reshape(-1, *theta.shape)
+    return from_real_form(horizontal_frame(theta).basis(), theta)
 
 
 @compiled()
 def coordinates(theta: Matrix, Z: Matrix) -> _Coordinates:
     """The d' inner products of Z with `horizontal_basis(theta)`, without forming the basis."""
     theta, Z = floats(theta, Z)
-    return horizontal_frame(theta).coordinates(Z)
+    return horizontal_frame(theta).coordinates(real_form(Z))
 
 
 @compiled()
@@ -74,7 +82,7 @@ def from_coordinates(theta: Matrix, coordinates: Numbers) -> Tangent:
     """The horizontal vector with the given coordinates, without forming the basis."""
     (theta,) = floats(theta)
     frame = horizontal_frame(theta)
-    values = jnp.asarray(coordinates, theta.dtype)
+    values = jnp.asarray(coordinates, theta.real.dtype)
     if values.shape != (frame.size,):
         raise ValueError(f"coordinates must have shape ({frame.size},), not {values.shape}.")
-    return frame.vector(values).reshape(theta.shape)
+    return from_real_form(frame.vector(values), theta)

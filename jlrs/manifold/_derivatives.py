@@ -5,15 +5,25 @@ from collections.abc import Callable
 from typing import TypeAlias, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs._linalg import extreme_eigenvalues
 from jlrs._tracing import as_pytree, compiled
 from jlrs._types import Factor, Scalar
 from jlrs.manifold._coordinates import horizontal_frame
-from jlrs.manifold._geometry import Matrix, Tangent, floats, omega, project_horizontal
+from jlrs.manifold._geometry import (
+    Matrix,
+    Tangent,
+    floats,
+    from_real_form,
+    omega,
+    project_horizontal,
+    real_form,
+)
 
 Function: TypeAlias = Callable[[Factor], Scalar]
+_Tree = TypeVar("_Tree")
 _Operation = TypeVar("_Operation", bound=Callable[..., Array | tuple[Array, Array]])
 
 
@@ -23,15 +33,20 @@ def _compiled_for_f(operation: _Operation) -> _Operation:
     return cast(_Operation, wrapped)
 
 
+def slope(f: Callable[[_Tree], Scalar]) -> Callable[[_Tree], _Tree]:
+    """The direction of steepest ascent. For complex arguments `jax.grad` gives its conjugate."""
+    return lambda at: jax.tree.map(jnp.conj, jax.grad(lambda at: jnp.real(f(at)))(at))
+
+
 def _product(f: Function, theta: Factor, v: Tangent) -> Tangent:
-    return jax.jvp(jax.grad(f), (theta,), (v,))[1]
+    return jax.jvp(slope(f), (theta,), (v,))[1]
 
 
 @_compiled_for_f
 def gradient(f: Function, theta: Matrix) -> Tangent:
     """The Riemannian gradient."""
     (theta,) = floats(theta)
-    return project_horizontal(theta, jax.grad(f)(theta))
+    return project_horizontal(theta, slope(f)(theta))
 
 
 @_compiled_for_f
@@ -45,17 +60,17 @@ def hessian(f: Function, theta: Matrix, v: Matrix) -> Tangent:
 def hessian_extremes(f: Function, theta: Matrix) -> tuple[Scalar, Scalar]:
     """The least and the greatest eigenvalue of the Riemannian Hessian; matrix-free when dk is large."""
     (theta,) = floats(theta)
-    frame, product = horizontal_frame(theta), jax.linearize(jax.grad(f), theta)[1]
+    frame, product = horizontal_frame(theta), jax.linearize(slope(f), theta)[1]
 
     def operator(c: Array) -> Array:
-        return frame.coordinates(product(frame.vector(c).reshape(theta.shape)))
+        return frame.coordinates(real_form(product(from_real_form(frame.vector(c), theta))))
 
-    return extreme_eigenvalues(operator, frame.size, theta.dtype)
+    return extreme_eigenvalues(operator, frame.size, theta.real.dtype)
 
 
 def unprojected_derivative(f: Function, theta: Factor, w: Tangent, v: Tangent) -> Tangent:
     """`hessian_derivative` for horizontal w and v, before its last projection."""
-    g, third = jax.grad(f)(theta), jax.jvp(lambda at: _product(f, at, v), (theta,), (w,))[1]
+    g, third = slope(f)(theta), jax.jvp(lambda at: _product(f, at, v), (theta,), (w,))[1]
     return third - g @ omega(theta, w, v) - w @ omega(theta, g, v)
 
 
@@ -63,7 +78,7 @@ def unprojected_derivative(f: Function, theta: Factor, w: Tangent, v: Tangent) -
 def hessian_derivative(f: Function, theta: Matrix, w: Matrix, v: Matrix) -> Tangent:
     """The covariant derivative of the Hessian along w, applied to v.
 
-    It is the third derivative plus two curvature terms, which vanish only at a critical point or if k = 1.
+    It is the third derivative plus two curvature terms, which vanish at a critical point or for one real column.
     """
     theta, w, v = floats(theta, w, v)
     w, v = project_horizontal(theta, w), project_horizontal(theta, v)

@@ -1,4 +1,4 @@
-"""The quotient of the full-rank d x k matrices by O(k), with the Frobenius metric."""
+"""Full-rank d x k matrices up to O(k), or up to U(k) if they are complex, with the Frobenius metric."""
 
 from typing import TypeAlias
 
@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jlrs._complex import stacked, unstacked
 from jlrs._lapack import eigh, svd
 from jlrs._linalg import eps, norm, ratio
 from jlrs._tracing import compiled, precise
@@ -19,7 +20,7 @@ _Small: TypeAlias = Float[Array, "rank rank"]
 
 
 def floats(*arrays: Matrix) -> list[Factor]:
-    """Matrices of one shape (d, k), with k <= d, in one float dtype."""
+    """Matrices of one shape (d, k), with k <= d, in one dtype, which is complex if any is."""
     given = tuple(map(jnp.asarray, arrays))
     shapes = [a.shape for a in given]
     if len(set(shapes)) > 1 or len(shapes[0]) != 2 or shapes[0][1] > shapes[0][0]:
@@ -29,8 +30,28 @@ def floats(*arrays: Matrix) -> list[Factor]:
     return [jnp.asarray(a, jnp.result_type(*given, 1.0)) for a in given]
 
 
+def adjoint(A: Array) -> Array:
+    return A.conj().mT
+
+
+def inner(A: Tangent, B: Tangent) -> Scalar:
+    """The metric."""
+    return jnp.sum((A.conj() * B).real)
+
+
+def real_form(Z: Tangent) -> Tangent:
+    """Z, with any imaginary part stacked below its real part."""
+    return stacked(Z) if jnp.iscomplexobj(Z) else Z
+
+
+def from_real_form(flat: Array, theta: Factor) -> Array:
+    """Matrices like theta, from their flattened real forms."""
+    Z = flat.reshape(*flat.shape[:-1], *real_form(theta).shape)
+    return unstacked(Z) if jnp.iscomplexobj(theta) else Z
+
+
 def sylvester(S: _Small, B: _Small) -> _Small:
-    """The skew W with `S W + W S = B`, for S symmetric and B skew.
+    """The skew W with `S W + W S = B`, for S Hermitian and B skew.
 
     It is differentiated implicitly, so tied eigenvalues of S do no harm.
     """
@@ -43,9 +64,11 @@ def sylvester(S: _Small, B: _Small) -> _Small:
 
     @precise
     def solve(_: object, rhs: _Small) -> _Small:
-        return E @ (inverse * (E.T @ ((rhs - rhs.T) / 2) @ E)) @ E.T
+        return E @ (inverse * (adjoint(E) @ ((rhs - adjoint(rhs)) / 2) @ E)) @ adjoint(E)
 
-    return lax.custom_linear_solve(lambda W: S @ W + W @ S, B, solve, symmetric=True)
+    return lax.custom_linear_solve(
+        lambda W: S @ W + W @ S, B, solve, lambda _, rhs: solve(_, rhs.conj()).conj()
+    )
 
 
 def two_sided_sylvester(S: _Small, T: _Small, B: _Small) -> _Small:
@@ -59,7 +82,7 @@ def two_sided_sylvester(S: _Small, T: _Small, B: _Small) -> _Small:
 
 def omega(theta: Factor, a: Tangent, b: Tangent) -> _Small:
     """The skew W with `G W + W G = a'b - b'a`, where G is the Gram matrix of theta."""
-    return sylvester(theta.T @ theta, a.T @ b - b.T @ a)
+    return sylvester(adjoint(theta) @ theta, adjoint(a) @ b - adjoint(b) @ a)
 
 
 @compiled()
@@ -71,7 +94,7 @@ def project_vertical(theta: Matrix, Z: Matrix) -> Tangent:
 
 @compiled()
 def project_horizontal(theta: Matrix, Z: Matrix) -> Tangent:
-    """The orthogonal projection of Z onto the horizontal space, where `theta.T @ Z` is symmetric."""
+    """The orthogonal projection of Z onto the horizontal space, where `theta.conj().T @ Z` is Hermitian."""
     return jnp.asarray(Z) - project_vertical(theta, Z)
 
 
@@ -86,14 +109,14 @@ def _polar(A: _Small) -> _Small:
 def _polar_jvp(primals: tuple[_Small], tangents: tuple[_Small]) -> tuple[_Small, _Small]:
     (A,), (dA,) = primals, tangents
     Q = _polar(A)
-    return Q, Q @ sylvester(Q.T @ A, Q.T @ dA - dA.T @ Q)
+    return Q, Q @ sylvester(adjoint(Q) @ A, adjoint(Q) @ dA - adjoint(dA) @ Q)
 
 
 @compiled()
 def align(V: Matrix, theta: Matrix) -> Factor:
-    """The rotation or reflection `V @ Q` that is closest to theta."""
+    """The `V @ Q` that is closest to theta, over orthogonal Q; or over unitary Q, if either is complex."""
     V, theta = floats(V, theta)
-    return V @ _polar(V.T @ theta)
+    return V @ _polar(adjoint(V) @ theta)
 
 
 @compiled()
@@ -113,6 +136,15 @@ def skew_basis(k: int) -> Float[np.ndarray, "pairs k k"]:
     rows, columns = np.triu_indices(k, 1)
     upper = np.eye(k)[rows, :, None] * np.eye(k)[columns, None, :]
     return upper - upper.transpose(0, 2, 1)
+
+
+def rotations_of(theta: Factor) -> Array:
+    """A basis of the vertical space: theta times each of a basis of the skew matrices, real or complex."""
+    k = theta.shape[1]
+    skew: np.ndarray = skew_basis(k)
+    if jnp.iscomplexobj(theta):
+        skew = np.concatenate([skew, 1j * np.abs(skew), 1j * np.eye(k)[:, :, None] * np.eye(k)])
+    return theta @ skew.astype(theta.dtype)
 
 
 @compiled()
@@ -135,7 +167,7 @@ def transport(theta: Matrix, w: Matrix, v: Matrix, steps: int = 256) -> Tangent:
     """
     theta, w, v = floats(theta, w, v)
     w, h = project_horizontal(theta, w), 1 / steps
-    weights, nodes = np.array([[1 / 6, 1 / 3, 1 / 3, 1 / 6], [0, 0.5, 0.5, 1]], theta.dtype)
+    weights, nodes = np.array([[1 / 6, 1 / 3, 1 / 3, 1 / 6], [0, 0.5, 0.5, 1]], theta.real.dtype)
 
     def advance(v: Tangent, t: Scalar) -> tuple[Tangent, None]:
         def stage(rate: Tangent, node: Scalar) -> tuple[Tangent, Tangent]:
@@ -145,4 +177,4 @@ def transport(theta: Matrix, w: Matrix, v: Matrix, steps: int = 256) -> Tangent:
 
         return v + h * jnp.tensordot(weights, lax.scan(stage, jnp.zeros_like(v), nodes)[1], 1), None
 
-    return lax.scan(advance, project_horizontal(theta, v), h * jnp.arange(steps, dtype=theta.dtype))[0]
+    return lax.scan(advance, project_horizontal(theta, v), h * jnp.arange(steps, dtype=nodes.dtype))[0]

@@ -16,8 +16,18 @@ from jlrs._linalg import eps, norm, probe, ratio, root
 from jlrs._tracing import as_pytree, compiled, concrete
 from jlrs._types import Count, Factor, Flag, Key, Numbers, Scalar
 from jlrs.manifold._coordinates import horizontal_basis
-from jlrs.manifold._derivatives import Function, unprojected_derivative
-from jlrs.manifold._geometry import Matrix, Tangent, floats, injectivity_radius, project_horizontal
+from jlrs.manifold._derivatives import Function, slope, unprojected_derivative
+from jlrs.manifold._geometry import (
+    Matrix,
+    Tangent,
+    adjoint,
+    floats,
+    from_real_form,
+    injectivity_radius,
+    inner,
+    project_horizontal,
+    real_form,
+)
 
 _TENSOR_SIZE = 100  # the largest dk at which the upper bound forms the tensor
 _PROBES = 512
@@ -52,20 +62,27 @@ def _unit(Z: Tangent) -> Tangent:
     return Z * ratio(1.0, norm(Z))
 
 
+def _generic(theta: Factor, *batch: int) -> Array:
+    real = real_form(theta)
+    return from_real_form(probe((*batch, real.size), real.dtype), theta)
+
+
 def _maximise(form: Callable[[_Triple], Scalar], starts: _Starts) -> tuple[Scalar, _Triple]:
     """The best value of a trilinear form of three stacked unit matrices, by turns from each start."""
 
     def turn(state: _Climb) -> _Climb:
         vectors, values, step = state
-        slope = jax.grad(form)(vectors)[step % 3]
-        return vectors.at[step % 3].set(_unit(slope)), jnp.append(values[1:], norm(slope)), step + 1
+        uphill = slope(form)(vectors)[step % 3]
+        return vectors.at[step % 3].set(_unit(uphill)), jnp.append(values[1:], norm(uphill)), step + 1
 
     def rising(state: _Climb) -> Flag:
         _, values, step = state
         return (step < 4) | ((step < 1500) & (values[-1] > values[0] * (1 + eps(values) ** 0.6)))
 
     def climb(start: _Triple) -> tuple[Scalar, _Triple]:
-        vectors, values, _ = lax.while_loop(rising, turn, (start, jnp.zeros(4, start.dtype), jnp.int32(0)))
+        vectors, values, _ = lax.while_loop(
+            rising, turn, (start, jnp.zeros(4, start.real.dtype), jnp.int32(0))
+        )
         return values[-1], vectors
 
     values, vectors = lax.map(climb, starts)
@@ -78,8 +95,8 @@ def _starts(theta: Factor) -> _Starts:
     In high dimensions a generic start is almost wholly outside, and misses the maxima inside.
     """
     U, _, Vt = svd(theta)
-    generic = probe((3, 16 if theta.size <= _TENSOR_SIZE else 3, 3, *theta.shape), theta.dtype)
-    inside = U @ (U.T @ generic)
+    generic = _generic(theta, 3, 16 if real_form(theta).size <= _TENSOR_SIZE else 3, 3)
+    inside = U @ (adjoint(U) @ generic)
     outside = generic[2].at[:, :2].add(-inside[2, :, :2])
     pairs = jnp.stack([jnp.outer(U[:, j], Vt[j]) for j in (0, -1)])[:, None].repeat(3, axis=1)
     return jnp.concatenate([generic[0], inside[1], outside, pairs])
@@ -87,24 +104,25 @@ def _starts(theta: Factor) -> _Starts:
 
 def _form(f: Function, theta: Factor, vectors: _Triple) -> Scalar:
     w, v, u = jax.vmap(project_horizontal, (None, 0))(theta, vectors)
-    return jnp.sum(u * unprojected_derivative(f, theta, w, v))
+    return inner(u, unprojected_derivative(f, theta, w, v))
 
 
 def _upper(f: Function, theta: Factor) -> Scalar:
     derivative = functools.partial(unprojected_derivative, f, theta)
-    if theta.size <= _TENSOR_SIZE:
+    if real_form(theta).size <= _TENSOR_SIZE:
         E = horizontal_basis(theta)
-        T = lax.map(lambda w: jnp.tensordot(jax.vmap(derivative, (None, 0))(w, E), E, ((1, 2), (1, 2))), E)
+        T = lax.map(
+            lambda w: jnp.tensordot(jax.vmap(derivative, (None, 0))(w, E), E.conj(), ((1, 2), (1, 2))).real, E
+        )
         unfoldings = jnp.stack([T, T.swapaxes(0, 1)]).reshape(2, len(E), -1)
         return root(jnp.min(jax.vmap(eigh)(unfoldings @ unfoldings.mT)[0][:, -1]))
 
     # For normal w and v the squared norm is at least K^2 a^2 b^2, with a and b independent standard normals.
     # The mean of 512 such products is under 1/4 with probability at most exp(-512 (3/4)^2 / 18).
     def square(key: Key) -> Scalar:
-        pair = jax.random.normal(key, (2, *theta.shape), theta.dtype)
-        return jnp.sum(
-            project_horizontal(theta, derivative(*(project_horizontal(theta, Z) for Z in pair))) ** 2
-        )
+        real = real_form(theta)
+        pair = from_real_form(jax.random.normal(key, (2, real.size), real.dtype), theta)
+        return norm(project_horizontal(theta, derivative(*(project_horizontal(theta, Z) for Z in pair)))) ** 2
 
     return 2 * root(jnp.mean(lax.map(square, jax.random.split(jax.random.key(0), _PROBES))))
 
@@ -119,15 +137,16 @@ def _at_point(f: Function, theta: Factor, hint: _Triple) -> tuple[Scalar, Scalar
 def _search_ball(f: Function, theta: Factor, radius: Scalar, vectors: _Triple) -> tuple[Factor, _Triple]:
     """A point of the ball, and vectors there, at which the form is large."""
 
+    def form(place: _Place) -> Scalar:
+        return _form(f, theta + place[0], place[1])
+
     def climb(shift: Tangent) -> _Visit:
         def turn(state: _Place, step: Count) -> tuple[_Place, _Visit]:
             shift, vectors = state
-            slopes = jax.grad(lambda s, vectors: _form(f, theta + s, vectors), (0, 1))(shift, vectors)
+            slopes = slope(form)(state)
             best = vectors.at[step % 3].set(_unit(slopes[1][step % 3]))
-            uphill = jnp.sign(jnp.sum(slopes[1][0] * vectors[0])) * _unit(
-                project_horizontal(theta, slopes[0])
-            )
-            moved = shift + radius * uphill / (1 + step.astype(theta.dtype) / 10)
+            uphill = jnp.sign(inner(slopes[1][0], vectors[0])) * _unit(project_horizontal(theta, slopes[0]))
+            moved = shift + radius * uphill / (1 + step.astype(radius.dtype) / 10)
             value = jnp.where(step < 3, 0, jnp.nan_to_num(norm(slopes[1][step % 3])))
             return (moved * jnp.minimum(1, ratio(radius, norm(moved))), best), (value, shift, best)
 
@@ -137,7 +156,7 @@ def _search_ball(f: Function, theta: Factor, radius: Scalar, vectors: _Triple) -
     # The curvature terms grow toward lower rank, and the third derivative usually grows outward.
     U, _, Vt = svd(theta)
     ways = jnp.stack([-jnp.outer(U[:, -1], Vt[-1]), -U[:, -2:] @ Vt[-2:], jnp.outer(U[:, 0], Vt[0])])
-    ways = jnp.concatenate([ways, probe((5, *theta.shape), theta.dtype)])
+    ways = jnp.concatenate([ways, _generic(theta, 5)])
     values, shifts, found = lax.map(lambda way: climb(radius * _unit(project_horizontal(theta, way))), ways)
     return theta + shifts[jnp.argmax(values)], found[jnp.argmax(values)]
 
@@ -148,10 +167,10 @@ def hessian_lipschitz(f: Function, theta: Matrix, radius: Numbers = 0.0) -> Lips
     f is a rotation-invariant function of the factor. The lower bound uses third-derivative products only,
     never the tensor. A ball that reaches a matrix of lower rank has an infinite upper bound.
     """
-    f, (theta,) = as_pytree(f), floats(finite("theta", theta))
-    radius = finite("radius", radius, theta.dtype)
+    f, (theta,) = as_pytree(f), floats(finite("theta", theta, real=False))
+    radius = finite("radius", radius, theta.real.dtype)
     require("radius", radius, radius >= 0, "it cannot be negative")
-    point, kind = theta, "proved" if theta.size <= _TENSOR_SIZE else "probable"
+    point, kind = theta, "proved" if real_form(theta).size <= _TENSOR_SIZE else "probable"
     lower, upper, vectors = _at_point(f, theta, _starts(theta)[0])
     if not (concrete(radius) and radius == 0):
         other, hint = _search_ball(f, theta, radius, vectors)
@@ -169,6 +188,6 @@ def projection_lipschitz(theta: Matrix) -> Scalar:
 
     def form(vectors: _Triple) -> Scalar:
         W, Z, U = vectors
-        return jnp.sum(U * jax.jvp(lambda at: project_horizontal(at, Z), (theta,), (W,))[1])
+        return inner(U, jax.jvp(lambda at: project_horizontal(at, Z), (theta,), (W,))[1])
 
     return _maximise(form, _starts(theta))[0]

@@ -8,13 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlrs._checks import one_of, whole
+from jlrs._checks import whole
 from jlrs._lapack import eigh, qr, svd
-from jlrs._linalg import eps, root
-from jlrs._types import Count, Factor, Pair, PerColumn, Rank
+from jlrs._linalg import eps, ratio, root
+from jlrs._types import Count, Factor, Numbers, Pair, PerColumn, Rank, Scalar
 from jlrs.manifold._geometry import align, omega, skew_basis, two_sided_sylvester
 
 Rows = TypeVar("Rows", Array, np.ndarray)
+_TIE = 0.999  # entries this close to a column's largest count as tied with it, so that rounding picks no sign
+
+
+def leading_entries(factor: Array) -> Array:
+    """The first of each column's largest entries."""
+    first = jnp.argmax(jnp.abs(factor) >= _TIE * jnp.max(jnp.abs(factor), axis=0), axis=0)
+    return factor[first, jnp.arange(factor.shape[1])]
+
+
+def column_signs(theta: Factor) -> PerColumn:
+    """What makes the leading entries positive."""
+    return jnp.where(leading_entries(theta) < 0, -1, 1).astype(theta.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,14 +34,17 @@ class Structure(abc.ABC):
     """`M = left @ diag(signs) @ right.T`, where `left, right = split(constrain(theta))`.
 
     A structure with a constraint defines `constrain` and `relaxed`, and counts the directions that
-    `constrain` ignores among those of its `gauge`.
+    `constrain` ignores among those of its `gauge`. One whose numbers have several `parts` stacks them, and
+    defines `natural`, `stacked` and `orbit`.
     """
 
     shape: tuple[int, int]
     signs: tuple[int, ...]
+    trace: float | None = None  # of M, where a structure holds it
     name: ClassVar[str]
     symmetric: ClassVar[bool] = True
     orthogonal: ClassVar[bool] = False  # whether M is theta @ theta.T and every gauge motion a rotation
+    parts: ClassVar[int] = 1  # real numbers in each entry of the factor
 
     @classmethod
     def checked(cls, shape: tuple[int, int], rank: Rank) -> "Structure":
@@ -40,7 +55,11 @@ class Structure(abc.ABC):
 
     def with_rank(self, rank: int) -> "Structure":
         """The same kind with so many columns, shared evenly among the signs that it allows."""
-        return type(self)(self.shape, (1,) * rank)
+        return dataclasses.replace(self, signs=(1,) * rank)
+
+    def with_trace(self, trace: Numbers) -> "Structure":
+        """The same with the trace of M held."""
+        raise ValueError(f'trace is for structure="hermitian", not "{self.name}".')
 
     def __post_init__(self) -> None:
         rows, columns = self.shape
@@ -69,7 +88,7 @@ class Structure(abc.ABC):
 
     @property
     def height(self) -> int:
-        return self.shape[0] if self.symmetric else sum(self.shape)
+        return self.parts * (self.shape[0] if self.symmetric else sum(self.shape))
 
     @property
     def sides(self) -> list[slice]:
@@ -89,6 +108,22 @@ class Structure(abc.ABC):
         """The transpose of `split`."""
         return left + right
 
+    def natural(self, theta: Factor) -> Array:
+        """The factor as users see it."""
+        return theta
+
+    def stacked(self, factor: Array) -> Factor:
+        """The inverse of `natural`."""
+        return factor
+
+    def orbit(self, theta: Factor) -> Factor:
+        """Real columns that span what theta's do, `parts` for each."""
+        return theta
+
+    def oriented(self, theta: Factor) -> Factor:
+        """The equivalent factor whose leading entries are positive."""
+        return theta * column_signs(theta)
+
     def constrain(self, theta: Factor) -> Factor:
         """The factor that meets the constraint and that theta stands for. It must be smooth and idempotent."""
         return theta
@@ -101,8 +136,21 @@ class Structure(abc.ABC):
     def constrained(self) -> bool:
         return self.relaxed() is not self
 
+    def multiplier(self, theta: Factor, gradient: Factor) -> Scalar:
+        """What a constraint adds to the curvature along a new column. This is that of one on theta's norm."""
+        return -ratio(jnp.sum(gradient * theta), jnp.sum(theta**2))
+
+    def natural_factors(self, theta: Factor) -> Pair:
+        """The pair with `M = L @ R.T` as users see it."""
+        L, R = map(self.natural, self.factors(theta))
+        return L, R.conj()
+
+    def matrix(self, theta: Factor) -> Array:
+        L, R = self.natural_factors(theta)
+        return L @ R.T
+
     def factors(self, theta: Factor) -> Pair:
-        """(L, R)."""
+        """(L, R), as measurements take them."""
         left, right = self.split(self.constrain(theta))
         return left, self.signed(right)
 
@@ -225,14 +273,3 @@ class Indefinite(Structure):
         order = np.r_[p + q - 1 : q - 1 : -1, :q]
         values = _significant(self.signed(values[order]))
         return Q @ E[:, order] * root(values), values
-
-
-STRUCTURES: dict[str, type[Structure]] = {kind.name: kind for kind in (Psd, Rectangular, Indefinite)}
-
-
-def structure_named(name: str | type[Structure], shape: tuple[int, int], rank: Rank) -> Structure:
-    """The structure that `fit` was asked for."""
-    if isinstance(name, type) and issubclass(name, Structure):
-        return name.checked(shape, rank)
-    one_of("structure", name, STRUCTURES)
-    return STRUCTURES[name].checked(shape, rank)

@@ -70,12 +70,13 @@ class Recorder(eqx.Module):
 
         if history is True:
             return cls(History(blank(), blank(), None), None, live)
-        theta = jax.ShapeDtypeStruct(
-            (objective.parameters.structure.height, objective.parameters.rank), dtype
+        structure, metric = objective.parameters.structure, as_pytree(history)
+        factor = jax.eval_shape(
+            structure.natural, jax.ShapeDtypeStruct((structure.height, structure.rank), dtype)
         )
-        return cls(
-            History(blank(), blank(), blank(*jax.eval_shape(history, theta).shape)), as_pytree(history), live
-        )
+        found = jax.eval_shape(history, factor)
+        values = blank(*found.shape).astype(jnp.result_type(dtype, 1j) if found.dtype.kind == "c" else dtype)
+        return cls(History(blank(), blank(), values), metric, live)
 
     def cleared(self) -> "Recorder":
         return replace(
@@ -84,7 +85,8 @@ class Recorder(eqx.Module):
 
     def record(self, objective: QuotientObjective, point: Point, step: Count) -> "Recorder":
         norm = point.value if self.history is None else jnp.linalg.norm(objective.gradient(point))
-        return self.write(step, point.value, norm, objective.parameters.theta(point.x))
+        structure, theta = objective.parameters.structure, objective.parameters.theta(point.x)
+        return self.write(step, point.value, norm, structure.natural(structure.constrain(theta)))
 
     def write(self, step: Count, value: Scalar, gradient_norm: Scalar, theta: Factor) -> "Recorder":
         if self.live:

@@ -79,7 +79,7 @@ def expansion(
     # Sums over each side, plain and by the rows' information: a column that is clear in a few rows must stay.
     information, member = (
         problem.row_totals(jnp.abs(h)),
-        for_each_row(parameters, np.eye(len(sizes), dtype=bool)).T,
+        for_each_row(parameters, jnp.eye(len(sizes), dtype=bool)).T,
     )
     weights = jnp.stack([member, member * information])
     spreads, squares = from_triangles(weights @ q.triangles), (weights[:, :, None] * q.means.T) @ q.means

@@ -21,13 +21,13 @@ from jlrs._fitting.variational.free_energy import (
 )
 from jlrs._fitting.variational.growth import with_columns, with_effects
 from jlrs._fitting.variational.outliers import winsorised
-from jlrs._fitting.verdict import column_signs
 from jlrs._model.posterior import Posterior
 from jlrs._model.prior import NormalPenalty, for_each_row
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled_quickly, eager, replace, select, when
 from jlrs._types import Blocks, BySide, Count, Flag, PerRow, Scalar
+from jlrs.manifold._structures import column_signs
 from jlrs.solvers._history import History, Recorder
 
 DEFAULT_TOLERANCE = 1e-3  # posterior standard deviations in a sweep

@@ -1,0 +1,94 @@
+"""Wald's test for a fit."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jlrs._checks import finite, require, require_memory, warn
+from jlrs._complex import in_parts
+from jlrs._estimator import parts, queries
+from jlrs._estimator.confidence import analysis_for, as_analysed, method_for, shape_of, under_priors, warn_of
+from jlrs._estimator.metadata import Metadata
+from jlrs._estimator.queries import TargetLike, Terms
+from jlrs._inference import credible, intervals
+from jlrs._inference.contrast import Contrast
+from jlrs._inference.results import TestResult
+from jlrs._inference.robust import Cluster
+from jlrs._linalg import eps
+from jlrs._model.solution import Solution
+from jlrs._tracing import as_array, concrete
+from jlrs._types import Numbers
+
+
+def _check_attainable(target: TargetLike, value: Array) -> None:
+    """Refuse values that dependent contrasts can never have together: the test would not see that."""
+    if isinstance(target, Contrast) and concrete(target.weights, value):
+        weights = np.atleast_2d(np.asarray(target.weights, float))
+        wanted, rounding = np.broadcast_to(np.asarray(value, float), len(weights)), eps(target.weights) ** 0.5
+        lengths = np.linalg.norm(weights, axis=1)
+        weights, wanted = (
+            (weights.T / np.where(lengths, lengths, 1)).T,
+            wanted / np.where(lengths, lengths, 1),
+        )
+        if (
+            np.abs(weights @ np.linalg.lstsq(weights, wanted)[0] - wanted).max()
+            > rounding * np.abs(wanted).max()
+        ):
+            raise ValueError("The contrasts depend on each other, and no z gives them these values together.")
+
+
+def wald_test(
+    solution: Solution,
+    metadata: Metadata,
+    target: TargetLike,
+    value: Numbers,
+    method: str,
+    covariance: str | Cluster,
+    terms: Terms,
+) -> TestResult:
+    """`Fit.wald_test`."""
+    method = method_for(solution, metadata, method, covariance)
+    function, x = (
+        queries.target(as_analysed(solution, method), metadata, target, terms)[0],
+        solution.estimate.x,
+    )
+    shape, value = shape_of(function, x), finite("value", value, x.dtype, real=not parts.is_complex(function))
+    given = jax.eval_shape(lambda: parts.joined(function, jnp.zeros(shape))).shape
+    if value.ndim and value.shape != given:
+        raise ValueError(f"value has shape {value.shape}, but the target has shape {given}.")
+    _check_attainable(target, value.real)
+    count, fixed = math.prod(shape), parts.fixed_values(solution.parameters, function, x)
+    if parts.is_complex(function):
+        _check_attainable(target, value.imag)
+        value = in_parts(jnp.broadcast_to(value, given))
+    if fixed:
+        agrees = jnp.abs(value.ravel() - fixed.values) <= eps(x) ** 0.5 * (
+            jnp.abs(fixed.values) + jnp.max(jnp.abs(value))
+        )
+        rule = "no matrix of this structure gives the target that value there"
+        require("value", value.ravel(), agrees | ~fixed.where, rule)
+    require_memory("The contrasts' covariance", 4 * count**2 * x.dtype.itemsize, "test fewer contrasts")
+    if isinstance(covariance, Cluster) and count >= covariance.slots:
+        raise ValueError(
+            f"{count} contrasts cannot be tested with {covariance.slots} groups: test fewer than that."
+        )
+    if posterior := under_priors(solution.padded(), method):
+        shared = credible.uncertainty(posterior)
+        estimate, matrix = credible.moments(posterior, shared, function)
+        result, doubts = (
+            intervals.chi_squared(estimate - value.ravel(), matrix, as_array(np.inf, x.dtype)),
+            shared.doubts,
+        )
+    else:
+        analysed, analysis = analysis_for(solution, method, covariance)
+        result, doubts = (
+            intervals.wald_test(analysed, analysis, function, value, fixed and fixed.where),
+            analysis.doubts,
+        )
+    warn_of(doubts, solution)
+    if concrete(result) and jnp.isnan(result.pvalue):
+        warn("The data do not determine every contrast, so the test has no p-value.")
+    return result
