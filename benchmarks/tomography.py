@@ -36,7 +36,7 @@ class Tomography:
         return self.units * self._transform(mixed.take(self.order)).take(self.places)
 
     def combine(self, w):
-        """The product of the summed measurements with a factor, whose real part is stacked on its imaginary part."""
+        """The product of the summed measurements with a stacked factor."""
         G = self._transform(np.bincount(self.places, self.units * w, self.order.size)).take(self.order)
 
         def product(theta):

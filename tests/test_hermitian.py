@@ -160,7 +160,7 @@ def test_the_trace_can_ask_for_a_column_that_the_data_alone_do_not():
 
 
 def test_the_iterative_solves_agree_with_the_direct_ones(state):
-    (fit, best), (X, _, y) = state, tomography()
+    fit, (X, _, y) = state[0], tomography()
     start = np.asarray(fit.factor) * 3j + 0.2
     other = jlrs.fit(
         X,
