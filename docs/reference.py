@@ -63,6 +63,7 @@ _CONSTRUCTED = {
     "NegativeBinomial",
 }
 _CONSTRUCTED |= {"AFGD", "AGD", "FGD", "GradientStart", "Newton", "Optax"}
+_CONSTRUCTED |= {"Ordinal", "Imputer", "LowRank"}
 
 
 def _results() -> Iterator[str]:
@@ -74,7 +75,16 @@ def _results() -> Iterator[str]:
 
 
 def page() -> str:
-    modules = [jlrs, jlrs.losses, jlrs.solvers, jlrs.manifold, jlrs.theory, jlrs.plots, jlrs.datasets]
+    modules = [
+        jlrs,
+        jlrs.losses,
+        jlrs.solvers,
+        jlrs.manifold,
+        jlrs.theory,
+        jlrs.plots,
+        jlrs.sklearn,
+        jlrs.datasets,
+    ]
     parts = ["# Reference", "`python docs/reference.py` makes this page from the docstrings."]
     return (
         "\n\n".join(parts + [entry for module in modules for entry in _entries(module)] + list(_results()))

@@ -1,15 +1,19 @@
 """Fit a low-rank matrix from noisy measurements, and say how sure the fit is."""
 
+import importlib
+from types import ModuleType
+
 from jlrs import datasets, losses, manifold, plots, solvers, theory
 from jlrs._checks import FitWarning
 from jlrs._estimator.fitting import fit
 from jlrs._estimator.minimize import minimize
 from jlrs._estimator.objective import objective
-from jlrs._estimator.result import Fit, load
+from jlrs._estimator.result import Fit
 from jlrs._estimator.selection import select_rank
 from jlrs._inference.contrast import Contrast
 from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
+from jlrs._loading import load
 from jlrs._measurements import Dense, Entries, Measurements, Pauli, RankOne, observed
 from jlrs._readers import from_frame, from_networkx, from_sparse
 from jlrs._status import Status
@@ -17,6 +21,7 @@ from jlrs._studies.plan import Plan, plan
 from jlrs._studies.simulate import simulate
 from jlrs._studies.study import Study
 from jlrs._studies.sweep import Sweep, sweep
+from jlrs._table.table import Table, fit_table
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,8 +39,10 @@ __all__ = [
     "Status",
     "Study",
     "Sweep",
+    "Table",
     "datasets",
     "fit",
+    "fit_table",
     "from_frame",
     "from_networkx",
     "from_sparse",
@@ -53,3 +60,9 @@ __all__ = [
     "sweep",
     "theory",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "sklearn":  # an extra, and slow to import
+        return importlib.import_module("jlrs.sklearn")
+    raise AttributeError(f"module 'jlrs' has no attribute {name!r}")

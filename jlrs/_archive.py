@@ -13,7 +13,7 @@ import numpy as np
 
 from jlrs._types import AnyArray, Path
 
-VERSIONS = {"fit": 2, "study": 1}
+VERSIONS = {"fit": 2, "study": 1, "table": 1}
 
 Json: TypeAlias = str | float | Sequence["Json"] | Mapping[str, "Json"] | None
 
@@ -36,7 +36,7 @@ def write(path: Path, kind: str, header: Mapping[str, Json], arrays: Mapping[str
         draft.unlink(missing_ok=True)
 
 
-def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def read(path: Path, kind: str, *others: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays. A damaged, foreign or newer file raises `ValueError`."""
     with open(path, "rb") as file:
         try:
@@ -55,8 +55,9 @@ def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             AttributeError,
         ):
             raise ValueError(f"{path} is not a jlrs {kind} file, or is truncated or damaged.") from None
-    if found != f"jlrs {kind}":
+    if found not in [f"jlrs {each}" for each in (kind, *others)]:
         raise ValueError(f"{path} is a {found} file, not a jlrs {kind} file.")
+    kind = found.removeprefix("jlrs ")
     if version > VERSIONS[kind]:
         raise ValueError(
             f"{path} has format version {version}, newer than this jlrs reads ({VERSIONS[kind]}): upgrade jlrs."

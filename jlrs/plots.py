@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -14,10 +14,12 @@ from jlrs._estimator.result import Fit
 from jlrs._estimator.selection import RankSelection
 from jlrs._studies.study import Study
 from jlrs._studies.sweep import Sweep
+from jlrs._table.table import Table
 from jlrs._types import SupportsArray
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 __all__ = [
     "convergence",
@@ -25,8 +27,10 @@ __all__ = [
     "embedding",
     "error_against_n",
     "error_ellipses",
+    "loadings",
     "qq",
     "rank_selection",
+    "scores",
     "sweep",
 ]
 
@@ -55,6 +59,29 @@ def _ellipse(
     angle = np.linspace(0, 2 * np.pi, 100)
     radii = np.sqrt(np.maximum(values, 0) * -2 * np.log1p(-level))
     return centre[:, None] + vectors * radii @ np.array([np.cos(angle), np.sin(angle)])
+
+
+def _points(
+    ax: "Axes", centres: np.ndarray, groups: Sequence[Hashable] | SupportsArray | None, size: float
+) -> np.ndarray:
+    """Draw them by group, and give the number of each one's colour."""
+    names, colours = np.unique(
+        np.zeros(len(centres), int) if groups is None else np.asarray(groups), return_inverse=True
+    )
+    for colour, name in enumerate(names):
+        ax.plot(*centres[colours == colour].T, "o", markersize=size, color=f"C{colour}", label=str(name))
+    if groups is not None:
+        ax.legend()
+    return colours
+
+
+def _name_outermost(ax: "Axes", centres: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    rows = np.argsort(-np.linalg.norm(centres, axis=1))[:count]
+    for row in rows:
+        ax.annotate(
+            str(labels[row]), centres[row], (3, 3), textcoords="offset points", fontsize=8, parse_math=False
+        )
+    return rows
 
 
 def qq(study: Study, ax: "Axes | None" = None) -> "Axes":
@@ -242,16 +269,63 @@ def embedding(
         np.asarray(ellipses.centres)[:, pair],
         np.asarray(ellipses.covariances)[:, pair][:, :, pair],
     )
-    membership = np.zeros(len(centres), int) if groups is None else np.asarray(groups)
-    for colour, group in enumerate(np.unique(membership)):
-        ax.plot(*centres[membership == group].T, "o", markersize=4, color=f"C{colour}", label=str(group))
-        for row in np.flatnonzero((membership == group) & np.isfinite(covariances).all(axis=(1, 2))):
+    for row, colour in enumerate(_points(ax, centres, groups, 4)):
+        if np.isfinite(covariances[row]).all():
             outline = _ellipse(centres[row], covariances[row], level)
             ax.fill(*outline, facecolor="none", edgecolor=f"C{colour}", alpha=0.35, linewidth=0.6)
-    for row in np.argsort(-np.linalg.norm(centres, axis=1))[:names]:
-        ax.annotate(
-            str(labels[row]), centres[row], (3, 3), textcoords="offset points", fontsize=8, parse_math=False
+    _name_outermost(ax, centres, labels, names)
+    return ax
+
+
+def loadings(
+    table: Table, rotation: str | None = None, *, level: float = 0.95, ax: "Axes | None" = None
+) -> "Axes":
+    """A table's loadings as coloured cells, each with its value if its interval excludes zero."""
+    found = table.loadings(rotation, level=level)
+    if (k := table.effective_rank) == 0:
+        raise ValueError("The table has no factor, and so no loadings to draw.")
+    values, names, own = np.asarray(found.estimate), found.to_frame()["column"][::k], ax is None
+    ax = _axes(ax, xlabel="factor", title=f"Loadings; numbers where {100 * level:g}% intervals exclude 0")
+    if own:
+        cast("Figure", ax.figure).set_size_inches(max(5, 2 + 0.5 * k), max(3, 1 + 0.22 * len(values)))
+    limit = max(np.abs(values).max(), 1)
+    ax.imshow(values, "RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+    ax.set_xticks(range(k), map(str, range(1, k + 1)))
+    ax.set_yticks(range(len(values)), map(str, names), parse_math=False)
+    for row, col in np.argwhere(np.asarray(found.lower) * np.asarray(found.upper) > 0):
+        colour = "white" if abs(values[row, col]) > 0.6 * limit else "black"
+        ax.text(col, row, f"{values[row, col]:.2f}", ha="center", va="center", fontsize=8, color=colour)
+    return ax
+
+
+def scores(
+    table: Table,
+    rotation: str | None = None,
+    *,
+    coordinates: tuple[int, int] = (0, 1),
+    level: float = 0.95,
+    groups: Sequence[Hashable] | SupportsArray | None = None,
+    names: int = 5,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """A table's rows on two factors. `groups` colours them; the `names` outermost get labels and intervals."""
+    if table.effective_rank <= max(coordinates):
+        raise ValueError(
+            f"The table has {table.effective_rank} factors, so coordinates={coordinates} cannot be drawn."
         )
-    if groups is not None:
-        ax.legend()
+    found = table.scores(rotation=rotation, level=level)
+    centres, reach = (
+        np.asarray(each)[:, coordinates] for each in (found.estimate, found.upper - found.estimate)
+    )
+    ax = _axes(
+        ax,
+        xlabel=f"factor {coordinates[0] + 1}",
+        ylabel=f"factor {coordinates[1] + 1}",
+        title=f"Scores, with {100 * level:g}% intervals",
+    )
+    _points(ax, centres, groups, min(4, 80 / len(centres) ** 0.5))
+    outermost = _name_outermost(
+        ax, centres, found.to_frame()["row"].to_numpy()[:: table.effective_rank], names
+    )
+    ax.errorbar(*centres[outermost].T, *reach[outermost].T[::-1], fmt="none", color="0.4", linewidth=0.7)
     return ax

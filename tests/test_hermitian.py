@@ -81,6 +81,31 @@ def test_what_the_structure_fixes_has_no_error_and_what_is_only_flat_has_no_inte
     assert np.isinf(found.stderr[2].real)
 
 
+def test_a_clipped_target_is_not_taken_for_one_that_the_trace_fixes(state):
+    (fit, best), top = state, np.linalg.eigh(state[1].M)[1][:, -1]
+    overlap = lambda M: (top.conj() @ M @ top).real  # noqa: E731
+    found = fit.interval(lambda M: jnp.maximum(overlap(M) - jnp.array([0.65, 0.9]), 0), method="wald")
+    close([found.estimate[0], found.stderr[0]], [overlap(best.M) - 0.65, best.stderr(overlap).real], 1e-6)
+    assert np.isinf(found.stderr[1])
+
+
+def test_dark_settings_do_not_throw_the_correction_and_bright_ones_are_not_too_few(rng):
+    single = np.array([[2**0.5, 0], [0, 2**0.5], [1, 1], [1, -1], [1, 1j], [1, -1j]]) / 2**0.5
+    X = jlrs.RankOne(np.kron(single, single))
+    ys = rng.poisson(1000 * np.abs(np.asarray(X.a).conj() @ BELL) ** 2, (400, 36))
+
+    def element(y):
+        return jlrs.fit(X, y, 1, loss=COUNTS, structure="hermitian").interval(lambda M: M[1, 0].real)
+
+    found = jax.vmap(element)(ys * 1.0)
+    assert np.max(np.abs(found.estimate) / found.stderr) < 4 and not found.doubtful.any()
+    assert np.mean((found.lower < 0) & (found.upper > 0)) > 0.95 - 0.033  # 3 standard errors
+    with pytest.warns(jlrs.FitWarning, match="edge of its range"):
+        jlrs.plan(30 * BELL[:, None] + 0j, X, loss=COUNTS).stderr(
+            lambda M: fidelity(M) / jnp.trace(M).real, 360
+        )
+
+
 def test_measurements_contrasts_and_spectra_are_targets(state):
     fit, best = state
     cells, weights = fit.cells([0, 2], [1, 3]), np.array([[1.0, -1.0]])
@@ -326,6 +351,7 @@ A, Y, CELLS = np.ones((3, 2, 2)), np.ones(3), jlrs.Entries([0, 0, 1], [0, 1, 1],
         (lambda: jlrs.fit(CELLS, Y, structure="hermitian", prior="auto"), "is not for"),
         (lambda: jlrs.fit(CELLS, Y, loss=COUNTS, prior="auto"), "can be negative"),
         (lambda: jlrs.plan(1j * np.ones((2, 1)), "pauli", trace=1), "scale theta"),
+        (lambda: jlrs.plan(1j * np.ones((2, 1)), "gaussian", loss=COUNTS), "keeps z positive"),
         (lambda: jlrs.plan(1j * np.ones((3, 1)), "pauli"), "qubits"),
     ],
 )

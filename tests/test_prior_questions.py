@@ -216,3 +216,11 @@ def test_the_command_line_learns_the_rank_unless_it_is_given(capsys):
     out = capsys.readouterr().out
     assert "learned rank" in out and "s.d. of effects" in out and "inf" not in out
     assert main(["fit", "karate", "--ridge", "1"]) == 2 and "--ridge needs --rank" in capsys.readouterr().err
+
+
+def test_entries_are_doubted_where_rows_and_columns_are_both_crowded_and_zero_covariates_are_determined(rng):
+    M, (rows, cols) = rng.normal(size=(30, 6)) @ rng.normal(size=(6, 30)), rng.integers(0, 30, (2, 700))
+    X, y = jlrs.Entries(rows, cols, M.shape), M[rows, cols] + 0.1 * rng.normal(size=700)
+    fit = jlrs.fit(X, y, 7, structure="rectangular", covariates=rng.normal(size=700), prior="auto")
+    found = fit.interval(fit.cells([0, 1], [2, 3]), covariates=np.zeros(2))
+    assert np.isfinite(found.stderr).all() and "exact=True" in found.doubts[0]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import jax
 
-from jlrs._cli import check, fit, simulate
+from jlrs._cli import check, fit, impute, simulate
 
-_COMMANDS = {"fit": fit, "simulate": simulate, "check": check}
+_COMMANDS = {"fit": fit, "impute": impute, "simulate": simulate, "check": check}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,8 +1,10 @@
-"""Reading a long table from a CSV file, and writing intervals to one."""
+"""Reading a long or a wide table from a CSV file, and writing one."""
 
 import argparse
 import csv
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +13,24 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+_HINT = "If a title or blank lines stand above the header, pass --skip-rows"
+_NUMBER = r"[-+\N{MINUS SIGN}]?[$€£]?\d*[.,]?\d[\d.,]*(e[-+]?\d+)?%?"  # in any local style
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--sep", help="the separator (detected)")
+    group.add_argument(
+        "--decimal", choices=(".", ","), default=".", metavar="MARK", help="the decimal mark (.)"
+    )
+    group.add_argument("--skip-rows", type=int, default=0, help="lines above the header (0)")
+    group.add_argument("--encoding", default="utf-8-sig", help="(UTF-8)")
+
+
+def check_paths(options: argparse.Namespace) -> None:
+    if options.out and Path(options.out).resolve() == Path(options.data).resolve():
+        raise ValueError("--out would overwrite the input file.")
+    if options.out and not Path(options.out).resolve().parent.is_dir():
+        raise ValueError(f"Cannot write {options.out}: its folder does not exist.")
 
 
 def _numbers(column: "pd.Series", decimal: str, first_line: int) -> "pd.Series":
@@ -31,13 +51,11 @@ def _numbers(column: "pd.Series", decimal: str, first_line: int) -> "pd.Series":
     return values
 
 
-def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> "pd.DataFrame":
-    """The named columns: labels as text, exactly as written but for outer spaces, and numbers as floats."""
+def _text(options: argparse.Namespace) -> tuple[list[str], "pd.DataFrame"]:
+    """The header, and the lines below it that are not empty, without outer spaces."""
     import pandas as pd
 
-    path, hint = options.data, "If a title or blank lines stand above the header, pass --skip-rows"
-    if len(set(labels + numbers)) < len(labels + numbers):
-        raise ValueError("--row, --col and --value must name three different columns.")
+    path = options.data
     if path.lower().endswith((".xlsx", ".xls", ".ods")):
         raise ValueError(f"{path} is a workbook: save the sheet as CSV.")
     try:
@@ -62,19 +80,28 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
             f"No encoding is named {options.encoding!r}; Windows' ANSI is usually cp1252."
         ) from None
     except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
-        raise ValueError(f"Cannot read {path} ({error}). {hint}; or name the separator with --sep.") from None
+        raise ValueError(
+            f"Cannot read {path} ({error}). {_HINT}; or name the separator with --sep."
+        ) from None
     table = table.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
     table = table[(table != "").any(axis=1)]
-    header = list(table.iloc[0]) if len(table) else []
+    return list(table.iloc[0]) if len(table) else [], table.iloc[1:]
+
+
+def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> "pd.DataFrame":
+    """The named columns: labels as text, exactly as written but for outer spaces, and numbers as floats."""
+    if len(set(labels + numbers)) < len(labels + numbers):
+        raise ValueError("--row, --col and --value must name three different columns.")
+    path, (header, table) = options.data, _text(options)
     asked = {name.casefold(): name for name in labels + numbers if name not in header}
     header = [asked.get(name.casefold(), name) for name in header]
     for name in labels + numbers:
         if header.count(name) != 1:
             raise ValueError(
                 f"{path} must have one column {name!r}, but its header reads {header}. "
-                f"{hint}; name the columns with --row, --col and --value, or the separator with --sep."
+                f"{_HINT}; name the columns with --row, --col and --value, or the separator with --sep."
             )
-    table = table.iloc[1:].set_axis(header, axis=1)[labels + numbers]
+    table = table.set_axis(header, axis=1)[labels + numbers]
     first_line = options.skip_rows + 1
     for name in labels:
         if (table[name] == "").any():
@@ -89,6 +116,37 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
     return table
 
 
+def _typed(text: "pd.Series", options: argparse.Namespace, as_words: bool) -> "pd.Series":
+    """Booleans, numbers if most of its cells look like them, or else words."""
+    words = text.astype(object).where(~text.str.lower().isin(_MISSING), None)
+    known = text[words.notna()].str.lower()
+    if len(known) and known.isin(["true", "false"]).all():
+        return text.str.lower().map({"true": True, "false": False}).astype("boolean")
+    numeric = not as_words and sum(re.fullmatch(_NUMBER, cell) is not None for cell in known) > len(known) / 2
+    return _numbers(text, options.decimal, options.skip_rows + 1) if numeric else words
+
+
+def read_wide(options: argparse.Namespace, words: Sequence[str]) -> tuple["pd.DataFrame", "pd.DataFrame"]:
+    """Every column as it is written, and as values. Those named in `words` are not read as numbers."""
+    import pandas as pd
+
+    header, text = _text(options)
+    used = [name != "" or (text[j] != "").any() for j, name in enumerate(header)]
+    header, text = [name for name, kept in zip(header, used, strict=True) if kept], text.loc[:, used]
+    if len(header) < 2 or len(set(header)) < len(header) or "" in header[1:] or text.empty:
+        raise ValueError(
+            f"{options.data} needs two or more columns with different names, and lines below them, but its header "
+            f"reads {header}. {_HINT}; or name the separator with --sep."
+        )
+    text = text.set_axis(header, axis=1)
+    frame = pd.DataFrame({name: _typed(column, options, name in words) for name, column in text.items()})
+    numbers, last = frame.select_dtypes("number"), text.index[-1] + options.skip_rows + 1
+    summed = np.isclose(2 * numbers.iloc[-1], numbers.sum()) & (numbers.sum() != 0)
+    if len(text) > 2 and summed.any() and text.iloc[-1].str.lower().str.contains("total|sum").any():
+        raise ValueError(f"Line {last} is the total of the others: remove it.")
+    return text, frame
+
+
 def _as_text(label: Hashable) -> Hashable:
     """A label that a spreadsheet would run as a formula, with an apostrophe before it."""
     return (
@@ -96,7 +154,9 @@ def _as_text(label: Hashable) -> Hashable:
     )
 
 
-def write(frame: "pd.DataFrame", path: str) -> None:
+def write(
+    frame: "pd.DataFrame", path: str, words: Sequence[Hashable] = ("row", "col"), sep: str = ","
+) -> None:
     """Write a table with the byte-order mark that spreadsheets need to show accents."""
-    labels = {name: frame[name].map(_as_text) for name in ("row", "col")}
-    frame.assign(**labels).to_csv(path, index=False, encoding="utf-8-sig")
+    frame = frame.apply(lambda column: column.map(_as_text) if column.name in words else column)
+    frame.rename(columns=_as_text).to_csv(path, sep=sep, index=False, encoding="utf-8-sig")

@@ -50,12 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for name, meaning in (("row", "row labels"), ("col", "column labels"), ("value", "outcomes")):
         table.add_argument(f"--{name}", default=name, help=f"the column of {meaning} ({name})")
-    table.add_argument("--sep", help="the separator (detected)")
-    table.add_argument(
-        "--decimal", choices=(".", ","), default=".", metavar="MARK", help="the decimal mark (.)"
-    )
-    table.add_argument("--skip-rows", type=int, default=0, help="lines above the header (0)")
-    table.add_argument("--encoding", default="utf-8-sig", help="(UTF-8)")
+    csv_files.add_arguments(table)
     output = parser.add_argument_group("output")
     output.add_argument("--level", type=float, default=0.95, help="the confidence level (0.95)")
     output.add_argument("--top", type=int, default=10, help="how many pairs to print (10)")
@@ -72,8 +67,7 @@ def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, ModelO
         return data.X, data.y, data.defaults | given
     if not Path(options.data).is_file():
         raise ValueError(f"{options.data} is neither a file nor one of {', '.join(_BUNDLED)}.")
-    if options.out and Path(options.out).resolve() == Path(options.data).resolve():
-        raise ValueError("--out would overwrite the input file.")
+    csv_files.check_paths(options)
     if options.absent is None:
         raise ValueError("Say what a pair with no line means: --absent zero or --absent missing.")
     model: ModelOptions = {"structure": "rectangular", "intercept": True, "ridge": "auto", **given}

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jlrs._checks import finite
 from jlrs._complex import in_parts
 from jlrs._measurements import Dense, Entries, Measurements, Pauli, RankOne
-from jlrs._measurements.realified import Realified, realified
+from jlrs._measurements.realified import realified
 from jlrs._model.observations import Observations
 from jlrs._sharding import host_if_whole, sharded
 from jlrs._tracing import concrete, on_device
@@ -38,11 +38,6 @@ def for_structure(structure: Structure, X: Measurements) -> Measurements:
     if sharded(X):
         raise ValueError('structure="hermitian" cannot be fitted over several devices: put X and y on one.')
     return realified(X)
-
-
-def of_entries(X: Measurements) -> bool:
-    """Whether these are the parts of complex entries."""
-    return isinstance(X, Realified) and isinstance(X.X, Entries)
 
 
 def each_part(name: str, values: Numbers, n: int, dtype: DTypeLike, *, real: bool = False) -> PerMeasurement:

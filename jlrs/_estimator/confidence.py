@@ -31,7 +31,7 @@ from jlrs._model.solution import Solution
 from jlrs._padding import trim
 from jlrs._tracing import as_array, compiled_quickly, concrete, replace
 from jlrs._types import Count, Covariances, Flat, Numbers, PerTarget, Positions, Scalar, Seed, Square
-from jlrs.losses import Binomial, Logistic, Loss
+from jlrs.losses import Binomial, Logistic, Loss, Ordinal
 
 METHODS = ("auto", "wald", "corrected", "posterior", "debiased")
 
@@ -71,6 +71,8 @@ def method_for(
             "Posterior intervals rest on the model that the priors were learned in. Pass "
             'method="debiased" with this covariance, or use prediction_interval(method="conformal").'
         )
+    if method == "profile" and isinstance(solution.loss, Ordinal) and solution.loss.adaptive:
+        raise ValueError("A profile would take the learned thresholds as known: use the default method.")
     if method == "profile" and _kind_of(covariance) != "model":
         raise ValueError(
             "A profile rests on the likelihood, so it takes no other covariance: use the default method."

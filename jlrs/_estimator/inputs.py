@@ -187,7 +187,9 @@ def build_problem(
         y, offset = split("y", y), None if offset is None else split("offset", offset)
         weights = None if weights is None else split("weights", weights, real=True)
     n = len(X)
-    loss = loss._with_its_arrays(jax.ShapeDtypeStruct((n,), dtype))
+    loss = (loss._beside_an_intercept() if intercept else loss)._with_its_arrays(
+        jax.ShapeDtypeStruct((n,), dtype)
+    )
     regressors = covariate_matrix(covariates, n, dtype)
     parameters, observations = (
         parameters_for(kind, X, intercept, effects, regressors),
@@ -255,7 +257,7 @@ def start_from(init: Init | None, problem: Problem) -> Flat | None:
     )
     checked = [finite("init", side, dtype, real=structure.parts == 1) for side in sides]
     theta = checked[0] if len(checked) == 1 else jnp.concatenate(checked)
-    if theta.shape != (shape := (structure.height // structure.parts, parameters.rank)):
+    if theta.shape != (shape := (structure.natural_height, parameters.rank)):
         raise ValueError(f"init has shape {theta.shape}, but the factor has shape {shape}.")
     return parameters.with_theta(
         jnp.zeros(parameters.size, dtype), structure.constrain(structure.stacked(theta))

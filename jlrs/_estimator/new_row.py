@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs import _tables
+from jlrs import _reports
 from jlrs._blocks import sweep_inverse
 from jlrs._derivatives import refuse_derivatives
 from jlrs._estimator import confidence, inputs, queries
@@ -179,7 +179,7 @@ def score_row(
             scores, stderr = _by_likelihood(solution, metadata, problem, method)
     level, df = inputs.confidence(level, x.dtype), jnp.full((), jnp.inf, x.dtype)
     lower, upper = ends(scores, stderr, 1 - level, df)
-    names = _tables.Names(
+    names = _reports.Names(
         tuple(f"score {j + 1}" for j in range(parameters.rank)) + ("effect",) * parameters.row_effects
     )
     return Interval(scores, stderr, lower, upper, level, df, jnp.int32(0), names, method, "model", False)

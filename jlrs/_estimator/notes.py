@@ -11,6 +11,7 @@ from jlrs import _status
 from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.ridge import RidgeChoice
 from jlrs._inference.credible import collinear
+from jlrs._inference.doubts import beyond_chance
 from jlrs._inference.intervals import absorbed
 from jlrs._linalg import eps
 from jlrs._model.objective import Point
@@ -61,6 +62,8 @@ def _range(solution: Solution) -> tuple[float, float, int]:
 def advice(solution: Solution) -> str:
     """The status in words, with what to try next."""
     status = Status(solution.estimate.status)
+    if solution.parameters.structure.parts > 1 and status == "collapsed":
+        return "the rank collapsed: the data support fewer directions than were asked for. Lower the rank"
     return str(
         (_WITH_A_PRIOR if isinstance(solution, Posterior) else {}).get(str(status.name), status.message)
     )
@@ -73,9 +76,8 @@ def _failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
         notes.append(f"Not converged ({status.name}): {advice(solution)}.")
     least, greatest, count = _range(solution)
     if (notes or isinstance(solution.loss, Logistic)) and count > 1 and least == greatest:
-        notes.append(
-            f'The outcomes are all alike ({least:g}): if unlisted pairs are zeros, pass absent="zero".'
-        )
+        mend = ': if unlisted pairs are zeros, pass absent="zero"' * solution.parameters.cellwise
+        notes.append(f"The outcomes are all alike ({least:g}){mend}.")
     if notes:
         yield " ".join(notes)
 
@@ -125,7 +127,7 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
     unpenalised = bool(penalty.invariances(parameters, solution.problem.dtype).factor)
     needed = np.maximum((int(solution.estimate.effective_rank) + parameters.has_effect) * unpenalised, 1)
     lacking = (counts < needed) & parameters.has_parameters & (separated == 0)
-    if len(thin := np.flatnonzero(lacking[: len(counts) // parameters.structure.parts])):
+    if len(thin := np.flatnonzero(lacking[: parameters.structure.natural_height])):
         rows = _listed(
             solution,
             metadata,
@@ -135,29 +137,26 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
         yield f"Undetermined, so without finite intervals: {rows}."
 
 
-def _beyond_chance(ratio: float, df: float) -> bool:
-    """Whether a variance exceeds the model's by enough to matter, and by six of its standard errors."""
-    return df > 0 and ratio > max(1.5, 1 + 6 * (2 / df) ** 0.5)
-
-
 def _overdispersion(solution: Solution, metadata: Metadata) -> Iterator[str]:
     ratio, df = float(solution.estimate.score_ratio), float(solution.estimate.df)
     counts = isinstance(solution.loss, Poisson) or (
         isinstance(solution.loss, Binomial) and np.max(solution.loss.trials) > 1
     )
-    if counts and _converged(solution) and _beyond_chance(ratio, df):
+    if counts and _converged(solution) and beyond_chance(ratio, df):
         mend = 'loss="negative_binomial" or ' * (getattr(solution.loss, "link", None) == "log")
         mend += 'method="debiased" with ' * isinstance(solution, Posterior)
         yield (
             f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {solution.loss.name} "
             f'model\'s, so its intervals are too narrow. Use {mend}covariance="sandwich".'
+            + " Or the trace that is held does not suit the counts: leave it out."
+            * solution.parameters.structure.constrained
         )
 
 
 def _understated_noise(solution: Solution, metadata: Metadata) -> Iterator[str]:
     loss, variance, df = solution.loss, float(solution.estimate.score_ratio), float(solution.estimate.df)
     given = loss._has_noise and not loss.estimates_dispersion
-    if given and _converged(solution) and _beyond_chance(variance / float(solution.dispersion), df):
+    if given and _converged(solution) and beyond_chance(variance / float(solution.dispersion), df):
         yield (
             f"The residuals have a standard deviation of {variance**0.5:.3g}, well above the noise of "
             f"{float(solution.dispersion) ** 0.5:.3g} that was given, so intervals are too narrow: "

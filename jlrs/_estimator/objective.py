@@ -58,9 +58,7 @@ class FactorObjective(eqx.Module):
             numbers("theta", side, real=structure.parts == 1)
             for side in cast(Sequence[Numbers], theta if pair else [theta])
         ]
-        heights = (
-            structure.shape if pair and not structure.symmetric else (structure.height // structure.parts,)
-        )
+        heights = structure.shape if pair and not structure.symmetric else (structure.natural_height,)
         k = structure.rank if self._fixed_rank or not sides[0].ndim else sides[0].shape[-1]
         if (shapes := [side.shape for side in sides]) != [(height, k) for height in heights]:
             wanted = " and ".join(f"({height}, {k if self._fixed_rank else 'k'})" for height in heights)

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
 from jlrs._complex import from_parts
@@ -14,14 +15,16 @@ from jlrs._derivatives import constant
 from jlrs._inference.contrast import Combination
 from jlrs._inference.results import Interval
 from jlrs._inference.targets import OfMatrix, Target
-from jlrs._linalg import eps, probe
+from jlrs._linalg import eps, norm, probe
 from jlrs._measurements.realified import is_paired
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._tracing import compiled_quickly, replace
 from jlrs._types import Flat, PerTarget
 
-_ROUNDINGS = 300  # in a value, beside how much it or its other part can vary
+_ROUNDINGS = 64  # in a value, beside its own size or that of its other part
+_SIZES = np.array([1, 1 / 8, 8])  # of the factor
+_TIDY = 1024
 
 
 class InParts(eqx.Module):
@@ -50,6 +53,10 @@ def joined(target: Target, values: Array) -> Array:
     return from_parts(values) if isinstance(target, Predictor) else from_parts(values)[..., 0]
 
 
+def joined_shape(target: Target, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return jax.eval_shape(lambda: joined(target, jnp.zeros(shape))).shape
+
+
 def joined_interval(target: Target, interval: Interval) -> Interval:
     names = ("estimate", "stderr", "lower", "upper")
     return replace(interval, **{name: joined(target, getattr(interval, name)) for name in names})
@@ -73,26 +80,33 @@ class Fixed(NamedTuple):
 
 @compiled_quickly("parameters")
 def _fixed(target: Target, x: Flat, parameters: Parameters) -> Fixed:
-    points = probe((3, len(x)), x.dtype) * jnp.array([[0.5], [1], [2]], x.dtype) / len(x) ** 0.5
-    held, free = (
-        jax.lax.map(lambda at, f=f: f(at).ravel(), points) for f in (target, _unconstrained(target))
-    )
-    reach = constant(jnp.ptp(free, axis=0))
+    structure, free = parameters.structure, _unconstrained(target)
+
+    def at_each_size(x: Flat) -> Array:
+        theta = structure.constrain(parameters.theta(x))
+        return jax.lax.map(
+            lambda size: free(parameters.with_theta(x, size * theta)).ravel(), _SIZES.astype(x.dtype)
+        )
+
+    generic = probe((2, len(x)), x.dtype) * norm(x) / len(x) ** 0.5
+    values = jax.lax.map(at_each_size, jnp.vstack([generic, x]))
+    sizes, reach = jnp.max(jnp.abs(constant(values)), axis=0), jnp.ptp(constant(values), axis=(0, 1))
     if is_complex(target):
-        reach = jnp.repeat(jnp.maximum(reach[::2], reach[1::2]), 2)
-    rounding = _ROUNDINGS * eps(x) * reach
-    # To a whole number of units, so that a zero or a trace comes out exactly.
-    unit = jnp.ldexp(jnp.ones_like(reach), jnp.frexp(rounding)[1])
-    exact = held[0] + constant(jnp.round(held[0] / unit) * unit - held[0])
-    return Fixed(jnp.ptp(held, axis=0) < rounding, exact)
+        sizes, reach = (
+            jnp.repeat(jnp.maximum(each[..., ::2], each[..., 1::2]), 2, -1) for each in (sizes, reach)
+        )
+    rounding, value = _ROUNDINGS * eps(x) * sizes, values[0, 0]
+    alike = jnp.all(jnp.ptp(values, axis=0) <= rounding, axis=0) & (reach > jnp.max(rounding, axis=0))
+    tidy = constant(jnp.round(value * _TIDY) / _TIDY - value)  # so that a zero or a trace comes out exactly
+    return Fixed(alike, value + jnp.where(jnp.abs(tidy) <= rounding[0], tidy, 0))
 
 
 def fixed_values(parameters: Parameters, target: Target, x: Flat) -> Fixed | None:
     """Such as a trace that is held, or the imaginary part of an observable. None if the structure fixes none.
 
     They have no gradient, so inference takes them for values that the data leave free. But a function that is only
-    flat, as a threshold is, is not fixed: a value counts only if it varies without the constraint, or its other
-    part does.
+    flat, as a threshold is, is not fixed. A value counts only if it is the same at the estimate and at generic
+    points, however they are all scaled, and yet it or its other part does vary.
     """
     if not (parameters.structure.constrained or is_complex(target)):
         return None

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jlrs import _tables
+from jlrs import _reports
 from jlrs._checks import one_of, require_memory, warn
 from jlrs._estimator import complex_input, inputs
 from jlrs._estimator.metadata import Metadata
@@ -51,7 +51,7 @@ class Named(eqx.Module):
 TargetLike: TypeAlias = Measurements | Contrast | str | Named | Callable[[Array], Array]
 Selection: TypeAlias = Hashable | Iterable[Hashable]  # one label or several
 Function = TypeVar("Function", bound=Target)
-Index: TypeAlias = _tables.Cells | _tables.Names | None
+Index: TypeAlias = _reports.Cells | _reports.Names | None
 _NO_REAL_TERMS = (
     "The model's intercept, covariates or offset are real, and have no place in a complex entry: "
     "for an element of M itself use a function, such as lambda M: M[0, 1]."
@@ -90,7 +90,7 @@ def _bare(parameters: Parameters, X: Measurements, dtype: DTypeLike) -> Predicto
             f"X measures a matrix of shape {X.shape}, but the fit has shape {parameters.structure.shape}."
         )
     X = complex_input.for_structure(parameters.structure, X)
-    if complex_input.of_entries(X) and parameters.has_linear_terms:
+    if parameters.structure.parts > 1 and X._cells() and parameters.has_linear_terms:
         raise ValueError(_NO_REAL_TERMS)
     zeros = as_array(np.zeros((len(X), parameters.covariates)), dtype) if parameters.covariates else None
     return Predictor(cast_floats(X.as_target(parameters.structure.symmetric), dtype), parameters, zeros)
@@ -256,7 +256,7 @@ def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Te
     parameters = solution.parameters
     if isinstance(target, Measurements):
         index = (
-            _tables.Cells(target.rows, target.cols, metadata.labels) if isinstance(target, Entries) else None
+            _reports.Cells(target.rows, target.cols, metadata.labels) if isinstance(target, Entries) else None
         )
         found = predictor(solution, metadata, target, terms)
         require_room(solution, found)
@@ -282,7 +282,7 @@ def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Te
         "row_effects": rows,
         "column_effects": columns,
     }
-    return function, _tables.Names(tuple(names[target]))
+    return function, _reports.Names(tuple(names[target]))
 
 
 class _Readout(eqx.Module):

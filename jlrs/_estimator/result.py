@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs import _tables
+from jlrs import _archive, _reports
 from jlrs._checks import require_memory
 from jlrs._derivatives import refuse_derivatives
 from jlrs._estimator import confidence, inputs, prediction, queries, readout, storage, wald
@@ -379,21 +379,16 @@ class Fit(eqx.Module):
             )
         return self._each(lambda solution, _: certify(refuse_derivatives(solution, "a certificate").padded()))
 
-    def summary(self, level: float = 0.95) -> _tables.Report:
+    def summary(self, level: float = 0.95) -> _reports.Report:
         """The model, how the fit went, and its main estimates, as text that also displays in a notebook."""
         return summarise(self._solution, self._metadata, level)
 
     def save(self, path: Path) -> None:
         """Write the fit, with its data and labels, to one file. A crash leaves any old file whole."""
-        storage.save(self._solution, self._metadata, self.history, path)
+        _archive.write(path, "fit", *storage.contents(self._solution, self._metadata, self.history))
 
     def __repr__(self) -> str:
         return overview(self._solution) if concrete(self) else "Fit(traced)"
 
     def _repr_html_(self) -> str:
         return overview(self._solution)._repr_html_()
-
-
-def load(path: Path, *, loss: LossLike | None = None, X: Measurements | None = None) -> Fit:
-    """Read a fit that `Fit.save` wrote. Code is never stored: pass your own `loss` or kind of `X` again."""
-    return Fit(*storage.parts(path, loss, X))

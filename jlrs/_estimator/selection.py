@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jlrs import _status, _tables
+from jlrs import _reports, _status
 from jlrs._checks import one_of, require_memory, warn, whole
 from jlrs._estimator import inputs
 from jlrs._fitting.cross_validation import failed
@@ -31,8 +31,8 @@ class RankSelection:
     ridge: float
     table: "pd.DataFrame"
 
-    def _report(self) -> _tables.Report:
-        return _tables.Report.of(
+    def _report(self) -> _reports.Report:
+        return _reports.Report.of(
             "Rank selection", {"rank": self.rank, "ridge": f"{self.ridge:.4g}"}, self.table
         )
 

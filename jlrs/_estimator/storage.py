@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs import _archive, _status, losses
+from jlrs import _status, losses
 from jlrs._archive import Json
 from jlrs._checks import warn
 from jlrs._estimator.complex_input import for_structure
@@ -24,6 +24,7 @@ from jlrs._model.penalty import Ridge
 from jlrs._model.posterior import Posterior
 from jlrs._model.prior import NormalPenalty
 from jlrs._model.solution import Estimate, Solution
+from jlrs._sharding import outside_any_mesh
 from jlrs._status import Status
 from jlrs._tracing import cast_floats, concrete, precise, replace
 from jlrs._types import Path
@@ -48,6 +49,7 @@ _LOSSES: dict[str, tuple[type, tuple[str, ...]]] = {
     "identity_poisson": (IdentityPoisson, ()),
     "binomial": (losses.Binomial, ("trials",)),
     "negative_binomial": (losses.NegativeBinomial, ("dispersion",)),
+    "ordinal": (losses.Ordinal, ("levels", "thresholds")),
     "huber": (losses.Huber, ("delta",)),
 }
 _RESULTS = {name: name for name in ("z", "value", "steps", "effective_rank", "separated", "score_ratio")}
@@ -55,10 +57,10 @@ _RESULTS["freedom"] = "df"  # from the name in a file to the field of `Estimate`
 _HISTORY = ("objective", "gradient_norm", "metric")
 
 
-def _encoded(label: Any) -> Json:
+def encoded(label: Any) -> Json:
     label = plain(label)
     if isinstance(label, tuple):
-        return [_encoded(part) for part in label]
+        return [encoded(part) for part in label]
     if label is None or isinstance(label, str | int | float):
         return label
     kind = type(label).__name__
@@ -71,9 +73,9 @@ def _encoded(label: Any) -> Json:
     )
 
 
-def _decoded(label: Any) -> Hashable:
+def decoded(label: Any) -> Hashable:
     if isinstance(label, list):
-        return tuple(map(_decoded, label))
+        return tuple(map(decoded, label))
     if not isinstance(label, dict):
         return label
     if label["type"] in ("date", "datetime"):
@@ -97,8 +99,15 @@ def _described(
     return None, {}
 
 
-def save(solution: Solution, metadata: Metadata, history: History | None, path: Path) -> None:
-    """`Fit.save`."""
+def describe_loss(loss: losses.Loss) -> tuple[str | None, dict[str, Array | None]]:
+    return _described(loss, _LOSSES)
+
+
+@outside_any_mesh
+def contents(
+    solution: Solution, metadata: Metadata, history: History | None
+) -> tuple[dict[str, Json], dict[str, np.ndarray]]:
+    """The header and the arrays of a fit's file."""
     if not concrete(solution) or solution.estimate.steps.ndim:
         raise ValueError(
             "Save one fit at a time, outside jit: take fit i with jax.tree.map(lambda a: a[i], fits)."
@@ -116,7 +125,7 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
         )
     real = problem.X.plain() if isinstance(problem.X, ShardedEntries) else problem.X
     real = real.X if isinstance(real, Realified) else real
-    (measurements, X), (loss, of_loss) = _described(real, _MEASUREMENTS), _described(solution.loss, _LOSSES)
+    (measurements, X), (loss, of_loss) = _described(real, _MEASUREMENTS), describe_loss(solution.loss)
     header: dict[str, Json] = {
         "measurements": measurements,
         "shape": parameters.structure.shape,
@@ -130,7 +139,7 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
         "prior": "auto" if isinstance(solution, Posterior) else None,
         "penalised": metadata.penalised,
         "status": str(status.name),
-        "labels": _encoded(tuple(metadata.labels)) if metadata.labels else None,
+        "labels": encoded(tuple(metadata.labels)) if metadata.labels else None,
         "names": metadata.names,
     }
     embedding, coefficients = parameters.split(estimate.x)
@@ -144,7 +153,7 @@ def save(solution: Solution, metadata: Metadata, history: History | None, path: 
     arrays |= {name: getattr(problem.predictor, name) for name in ("covariates", "offset")}
     arrays |= {name: getattr(estimate, field) for name, field in _RESULTS.items()}
     arrays |= {f"history_{name}": getattr(history, name, None) for name in _HISTORY}
-    _archive.write(path, "fit", header, {name: np.asarray(a) for name, a in arrays.items() if a is not None})
+    return header, {name: np.asarray(a) for name, a in arrays.items() if a is not None}
 
 
 def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Array], parts: int) -> Measurements:
@@ -161,7 +170,7 @@ def _rebuilt_measurements(header: dict[str, Any], arrays: dict[str, Array], part
     return X if parts == 1 else Realified(X, shape, paired=kind is Entries)
 
 
-def _rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Loss:
+def rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Loss:
     kind, fields = _LOSSES[header["loss"]]
     loss = kind(*(arrays.get(field) for field in fields))
     return replace(loss, adaptive=True) if header["adaptive"] else loss
@@ -169,7 +178,7 @@ def _rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Lo
 
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     """The header in today's version. The arrays of version 1 are those of a fit without a prior."""
-    return header | {"prior": None} if header["version"] < 2 else header
+    return {"prior": None, "trace": None} | header
 
 
 @precise
@@ -184,11 +193,14 @@ def _matches(solution: Solution) -> bool:
     return not abs(value - estimate.value) > 1e4 * rounding
 
 
-def parts(
-    path: Path, loss: LossLike | None, X: Measurements | None
+def rebuilt(
+    header: dict[str, Any],
+    stored: dict[str, np.ndarray],
+    path: Path,
+    loss: LossLike | None,
+    X: Measurements | None,
 ) -> tuple[Solution, Metadata, History | None]:
     """The fields of the `Fit` in a file."""
-    header, stored = _archive.read(path, "fit")
     header = _migrated(header)
     for argument, given, name in (("loss", loss, header["loss"]), ("X", X, header["measurements"])):
         if given is None and name is None:
@@ -207,12 +219,12 @@ def parts(
         else for_structure(structure, cast_floats(X, arrays["y"].dtype)),
         arrays["y"],
         header["rank"],
-        _rebuilt_loss(header, arrays) if loss is None else loss,
+        rebuilt_loss(header, arrays) if loss is None else loss,
         **{name: header[name] for name in ("structure", "intercept", "effects")},
         covariates=arrays.get("covariates"),
         offset=arrays.get("offset"),
         ridge=arrays.get("ridge", 0.0),
-        trace=header.get("trace"),
+        trace=header["trace"],
     )
     weights = jnp.broadcast_to(arrays["weights"], arrays["y"].shape) if "weights" in arrays else None
     observations = Observations(problem.observations.y, weights)
@@ -225,7 +237,7 @@ def parts(
         history = History(
             arrays["history_objective"], arrays["history_gradient_norm"], arrays.get("history_metric")
         )
-    labels = header["labels"] and Labels(*(tuple(map(_decoded, side)) for side in header["labels"]))
+    labels = header["labels"] and Labels(*(tuple(map(decoded, side)) for side in header["labels"]))
     metadata = Metadata(labels, tuple(header["names"]), header["penalised"])
     solution = Solution(problem, estimate)
     if header["prior"]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jlrs import _tables
+from jlrs import _reports
 from jlrs._estimator.confidence import Request, interval
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.notes import advice, warnings_for
@@ -13,7 +13,7 @@ from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 from jlrs._sharding import outside_any_mesh
 from jlrs._status import Status
-from jlrs.losses import NegativeBinomial
+from jlrs.losses import NegativeBinomial, Ordinal
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,6 +42,8 @@ def _facts(solution: Solution) -> dict[str, str]:
         facts["matrix"] += f" (effective rank {int(estimate.effective_rank)})"
     if isinstance(loss, NegativeBinomial) and loss.dispersion.size == 1:
         facts["dispersion"] = f"{loss.dispersion.item():.4g}"
+    if isinstance(loss, Ordinal):
+        facts["thresholds"] = ", ".join(f"{value:.4g}" for value in np.asarray(loss.thresholds))
     if parameters.effects:
         facts["effects"] = " and ".join(
             ["rows"] * parameters.row_effects + ["columns"] * parameters.column_effects
@@ -84,18 +86,20 @@ def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
 
 
 @outside_any_mesh
-def overview(solution: Solution) -> _tables.Report:
+def overview(solution: Solution) -> _reports.Report:
     """The facts of a fit that cost nothing to show."""
     if solution.estimate.steps.ndim:
         counts = Status(solution.estimate.status).counts()
-        return _tables.Report.of("Low-rank fits", {"matrix": solution.parameters.structure, "status": counts})
-    return _tables.Report.of(
+        return _reports.Report.of(
+            "Low-rank fits", {"matrix": solution.parameters.structure, "status": counts}
+        )
+    return _reports.Report.of(
         "Low-rank fit", _facts(solution), *[f"{advice(solution)}."] * (not solution.converged)
     )
 
 
 @outside_any_mesh
-def summarise(solution: Solution, metadata: Metadata, level: float) -> _tables.Report:
+def summarise(solution: Solution, metadata: Metadata, level: float) -> _reports.Report:
     """The facts of a fit, then its coefficients, then its notes."""
     if solution.estimate.steps.ndim:
         return overview(solution)
@@ -109,7 +113,7 @@ def summarise(solution: Solution, metadata: Metadata, level: float) -> _tables.R
             f"Coefficients, with {100 * level:g}% intervals ({found[0].method}, {covariance} errors)"
         )
         parts.append(pd.concat([each.to_frame() for each in found]))
-    return _tables.Report.of("Low-rank fit", _facts(solution), *parts, *warnings_for(solution, metadata))
+    return _reports.Report.of("Low-rank fit", _facts(solution), *parts, *warnings_for(solution, metadata))
 
 
 def factor_table(solution: Solution, metadata: Metadata) -> "pd.DataFrame":
@@ -126,6 +130,6 @@ def factor_table(solution: Solution, metadata: Metadata) -> "pd.DataFrame":
     names = [f"factor {j + 1}" for j in range(parameters.rank)] + ["effect"] * parameters.effects
     front = {
         "axis": np.repeat(["row", "column"][: len(sides)], list(map(len, sides))),
-        **_tables.Names(tuple(label for side in sides for label in side)).columns(),
+        **_reports.Names(tuple(label for side in sides for label in side)).columns(),
     }
     return pd.DataFrame(front | dict(zip(names, embedding.T, strict=True)))

@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -56,7 +55,7 @@ def wald_test(
         solution.estimate.x,
     )
     shape, value = shape_of(function, x), finite("value", value, x.dtype, real=not parts.is_complex(function))
-    given = jax.eval_shape(lambda: parts.joined(function, jnp.zeros(shape))).shape
+    given = parts.joined_shape(function, shape)
     if value.ndim and value.shape != given:
         raise ValueError(f"value has shape {value.shape}, but the target has shape {given}.")
     _check_attainable(target, value.real)

@@ -55,9 +55,7 @@ def descents(
         return rates, vectors, thorough & rising & (restarts < _RESTARTS), restarts + 1
 
     # Each rate comes once for each part of the factor, and a block that is a whole orbit finds those together.
-    start = structure.orbit(
-        probe((structure.height, min(count + 1, structure.height // structure.parts)), z.dtype)
-    )
+    start = structure.orbit(probe((structure.height, min(count + 1, structure.natural_height)), z.dtype))
     state = (jnp.full(start.shape[1], -jnp.inf, z.dtype), start, jnp.array(True), jnp.int32(0))
     rates, vectors, *_ = lax.while_loop(lambda state: state[2], restart, state)
     # An eigenvector is zero on every connected part of the data but one, and zero rows would stay at a saddle.

@@ -8,6 +8,7 @@ from jaxtyping import Array, Int
 from jlrs._inference.ambiguity import components
 from jlrs._inference.doubts import diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
+from jlrs._inference.nuisance import nuisance_directions
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
 from jlrs._linalg import ratio
 from jlrs._memo import memoised
@@ -17,6 +18,7 @@ from jlrs._tracing import compiled_quickly, replace
 from jlrs._types import Count, Directions, Flat, PerMeasurement, RowMask, Scalar
 
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
+_SMALL_BEND = 1 / 8  # of its reach, up to which a bend in z counts in full; at twice that it does not count
 _STEP_ACCURACY = 1e-4  # of a step that is a few standard errors long in each of very many directions
 
 
@@ -30,6 +32,7 @@ class Analysis(eqx.Module):
     doubts: Count
     bias: Flat | None
     directions: Directions  # their outer products sum to the covariance
+    nuisance: Directions | None  # theirs add to it, for the error in the loss's own parameters
     parts: Int[Array, " height"] | None  # the connected part of each row, for entries
     nested: RowMask | None  # the rows that lie within one cluster, for entries
     sampled: bool = eqx.field(static=True)  # whether the directions are a random sample
@@ -57,7 +60,12 @@ def _bias(
 ) -> Flat:
     """Cox and Snell's second-order bias of the parameters, and the shrinkage of any penalty."""
     problem, x, z = solution.problem, solution.estimate.x, solution.estimate.z
-    drift = solution.information_weights() * problem.predictor.second_order_change(x, directions)
+    bend = problem.predictor.second_order_change(x, directions)
+    if (
+        reach := solution.loss._reach(z)
+    ) is not None:  # as for a mean count near zero, where no expansion holds
+        bend *= jnp.clip(2 - ratio(jnp.abs(bend), _SMALL_BEND * reach, jnp.inf), 0, 1)
+    drift = solution.information_weights() * bend
     if solution.loss.concordance != 0:
         drift += problem.likelihood.skewness(z, dispersion) * _within_reach(solution, variances) / 2
     shrinkage = problem.penalty.gradient(solution.parameters, x)
@@ -79,6 +87,8 @@ def _analyse(
         factorisation.samples(work),
     )
     variances = factorisation.fitted_variances(problem.predictor, estimate.x, directions)
+
+    nuisance = nuisance_directions(solution, factorisation)
 
     dispersion = estimate.score_ratio if robust else solution.dispersion
     dispersion = jnp.where(jnp.isfinite(dispersion), dispersion, 0)
@@ -117,6 +127,7 @@ def _analyse(
         diagnose(solution, scaled, robust),
         bias,
         scaled,
+        nuisance,
         components(solution),
         None if cluster is None else nested_rows(solution, cluster),
         sampled,

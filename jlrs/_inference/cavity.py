@@ -16,16 +16,19 @@ from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.prior import for_each_row
 from jlrs._tracing import replace
-from jlrs._types import Blocks, Directions, Flat, MeasurementMask, PerMeasurement
+from jlrs._types import Blocks, Directions, Flat, MeasurementMask, PerMeasurement, Scalar
 
 
-def row_covariances(posterior: Posterior, h: PerMeasurement) -> Blocks:
-    """Each row's covariance, where an entry tells its row less by as much as it has moved its column."""
+def row_covariances(posterior: Posterior, h: PerMeasurement) -> tuple[Blocks, Scalar]:
+    """Each row's covariance, where an entry tells its row less by as much as it has moved its column.
+
+    Also the mean of those leverages, on the side where it is less.
+    """
     q, X, structure = posterior.mean_field, cast(Entries, posterior.problem.X), posterior.parameters.structure
     covariances, squares = (structure.split(each) for each in q.packed()[:2])
-    leverages = (
+    leverages = [
         h * X._apply_wide(*pair) for pair in ((squares[0], covariances[1]), (covariances[0], squares[1]))
-    )
+    ]
     for_rows, for_columns = (
         X.adjoint(h * (1 + q.on_diagonal(X)) * jnp.maximum(1 - each, 0)) for each in leverages
     )
@@ -33,7 +36,9 @@ def row_covariances(posterior: Posterior, h: PerMeasurement) -> Blocks:
     variances = for_each_row(q.parameters, posterior.prior.variances)
     live = variances > 0
     prior = ratio(1.0, variances)[:, :, None] * jnp.eye(q.parameters.width, dtype=h.dtype)
-    return sweep_inverse(data * (live[:, :, None] & live[:, None, :]) + prior)
+    return sweep_inverse(data * (live[:, :, None] & live[:, None, :]) + prior), jnp.minimum(
+        *map(posterior.problem.observations.mean, leverages)
+    )
 
 
 def _coefficient_directions(joint: Joint, known: Spectral) -> Directions:
@@ -57,11 +62,13 @@ class Cavity(eqx.Module):
     """The rows' distributions given the coefficients, and what the coefficients' own error adds."""
 
     rows: MeanField
+    leverage: Scalar
     known: Spectral | None  # the coefficients' information, were the rows known
     directions: Directions | None
 
     def __init__(self, posterior: Posterior, joint: Joint) -> None:
-        self.rows = replace(posterior.mean_field, triangles=triangles(row_covariances(posterior, joint.w)))
+        covariances, self.leverage = row_covariances(posterior, joint.w)
+        self.rows = replace(posterior.mean_field, triangles=triangles(covariances))
         block = joint.information().border[:, posterior.parameters.embedding_size :]
         self.known = Spectral(block) if len(block) else None
         self.directions = None if self.known is None else _coefficient_directions(joint, self.known)
@@ -72,6 +79,6 @@ class Cavity(eqx.Module):
         if self.known is None or self.directions is None:
             return variances, jnp.ones(len(variances), bool)
         variances += sum_in_batches(lambda v: target.change(x, v) ** 2, self.directions, target.X.workspace())
-        return variances, self.known.covariances(lambda v: (v @ target.regressors(x.dtype))[:, None], 0)[1][
-            :, 0
-        ]
+        regressors = target.regressors(x.dtype)
+        determined = self.known.covariances(lambda v: (v @ regressors)[:, None], 0)[1][:, 0]
+        return variances, determined | jnp.all(regressors == 0, axis=0)

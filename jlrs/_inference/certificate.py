@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs import _status, _tables
+from jlrs import _reports, _status
 from jlrs._blocks import off_span
 from jlrs._linalg import eps, extreme_eigenvalues, norm, ratio, resolution
 from jlrs._model.objective import Point
@@ -47,7 +47,7 @@ class Certificate(eqx.Module):
             "least curvature of a new column": f"{float(self.dual_eigenvalue):.4g}",
             "global minimiser": "certified" if self.globally_optimal else "not certified",
         }
-        return _tables.Report.of("Certificate", facts)
+        return _reports.Report.of("Certificate", facts)
 
 
 def _has_bounds(problem: Problem) -> bool:

@@ -3,7 +3,7 @@
 import equinox as eqx
 from jaxtyping import Array, Float
 
-from jlrs import _tables
+from jlrs import _reports
 from jlrs._checks import finite
 from jlrs._measurements import Measurements
 from jlrs._model.predictor import Predictor
@@ -22,7 +22,7 @@ class Contrast(eqx.Module):
 
     cells: Measurements
     weights: Float[Array, "*contrasts n"]
-    _names: _tables.Names | None
+    _names: _reports.Names | None
 
     def __init__(self, cells: Measurements, weights: Numbers) -> None:
         if not isinstance(cells, Measurements):
@@ -36,7 +36,7 @@ class Contrast(eqx.Module):
                 f"the {len(cells)} cells."
             )
         self.cells, self.weights = cells, on_device(matrix)
-        self._names = _tables.Names(tuple(weights.index)) if hasattr(weights, "columns") else None  # type: ignore
+        self._names = _reports.Names(tuple(weights.index)) if hasattr(weights, "columns") else None  # type: ignore
 
 
 class Combination(eqx.Module):

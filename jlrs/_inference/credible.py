@@ -26,6 +26,7 @@ from jlrs._tracing import compiled, compiled_quickly, replace
 from jlrs._types import Count, Covariances, Flag, Key, PerTarget, Positions, Scalar
 
 _FEWEST_RESIDUALS = 20  # degrees of freedom, with which a normal 95% interval covers 93.6%
+_CROWDED = 0.2  # a leverage on both sides; one correction for each then falls short
 _PAIRS = 64  # of opposite errors, which give a second-order bias to an eighth of that term's deviation
 
 
@@ -141,9 +142,8 @@ def estimates(
         value = jnp.where(negligible(jnp.abs(value), jnp.max(jnp.abs(value))), 0, value)
     value = jnp.where(blind(target), jnp.nan, value)
     stderr = jnp.where(determined & _known(posterior, target, value, variance), root(variance), jnp.inf)
-    return Estimates(
-        value, stderr, quantiles.sidak(1 - level, count) if simultaneous else 1 - level, shared.doubts
-    )
+    doubts = shared.doubts | Doubt.CROWDED.where((shared.cavity.leverage > _CROWDED) & local)
+    return Estimates(value, stderr, quantiles.sidak(1 - level, count) if simultaneous else 1 - level, doubts)
 
 
 @compiled()

@@ -11,6 +11,7 @@ from jlrs._linalg import ratio, resolution, sum_in_batches
 from jlrs._model.objective import Point
 from jlrs._model.solution import Solution
 from jlrs._types import AnyArray, Count, Directions, Flag, Scalar
+from jlrs.losses import Poisson
 
 FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
 _NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
@@ -44,6 +45,12 @@ class Doubt(enum.Enum):
     )
     LOST_PROFILE = "the profile could not be followed, as at a tie or in float32, so a limit is too far out"
     BELOW_ACCURACY = "the noise is so small that the fit's own numerical error matters as much"
+    CROWDED = (
+        "rows and columns have few entries for their rank, so fast errors are too small: pass exact=True"
+    )
+    OVERDISPERSED = (
+        'the counts vary more than Poisson counts do, so the errors are too small: pass covariance="sandwich"'
+    )
 
     def where(self, condition: ArrayLike) -> Count:
         """This doubt's bit if the condition holds, else 0."""
@@ -64,6 +71,11 @@ def lacks_likelihood(solution: Solution) -> Flag:
     return jnp.abs(jnp.log(estimate.score_ratio)) > jnp.maximum(0.1, 4 * (2 / estimate.df) ** 0.5)
 
 
+def beyond_chance(excess: Scalar | float, df: Scalar | float) -> Flag | bool:
+    """Whether a variance exceeds the model's by enough to matter, and by six of its standard errors."""
+    return (df > 0) & (excess > 1.5) & ((excess - 1) ** 2 * df > 2 * 6**2)
+
+
 def within_tolerance(solution: Solution, tol: Scalar | float) -> Flag:
     """Whether the statistical error of the fitted values is below what a fit's tolerance allows."""
     estimate = solution.estimate
@@ -81,7 +93,7 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     )
     n = problem.observations.size()
     free = n - estimate.df
-    few = n < FEWEST * free
+    few = (n if robust else jnp.sum(problem.observations.used() * loss._worth(estimate.z))) < FEWEST * free
     if loss.concordance:  # a logistic or count loss, which bends on a scale of 1
         few |= (n <= 2 * FEWEST * free) | (free > _LOOSEST * jnp.sum(solution.information_weights()))
     change = HorizontalChange(solution, parameters.theta)
@@ -95,5 +107,8 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
         Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)
         | Doubt.WEAK_COLUMN.where(noisy)
         | Doubt.NO_LIKELIHOOD.where(unsound)
+        | Doubt.OVERDISPERSED.where(
+            isinstance(loss, Poisson) and not robust and beyond_chance(estimate.score_ratio, estimate.df)
+        )
         | Doubt.BELOW_ACCURACY.where(within_tolerance(solution, resolution(problem.dtype)))
     )

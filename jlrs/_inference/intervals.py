@@ -88,6 +88,9 @@ def _finish(
         x = solution.estimate.x
         flat = _linearised(solution, target, determined.shape)(probe(x.shape, x.dtype)) == 0
         determined |= flat & (linear | (solution.estimate.effective_rank > 0))
+    if analysis.nuisance is not None:
+        moves = jax.vmap(_linearised(solution, target, determined.shape))(analysis.nuisance)
+        covariance += jnp.einsum("dga,dgb->gab", moves, moves)
     determined &= solution.converged & jnp.isfinite(analysis.scale)
     determined &= jnp.isfinite(jnp.diagonal(covariance, axis1=1, axis2=2))
     if analysis.parts is not None and not isinstance(target, HorizontalChange):
@@ -208,9 +211,14 @@ def errors(
 ) -> Float[Array, "draws targets"]:
     """A draw of the estimate's error for each key, to first order."""
     linear, factorisation = _linearised(solution, target, (-1,)), analysis.factorisation
-    found = map_in_batches(
-        lambda key: linear(factorisation.sample(key)), keys, factorisation.work() + workspace(target)
-    )
+
+    def draw(key: Key) -> PerTarget:
+        error, nuisance = factorisation.sample(key), analysis.nuisance
+        if nuisance is not None:
+            error += jax.random.normal(jax.random.fold_in(key, 2), (len(nuisance),), error.dtype) @ nuisance
+        return linear(error)
+
+    found = map_in_batches(draw, keys, factorisation.work() + workspace(target))
     return jnp.sqrt(analysis.scale) * found
 
 

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
-from jlrs import _tables
+from jlrs import _reports
 from jlrs._inference.doubts import reasons
 from jlrs._tracing import concrete
 from jlrs._types import Count, Scalar
@@ -35,7 +35,7 @@ class Interval(eqx.Module):
     level: Array
     df: Array
     _doubts: Array
-    _index: _tables.Cells | _tables.Names | None
+    _index: _reports.Index
     method: str = eqx.field(static=True)
     covariance: str = eqx.field(static=True)
     approximate: bool = eqx.field(static=True)
@@ -53,9 +53,9 @@ class Interval(eqx.Module):
     def to_frame(self) -> "pd.DataFrame":
         """One row for each value, with its labels or positions."""
         columns = {name: getattr(self, name) for name in ("estimate", "stderr", "lower", "upper")}
-        return _tables.frame(columns, self._index)
+        return _reports.frame(columns, self._index)
 
-    def _report(self) -> _tables.Report:
+    def _report(self) -> _reports.Report:
         kind = ", ".join(
             [
                 self.method,
@@ -64,7 +64,7 @@ class Interval(eqx.Module):
             ]
         )
         title = f"{100 * float(np.max(self.level)):g}% intervals ({kind})"
-        return _tables.Report.of(
+        return _reports.Report.of(
             title, {}, self.to_frame(), *(f"In doubt: {reason}." for reason in self.doubts)
         )
 

@@ -61,7 +61,7 @@ def nested_rows(solution: Solution, cluster: Cluster) -> RowMask | None:
     problem, structure = solution.problem, solution.problem.parameters.structure
     if (X := problem.X._cells()) is None:
         return None
-    height = structure.height // structure.parts
+    height = structure.natural_height
     ends = jnp.concatenate([X.rows, X.cols + (height - structure.shape[1])])
     ends, codes = (
         jnp.where(jnp.tile(problem.observations.used() > 0, 2), ends, -1),

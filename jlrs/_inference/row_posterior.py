@@ -1,7 +1,8 @@
 """The posterior of one more row under learned priors, with those of the columns held."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -9,10 +10,12 @@ from jaxtyping import Array, Float
 from jlrs._blocks import from_triangles, inverse_and_log_determinant, sweep_inverse, triangles
 from jlrs._linalg import eps, ratio, root
 from jlrs._measurements import Entries
+from jlrs._model.likelihood import Likelihood
+from jlrs._model.observations import Observations
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
-from jlrs._tracing import compiled, select
-from jlrs._types import Scalar
+from jlrs._tracing import compiled, compiled_quickly, select
+from jlrs._types import Flag, PerMeasurement, Positions, Scalar
 
 _STEPS = 200  # a bound; some twenty reach the rounding error
 
@@ -33,17 +36,22 @@ def of_no_data(posterior: Posterior) -> tuple[Scores, Scores]:
     return _result(posterior, jnp.zeros_like(variances), variances, True)
 
 
-@compiled()
-def of_data(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
-    """The same, given the entries of a problem that all lie in the new row."""
-    q, parameters, cols = posterior.mean_field, posterior.parameters, cast(Entries, row.X).cols
+class _Row(NamedTuple):
+    mean: Array
+    covariance: Array  # in which each entry tells the row less by as much as its column is unsure
+    sound: Flag
+
+
+def _solve(posterior: Posterior, cols: Positions, terms: PerMeasurement, likelihood: Likelihood) -> _Row:
+    """From outcomes in some columns, where z has these terms beside the embedding's."""
+    q, parameters = posterior.mean_field, posterior.parameters
     features, means, spread = (
         parameters.structure.split(each)[1][cols] for each in (q.features(), q.means, q.covariances)
     )
     live, unit = posterior.prior.variances[0] > 0, jnp.eye(parameters.width, dtype=q.x.dtype)
     prior, pairs = ratio(1.0, posterior.prior.variances[0], 1.0), live[:, None] & live
     constant = (q.signs == 0) * parameters.column_effects * jnp.ones_like(prior)
-    known = means @ constant + row.predictor(parameters.join(0 * q.means, parameters.split(q.x)[1]))
+    known = means @ constant + terms
     squares = features[:, :, None] * features[:, None, :] + spread * q.signs[:, None] * q.signs
 
     def assess(mean: Array, precision: Array) -> tuple[Scalar, Array, Array, Array]:
@@ -53,7 +61,7 @@ def of_data(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
         pull = spread @ (own := q.signs * mean + constant)
         variance = jnp.tensordot(squares, covariance * pairs) + pull @ own
         losses, g, h = (
-            each / posterior.dispersion for each in row.likelihood.expected(features @ mean + known, variance)
+            each / posterior.dispersion for each in likelihood.expected(features @ mean + known, variance)
         )
         value = jnp.sum(losses) + (prior @ (mean**2 + jnp.diagonal(covariance)) + log_determinant) / 2
         target = jnp.tensordot(h, squares, 1) * pairs + prior * unit
@@ -93,4 +101,28 @@ def of_data(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
     )
     data = jnp.tensordot(assess(mean, precision)[3], squares, 1) * pairs
     covariance = sweep_inverse(data + ratio(1.0, posterior.cautious().prior.variances[0], 1.0) * unit)
-    return _result(posterior, mean, jnp.diagonal(covariance) * live, left < 1e-2)
+    return _Row(mean, covariance * pairs, left < 1e-2)
+
+
+@compiled()
+def of_data(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
+    """The same, given the entries of a problem that all lie in the new row."""
+    parameters, (means, coefficients) = posterior.parameters, posterior.parameters.split(posterior.estimate.x)
+    terms = row.predictor(parameters.join(0 * means, coefficients))
+    found = _solve(posterior, cast(Entries, row.X).cols, terms, row.likelihood)
+    return _result(posterior, found.mean, jnp.diagonal(found.covariance), found.sound)
+
+
+@compiled_quickly()
+def of_whole_rows(
+    y: Float[Array, "rows columns"], weights: Array, offset: Float[Array, " columns"], posterior: Posterior
+) -> tuple[Array, Array]:
+    """For new rows with a weight in every column: the scores and their covariance."""
+
+    def one(y: Array, weights: Array) -> tuple[Array, Array]:
+        found = _solve(
+            posterior, jnp.arange(len(y)), offset, Likelihood(posterior.loss, Observations(y, weights))
+        )
+        return found.mean, jnp.where(found.sound, found.covariance, jnp.inf)
+
+    return jax.vmap(one)(y, weights)

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jlrs._checks import numbers, require
 from jlrs._lapack import one_at_a_time
 from jlrs._linalg import map_in_batches, probe, sum_in_batches
-from jlrs._sharding import host_if_whole
+from jlrs._sharding import host_if_whole, outside_any_mesh
 from jlrs._tracing import as_pytree, concrete
 from jlrs._types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Right, Square
 
@@ -99,6 +99,7 @@ class Measurements(eqx.Module):
     def apply(self, L: Left, R: Right) -> PerMeasurement:
         """`<X_i, L @ R.T>` for every i. L and R may have any number of columns."""
 
+    @outside_any_mesh
     def __getitem__(self, indices: Indices) -> "Measurements":
         """Some of the measurements, by positions, a slice or a mask."""
         return self._at(chosen("indices", indices, len(self)))

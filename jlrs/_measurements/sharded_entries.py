@@ -88,6 +88,9 @@ class ShardedEntries(Entries):
     def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
         return self._on_each(Entries._margins, w, summed=True)
 
+    def squared(self, w: PerMeasurement) -> Products:
+        return functools.partial(self._on_each, lambda X, w, L, R: X.squared(w)(L, R), w, summed=True)
+
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         return functools.partial(
             self._on_each, lambda X, w, L, R, dL, dR: X.curvature(w, L, R)(dL, dR), w, L, R, summed=True

@@ -24,7 +24,7 @@ from jlrs._inference.doubts import FEWEST
 from jlrs._inference.factorisation import Factorisation, Spectral
 from jlrs._inference.intervals import covariances
 from jlrs._inference.targets import Spectrum, Target, workspace
-from jlrs._linalg import root
+from jlrs._linalg import eps, ratio, root
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
 from jlrs._model.penalty import Ridge
@@ -69,7 +69,10 @@ def _edge_curvatures(
     factorisation: Factorisation, target: Target, x: Flat, variances: PerTarget
 ) -> PerTarget:
     scores = curvature.edge_scores(target, x, factorisation.directions(0, None), root(variances))
-    return curvature.along_own_error(target, x, factorisation.solve, scores)
+    # At the very edge the gradient is only rounding, and points in no direction of its own.
+    return curvature.along_own_error(target, x, factorisation.solve, scores) + ratio(
+        eps(x) ** 0.5 * scores, root(variances)
+    )
 
 
 def _kept(compute: Callable[["Plan"], T]) -> "functools.cached_property[T]":
@@ -195,7 +198,7 @@ class Plan:
         found = jnp.where(known, found, jnp.inf)
         if fixed := parts.fixed_values(parameters, function, x):
             found = jnp.where(fixed.where, 0, found)
-        given = jax.eval_shape(lambda: parts.joined(function, jnp.zeros(shape))).shape
+        given = parts.joined_shape(function, shape)
         return function, found.reshape(*given, 1 + parts.is_complex(function))
 
     def _warn_if_too_few(self, function: Target, variances: Array, n: AnyArray) -> None:

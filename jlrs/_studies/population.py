@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import losses
+from jlrs._checks import require
 from jlrs._estimator import complex_input, queries
 from jlrs._estimator.inputs import covariate_matrix, non_negative
 from jlrs._measurements import Measurements
@@ -17,7 +18,7 @@ from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._studies import designs, hermitian_designs
 from jlrs._studies.truth import Effects, true_factor, true_parameters
-from jlrs._tracing import as_pytree, cast_floats
+from jlrs._tracing import as_pytree, cast_floats, concrete
 from jlrs._types import Directions, Flat, Key, Numbers, PerMeasurement, Scalar
 from jlrs.losses import Loss, LossLike
 
@@ -86,6 +87,8 @@ def population_of(
 ) -> Population:
     """From the arguments of `simulate`, checked."""
     kind, theta = true_factor(theta, structure, rank, trace)
+    if kind.parts == 1 and isinstance(design, str) and design == "pauli":
+        raise ValueError('design="pauli" measures a complex matrix: pass structure="hermitian".')
     resolved, n = designs.resolve(
         design, n, kind, theta.dtype, (designs if kind.parts == 1 else hermitian_designs).NAMED
     )
@@ -96,4 +99,8 @@ def population_of(
     parameters, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef)
     noise = non_negative("noise", loss._dispersion**0.5 if noise is None else noise, x.dtype)
     found = Population(x, resolved, loss, noise, sampler and as_pytree(sampler), covariates, parameters, n)
-    return cast_floats(found, x.dtype)
+    found = cast_floats(found, x.dtype)
+    if loss._for_a_start is not loss and sampler is None and concrete(found):
+        predictor, y = found.draw(jax.random.key(0))
+        require("The mean count of measurement", predictor(x), y == y, "use a design that keeps z positive")
+    return found

@@ -98,7 +98,7 @@ def chunks(
     placed, end = jax.tree.map(lambda leaf: _place(leaf, mesh, _WHOLE), (experiment, np.uint32(last)))
     local = next(device for device in devices if device.process_index == jax.process_index())
 
-    def compile_for(chunk: int) -> tuple[jax.stages.Compiled, int]:
+    def compile_for(chunk: int, most: int) -> tuple[jax.stages.Compiled, int]:
         size = chunk * (max(most // chunk, 1) if cpu else 1) * len(devices)
         numbers = jax.ShapeDtypeStruct(
             (size // chunk, chunk), np.uint32, sharding=NamedSharding(mesh, _SPLIT)
@@ -113,9 +113,10 @@ def chunks(
     room = budget(local) * 2 // max(workers, 2)
     if any(device.process_index != local.process_index for device in devices):
         chunk, room = _least_over_hosts(chunk), _least_over_hosts(room >> 20) << 20
-    program, size = compile_for(chunk)
-    while (held := bytes_held(program)) > room and chunk > 1:
-        program, size = compile_for(chunk := max(int(_MARGIN * chunk * room / held), 1))
+    program, size = compile_for(chunk, most)
+    while (held := bytes_held(program)) > room and size > len(devices):
+        chunk, most = (max(int(_MARGIN * count * room / held), 1) for count in (chunk, most))
+        program, size = compile_for(chunk, most)
     require_memory("One replicate", held, "use fewer targets, or a lower n")
     x64 = bool(jax.config.read("jax_enable_x64"))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from jlrs import _status, _tables
+from jlrs import _reports, _status
 from jlrs._estimator import parts
 from jlrs._estimator.inputs import confidence
 from jlrs._inference.results import TestResult
@@ -230,10 +230,10 @@ class Study:
             )
         if imaginary is not None:
             columns = {"part": np.where(imaginary, "imaginary", "real")} | columns
-        index = _tables.Cells(targets.rows, targets.cols, None) if isinstance(targets, Entries) else None
-        return _tables.frame(columns, index)
+        index = _reports.Cells(targets.rows, targets.cols, None) if isinstance(targets, Entries) else None
+        return _reports.frame(columns, index)
 
-    def summary(self, level: float = 0.95) -> _tables.Report:
+    def summary(self, level: float = 0.95) -> _reports.Report:
         """The counts by status, the checks against theory, and the table of targets."""
         structure, size = self._experiment.parameters.structure, self.errors.shape[1]
         facts = {
@@ -255,7 +255,7 @@ class Study:
                 facts["H*"] = (
                     f"averaged, with a relative error of {error / np.linalg.norm(self.information):.1e}"
                 )
-        return _tables.Report.of("Replicate study", facts, self.to_frame(level))
+        return _reports.Report.of("Replicate study", facts, self.to_frame(level))
 
     def __repr__(self) -> str:
         return self.summary()

@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jlrs import _tables
+from jlrs import _reports
 from jlrs._checks import warn
 from jlrs._inference.robust import Cluster
 from jlrs._measurements import Measurements
@@ -103,7 +103,7 @@ class Sweep:
             )
         return pd.concat(parts, ignore_index=True)
 
-    def summary(self, level: float = 0.95) -> _tables.Report:
+    def summary(self, level: float = 0.95) -> _reports.Report:
         """One line for each cell, with means over the targets."""
         import pandas as pd
 
@@ -125,7 +125,7 @@ class Sweep:
             "targets": len(study.truth),
             "level": level,
         }
-        return _tables.Report.of("Sweep, with means over the targets", facts, pd.DataFrame(lines))
+        return _reports.Report.of("Sweep, with means over the targets", facts, pd.DataFrame(lines))
 
     def __repr__(self) -> str:
         return self.summary()

@@ -11,5 +11,6 @@ from jlrs.losses._base import Loss
 from jlrs.losses._binomial import Binomial, Logistic
 from jlrs.losses._counts import NegativeBinomial, Poisson
 from jlrs.losses._gaussian import Gaussian, Huber
+from jlrs.losses._ordinal import Ordinal
 
-__all__ = ["Binomial", "Gaussian", "Huber", "Logistic", "Loss", "NegativeBinomial", "Poisson"]
+__all__ = ["Binomial", "Gaussian", "Huber", "Logistic", "Loss", "NegativeBinomial", "Ordinal", "Poisson"]

@@ -14,6 +14,7 @@ from jlrs.losses._base import Loss
 from jlrs.losses._binomial import Binomial, Logistic
 from jlrs.losses._counts import NegativeBinomial, Poisson
 from jlrs.losses._gaussian import Gaussian, Huber
+from jlrs.losses._ordinal import Ordinal
 
 
 class _Function(Loss):
@@ -62,6 +63,8 @@ def _resolve(loss: LossLike) -> Loss:
         return loss
     if loss in ("binomial", Binomial):
         raise ValueError("The binomial loss needs the numbers of trials: pass jlrs.losses.Binomial(trials).")
+    if loss in ("ordinal", Ordinal):
+        raise ValueError("The ordinal loss needs the number of levels: pass jlrs.losses.Ordinal(levels).")
     if isinstance(loss, type) and issubclass(loss, Loss):
         return loss()
     if callable(loss):

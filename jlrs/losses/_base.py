@@ -109,9 +109,28 @@ class Loss(eqx.Module):
         """The loss that finds a first column: another, if this one's slopes at z = 0 show no way."""
         return self
 
+    def _reach(self, z: Array) -> Array | None:
+        """How far z can move before the information is quite another; None if nothing limits that."""
+        return None
+
+    def _worth(self, z: Array) -> Array | float:
+        """For how many measurements each can stand, in making an estimate normal."""
+        return 1.0
+
     def _score_weights(self, z: Array) -> Array | float:
         """How much each measurement counts when the slopes' variance is compared with the curvature."""
         return 1.0
+
+    def _beside_an_intercept(self) -> "Loss":
+        """This loss, leaving to the intercept any shift of z that its own parameters could make."""
+        return self
+
+    def _own_information(self, z: Array, weights: Array) -> tuple[Array, Array] | None:
+        """For m parameters that a fit estimates, the (m, n) information that they share with z, and their own.
+
+        None if their errors are uncorrelated with those of z, as a dispersion's are.
+        """
+        return None
 
     def _with_its_arrays(self, z: jax.ShapeDtypeStruct) -> "Loss":
         """This loss with every traced array that it uses among its leaves, so that it can be differentiated."""

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._linalg import ratio, resolution
+from jlrs._checks import one_of
+from jlrs._linalg import eps, ratio, resolution
 from jlrs.losses._base import Loss
 from jlrs.losses._counts import Poisson
 from jlrs.losses._gaussian import Gaussian
 
 _LEAST_SHARE = 1e-6  # of a count; no fit leaves a mean so far below it, so only a start meets the parabola
+_NEARLY_NORMAL = 10  # the mean of a count that is as good as one normal measurement
 _DARK = 1e-3  # of the mean count, below which a zero count adds no more to the solver's curvature
 
 
@@ -29,7 +31,8 @@ class IdentityPoisson(Poisson):
     concordance = None  # type: ignore[assignment]
 
     def __init__(self, link: str = "identity") -> None:
-        self.link = "identity"
+        one_of("link", link, ("identity",))
+        self.link = link
 
     def __call__(self, z: Array, y: Array) -> Array:
         floor = jnp.where(y > 0, _LEAST_SHARE * y, _smallest(y))
@@ -46,7 +49,7 @@ class IdentityPoisson(Poisson):
         return Gaussian()
 
     def information(self, z: Array, y: Array) -> Array:
-        return 1 / jnp.maximum(z, _smallest(z))
+        return 1 / jnp.maximum(z, _smallest(z) * eps(z) ** (1 / 3))
 
     def skewness(self, z: Array, y: Array, dispersion: Array) -> Array:
         return jnp.zeros_like(z)
@@ -65,8 +68,14 @@ class IdentityPoisson(Poisson):
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         return self.sample(key, z * weights, 1.0) / weights, weights
 
+    def _reach(self, z: Array) -> Array:
+        return z
+
+    def _worth(self, z: Array) -> Array:
+        return jnp.maximum(z / _NEARLY_NORMAL, 1)
+
     def _score_weights(self, z: Array) -> Array:
-        return jnp.maximum(z, _smallest(z))  # Pearson's statistic; otherwise the darkest count would decide
+        return jnp.maximum(z, 0)  # Pearson's statistic; otherwise the darkest count would decide
 
     def _saturated(self, z: Array, y: Array) -> Array:
         return jnp.zeros(z.shape, bool)

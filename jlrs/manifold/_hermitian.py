@@ -16,7 +16,7 @@ from jlrs.manifold._geometry import align, omega, rotations_of
 from jlrs.manifold._structures import Structure, leading_entries
 
 
-def _phases(values: Array) -> Array:
+def _on_the_circle(values: Array) -> Array:
     """Of modulus 1, and 1 for a zero."""
     return jnp.where(values == 0, 1, values) / jnp.abs(jnp.where(values == 0, 1, values))
 
@@ -82,9 +82,11 @@ class Hermitian(Structure):
     def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
         factor = unstacked(theta)
         turn = eigh(factor.conj().T @ factor)[1][:, ::-1]
-        theta = stacked(factor @ (turn / _phases(jnp.diagonal(turn))))  # a canonical factor stays as it is
+        theta = stacked(
+            factor @ (turn / _on_the_circle(jnp.diagonal(turn)))
+        )  # a canonical factor stays as it is
         return theta, jnp.sum(theta**2, axis=0)
 
     def oriented(self, theta: Factor) -> Factor:
         factor = unstacked(theta)
-        return stacked(factor / _phases(leading_entries(factor)))
+        return stacked(factor / _on_the_circle(leading_entries(factor)))

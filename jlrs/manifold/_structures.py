@@ -88,7 +88,12 @@ class Structure(abc.ABC):
 
     @property
     def height(self) -> int:
-        return self.parts * (self.shape[0] if self.symmetric else sum(self.shape))
+        return self.parts * self.natural_height
+
+    @property
+    def natural_height(self) -> int:
+        """Of the factor as users see it."""
+        return self.shape[0] if self.symmetric else sum(self.shape)
 
     @property
     def sides(self) -> list[slice]:

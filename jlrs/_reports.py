@@ -39,18 +39,35 @@ class Names(eqx.Module):
         return {"name": list(self.names)}
 
 
-def frame(values: Mapping[str, Numbers], index: Cells | Names | None = None) -> "pd.DataFrame":
+class Grid(eqx.Module):
+    """A title and labels for each of two axes."""
+
+    titles: tuple[str, str] = eqx.field(static=True)
+    labels: tuple[tuple[Hashable, ...], tuple[Hashable, ...]] = eqx.field(static=True)
+
+    def columns(self) -> dict[str, Column]:
+        first, second = self.labels
+        return {
+            self.titles[0]: [label for label in first for _ in second],
+            self.titles[1]: list(second) * len(first),
+        }
+
+
+Index: TypeAlias = Cells | Names | Grid | None
+
+
+def frame(values: Mapping[str, Numbers], index: Index = None) -> "pd.DataFrame":
     """Arrays of one shape as columns, after columns that say which value each row holds."""
     import pandas as pd
 
     shape = np.asarray(next(iter(values.values()))).shape
     size, front = int(np.prod(shape)), dict[str, Column]()
     axes = len(shape) - 1 if index is not None or len(shape) == 1 else len(shape)
-    for axis in range(axes):
+    for axis in range(axes - isinstance(index, Grid)):
         front[f"axis{axis}"] = np.indices(shape)[axis].ravel()
     for name, column in (index.columns() if index is not None else {}).items():
         column = column if isinstance(column, list) else list(np.ravel(column))
-        front[name] = column * (size // len(column))
+        front[name] = column * (size // max(len(column), 1))
     return pd.DataFrame(front | {name: np.ravel(np.asarray(column)) for name, column in values.items()})
 
 

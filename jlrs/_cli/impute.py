@@ -1,0 +1,54 @@
+"""Fill the gaps of a CSV table that has one column for each variable."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import jlrs
+from jlrs._cli import csv_files
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", help="a CSV file with a header; a gap is empty, NA, N/A, NaN or null")
+    parser.add_argument("--out", required=True, help="the CSV file to write")
+    parser.add_argument("--rank", type=int, help="the most factors to keep (learned)")
+    parser.add_argument(
+        "--loss",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("COLUMN", "LOSS"),
+        help="gaussian, huber, logistic, ordinal, categorical, poisson or negative_binomial; none leaves it out",
+    )
+    csv_files.add_arguments(parser.add_argument_group("CSV input"))
+
+
+def _as_written(fills: "pd.Series", text: "pd.Series", known: "pd.Series", decimal: str) -> "pd.Series":
+    """A value that the column has is spelled as it is there."""
+    spellings = dict(zip(known.dropna(), text[known.notna()], strict=True))
+    return fills.astype(object).map(
+        lambda value: spellings.get(value) or f"{value:.15g}".replace(".", decimal)
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    csv_files.check_paths(options)
+    losses = {name: None if loss == "none" else loss for name, loss in options.loss}
+    text, frame = csv_files.read_wide(
+        options, [name for name, loss in losses.items() if loss in (None, "categorical")]
+    )
+    table = jlrs.fit_table(frame, options.rank, losses=losses, progress=True)
+    print(table.summary())
+    filled = cast("pd.DataFrame", table.impute())
+    for name, column in frame.items():
+        if (gaps := column.isna() & filled[name].notna()).any():
+            text.loc[gaps, name] = _as_written(filled.loc[gaps, name], text[name], column, options.decimal)
+    words = [name for name, column in frame.items() if column.dtype == object]
+    csv_files.write(text, options.out, words, options.sep or (";" if options.decimal == "," else ","))
+    print(
+        f"\nFilled {frame.isna().sum().sum() - filled.isna().sum().sum():,} gaps, and wrote {Path(options.out)}."
+    )
+    return 0 if table.converged else 1

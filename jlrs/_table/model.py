@@ -1,0 +1,208 @@
+"""A table's variables as a fit with learned priors, and what that says of any rows."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from jlrs._checks import require_memory
+from jlrs._estimator.fitting import fit
+from jlrs._estimator.result import Fit
+from jlrs._inference.row_posterior import of_whole_rows
+from jlrs._measurements import Entries
+from jlrs._model.posterior import Posterior
+from jlrs._padding import capacity
+from jlrs._table.by_column import ByColumn
+from jlrs._table.columns import Column, Fitted, Outcomes
+from jlrs._table.refinement import Data, Refinement, predict, refine
+from jlrs._tracing import compiled_quickly, replace
+from jlrs._types import Key
+from jlrs.losses import Gaussian, Loss
+
+# A variable's effect is its level plus this, so that the prior which the effects learn is too wide to matter.
+_SPREAD = 3.0
+# Small tables are padded to one shape, and larger ones to a few, so that another table seldom compiles anew.
+_FEWEST_ROWS, _FEWEST_VARIABLES = 256, 8
+_TOLERANCE, _SWEEPS = 3e-3, 5000  # a noise that is on its way to zero settles slowly, and matters little
+_REFINED_RANK = 20  # unless the fit kept more; a step's cost grows with its cube
+_NEW_SIZE = 0.3  # of an added factor, beside the noise
+_STEPS, _STEPS_A_DRAW = 50, 20  # of EM; the weakest factors never quite settle, and gain nothing by it
+_slopes = compiled_quickly()(Posterior.slopes)
+
+
+def _cells(shape: tuple[int, int]) -> Entries:
+    cols, rows = np.indices(shape[::-1]).reshape(2, -1)
+    return Entries(rows, cols, shape)
+
+
+def _layout(y: Outcomes, losses: Sequence[Loss]) -> tuple[np.ndarray, np.ndarray]:
+    """Orders for the variables and the rows that depend on their contents alone, with like losses together."""
+    seen, values = ~np.isnan(y), np.nan_to_num(y)
+    moments = [
+        np.round(np.sum(each, axis=1), 6) for each in (values * np.sum(values**2, axis=0), values**4, seen)
+    ]
+    kinds = [(not isinstance(loss, Gaussian), str(jax.tree.structure(loss))) for loss in losses]
+    variables = np.lexsort((*moments, [sorted(set(kinds)).index(kind) for kind in kinds]))
+    return variables, np.lexsort(np.where(seen, y, np.inf)[variables])
+
+
+def _posterior_of(found: Fit) -> Posterior:
+    return cast(Posterior, found._solution)
+
+
+def _data_of(found: Fit) -> Data:
+    problem = _posterior_of(found).problem
+    shape = problem.X.shape[::-1]
+    return Data(
+        *(
+            np.reshape(np.asarray(each), shape)
+            for each in (problem.observations.y, problem.observations.weights)
+        )
+    )  # type: ignore[arg-type]
+
+
+def _columns_of(found: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each variable's loadings on scores of unit variance and its effect, and the deviations of the scores."""
+    posterior, k = _posterior_of(found), int(found.effective_rank)
+    embedding = posterior.parameters.split(np.asarray(posterior.estimate.x))[0]  # type: ignore[arg-type]
+    columns, deviations = (
+        np.asarray(embedding)[posterior.problem.X.shape[0] :],
+        np.sqrt(np.asarray(posterior.prior.variances)[0, :k]),
+    )
+    return columns[:, :k] * deviations, columns[:, -1], deviations
+
+
+def _refined(found: Fit, offsets: np.ndarray, rank: int | None) -> Refinement:
+    """From the fit, with more factors along the leading directions of its residuals."""
+    (loadings, effects, _), data, posterior = _columns_of(found), _data_of(found), _posterior_of(found)
+    measured, k = np.any(data.seen, axis=1), loadings.shape[1]
+    width = min(len(offsets), max(_REFINED_RANK, k) if rank is None else rank)
+    slopes = np.reshape(np.asarray(_slopes(posterior)), data.y.shape)
+    sizes = np.sqrt(np.sum(slopes**2, axis=1) / np.maximum(np.sum(data.seen, axis=1), 1)) + ~measured
+    directions = np.linalg.eigh(np.cov(slopes / sizes[:, None]))[1][:, ::-1]
+    count = min(width, measured.sum()) - k
+    loadings = np.hstack(
+        [loadings, _NEW_SIZE * directions[:, :count] * (measured / np.maximum(sizes, 1))[:, None]]
+    )
+    variance = np.sum(loadings**2) / max(measured.sum() * loadings.shape[1], 1) or 1.0
+    loadings = np.pad(loadings, ((0, 0), (0, max(width, 1) - loadings.shape[1])))
+    start = Refinement(
+        *jax.device_put(
+            (offsets, (effects - _SPREAD) * measured, loadings, np.float64(variance), 0 * offsets)
+        ),
+        found.loss,
+    )
+    return refine(start, data, np.ones(data.y.shape[1]), _STEPS, jax.random.key(0)).refinement
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """Its methods need `jax_enable_x64`. Its arrays are on the host, where they keep their precision without."""
+
+    fit: Fit
+    refinement: Refinement
+    places: Int[np.ndarray, " variables"]  # among the columns of the fit's matrix
+    row_places: Int[np.ndarray, " rows"]
+
+    @classmethod
+    def of(cls, columns: Sequence[Column], y: Outcomes, rank: int | None, progress: bool | None) -> "Model":
+        losses, levels = starts(columns, y)
+        (variables, rows), blank = _layout(y, losses), max(_FEWEST_VARIABLES - len(y), 0)
+        shape, places = (
+            (capacity(max(len(rows), _FEWEST_ROWS)), blank + len(y)),
+            blank + np.argsort(variables),
+        )
+        what = f"A table of {len(rows):,} rows and {len(y):,} variables"
+        require_memory(
+            what, 8 * shape[0] * (50 * shape[1] + 12 * _REFINED_RANK**2), "fit a sample of the rows"
+        )
+        grid = np.pad(
+            y[variables][:, rows], ((blank, 0), (0, shape[0] - len(rows))), constant_values=np.nan
+        ).ravel()
+        offsets = np.pad(np.array(levels)[variables], (blank, 0))
+        found = fit(
+            _cells(shape),
+            np.nan_to_num(grid),
+            rank,
+            loss=loss_for(losses, places),
+            structure="rectangular",
+            effects="columns",
+            offset=offsets.repeat(shape[0]) - _SPREAD,
+            weights=1.0 * ~np.isnan(grid),
+            prior="auto",
+            tol=_TOLERANCE,
+            max_steps=_SWEEPS,
+            progress=progress,
+        )
+        return cls(*jax.device_get((found, _refined(found, offsets, rank))), places, np.argsort(rows))
+
+    @property
+    def loss(self) -> ByColumn:
+        return cast(ByColumn, self.fit.loss)
+
+    def fitted(self, variable: int, loss: ByColumn | None = None) -> Fitted:
+        """What imputes it, unless another loss is given."""
+        loss, place = self.refinement.loss if loss is None else loss, self.places[variable]
+        return Fitted(loss.of_column(place), float(loss.variances[place]))
+
+    def loadings(self) -> Float[np.ndarray, "variables rank"]:
+        """On scores of unit variance."""
+        return _columns_of(self.fit)[0][self.places]
+
+    def covariances(self) -> Float[np.ndarray, "variables rank rank"]:
+        """Of each variable's loadings; zero if the fit did not converge."""
+        found, scale = (
+            np.asarray(jax.device_put(self.fit).row_covariance(cols=self.places)),
+            _columns_of(self.fit)[2],
+        )
+        return np.nan_to_num(found[:, : len(scale), : len(scale)], posinf=0) * np.outer(scale, scale)
+
+    def _batches(self, y: Outcomes) -> Iterator[Data]:
+        """All of one shape, so that a row's result does not depend on the others."""
+        grid = np.full((len(self.refinement.levels), -(-y.shape[1] // _FEWEST_ROWS) * _FEWEST_ROWS), np.nan)
+        grid[self.places, : y.shape[1]] = y
+        for some in np.split(grid, grid.shape[1] // _FEWEST_ROWS, axis=1):
+            yield Data(*jax.device_put((np.nan_to_num(some), 1.0 * ~np.isnan(some))))
+
+    def scores(
+        self, y: Outcomes
+    ) -> tuple[Float[np.ndarray, "rows rank"], Float[np.ndarray, "rows rank rank"]]:
+        """Their means and covariances, in rows that are old or new alike."""
+        posterior, scale = jax.device_put(_posterior_of(self.fit)), _columns_of(self.fit)[2]
+        offsets, kept = self.refinement.offsets - _SPREAD, slice(len(scale))
+        found = [of_whole_rows(data.y.T, data.seen.T, offsets, posterior) for data in self._batches(y)]
+        means, covariances = (np.concatenate(parts)[: y.shape[1]] for parts in zip(*found, strict=True))
+        return means[:, kept] / scale, covariances[:, kept, kept] / np.outer(scale, scale)
+
+    def predictions(self, y: Outcomes) -> tuple[Outcomes, Outcomes]:
+        """The mean and the variance of z, likewise."""
+        z, variances = np.concatenate([predict(self.refinement, data) for data in self._batches(y)], axis=2)[
+            :, self.places, : y.shape[1]
+        ]
+        return z, variances
+
+    def draw(self, key: Key) -> tuple[Outcomes, ByColumn]:
+        """z in the fitted rows, in the order of `row_places`, and the loss that adds its noise."""
+        data, (for_weights, for_scores) = _data_of(self.fit), jax.random.split(key)
+        weights = np.random.default_rng(jax.random.key_data(for_weights).tolist()).exponential(
+            size=data.y.shape[1]
+        )
+        weights /= weights[: len(self.row_places)].mean()
+        found = jax.device_get(refine(self.refinement, data, weights, _STEPS_A_DRAW, for_scores))
+        return found.z[self.places], replace(found.refinement.loss, variances=found.variances)
+
+
+def starts(columns: Sequence[Column], y: Outcomes) -> tuple[tuple[Loss, ...], tuple[float, ...]]:
+    """Each variable's loss and level."""
+    owners = [column for column in columns for _ in column.variables]
+    losses, levels = zip(
+        *(column.start(each[~np.isnan(each)]) for column, each in zip(owners, y, strict=True)), strict=True
+    )
+    return losses, levels
+
+
+def loss_for(losses: Sequence[Loss], places: np.ndarray) -> ByColumn:
+    return ByColumn([Gaussian()] * places.min() + [losses[j] for j in np.argsort(places)])

@@ -1,0 +1,89 @@
+"""Rotations of loadings, and their errors."""
+
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Float
+
+Loadings = Float[np.ndarray, "*batch variables rank"]
+Turn = Float[np.ndarray, "*batch rank rank"]
+_STEPS, _SETTLED = 500, 1e-8
+_STARTS = 10  # varimax has local maxima
+_DRAWS = 400  # which give a standard error to 3.5%
+
+
+def _polar(A: Turn) -> Turn:
+    U, _, Vt = np.linalg.svd(A)
+    return U @ Vt
+
+
+def _principal(loadings: Loadings, start: Turn) -> tuple[Turn, np.ndarray]:
+    """The turn that makes the columns orthogonal."""
+    return np.linalg.eigh(loadings.mT @ loadings)[1][..., ::-1], np.zeros(loadings.shape[:-2])
+
+
+def _varimax(loadings: Loadings, start: Turn) -> tuple[Turn, np.ndarray]:
+    """The turn nearest the start that most spreads the squared loadings, and that spread.
+
+    As Kaiser did, it first gives every variable's loadings the same length.
+    """
+    lengths = np.linalg.norm(loadings, axis=-1, keepdims=True)
+    units, turn = loadings / np.where(lengths > 0, lengths, 1), start
+    for _ in range(_STEPS):
+        turned = units @ turn
+        # The added multiple of the turn keeps a step from overshooting, as it does on a simple structure.
+        slope = units.mT @ (turned**3 - turned * np.mean(turned**2, axis=-2, keepdims=True))
+        turn, last = (
+            _polar(slope + np.sum(units**2, axis=(-2, -1), keepdims=True) / (2 * start.shape[-1]) * turn),
+            turn,
+        )
+        if np.abs(turn - last).max() < _SETTLED:
+            break
+    return turn, np.var((units @ turn) ** 2, axis=-2).sum(axis=-1)
+
+
+ROTATIONS: dict[str | None, Callable[[Loadings, Turn], tuple[Turn, np.ndarray]]] = {
+    None: _principal,
+    "varimax": _varimax,
+}
+
+
+def turn_for(loadings: Loadings, rotation: str | None) -> Turn:
+    """After it the columns come in order of falling size, each with its largest loading positive."""
+    k = loadings.shape[1]
+    starts = _polar(np.random.default_rng(0).normal(size=(_STARTS, k, k)))
+    turns, scores = ROTATIONS[rotation](np.broadcast_to(loadings, (_STARTS, *loadings.shape)), starts)
+    turn = turns[np.argmax(scores)]
+    turn = turn[:, np.argsort(-np.sum((loadings @ turn) ** 2, axis=0), stable=True)]
+    turned = loadings @ turn
+    return turn * np.where(turned[np.abs(turned).argmax(axis=0), np.arange(k)] < 0, -1, 1)
+
+
+def standard_errors(
+    loadings: Loadings,
+    covariances: Turn,
+    rows: int,
+    standardise: Callable[[Loadings], Loadings],
+    rotation: str | None,
+) -> Loadings:
+    """Of the standardised loadings after their rotation, which is itself found anew for each draw of them.
+
+    The covariances are for the sample's own scores. A population's have another spread, by about 1 / sqrt(rows).
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    rng, k = np.random.default_rng(0), loadings.shape[1]
+    values, vectors = np.linalg.eigh(covariances)
+    errors = np.einsum(
+        "vab,dvb->dva",
+        vectors * np.sqrt(np.maximum(values, 0))[:, None],
+        rng.normal(size=(_DRAWS, *loadings.shape)),
+    )
+    spread = rng.normal(size=(_DRAWS, k, k))
+    drawn = standardise(loadings + errors + loadings @ (spread + spread.mT) / (8 * rows) ** 0.5)
+    turn = turn_for(standardise(loadings), rotation)
+    turns = ROTATIONS[rotation](drawn, np.broadcast_to(turn, (_DRAWS, k, k)))[0]
+    for each in turns:  # a column is known only up to its place and its sign
+        each[:] = each[:, linear_sum_assignment(np.abs(turn.T @ each), maximize=True)[1]]
+        each *= np.sign(np.sum(turn * each, axis=0))
+    return np.sqrt(np.mean((drawn @ turns - standardise(loadings) @ turn) ** 2, axis=0))
