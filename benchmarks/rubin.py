@@ -1,4 +1,4 @@
-"""How often Rubin's rules cover a regression's coefficients, after multiple imputation of values missing at random.
+"""How often Rubin's rules cover a regression's coefficients, with values missing at random.
 
 python benchmarks/rubin.py [replicates]
 """

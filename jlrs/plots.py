@@ -327,5 +327,6 @@ def scores(
     outermost = _name_outermost(
         ax, centres, found.to_frame()["row"].to_numpy()[:: table.effective_rank], names
     )
-    ax.errorbar(*centres[outermost].T, *reach[outermost].T[::-1], fmt="none", color="0.4", linewidth=0.7)
+    (x, y), (across, up) = centres[outermost].T, reach[outermost].T
+    ax.errorbar(x, y, up, across, fmt="none", color="0.4", linewidth=0.7)
     return ax

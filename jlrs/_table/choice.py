@@ -65,7 +65,7 @@ def _column(values: Values, counts: Mapping[Hashable, int], given: LossLike) -> 
 
 
 def _distinct_first(column: Unordered, values: Values, others: Outcomes) -> Unordered:
-    """With each level the furthest of those left from the rest. No line could cut off one that lay between others."""
+    """With each level the furthest from those left. No line could cut off one that lay between others."""
     units = np.nan_to_num(
         (others - np.nanmean(others, 1, keepdims=True)) / np.nanstd(others, 1, keepdims=True)
     )

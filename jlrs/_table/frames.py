@@ -119,7 +119,7 @@ class Frame:
         return tuple(getattr(self.native, "index", range(len(self))))
 
     def columns(self) -> dict[Hashable, Values]:
-        return {series.name: _read(series) for series in self._wrapped().iter_columns()}
+        return {series.name: _read(cast("nw.Series", series)) for series in self._wrapped().iter_columns()}
 
     def filled(self, columns: Mapping[Hashable, Values], fills: Mapping[Hashable, np.ndarray]) -> FrameLike:
         """The caller's kind of frame, with the gaps of some of its `columns` filled."""

@@ -18,7 +18,7 @@ from jlrs._padding import capacity
 from jlrs._table.by_column import ByColumn
 from jlrs._table.columns import Column, Fitted, Outcomes
 from jlrs._table.refinement import Data, Refinement, predict, refine
-from jlrs._tracing import compiled_quickly, replace
+from jlrs._tracing import compiled_quickly, on_device, replace
 from jlrs._types import Key
 from jlrs.losses import Gaussian, Loss
 
@@ -30,6 +30,12 @@ _TOLERANCE, _SWEEPS = 3e-3, 5000  # a noise that is on its way to zero settles s
 _REFINED_RANK = 20  # unless the fit kept more; a step's cost grows with its cube
 _NEW_SIZE = 0.3  # of an added factor, beside the noise
 _STEPS, _STEPS_A_DRAW = 50, 20  # of EM; the weakest factors never quite settle, and gain nothing by it
+_DRAWS_PRIOR = (
+    1.0  # the variance of a loading: shrinkage helps a fill, but would bias a regression on the draws
+)
+_GRID = (
+    2.0**16
+)  # steps to a standard deviation, so that rounding error in other units cannot alter the sweeps
 _slopes = compiled_quickly()(Posterior.slopes)
 
 
@@ -77,7 +83,11 @@ def _columns_of(found: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _refined(found: Fit, offsets: np.ndarray, rank: int | None) -> Refinement:
     """From the fit, with more factors along the leading directions of its residuals."""
-    (loadings, effects, _), data, posterior = _columns_of(found), _data_of(found), _posterior_of(found)
+    (loadings, effects, _), data, posterior = (
+        _columns_of(found),
+        jax.device_get(_data_of(found)),
+        _posterior_of(found),
+    )
     measured, k = np.any(data.seen, axis=1), loadings.shape[1]
     width = min(len(offsets), max(_REFINED_RANK, k) if rank is None else rank)
     slopes = np.reshape(np.asarray(_slopes(posterior)), data.y.shape)
@@ -90,12 +100,17 @@ def _refined(found: Fit, offsets: np.ndarray, rank: int | None) -> Refinement:
     variance = np.sum(loadings**2) / max(measured.sum() * loadings.shape[1], 1) or 1.0
     loadings = np.pad(loadings, ((0, 0), (0, max(width, 1) - loadings.shape[1])))
     start = Refinement(
-        *jax.device_put(
-            (offsets, (effects - _SPREAD) * measured, loadings, np.float64(variance), 0 * offsets)
-        ),
-        found.loss,
+        offsets=on_device(offsets),
+        levels=on_device((effects - _SPREAD) * measured),
+        loadings=on_device(loadings),
+        variance=on_device(variance, float),
+        least_variance=on_device(0, float),
+        used=on_device(0 * offsets),
+        loss=cast(ByColumn, found.loss),
     )
-    return refine(start, data, np.ones(data.y.shape[1]), _STEPS, jax.random.key(0)).refinement
+    return refine(
+        start, _data_of(found), on_device(np.ones(data.y.shape[1])), on_device(_STEPS), jax.random.key(0)
+    ).refinement
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +124,7 @@ class Model:
 
     @classmethod
     def of(cls, columns: Sequence[Column], y: Outcomes, rank: int | None, progress: bool | None) -> "Model":
-        losses, levels = starts(columns, y)
+        losses, levels = starts(columns, y := np.round(y * _GRID) / _GRID)
         (variables, rows), blank = _layout(y, losses), max(_FEWEST_VARIABLES - len(y), 0)
         shape, places = (
             (capacity(max(len(rows), _FEWEST_ROWS)), blank + len(y)),
@@ -137,7 +152,9 @@ class Model:
             max_steps=_SWEEPS,
             progress=progress,
         )
-        return cls(*jax.device_get((found, _refined(found, offsets, rank))), places, np.argsort(rows))
+        return cls(
+            jax.device_get(found), jax.device_get(_refined(found, offsets, rank)), places, np.argsort(rows)
+        )
 
     @property
     def loss(self) -> ByColumn:
@@ -191,7 +208,8 @@ class Model:
             size=data.y.shape[1]
         )
         weights /= weights[: len(self.row_places)].mean()
-        found = jax.device_get(refine(self.refinement, data, weights, _STEPS_A_DRAW, for_scores))
+        start = jax.device_put(replace(self.refinement, least_variance=np.float64(_DRAWS_PRIOR)))
+        found = jax.device_get(refine(start, data, on_device(weights), on_device(_STEPS_A_DRAW), for_scores))
         return found.z[self.places], replace(found.refinement.loss, variances=found.variances)
 
 

@@ -53,6 +53,7 @@ class Refinement(eqx.Module):
     levels: Float[Array, " variables"]
     loadings: Float[Array, "variables rank"]
     variance: Scalar  # of the loadings' prior
+    least_variance: Scalar
     used: Float[Array, " variables"]  # the share of a variable's outcomes that its parameters take up
     loss: ByColumn
 
@@ -96,7 +97,10 @@ class Refinement(eqx.Module):
         )
         spread = jnp.pad(from_triangles(curvatures @ scores.covariances), ((0, 0), (0, 1), (0, 1)))
         information = from_triangles(curvatures @ outer_triangles(features)) + spread
-        prior = jnp.append(jnp.full_like(self.loadings[0], 1 / self.variance), _LEVEL_PRECISION)
+        prior = jnp.append(
+            jnp.full_like(self.loadings[0], 1 / jnp.maximum(self.variance, self.least_variance)),
+            _LEVEL_PRECISION,
+        )
         covariances = sweep_inverse(information + jnp.diag(prior))
         gradient = slopes @ features + row_dot(spread, now[:, None]) + prior * now
         new = now - self._cautious(row_dot(covariances, gradient[:, None]))
@@ -105,7 +109,7 @@ class Refinement(eqx.Module):
         live = (counts > 0)[:, None] & jnp.any(self.loadings != 0, axis=0)
         variance = ratio(jnp.sum(squares, where=live), jnp.sum(live), self.variance)
         used = ratio(jnp.sum(covariances * information, axis=(1, 2)), counts)
-        return Refinement(self.offsets, new[:, -1], new[:, :-1], variance, used, self.loss)
+        return replace(self, levels=new[:, -1], loadings=new[:, :-1], variance=variance, used=used)
 
 
 def _stepped(

@@ -21,7 +21,7 @@ from jlrs._tracing import replace
 from jlrs._types import Path
 
 _KINDS: dict[str, type[Column]] = {kind.kind: kind for kind in (Measure, Count, Ordered, Unordered)}
-_REFINED = ("offsets", "levels", "loadings", "variance", "used")
+_REFINED = ("offsets", "levels", "loadings", "variance", "least_variance", "used")
 
 
 def _describe(column: Column) -> Json:
@@ -51,7 +51,9 @@ def _arrays_of(prefix: str, loss: ByColumn) -> dict[str, np.ndarray]:
 
 def _loss(prefix: str, like: ByColumn, arrays: Mapping[str, np.ndarray]) -> ByColumn:
     tree = jax.tree.structure(like.groups)
-    groups = jax.tree.unflatten(tree, [arrays[f"{prefix}_parameter_{i}"] for i in range(tree.num_leaves)])
+    groups = jax.tree.unflatten(
+        tree, [arrays[f"{prefix}_parameter_{i}"] for i in range(len(jax.tree.leaves(like.groups)))]
+    )
     return replace(like, groups=groups, variances=arrays[f"{prefix}_variances"])
 
 

@@ -152,7 +152,7 @@ class Table:
         arrays = jax.tree.map(
             np.asarray, (estimate, stderr, estimate - half, estimate + half, level, np.inf, doubts)
         )
-        return Interval(*arrays, index, "posterior", "model", True)
+        return Interval(*arrays, index, "posterior", "model", True)  # type: ignore[call-arg]
 
     def _turn(self, rotation: str | None) -> rotations.Turn:
         one_of("rotation", rotation, rotations.ROTATIONS)
