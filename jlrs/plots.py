@@ -65,9 +65,8 @@ def _points(
     ax: "Axes", centres: np.ndarray, groups: Sequence[Hashable] | SupportsArray | None, size: float
 ) -> np.ndarray:
     """Draw them by group, and give the number of each one's colour."""
-    names, colours = np.unique(
-        np.zeros(len(centres), int) if groups is None else np.asarray(groups), return_inverse=True
-    )
+    given = np.zeros(len(centres), int) if groups is None else np.asarray(groups)
+    names, colours = np.unique(given.astype(str) if given.dtype == object else given, return_inverse=True)
     for colour, name in enumerate(names):
         ax.plot(*centres[colours == colour].T, "o", markersize=size, color=f"C{colour}", label=str(name))
     if groups is not None:
@@ -285,7 +284,9 @@ def loadings(
     if (k := table.effective_rank) == 0:
         raise ValueError("The table has no factor, and so no loadings to draw.")
     values, names, own = np.asarray(found.estimate), found.to_frame()["column"][::k], ax is None
-    ax = _axes(ax, xlabel="factor", title=f"Loadings; numbers where {100 * level:g}% intervals exclude 0")
+    ax = _axes(
+        ax, xlabel="factor", title=f"Loadings, with values where\n{100 * level:g}% intervals exclude 0"
+    )
     if own:
         cast("Figure", ax.figure).set_size_inches(max(5, 2 + 0.5 * k), max(3, 1 + 0.22 * len(values)))
     limit = max(np.abs(values).max(), 1)
@@ -311,7 +312,7 @@ def scores(
     """A table's rows on two factors. `groups` colours them; the `names` outermost get labels and intervals."""
     if table.effective_rank <= max(coordinates):
         raise ValueError(
-            f"The table has {table.effective_rank} factors, so coordinates={coordinates} cannot be drawn."
+            f"coordinates={coordinates} count from 0, and the table's rank is {table.effective_rank}."
         )
     found = table.scores(rotation=rotation, level=level)
     centres, reach = (

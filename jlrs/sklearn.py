@@ -48,12 +48,14 @@ class _OfTable(TransformerMixin, BaseEstimator):
 
     def _fit(self, X: FrameLike) -> FrameLike:
         X, losses = self._checked(X, True), dict(self.losses or {})
-        if not self._mixed:  # every feature was chosen as one, so none is an identifier
-            places: dict[Hashable, int] = {
-                name: j for j, name in enumerate(getattr(self, "feature_names_in_", ()))
-            }
-            given = {places.get(name, name): loss for name, loss in losses.items()}
-            losses = dict.fromkeys(range(self.n_features_in_), "gaussian") | given
+        # Every feature was chosen as one, so no column of numbers is an identifier.
+        numeric = [name for name, values in Frame(X).columns().items() if values.sort == "numbers"]
+        if not self._mixed and hasattr(self, "feature_names_in_"):
+            places: dict[Hashable, int] = {name: j for j, name in enumerate(self.feature_names_in_)}
+            if unknown := [name for name in losses if name not in places]:
+                raise ValueError(f"losses names {unknown[0]!r}, but the columns are {list(places)}.")
+            losses = {places[name]: loss for name, loss in losses.items()}
+        losses = dict.fromkeys(numeric, "gaussian") | losses
         self.table_ = fit_table(X, self.rank, losses=losses, progress=False)
         return X
 
@@ -107,7 +109,7 @@ class LowRank(ClassNamePrefixFeaturesOutMixin, _OfTable):
 
     Attributes:
         table_: the fitted `Table`.
-        components_: its loadings, with one line for each score.
+        components_: its loadings, with one line for each score. `table_.loadings()` names their columns.
     """
 
     def __init__(

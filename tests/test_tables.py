@@ -1,6 +1,8 @@
 """Data frames whose columns differ. Most share one shape, and so one compilation."""
 
+import decimal
 import pickle
+import re
 
 import jax
 import numpy as np
@@ -161,8 +163,11 @@ def test_new_rows_get_what_old_ones_do_and_an_empty_one_gets_the_prior(mixed):
     blank = table.scores(some.mask(np.ones(some.shape, bool)))
     close([blank.estimate, blank.stderr - 1], 0, atol=1e-6)
     assert blank.to_frame().row.tolist()[0] == some.index[0]
-    with pytest.raises(ValueError, match="'town' has a level that the fit never saw .*York"):
-        table.impute(some.assign(town="York"))
+    with pytest.warns(jlrs.FitWarning, match="'town' has the level 'York'"):
+        kept = table.impute(some.assign(town="York", age=np.nan))
+    blanks = some.assign(town=np.nan, age=pd.array([None] * 2, "Int64"))
+    assert set(kept.town) == {"York"} and kept.age.tolist() == table.impute(blanks).age.tolist()
+    assert table.impute(blanks.assign(town=pd.Categorical([None] * 2))).town.isin(frame.town.dropna()).all()
     with pytest.raises(ValueError, match="no column 'age'"):
         table.scores(some.drop(columns="age"))
 
@@ -177,6 +182,14 @@ def test_other_frames_give_the_same_and_come_back_as_they_came(library, mixed, t
     filled, expected = table.impute(), mixed[2].impute()
     assert type(filled) is type(given) and filled["grade"].to_numpy().tolist() == expected.grade.tolist()
     close(filled["age"].to_numpy(), expected.age.astype(float))
+    blank = pl.DataFrame if library == "polars" else pa.table  # whose columns have no type
+    assert (
+        None
+        not in pa.table(table.impute(blank({name: [None] for name in frame.columns[:7]})))
+        .to_pylist()[0]
+        .values()
+    )
+    close(filled.to_pandas().age.astype(float), expected.age.astype(float))
     table.save(tmp_path / "table")
     assert pa.table(jlrs.load(tmp_path / "table").impute()).to_pydict() == pa.table(filled).to_pydict()
 
@@ -189,6 +202,63 @@ def test_a_table_survives_a_file_and_a_pickle_whatever_the_precision_is_set_to(m
             pd.testing.assert_frame_equal(other.impute(draws=1)[0], table.impute(draws=1)[0], rtol=1e-9)
             close(other.scores().upper, table.scores().upper)
             assert other.summary() == table.summary()
+
+
+def test_unusual_dtypes_are_filled_and_saved(rng, tmp_path):
+    full, hidden, _ = numbers(rng)
+    frame = full.mask(hidden).astype({"a": "Sparse[float]", "b": object, "c": "float32[pyarrow]"})
+    frame = frame.assign(band=pd.cut(full.d, 3), price=decimal.Decimal("1.50"))
+    table = jlrs.fit_table(frame, losses={"band": None})
+    assert (table.impute().dtypes == frame.dtypes).all() and table.impute().notna().to_numpy().all()
+    table.save(tmp_path / "table")
+    pd.testing.assert_frame_equal(jlrs.load(tmp_path / "table").impute(), table.impute())
+
+
+def test_draws_from_a_wide_table_are_about_as_wide_as_its_errors_and_a_thin_column_is_named(rng):
+    full = np.outer(*map(rng.standard_normal, (12, 40))) + 0.3 * rng.normal(size=(12, 40))
+    hidden = rng.random(full.shape) < 0.15
+    table = jlrs.fit_table(np.where(hidden, np.nan, full))
+    spread = np.mean(np.var(table.impute(draws=20), axis=0)[hidden]) / np.mean(
+        (table.impute() - full)[hidden] ** 2
+    )
+    assert 0.5 < spread < 2.5
+    with pytest.warns(jlrs.FitWarning, match=r"draws of \['a'\] are too narrow"):
+        jlrs.fit_table(numbers(rng)[0].assign(a=pd.Series([1.0, 2.5, 2.0]))).impute(draws=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# Exported: today\n# By: me\na,b\n1,2\n3,5\n", "skip-rows"),
+        ("1.5,2\n3,5\n4,1\n", "needs a header"),
+        ("a,b\nx,2\ny,5\nSource: survey,\n", "Line 4 is a note"),
+        ("a,b\nx,2\ny,5\nTotal,7\n", "Line 4 is the total"),
+        ("a,b\nEU,2\nNA,5\nAS,7\n", "NA may be a code"),
+        ("a,b\n250,2\n401,5\nV70,7\n", "Line 4 has 'V70'.*--loss"),
+    ],
+)
+def test_the_command_names_what_is_ambiguous(text, message, tmp_path, capsys):
+    (tmp_path / "in.csv").write_text(text)
+    assert main(["impute", str(tmp_path / "in.csv"), "--out", str(tmp_path / "out.csv")]) == 2
+    assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.filterwarnings("default")
+def test_the_command_keeps_codes_dates_signs_and_the_separator(rng, tmp_path, capsys):
+    full, hidden, _ = numbers(rng)
+    frame = full.mask(hidden).assign(
+        code=[f"0{i}" for i in range(250)], day=["01.03.2020", ""] * 125, e="-0.5"
+    )
+    (tmp_path / "in.csv").write_text(frame.to_csv(index=False, sep="\t").replace("\n", "\n\n", 3))
+    assert (
+        main(["impute", str(tmp_path / "in.csv"), "--out", str(tmp_path / "out.csv"), "--loss", "e", "none"])
+        == 0
+    )
+    written, kept = (
+        pd.read_csv(tmp_path / "out.csv", sep="\t", dtype=str, keep_default_na=False),
+        ["code", "day", "e"],
+    )
+    assert written[kept].equals(frame[kept]) and "empty lines, from line 4" in capsys.readouterr().err
 
 
 def test_plots_show_every_variable_and_every_row(mixed, rng):

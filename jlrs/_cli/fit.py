@@ -112,5 +112,8 @@ def run(options: argparse.Namespace) -> int:
         interval = fit.interval(jlrs.Entries(X.rows[top], X.cols[top], X.shape), level=options.level)
         print(f"\nStrongest pairs, on the scale of z\n{interval}")
     if options.out:
-        csv_files.write(fit.interval(written, level=options.level).to_frame(), options.out)
+        table = fit.interval(written, level=options.level).to_frame()
+        csv_files.write(
+            table.assign(**{name: table[name].map(csv_files.as_text) for name in ("row", "col")}), options.out
+        )
     return 0 if fit.converged else 1

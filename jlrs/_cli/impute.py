@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import jlrs
-from jlrs._cli import csv_files
+from jlrs._cli import csv_files, wide_files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar=("COLUMN", "LOSS"),
         help="gaussian, huber, logistic, ordinal, categorical, poisson or negative_binomial; none leaves it out",
     )
-    csv_files.add_arguments(parser.add_argument_group("CSV input"))
+    csv_files.add_arguments(table := parser.add_argument_group("CSV input"))
+    table.add_argument("--missing", nargs="+", metavar="TEXT", help="what marks a gap, besides an empty cell")
 
 
 def _as_written(fills: "pd.Series", text: "pd.Series", known: "pd.Series", decimal: str) -> "pd.Series":
@@ -37,17 +38,19 @@ def _as_written(fills: "pd.Series", text: "pd.Series", known: "pd.Series", decim
 def run(options: argparse.Namespace) -> int:
     csv_files.check_paths(options)
     losses = {name: None if loss == "none" else loss for name, loss in options.loss}
-    text, frame = csv_files.read_wide(
-        options, [name for name, loss in losses.items() if loss in (None, "categorical")]
-    )
-    table = jlrs.fit_table(frame, options.rank, losses=losses, progress=True)
+    words = [name for name, loss in losses.items() if loss in (None, "categorical")]
+    text, frame, dates, sep = wide_files.read(options, words)
+    table = jlrs.fit_table(frame, options.rank, losses=dict.fromkeys(dates) | losses, progress=True)
     print(table.summary())
     filled = cast("pd.DataFrame", table.impute())
     for name, column in frame.items():
         if (gaps := column.isna() & filled[name].notna()).any():
             text.loc[gaps, name] = _as_written(filled.loc[gaps, name], text[name], column, options.decimal)
-    words = [name for name, column in frame.items() if column.dtype == object]
-    csv_files.write(text, options.out, words, options.sep or (";" if options.decimal == "," else ","))
+    csv_files.write(
+        text.map(lambda cell: cell if wide_files.NUMBER.fullmatch(cell) else csv_files.as_text(cell)),
+        options.out,
+        sep,
+    )
     print(
         f"\nFilled {frame.isna().sum().sum() - filled.isna().sum().sum():,} gaps, and wrote {Path(options.out)}."
     )

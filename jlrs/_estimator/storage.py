@@ -1,6 +1,7 @@
 """Saving and loading fits. docs/files.md describes the format; it names no class or internal field."""
 
 import datetime
+import decimal
 from collections.abc import Hashable
 from typing import Any
 
@@ -66,6 +67,10 @@ def encoded(label: Any) -> Json:
     kind = type(label).__name__
     if kind in ("date", "datetime", "Timestamp"):
         return {"type": kind, "value": label.isoformat()}
+    if kind == "Decimal":
+        return {"type": kind, "value": str(label)}
+    if kind == "Interval":
+        return {"type": kind, "value": encoded((label.left, label.right, label.closed))}
     if kind == "Period":
         return {"type": kind, "value": str(label), "frequency": label.freqstr}
     raise ValueError(
@@ -80,8 +85,12 @@ def decoded(label: Any) -> Hashable:
         return label
     if label["type"] in ("date", "datetime"):
         return getattr(datetime, label["type"]).fromisoformat(label["value"])
+    if label["type"] == "Decimal":
+        return decimal.Decimal(label["value"])
     import pandas as pd
 
+    if label["type"] == "Interval":
+        return pd.Interval(*map(decoded, label["value"]))
     return (
         pd.Period(label["value"], label["frequency"])
         if label["type"] == "Period"

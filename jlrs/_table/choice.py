@@ -27,14 +27,16 @@ def _why_not(values: Values, counts: Mapping[Hashable, int]) -> str | None:
     if values.sort == "numbers" and len(counts) == seen:
         steps = np.diff(np.sort(values.values[values.seen]))
         serial = values.seen.all() and seen >= _FEWEST_SERIALS and np.allclose(steps, steps[0], 1e-6, 0)
-        if serial or re.search(r"(^|[_ .])(id|ID|Id)$|[a-z](Id|ID)$", str(values.name)):
+        if serial or re.search(r"(^|[_ .])(id|ID|Id)$|[a-z](Id|ID)$|^__index_level_", str(values.name)):
             return "identifiers"
     return None
 
 
 def _in_order(values: Values, counts: Mapping[Hashable, int], most: int | None) -> Ordered:
     if values.sort == "text" and len(counts) > 2:
-        raise ValueError(f"Column {values.name!r} has no order of its own: make it an ordered category.")
+        raise ValueError(
+            f"Column {values.name!r} has no order of its own: make it an ordered category, or number its levels."
+        )
     if most is not None and len(counts) > most:
         raise ValueError(
             f"Column {values.name!r} has {len(counts)} different values, but its loss has {most} levels."

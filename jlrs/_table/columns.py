@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from jlrs._checks import warn
 from jlrs._table.frames import Values
 from jlrs.losses import Binomial, Logistic, Loss, Ordinal
 
@@ -64,15 +65,16 @@ class Column(abc.ABC):
     @abc.abstractmethod
     def draw(self, z: Outcomes, fitted: Fitted, rng: np.random.Generator) -> np.ndarray: ...
 
-    def _numbers(self, values: Values) -> np.ndarray:
-        if values.sort not in ("numbers", "booleans") and values.seen.any():
-            raise ValueError(f"Column {self.name!r} holds {values.sort}, but its loss needs numbers.")
-        y = np.where(values.seen, values.values, np.nan).astype(float)
-        if np.isinf(y).any():
-            raise ValueError(
-                f"Column {self.name!r} is infinite at position {np.argmax(np.isinf(y))}: make that a gap."
-            )
-        return y
+
+def _numbers(values: Values) -> np.ndarray:
+    if values.sort not in ("numbers", "booleans") and values.seen.any():
+        raise ValueError(f"Column {values.name!r} holds {values.sort}, but its loss needs numbers.")
+    y = np.where(values.seen, values.values, np.nan).astype(float)
+    if np.isinf(y).any():
+        raise ValueError(
+            f"Column {values.name!r} is infinite at position {np.argmax(np.isinf(y))}: make that a gap."
+        )
+    return y
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Measure(Column):
 
     @classmethod
     def of(cls, values: Values, loss: Loss) -> "Measure":
-        y = cls(values.name, loss, 0, 1)._numbers(values)[values.seen]
+        y = _numbers(values)[values.seen]
         size = np.abs(y).max()
         centre, scale = size * np.mean(y / size), size * np.std(y / size)
         return cls(
@@ -96,7 +98,7 @@ class Measure(Column):
         )
 
     def encode(self, values: Values) -> Outcomes:
-        return (self._numbers(values)[None] - self.centre) / self.scale
+        return (_numbers(values)[None] - self.centre) / self.scale
 
     def start(self, y: np.ndarray) -> tuple[Loss, float]:
         return self.loss, 0.0
@@ -116,7 +118,7 @@ class Count(Column):
     kind = "count"
 
     def encode(self, values: Values) -> Outcomes:
-        y = self._numbers(values)
+        y = _numbers(values)
         if not np.all(good := ~values.seen | np.asarray(self.loss.accepts(y))):
             row = np.argmin(good)
             raise ValueError(
@@ -147,13 +149,16 @@ class _Levels(Column):
     hidden_variance = _LOGISTIC_VARIANCE
 
     def codes(self, values: Values) -> np.ndarray:
+        """NaN for a gap, and for a level that the fit never saw."""
         codes, y = {level: code for code, level in enumerate(self.levels)}, np.full(len(values.seen), np.nan)
-        try:
-            y[values.seen] = [codes[each] for each in values.values[values.seen]]
-        except (KeyError, IndexError, TypeError) as error:
-            raise ValueError(
-                f"Column {self.name!r} has a level that the fit never saw ({error}): make that a gap, or refit."
-            ) from None
+        if len(values.values) == 0 and values.seen.any():
+            raise ValueError(f"Column {self.name!r} holds {values.sort}, but it was fitted as levels.")
+        y[values.seen] = [codes.get(each, np.nan) for each in values.values[np.flatnonzero(values.seen)]]
+        if (new := values.seen & np.isnan(y)).any():
+            warn(
+                f"Column {self.name!r} has the level {values.values[new][0]!r}, "
+                "which the fit never saw: it is kept, and ignored."
+            )
         return y
 
     def _named(self, codes: np.ndarray) -> np.ndarray:
@@ -194,7 +199,12 @@ class Unordered(_Levels):
 
     @property
     def variables(self) -> list[Hashable]:
-        return [f"{self.name}={level}" for level in self.levels[:-1]]
+        def rest(j: int) -> str:
+            later = self.levels[j + 1 :]
+            others = " or ".join(map(str, later)) if len(later) < 3 else f"{len(later)} others"
+            return f" vs {others}" if j else ""
+
+        return [f"{self.name}={level}{rest(j)}" for j, level in enumerate(self.levels[:-1])]
 
     def encode(self, values: Values) -> Outcomes:
         beyond = self.codes(values) - np.arange(len(self.levels) - 1)[:, None]

@@ -27,7 +27,13 @@ def _describe(values: "pd.Series | pd.Index", key: str, arrays: dict[str, np.nda
     if isinstance(values.dtype, np.dtype) and values.dtype != object:
         arrays[key] = values.to_numpy()
         return {}
-    cells = [None if gap else encoded(each) for each, gap in zip(values, pd.isna(values), strict=True)]
+    try:
+        pd.api.types.pandas_dtype(str(values.dtype))
+        cells = [None if gap else encoded(each) for each, gap in zip(values, pd.isna(values), strict=True)]
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise ValueError(
+            f"Cannot save {values.name!r}, of dtype {values.dtype}: convert it to numbers or text."
+        ) from error
     return {"dtype": str(values.dtype), "cells": cells}
 
 
@@ -43,9 +49,7 @@ def _series(description: dict[str, Any], key: str, arrays: Mapping[str, np.ndarr
 
 
 def contents(frame: Frame) -> tuple[Json, dict[str, np.ndarray]]:
-    import narwhals.stable.v2 as nw
-
-    wrapped, arrays = nw.from_native(frame.native, eager_only=True), dict[str, np.ndarray]()
+    wrapped, arrays = frame.wrapped(), dict[str, np.ndarray]()
     if not wrapped.implementation.is_pandas():
         wrapped.write_parquet(file := io.BytesIO())
         return {"library": wrapped.implementation.value}, {

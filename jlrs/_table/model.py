@@ -28,11 +28,11 @@ _SPREAD = 3.0
 _FEWEST_ROWS, _FEWEST_VARIABLES = 256, 8
 _TOLERANCE, _SWEEPS = 3e-3, 5000  # a noise that is on its way to zero settles slowly, and matters little
 _REFINED_RANK = 20  # unless the fit kept more; a step's cost grows with its cube
+_OUTCOMES_A_FACTOR = 5  # that a typical variable must have; with fewer, added factors only fit noise
+_BATCH = 256  # rows
 _NEW_SIZE = 0.3  # of an added factor, beside the noise
 _STEPS, _STEPS_A_DRAW = 50, 20  # of EM; the weakest factors never quite settle, and gain nothing by it
-_DRAWS_PRIOR = (
-    1.0  # the variance of a loading: shrinkage helps a fill, but would bias a regression on the draws
-)
+_ROWS_TO_EASE = 10  # for each factor, that add the prior's variance once more in a draw
 _GRID = (
     2.0**16
 )  # steps to a standard deviation, so that rounding error in other units cannot alter the sweeps
@@ -62,12 +62,8 @@ def _posterior_of(found: Fit) -> Posterior:
 def _data_of(found: Fit) -> Data:
     problem = _posterior_of(found).problem
     shape = problem.X.shape[::-1]
-    return Data(
-        *(
-            np.reshape(np.asarray(each), shape)
-            for each in (problem.observations.y, problem.observations.weights)
-        )
-    )  # type: ignore[arg-type]
+    y, weights = problem.observations.y, problem.observations.weights
+    return Data(*(on_device(np.reshape(np.asarray(each), shape)) for each in (y, weights)))
 
 
 def _columns_of(found: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -93,7 +89,8 @@ def _refined(found: Fit, offsets: np.ndarray, rank: int | None) -> Refinement:
     slopes = np.reshape(np.asarray(_slopes(posterior)), data.y.shape)
     sizes = np.sqrt(np.sum(slopes**2, axis=1) / np.maximum(np.sum(data.seen, axis=1), 1)) + ~measured
     directions = np.linalg.eigh(np.cov(slopes / sizes[:, None]))[1][:, ::-1]
-    count = min(width, measured.sum()) - k
+    supported = np.median(np.sum(data.seen, axis=1)[measured]) // _OUTCOMES_A_FACTOR
+    count = max(int(min(width, measured.sum(), supported)) - k, 0)
     loadings = np.hstack(
         [loadings, _NEW_SIZE * directions[:, :count] * (measured / np.maximum(sizes, 1))[:, None]]
     )
@@ -179,9 +176,9 @@ class Model:
 
     def _batches(self, y: Outcomes) -> Iterator[Data]:
         """All of one shape, so that a row's result does not depend on the others."""
-        grid = np.full((len(self.refinement.levels), -(-y.shape[1] // _FEWEST_ROWS) * _FEWEST_ROWS), np.nan)
+        grid = np.full((len(self.refinement.levels), -(-y.shape[1] // _BATCH) * _BATCH), np.nan)
         grid[self.places, : y.shape[1]] = y
-        for some in np.split(grid, grid.shape[1] // _FEWEST_ROWS, axis=1):
+        for some in np.split(grid, grid.shape[1] // _BATCH, axis=1):
             yield Data(*jax.device_put((np.nan_to_num(some), 1.0 * ~np.isnan(some))))
 
     def scores(
@@ -208,7 +205,12 @@ class Model:
             size=data.y.shape[1]
         )
         weights /= weights[: len(self.row_places)].mean()
-        start = jax.device_put(replace(self.refinement, least_variance=np.float64(_DRAWS_PRIOR)))
+        # Shrinkage helps a fill, but biases a regression on the draws. So it eases as far as the rows can bear.
+        factors = max(np.any(self.refinement.loadings, axis=0).sum(), 1)
+        looser = np.minimum(
+            self.refinement.variance * (1 + len(self.row_places) / (_ROWS_TO_EASE * factors)), 1
+        )
+        start = jax.device_put(replace(self.refinement, least_variance=looser))
         found = jax.device_get(refine(start, data, on_device(weights), on_device(_STEPS_A_DRAW), for_scores))
         return found.z[self.places], replace(found.refinement.loss, variances=found.variances)
 

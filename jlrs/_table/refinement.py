@@ -108,7 +108,8 @@ class Refinement(eqx.Module):
         counts = data.seen @ weights
         live = (counts > 0)[:, None] & jnp.any(self.loadings != 0, axis=0)
         variance = ratio(jnp.sum(squares, where=live), jnp.sum(live), self.variance)
-        used = ratio(jnp.sum(covariances * information, axis=(1, 2)), counts)
+        shares = jnp.sum(covariances * information, axis=2)
+        used = ratio(jnp.sum(shares[:, :-1], 1, where=live) + shares[:, -1], counts)
         return replace(self, levels=new[:, -1], loadings=new[:, :-1], variance=variance, used=used)
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jlrs import _reports
-from jlrs._checks import one_of, random_key, require_memory, whole
+from jlrs._checks import one_of, random_key, require_memory, warn, whole
 from jlrs._estimator.inputs import confidence
 from jlrs._inference.doubts import FEWEST, Doubt
 from jlrs._inference.results import Interval
@@ -76,6 +76,8 @@ class Table:
         if not len(given):
             raise ValueError("frame has no rows.")
         values = given.columns()
+        if given.is_matrix and len(values) != (count := len(self._columns) + len(self._carried)):
+            raise ValueError(f"frame has {len(values)} columns, but the fit has {count}.")
         return given, values, outcomes_of(self._columns, values)
 
     @overload
@@ -114,6 +116,11 @@ class Table:
     def _drawn(self, count: int, key: Seed) -> list[FrameLike]:
         (given, values, y), model = self._read(None), self._model
         require_memory(f"A list of {count:,} imputed frames", 2 * count * y.nbytes, "ask for fewer at a time")
+
+        if thin := [c.name for c in self._columns if values[c.name].seen.sum() < min(FEWEST, len(given))]:
+            warn(
+                f"Under {FEWEST} values cannot show how a column varies, so the draws of {thin} are too narrow."
+            )
 
         def frame(key: Key) -> FrameLike:
             (z, loss), fills = model.draw(key), {}
@@ -171,7 +178,7 @@ class Table:
         Unordered levels have a line each, but for the last: it tells that level from those that follow.
         """
         turn, means = self._turn(rotation), self._model.loadings()
-        stderr, estimate = means, self._standardised(means) @ turn
+        stderr, estimate = np.zeros_like(means), self._standardised(means) @ turn
         if self.effective_rank:
             covariances = self._model.covariances()
             stderr = rotations.standard_errors(
