@@ -3,6 +3,7 @@
 import decimal
 import pickle
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -331,3 +332,13 @@ SMALL = pd.DataFrame({"a": [1.0, 2, 4, 1], "b": ["x", "y", "z", "x"], "c": pd.da
 def test_bad_input_is_refused(frame, losses, message):
     with pytest.raises(ValueError, match=message):
         jlrs.fit_table(frame, losses=losses)
+
+
+def test_a_stored_table_of_version_1_fills_as_it_did():
+    stored = Path(__file__).parent / "stored"
+    filled, expected = jlrs.load(stored / "table-1.jlrs").impute(), pd.read_csv(stored / "table-1.csv")
+    close(filled.height, expected.height, 1e-6)
+    assert (
+        filled[["grade", "town"]].astype(str).to_numpy().tolist()
+        == expected[["grade", "town"]].to_numpy().tolist()
+    )
