@@ -26,7 +26,7 @@ A[1, 0, 1] = np.nan
         (lambda: jlrs.Entries([0.5], [0], (4, 3)), "whole numbers"),
         (lambda: jlrs.Entries(["1"], ["0"], (4, 3)), "integer positions"),
         (lambda: jlrs.Dense(A), r"A\[1, 0, 1\] is nan"),
-        (lambda: jlrs.fit(jlrs.Dense(A * 1j), np.ones(len(A)), 1), "complex"),
+        (lambda: jlrs.fit(jlrs.Dense(np.full((3, 2, 2), 1j)), y, 1), "complex"),
         (lambda: jlrs.observed([[1, np.inf]]), r"Y\[0, 1\] is inf"),
         (lambda: jlrs.fit(X, [1, np.nan, np.inf], 1), r"y\[1\] is nan"),
         (lambda: jlrs.fit(X, [1, -1, 1], 1, loss="logistic"), r"y\[1\] is -1.0.*0 or 1"),
