@@ -15,6 +15,7 @@ from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
 from jlrs._loading import load
 from jlrs._measurements import Dense, Entries, Measurements, Pauli, RankOne, observed
+from jlrs._panel.panel import Panel, fit_panel
 from jlrs._readers import from_frame, from_networkx, from_sparse
 from jlrs._status import Status
 from jlrs._studies.plan import Plan, plan
@@ -33,6 +34,7 @@ __all__ = [
     "FitWarning",
     "Interval",
     "Measurements",
+    "Panel",
     "Pauli",
     "Plan",
     "RankOne",
@@ -42,6 +44,7 @@ __all__ = [
     "Table",
     "datasets",
     "fit",
+    "fit_panel",
     "fit_table",
     "from_frame",
     "from_networkx",

@@ -34,9 +34,10 @@ class Names(eqx.Module):
     """A name for each value."""
 
     names: tuple[Hashable, ...] = eqx.field(static=True)
+    title: str = eqx.field(static=True, default="name")
 
     def columns(self) -> dict[str, Column]:
-        return {"name": list(self.names)}
+        return {self.title: list(self.names)}
 
 
 class Grid(eqx.Module):

@@ -34,6 +34,17 @@ def precise(function: F) -> F:
     return cast(F, wrapped)
 
 
+def in_float64(function: F) -> F:
+    """A frame's numbers are doubles, whatever JAX is set to. Only NumPy arrays may come out."""
+
+    @functools.wraps(function)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return cast(F, wrapped)
+
+
 def compiled(*static: str) -> Callable[[F], F]:
     """`jax.jit` with full-precision products and the named arguments static."""
 

@@ -19,8 +19,8 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jlrs._checks import one_of
+from jlrs._frames import Frame, FrameLike
 from jlrs._table.choice import Losses
-from jlrs._table.frames import Frame, FrameLike
 from jlrs._table.rotation import ROTATIONS
 from jlrs._table.table import fit_table
 

@@ -12,18 +12,18 @@ import pytest
 import jlrs
 
 LAYERS = [
-    {"_types", "_complex"},
+    {"_types", "_complex", "_frames"},
     {"_tracing"},
     {"_derivatives", "_sharding", "_fusion"},
     {"_lapack", "_memo", "_padding", "_driver"},
     {"_checks", "_status", "_linalg"},
-    {"_blocks", "_reports", "_archive", "_progress"},
+    {"_blocks", "_reports", "_archive", "_progress", "_coding"},
     {"losses", "_measurements", "manifold"},
     {"_model", "_readers", "_batching"},
     {"solvers", "_inference"},
     {"_fitting"},
     {"_estimator"},
-    {"_studies", "_table", "theory"},
+    {"_studies", "_table", "_panel", "theory"},
     {"datasets", "plots", "sklearn", "_loading"},
     {"__init__"},
     {"_cli"},

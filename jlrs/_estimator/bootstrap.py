@@ -12,7 +12,7 @@ from jlrs._batching import batch_size, numbers_held
 from jlrs._driver import map_over
 from jlrs._fitting.solve import solve
 from jlrs._fitting.stages import Task
-from jlrs._inference.doubts import Doubt
+from jlrs._inference.doubts import MOST_FAILURES, Doubt
 from jlrs._inference.intervals import Estimates
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import Target
@@ -21,8 +21,6 @@ from jlrs._model.solution import Solution
 from jlrs._tracing import as_array, compiled, eager, replace
 from jlrs._types import Count, Flag, Flat, Key
 from jlrs.solvers._newton import Newton
-
-_MOST_FAILURES = 0.05  # of the refits; leaving out more would cut off a 95% interval's tails
 
 
 @compiled("robust")
@@ -80,5 +78,5 @@ def resampled(
         estimate,
         jnp.where(known, stderr, jnp.inf),
         tail,
-        wald.doubts | Doubt.FAILED_REFITS.where(converged.mean() < 1 - _MOST_FAILURES),
+        wald.doubts | Doubt.FAILED_REFITS.where(converged.mean() < 1 - MOST_FAILURES),
     )

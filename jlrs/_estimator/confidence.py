@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs import _status
-from jlrs._checks import one_of, random_key, require_memory, warn, whole
+from jlrs._checks import one_of, random_key, require_memory, whole
 from jlrs._derivatives import lifted, refuse_derivatives, without_derivative, zeros_from
 from jlrs._estimator import bootstrap, inputs, parts, queries
 from jlrs._estimator.metadata import Metadata
@@ -18,7 +18,7 @@ from jlrs._fitting import profile
 from jlrs._inference import credible, intervals, quantiles
 from jlrs._inference.analysis import Analysis, analyse
 from jlrs._inference.contrast import Combination, Contrast
-from jlrs._inference.doubts import Doubt, reasons
+from jlrs._inference.doubts import Doubt, announce
 from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
 from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval
@@ -136,12 +136,8 @@ def shape_of(function: Target, x: Flat) -> tuple[int, ...]:
 
 
 def warn_of(doubts: Count, solution: Solution) -> None:
-    if (
-        concrete(doubts, solution.estimate.status)
-        and int(doubts)
-        and int(solution.estimate.status) == _status.CONVERGED
-    ):
-        warn(f"These results may not be reliable: {'; '.join(reasons(doubts))}.")
+    if concrete(doubts, solution.estimate.status) and int(solution.estimate.status) == _status.CONVERGED:
+        announce(doubts)
 
 
 @compiled_quickly()

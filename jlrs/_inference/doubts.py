@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jlrs._checks import warn
 from jlrs._inference.targets import HorizontalChange
 from jlrs._linalg import ratio, resolution, sum_in_batches
 from jlrs._model.objective import Point
@@ -14,6 +15,7 @@ from jlrs._types import AnyArray, Count, Directions, Flag, Scalar
 from jlrs.losses import Poisson
 
 FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
+MOST_FAILURES = 0.05  # of the refits; leaving out more would cut off a 95% interval's tails
 _NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
 _LOOSEST = 0.5  # the mean variance of z, beyond which a logit or a log link is far from linear
 
@@ -30,7 +32,7 @@ class Doubt(enum.Enum):
         "the fast approximation of the standard errors failed its check: ask for fewer targets, "
         "or pass exact=True"
     )
-    FAILED_REFITS = "over 5% of the bootstrap's refits failed"
+    FAILED_REFITS = "over 5% of the refits failed"
     ROW_IN_ONE_GROUP = (
         "a row or column lies within one group, whose residuals cannot show its error: "
         "use other groups for it"
@@ -51,10 +53,20 @@ class Doubt(enum.Enum):
     OVERDISPERSED = (
         'the counts vary more than Poisson counts do, so the errors are too small: pass covariance="sandwich"'
     )
+    NO_HELD_OUT_FIT = (
+        "the model fails to predict the treated units in held-out periods before treatment, so its "
+        "counterfactual is suspect: look at plots.event_study"
+    )
+    TOO_FEW_CONTROLS = "some of the effects have too few untreated units beside them for a finite interval"
 
     def where(self, condition: ArrayLike) -> Count:
         """This doubt's bit if the condition holds, else 0."""
         return jnp.where(condition, 1 << list(Doubt).index(self), 0).astype(jnp.int32)
+
+
+def announce(doubts: AnyArray) -> None:
+    if found := reasons(doubts):
+        warn(f"These results may not be reliable: {'; '.join(found)}.")
 
 
 def reasons(doubts: AnyArray) -> list[str]:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
+from jlrs._frames import Values
 from jlrs._table.columns import Column, Count, Measure, Ordered, Outcomes, Unordered, outcomes_of
-from jlrs._table.frames import Values
 from jlrs.losses import Logistic, Loss, LossLike, Ordinal, _resolve
 
 Losses: TypeAlias = Mapping[Hashable, LossLike | None]
@@ -41,7 +41,8 @@ def _in_order(values: Values, counts: Mapping[Hashable, int], most: int | None) 
         raise ValueError(
             f"Column {values.name!r} has {len(counts)} different values, but its loss has {most} levels."
         )
-    levels = [level for level in values.order if level in counts] or sorted(counts)  # type: ignore[type-var]
+    order = values.order if values.sort == "ordered" else ()
+    levels = [level for level in order if level in counts] or sorted(counts)  # type: ignore[type-var]
     return Ordered(values.name, tuple(levels))
 
 

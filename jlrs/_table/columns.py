@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jlrs._checks import warn
-from jlrs._table.frames import Values
+from jlrs._frames import Values
 from jlrs.losses import Binomial, Logistic, Loss, Ordinal
 
 Outcomes = Float[np.ndarray, "variables rows"]  # NaN in the gaps

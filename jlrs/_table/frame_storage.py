@@ -8,7 +8,7 @@ import numpy as np
 
 from jlrs._archive import Json
 from jlrs._estimator.storage import decoded, encoded
-from jlrs._table.frames import Frame
+from jlrs._frames import Frame
 
 if TYPE_CHECKING:
     import pandas as pd

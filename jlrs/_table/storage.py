@@ -11,10 +11,10 @@ from jlrs._archive import Json
 from jlrs._estimator import storage as fits
 from jlrs._estimator.result import Fit
 from jlrs._estimator.storage import decoded, encoded
+from jlrs._frames import Frame
 from jlrs._table import frame_storage
 from jlrs._table.by_column import ByColumn
 from jlrs._table.columns import Column, Count, Measure, Ordered, Unordered, outcomes_of
-from jlrs._table.frames import Frame
 from jlrs._table.model import Model, loss_for, starts
 from jlrs._table.refinement import Refinement
 from jlrs._tracing import replace

@@ -1,9 +1,8 @@
 """`fit_table`, and its result."""
 
-import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from statistics import NormalDist
-from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+from typing import Any, overload
 
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from jlrs import _reports
 from jlrs._checks import one_of, random_key, require_memory, warn, whole
 from jlrs._estimator.inputs import confidence
+from jlrs._frames import Frame, FrameLike, Values
 from jlrs._inference.doubts import FEWEST, Doubt
 from jlrs._inference.results import Interval
 from jlrs._status import Status
@@ -18,24 +18,10 @@ from jlrs._table import rotation as rotations
 from jlrs._table import storage
 from jlrs._table.choice import Losses, choose
 from jlrs._table.columns import Column, Measure, Outcomes, outcomes_of
-from jlrs._table.frames import Frame, FrameLike, Values
+from jlrs._table.filling import filled
 from jlrs._table.model import Model
+from jlrs._tracing import in_float64
 from jlrs._types import Key, Path, Seed
-
-P = ParamSpec("P")
-S = TypeVar("S")
-T = TypeVar("T")
-
-
-def _in_float64(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-    """A frame's numbers are doubles, whatever JAX is set to. Only NumPy arrays come out."""
-
-    @functools.wraps(function)
-    def wrapped(*args: object, **kwargs: object) -> T:
-        with jax.enable_x64(True):
-            return function(*args, **kwargs)  # type: ignore[arg-type]
-
-    return wrapped
 
 
 class Table:
@@ -101,7 +87,7 @@ class Table:
             raise ValueError("draws are for the fitted rows: fit the old and the new rows together.")
         return self._filled(frame) if draws is None else self._drawn(whole("draws", draws), key)
 
-    @_in_float64
+    @in_float64
     def _filled(self, frame: FrameLike | None) -> FrameLike:
         given, values, y = self._read(frame)
         (z, variances), fills = self._model.predictions(y), {}
@@ -110,9 +96,9 @@ class Table:
                 fills[column.name] = column.best(
                     z[part, gaps], variances[part, gaps], self._model.fitted(part.start)
                 )
-        return given.filled(values, fills)
+        return filled(given, values, fills)
 
-    @_in_float64
+    @in_float64
     def _drawn(self, count: int, key: Seed) -> list[FrameLike]:
         (given, values, y), model = self._read(None), self._model
         require_memory(f"A list of {count:,} imputed frames", 2 * count * y.nbytes, "ask for fewer at a time")
@@ -134,7 +120,7 @@ class Table:
                     fills[column.name] = column.draw(z[part, order], model.fitted(part.start, loss), rng)[
                         back
                     ]
-            return given.filled(values, fills)
+            return filled(given, values, fills)
 
         return [frame(jax.random.fold_in(random_key(key), number)) for number in range(count)]
 
@@ -169,7 +155,7 @@ class Table:
             else np.eye(0)
         )
 
-    @_in_float64
+    @in_float64
     def loadings(self, rotation: str | None = None, *, level: float = 0.95) -> Interval:
         """How many standard deviations each column moves with one of each factor, of shape (variables, factors).
 
@@ -188,7 +174,7 @@ class Table:
             estimate, stderr, level, "column", [name for column in self._columns for name in column.variables]
         )
 
-    @_in_float64
+    @in_float64
     def scores(
         self, frame: FrameLike | None = None, *, rotation: str | None = None, level: float = 0.95
     ) -> Interval:
@@ -230,7 +216,7 @@ class Table:
             "Fitted table", facts, table, *[f"Carried through unchanged: {carried}."] * bool(carried)
         )
 
-    @_in_float64
+    @in_float64
     def save(self, path: Path) -> None:
         """Write the fit and its frame to one file, which `jlrs.load` reads."""
         storage.save(self._frame, self._columns, self._carried, self._model, path)
@@ -242,7 +228,7 @@ class Table:
         return self.summary()._repr_html_()
 
 
-@_in_float64
+@in_float64
 def fit_table(
     frame: FrameLike, rank: int | None = None, *, losses: Losses | None = None, progress: bool | None = None
 ) -> Table:
@@ -265,6 +251,6 @@ def fit_table(
     return Table(given, columns, carried, Model.of(columns, outcomes_of(columns, values), limit, progress))
 
 
-@_in_float64
+@in_float64
 def rebuilt(header: dict[str, Any], arrays: dict[str, np.ndarray], path: Path) -> Table:
     return Table(*storage.rebuilt(header, arrays, path))

@@ -1,0 +1,201 @@
+"""A caller's data frame or series, of any library that narwhals knows, read column by column."""
+
+import datetime
+import numbers
+from collections.abc import Collection, Hashable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union, cast
+
+import numpy as np
+from jaxtyping import Bool, Int, Shaped
+
+if TYPE_CHECKING:
+    import narwhals.stable.v2 as nw
+    import pandas as pd
+    from narwhals.stable.v2.typing import IntoDataFrame
+
+FrameLike: TypeAlias = Union["IntoDataFrame", np.ndarray]
+
+
+class Values(NamedTuple):
+    """One column. `sort` is "numbers", "booleans", "ordered", "text", or in words what else it holds."""
+
+    name: Hashable
+    sort: str
+    values: Shaped[np.ndarray, " rows"]  # floats for numbers, and otherwise Python objects
+    seen: Bool[np.ndarray, " rows"]
+    order: tuple[Hashable, ...] = ()  # a categorical's own levels
+
+
+class Factor(NamedTuple):
+    """A column of labels: the different ones in order, and each line's place among them, or -1 if it has none."""
+
+    levels: list[Hashable]
+    codes: Int[np.ndarray, " rows"]
+    ordered: bool  # whether the column itself says that this order has a meaning
+
+
+def is_frame(thing: object) -> bool:
+    from narwhals.dependencies import is_into_dataframe
+
+    return not isinstance(thing, np.ndarray) and is_into_dataframe(thing)
+
+
+def is_series(thing: object) -> bool:
+    from narwhals.dependencies import is_into_series
+
+    return not isinstance(thing, np.ndarray) and is_into_series(thing)
+
+
+def sort_of_objects(objects: np.ndarray) -> str:
+    found = set(map(type, objects))
+    for sort, kinds in (
+        ("booleans", bool | np.bool_),
+        ("durations", datetime.timedelta | np.timedelta64),
+        ("numbers", numbers.Number | np.bool_),
+        ("text", str),
+        ("dates or times", datetime.date | datetime.time | np.datetime64),
+    ):
+        if all(issubclass(kind, kinds) for kind in found):
+            return sort
+    return "other objects"
+
+
+def in_order(labels: Iterable[Hashable]) -> list[Hashable]:
+    """Sorted; by their text if they are of kinds that cannot be compared."""
+    labels = list(labels)
+    try:
+        return sorted(labels)  # type: ignore[type-var]
+    except TypeError:
+        return sorted(labels, key=str)
+
+
+def _wrapped(series: object) -> "nw.Series":
+    """A series of any library; or a list or a vector, which pandas interprets."""
+    import narwhals.stable.v2 as nw
+    import pandas as pd
+
+    return nw.from_native(series if is_series(series) else pd.Series(series), series_only=True)  # type: ignore[call-overload]
+
+
+def _categories(series: "nw.Series") -> tuple[tuple[Hashable, ...], bool]:
+    """The levels that the column's type lists, and whether they are ordered."""
+    import narwhals.stable.v2 as nw
+
+    if isinstance(series.dtype, nw.Enum):
+        return tuple(series.dtype.categories), True
+    if series.dtype == nw.Categorical and not series.implementation.is_polars():
+        ordered = nw.is_ordered_categorical(series)
+        if ordered or hasattr(series.to_native(), "cat"):  # the rest list them as they happen to come
+            return tuple(series.cat.get_categories().to_list()), ordered
+    return (), False
+
+
+def _objects(series: "nw.Series") -> np.ndarray:
+    return np.fromiter(series.to_list(), object, len(series))
+
+
+def read(column: object) -> Values:
+    """A series, a list or a vector."""
+    import narwhals.stable.v2 as nw
+
+    series = _wrapped(column)
+    name, dtype, seen = series.name, series.dtype, ~series.is_null().to_numpy()
+    if dtype.is_nested():
+        return Values(name, "other objects", _objects(series), seen)
+    if dtype.is_numeric() and dtype != nw.Decimal:
+        values = np.asarray(series.cast(nw.Float64).to_numpy(), float)
+        return Values(name, "numbers", values, seen & ~np.isnan(values))
+    values, (order, ordered) = _objects(series), _categories(series)
+    if order or dtype == nw.Categorical:
+        return Values(name, "ordered" if ordered else "text", values, seen, order)
+    if dtype.is_temporal():
+        return Values(name, "durations" if dtype == nw.Duration else "dates or times", values, seen)
+    if (sort := sort_of_objects(values[seen])) == "numbers":
+        parts = np.where(seen, values, np.nan).astype(complex)
+        return (
+            Values(name, "complex numbers", parts, seen)
+            if parts.imag.any()
+            else Values(name, sort, parts.real, seen)
+        )
+    return Values(name, sort, values, seen)
+
+
+def factor(*columns: object) -> Factor:
+    """The labels in some series, end to end. A categorical keeps its own levels, whether or not they occur."""
+    import pandas as pd
+
+    wrapped = list(map(_wrapped, columns))
+    plain = all(each.dtype == wrapped[0].dtype and each.dtype.is_integer() for each in wrapped)
+    plain = plain and not any(each.null_count() for each in wrapped)
+    try:
+        codes, found = pd.factorize(np.concatenate([e.to_numpy() if plain else _objects(e) for e in wrapped]))
+    except TypeError as error:
+        raise ValueError(f"Column {wrapped[0].name!r} cannot serve as labels ({error}).") from None
+    (order, ordered), *others = map(_categories, wrapped)
+    own = order and all(set(other) == set(order) for other, _ in others)
+    levels = list(order) if own else in_order(found.tolist())
+    places = {level: place for place, level in enumerate(levels)}
+    return Factor(levels, np.array([*(places[label] for label in found.tolist()), -1])[codes], ordered)
+
+
+def _with_columns(frame: "pd.DataFrame", names: Collection[Hashable]) -> "pd.DataFrame":
+    """Only the named columns of a pandas frame, which may be levels of its index."""
+    levels = {name: frame.index.get_level_values(name) for name in frame.index.names if name in names}
+    chosen = frame.iloc[:, [j for j, name in enumerate(frame.columns) if name in names]].copy()
+    for name in levels.keys() - set(frame.columns):
+        chosen[name] = levels[name]
+    return chosen
+
+
+class Frame:
+    """A pandas, polars or pyarrow table, or a matrix with NaN in its gaps. It is copied, and never changed.
+
+    With `names`, it must have those columns, and the others do not matter.
+    """
+
+    def __init__(self, frame: FrameLike, names: Collection[Hashable] | None = None) -> None:
+        import narwhals.stable.v2 as nw
+        import pandas as pd
+
+        self.is_matrix = isinstance(frame, np.ndarray)
+        if isinstance(frame, np.ndarray):
+            if frame.ndim != 2 and not frame.dtype.names:
+                raise ValueError(f"frame must have rows and columns, not shape {frame.shape}.")
+            frame = pd.DataFrame(frame)
+        chosen = _with_columns(frame, names) if names and isinstance(frame, pd.DataFrame) else frame
+        try:
+            found = nw.from_native(cast("IntoDataFrame", chosen), eager_only=True)
+        except TypeError:
+            mend = ": call its collect()" * hasattr(frame, "collect")
+            raise ValueError(
+                f"frame must be a pandas, polars or pyarrow table{' or a NumPy matrix' * (not names)}, "
+                f"not {type(frame).__name__}{mend}."
+            ) from None
+        except nw.exceptions.DuplicateError as error:
+            raise ValueError(
+                f"The columns' names must differ, and it has more than one of some. {error}"
+            ) from None
+        for name in names or ():
+            if name not in found.columns:
+                listed = frame.columns if isinstance(frame, pd.DataFrame) else found.columns
+                raise ValueError(f"The table has no column {name!r}; its columns are {list(listed)}.")
+        self.native = found.clone().to_native()
+
+    def wrapped(self) -> "nw.DataFrame":
+        import narwhals.stable.v2 as nw
+
+        return nw.from_native(self.native, eager_only=True)
+
+    def __len__(self) -> int:
+        return len(self.wrapped())
+
+    def __getitem__(self, name: Hashable) -> "nw.Series":
+        return self.wrapped().get_column(cast(str, name))
+
+    @property
+    def index(self) -> tuple[Hashable, ...]:
+        """The rows' labels."""
+        return tuple(getattr(self.native, "index", range(len(self))))
+
+    def columns(self) -> dict[Hashable, Values]:
+        return {series.name: read(series) for series in self.wrapped().iter_columns()}

@@ -1,0 +1,113 @@
+"""Generalised least squares and kriging, for units whose outcomes share one covariance over time.
+
+Each unit has a free level, and a scale of its own. Units that show the same periods share their linear algebra.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jlrs._panel.design import Grid, Mask
+
+Covariance: TypeAlias = Float[np.ndarray, "periods periods"]
+PerUnit: TypeAlias = Float[np.ndarray, " units"]
+_PSEUDO_PERIODS = 4  # of the typical scale, towards which a unit's own is shrunk, as a table's columns are
+_JITTER = 1e-12  # on the normal equations' diagonal, since time effects are free up to a constant
+
+
+class Pattern(NamedTuple):
+    """Some units, and the periods in which all of them, and only they, are visible."""
+
+    units: Int[np.ndarray, " members"]
+    periods: Int[np.ndarray, " visible"]
+
+    def precision(self, covariance: Covariance) -> tuple[Float[np.ndarray, "visible visible"], float]:
+        """The inverse covariance with the level projected out, and the log determinant of the contrasts'."""
+        from scipy.linalg import lapack
+
+        factor, failed = lapack.dpotrf(covariance[self.periods][:, self.periods], lower=True)
+        if failed:
+            raise np.linalg.LinAlgError("The covariance over time is not positive definite.")
+        lower = lapack.dpotri(factor, lower=True)[0]
+        inverse = lower + lower.T - np.diag(lower.diagonal())
+        level = inverse.sum(axis=0)
+        return inverse - np.outer(level, level / level.sum()), 2 * np.log(factor.diagonal()).sum() + np.log(
+            level.sum()
+        )
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        return values[self.units[:, None], self.periods]
+
+
+def patterns(visible: Mask) -> Iterator[Pattern]:
+    """In the order of their first units. A unit with no visible period is in none."""
+    members: dict[bytes, list[int]] = {}
+    for unit, key in enumerate(np.packbits(visible, axis=1)):
+        members.setdefault(key.tobytes(), []).append(unit)
+    for units in members.values():
+        if len(periods := np.flatnonzero(visible[units[0]])):
+            yield Pattern(np.array(units), periods)
+
+
+class Kriged(NamedTuple):
+    """Each cell's residual, as the unit's other visible ones predict it, and each unit's precision."""
+
+    residuals: Grid
+    precisions: PerUnit
+
+
+class Solver:
+    """For one covariance and one set of visible cells."""
+
+    def __init__(self, covariance: Covariance, visible: Mask) -> None:
+        self._covariance = covariance
+        self._parts = [(pattern, pattern.precision(covariance)[0]) for pattern in patterns(visible)]
+
+    def normal_equations(
+        self, columns: Float[np.ndarray, "units periods columns"], weights: PerUnit
+    ) -> tuple[Float[np.ndarray, "periods columns"], Float[np.ndarray, "columns columns"]]:
+        """The time effects of each column, and the inner products of what those and the levels leave."""
+        periods, count = columns.shape[1:]
+        times, cross, inner = (
+            np.zeros((periods, periods)),
+            np.zeros((periods, count)),
+            np.zeros((count, count)),
+        )
+        for pattern, precision in self._parts:
+            own, values = weights[pattern.units], pattern.of(columns)
+            pulled = own[:, None, None] * (precision @ values)
+            times[pattern.periods[:, None], pattern.periods] += own.sum() * precision
+            cross[pattern.periods] += pulled.sum(axis=0)
+            inner += np.tensordot(values, pulled, ((0, 1), (0, 1)))
+        effects = np.linalg.solve(times + _JITTER * (times.diagonal().max() or 1) * np.eye(periods), cross)
+        return effects, inner - cross.T @ effects
+
+    def regress(
+        self,
+        y: Grid,
+        regressors: Float[np.ndarray, "units periods count"],
+        weights: PerUnit,
+        priors: np.ndarray,
+    ) -> tuple[Float[np.ndarray, " periods"], Float[np.ndarray, " count"]]:
+        """The time effects, and the coefficients, each with a normal prior of the given precision."""
+        effects, inner = self.normal_equations(np.dstack([regressors, y]), weights)
+        gram = inner[:-1, :-1] + np.diag(priors + _JITTER * (np.abs(inner.diagonal()[:-1]) + 1))
+        coefficients = np.linalg.solve(gram, inner[:-1, -1])
+        return effects[:, -1] - effects[:, :-1] @ coefficients, coefficients
+
+    def krige(self, residuals: Grid) -> Kriged:
+        """Conditional means. A unit with nothing visible gets NaN."""
+        expected, precisions = np.full_like(residuals, np.nan), np.ones(len(residuals))
+        for pattern, precision in self._parts:
+            values = pattern.of(residuals)
+            pulled = (values - values.mean(axis=1, keepdims=True)) @ precision
+            path = pulled @ self._covariance[pattern.periods]
+            path += np.mean(values - path[:, pattern.periods], axis=1, keepdims=True)
+            if (freedom := len(pattern.periods) - 1) > 0:
+                path[:, pattern.periods] = values - pulled / precision.diagonal()
+            expected[pattern.units] = path
+            squares = np.maximum(np.sum(pulled * values, axis=1), 0)
+            precisions[pattern.units] = (_PSEUDO_PERIODS + freedom) / (_PSEUDO_PERIODS + squares)
+        return Kriged(expected, precisions)

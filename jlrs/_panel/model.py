@@ -1,0 +1,133 @@
+"""The model of untreated outcomes: unit and time effects, covariates, factors and persistent noise."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jlrs._panel import factors as low_rank
+from jlrs._panel.design import Grid, Mask
+from jlrs._panel.factors import Factors, Residuals
+from jlrs._panel.least_squares import Covariance, PerUnit, Solver
+from jlrs._panel.noise import FIRST_GUESS, INDEPENDENT, Noise, trend
+
+_MOST_ROUNDS = 8  # of learning the noise and the factors in turn
+_SETTLED = 0.03  # the relative change in the variance of the noise's differences, at every lag
+
+
+class Sample(NamedTuple):
+    """Units, with the cells that a fit or a prediction may use."""
+
+    y: Grid
+    covariates: Float[np.ndarray, "units periods coefficients"]
+    visible: Mask
+    exposure: Float[np.ndarray, "units 2"]
+
+    @classmethod
+    def of(cls, y: Grid, covariates: np.ndarray, visible: Mask, treated: Mask) -> "Sample":
+        """Treated units, and the longer treated among them, may have loadings of their own on average.
+
+        Shrinking each unit towards the controls would bias their mean effect by as much as any one unit's,
+        while its error falls with their number. So the prior of those two averages widens with that number.
+        """
+        lengths, exposure = treated.sum(axis=1), np.zeros((len(y), 2))
+        if (count := np.count_nonzero(lengths)) > 1:
+            own = lengths[lengths > 0]
+            exposure[lengths > 0] = np.c_[np.ones(count), own / own.mean() - 1] * ((count - 1) / 2) ** 0.5
+        return cls(y, covariates, visible, exposure)
+
+
+class Prediction(NamedTuple):
+    """Untreated outcomes, each from the unit's other visible cells, and each unit's precision."""
+
+    values: Grid
+    precisions: PerUnit
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """With a `limit` of None it is plain two-way fixed effects, by ordinary least squares."""
+
+    limit: int | None
+    noise: Noise
+    factors: Factors
+    time_effects: Float[np.ndarray, " periods"]
+    coefficients: Float[
+        np.ndarray, " count"
+    ]  # of the covariates, and then of the exposures times the factors
+    converged: bool = True
+
+    @classmethod
+    def two_way(cls, sample: Sample) -> "Model":
+        units, periods, count = sample.covariates.shape
+        blank = cls(None, INDEPENDENT, np.zeros((periods, 0)), np.zeros(periods), np.zeros(count + 2))
+        return blank._regressed(sample, np.ones(units))[0]
+
+    @property
+    def covariance(self) -> Covariance:
+        return self.noise.covariance(len(self.factors)) + self.factors @ self.factors.T
+
+    @property
+    def _paths(self) -> Factors:
+        """The factors, and the trend as one more."""
+        return np.c_[self.factors, self.noise.slope**0.5 * trend(len(self.factors))]
+
+    def _regressors(self, sample: Sample) -> np.ndarray:
+        shifts = sample.exposure[:, None, :, None] * self._paths[:, None, :]
+        return np.dstack([sample.covariates, shifts.reshape(*sample.y.shape, -1)])
+
+    def _mean(self, sample: Sample) -> Grid:
+        slopes, shifts = np.split(self.coefficients, [sample.covariates.shape[2]])
+        loadings = sample.exposure @ shifts.reshape(2, -1)
+        return self.time_effects + sample.covariates @ slopes + loadings @ self._paths.T
+
+    def predict(self, sample: Sample, solver: Solver | None = None) -> Prediction:
+        mean = self._mean(sample)
+        residuals, precisions = (solver or Solver(self.covariance, sample.visible)).krige(sample.y - mean)
+        return Prediction(mean + residuals, precisions)
+
+    def _regressed(self, sample: Sample, weights: PerUnit) -> tuple["Model", Prediction]:
+        solver, regressors = Solver(self.covariance, sample.visible), self._regressors(sample)
+        priors = 1.0 * (np.arange(regressors.shape[2]) >= sample.covariates.shape[2])
+        effects, coefficients = solver.regress(sample.y, regressors, weights, priors)
+        model = dataclasses.replace(self, time_effects=effects, coefficients=coefficients)
+        return model, model.predict(sample, solver)
+
+    def _residuals(self, sample: Sample) -> Residuals:
+        expected, precisions = self.predict(sample)
+        values = np.where(sample.visible, sample.y, expected) - self._mean(
+            sample._replace(exposure=0 * sample.exposure)
+        )
+        return Residuals(values, sample.visible, precisions)
+
+    def refitted(self, samples: Sequence[Sample], batch: int) -> list[tuple["Model", Prediction]]:
+        """To each sample, with the noise's parameters held. The factors and their number start afresh."""
+        if self.limit is None:
+            return [self._regressed(sample, np.ones(len(sample.y))) for sample in samples]
+        problems = list(map(self._residuals, samples))
+        found = low_rank.find(problems, self.noise.covariance(len(self.factors)), self.limit, batch)
+        return [
+            dataclasses.replace(self, factors=factors, converged=converged)._regressed(
+                sample, problem.weights
+            )
+            for sample, problem, (factors, converged) in zip(samples, problems, found, strict=True)
+        ]
+
+    def learned(self, sample: Sample, limit: int, batch: int) -> tuple["Model", Prediction]:
+        """From the two-way model: the noise, as the simpler account, and then it and the factors in turn."""
+        model, weights = dataclasses.replace(self, limit=limit, noise=FIRST_GUESS), np.ones(len(sample.y))
+        before = np.zeros(len(self.factors) - 1)
+        for turn in range(_MOST_ROUNDS):
+            residuals, common = sample.y - model._mean(sample), model.factors @ model.factors.T
+            model = dataclasses.replace(
+                model, noise=model.noise.learned(residuals, sample.visible, weights, common)
+            )
+            if turn == 0:
+                model = model._regressed(sample, weights)[0]
+            ((model, prediction),) = model.refitted([sample], batch)
+            by_lag, weights = model.noise._replace(slope=0).covariance(len(common))[0], prediction.precisions
+            if np.allclose(before, before := by_lag[0] - by_lag[1:], rtol=_SETTLED, atol=0):
+                break
+        return model, prediction

@@ -1,0 +1,44 @@
+"""What all plots share: their axes, colours and legends."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness. Their yellow is too pale.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+GREY = "0.5"
+
+
+def axes(ax: "Axes | None", **labels: str) -> "Axes":
+    """The caller's axes, or new ones. Labels may hold the caller's names, so they are never read as formulas."""
+    if ax is None:
+        try:
+            from matplotlib import pyplot
+        except ImportError:
+            raise ImportError("Plots need matplotlib: pip install matplotlib") from None
+        ax = pyplot.subplots(figsize=(5.5, 4), layout="constrained")[1]
+        ax.spines[["top", "right"]].set_visible(False)
+    if not ax.has_data():
+        ax.set_prop_cycle(color=COLOURS)
+    for name, text in labels.items():
+        getattr(ax, f"set_{name}")(text, parse_math=False)
+    return ax
+
+
+def legend(ax: "Axes") -> None:
+    for text in ax.legend(fontsize="small", framealpha=0.8, edgecolor="none").get_texts():
+        text.set_parse_math(False)
+
+
+def ellipse(
+    centre: Float[np.ndarray, "2"], covariance: Float[np.ndarray, "2 2"], level: float
+) -> Float[np.ndarray, "2 points"]:
+    """The x and y coordinates of the outline that holds `level` of a normal distribution."""
+    values, vectors = np.linalg.eigh(covariance)
+    angle = np.linspace(0, 2 * np.pi, 100)
+    radii = np.sqrt(np.maximum(values, 0) * -2 * np.log1p(-level))
+    return centre[:, None] + vectors * radii @ np.array([np.cos(angle), np.sin(angle)])

@@ -1,0 +1,129 @@
+"""Plots of fits: how they went, and their factors."""
+
+import collections
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jlrs._checks import one_of
+from jlrs._estimator.minimize import Minimum
+from jlrs._estimator.queries import factor_rows
+from jlrs._estimator.result import Fit
+from jlrs._estimator.selection import RankSelection
+from jlrs.plots._axes import COLOURS, axes, ellipse, legend
+from jlrs.plots._points import GroupsLike, draw_points, name_points, outermost
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def convergence(
+    results: Mapping[str, Fit | Minimum], quantity: str = "gradient_norm", ax: "Axes | None" = None
+) -> "Axes":
+    """The histories of named results of `fit` or `minimize`, on a log scale.
+
+    `quantity` is "gradient_norm", "metric", or "objective" for the gap to the lowest value reached. Results that
+    `vmap` has stacked are drawn as their median, in a band from the 10th to the 90th percentile.
+    """
+    one_of("quantity", quantity, ("gradient_norm", "metric", "objective"))
+    curves = {name: getattr(result.history, quantity, None) for name, result in results.items()}
+    if any(curve is None for curve in curves.values()):
+        raise ValueError(
+            f"A result has no {quantity} in its history: fit with history=True, or with a function."
+        )
+    floors = collections.defaultdict[tuple[int, ...], np.ndarray | float](
+        lambda: np.inf if quantity == "objective" else 0.0
+    )
+    if quantity == "objective":  # each member of a stack has its own data, and so its own least value
+        for values in map(np.asarray, curves.values()):
+            least = np.fmin.reduce(values, -1, keepdims=True)
+            floors[values.shape[:-1]] = np.fmin(floors[values.shape[:-1]], least)
+    ax = axes(
+        ax, xlabel="step", ylabel="objective gap" if quantity == "objective" else quantity.replace("_", " ")
+    )
+    for name, curve in curves.items():
+        values = np.asarray(curve) - floors[np.shape(results[name].steps)]
+        if (stacked := np.ndim(results[name].steps)) == 0:
+            ax.plot(values, label=name)
+            continue
+        # A member that has stopped stays where it ended.
+        steps, values = np.ravel(results[name].steps), values.reshape(-1, *values.shape[stacked:])
+        held = np.minimum(np.arange(min(steps.max() + 1, values.shape[1])), steps[:, None])
+        bands = np.nanquantile(values[np.arange(len(steps))[:, None], held], [0.1, 0.5, 0.9], axis=0)
+        for low, median, high in bands.reshape(3, held.shape[1], -1).transpose(2, 0, 1):
+            (line,) = ax.plot(median, label=name)
+            ax.fill_between(np.arange(len(low)), low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    ax.set_yscale("log", nonpositive="mask")
+    legend(ax)
+    return ax
+
+
+def rank_selection(selection: RankSelection, ax: "Axes | None" = None) -> "Axes":
+    """The held-out loss of each rank from `select_rank`, with its error beside the best, and the BIC."""
+    table, ax = (
+        selection.table,
+        axes(ax, xlabel="rank", ylabel="held-out loss", title=f"chosen: {selection.rank}"),
+    )
+    ranks = list(map(str, table["rank"]))
+    ax.errorbar(ranks, table.held_out_loss, table.stderr, marker="o", capsize=3)
+    other = ax.twinx()
+    other.plot(ranks, table.bic, "s--", color=COLOURS[1])
+    other.set_ylabel("BIC", color=COLOURS[1])
+    return ax
+
+
+def embedding(
+    fit: Fit,
+    rows: Iterable[Hashable] | None = None,
+    cols: Iterable[Hashable] | None = None,
+    *,
+    coordinates: tuple[int, int] = (0, 1),
+    level: float = 0.95,
+    groups: GroupsLike | None = None,
+    names: int = 10,
+    ellipses: bool = False,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Rows of the factor in two of its columns. The `names` outermost get labels and confidence ellipses.
+
+    `rows` and `cols` pick them as in `Fit.row_covariance`. `groups` colours them: for a rectangular matrix it may
+    have a value for each row alone, or for each column. With a prior, `coordinates` count the columns that were
+    kept. `ellipses=True` outlines every point's ellipse too.
+    """
+    kept = np.arange(fit.factor.shape[1]) if fit.prior is None else np.flatnonzero(fit.prior.factor)
+    if len(kept) <= max(coordinates):
+        raise ValueError(f"The factor has {len(kept)} columns, so coordinates={coordinates} cannot be drawn.")
+    pair, table, found = kept[list(coordinates)], fit.to_frame(), fit.row_ellipses(rows, cols)
+    labels = table["name"].to_numpy()[factor_rows(fit._solution, fit._metadata, rows, cols).selector]
+    centres, covariances = (
+        np.asarray(found.centres)[:, pair],
+        np.asarray(found.covariances)[:, pair][:, :, pair],
+    )
+    if groups is not None and rows is None and cols is None:
+        groups = _for_both_sides(list(np.asarray(groups, object)), *map(len, fit.factors), len(centres))
+    title = f"Factors, with {100 * level:g}% ellipses"
+    ax = axes(ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=title)
+    colours, named = (
+        draw_points(ax, centres, groups, min(5, 80 / len(centres) ** 0.5)),
+        outermost(centres, names),
+    )
+    for row in range(len(centres)) if ellipses else named:
+        if np.isfinite(covariances[row]).all():
+            outline, inside = ellipse(centres[row], covariances[row], level), 0.08 * (row in named)
+            ax.fill(
+                *outline,
+                facecolor=(colours[row], inside),
+                edgecolor=(colours[row], 0.4),
+                linewidth=0.5,
+                zorder=1,
+            )
+    name_points(ax, centres, {row: labels[row] for row in named})
+    return ax
+
+
+def _for_both_sides(groups: list[Hashable], height: int, width: int, points: int) -> list[Hashable]:
+    """If one side of a rectangular matrix has groups, the other has none. Where both could, it is the rows."""
+    if points == height + width and len(groups) in (height, width):
+        return groups + [None] * width if len(groups) == height else [None] * height + groups
+    return groups

@@ -1,0 +1,118 @@
+"""Plots of fitted panels."""
+
+import contextlib
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jlrs._panel.panel import Panel
+from jlrs.plots._axes import COLOURS, GREY, axes, legend
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+
+def _time_axis(ax: "Axes", times: "pd.Index") -> np.ndarray:
+    """Where the times stand: numbers and dates where they say, and anything else evenly, under its name."""
+    import pandas as pd
+    from matplotlib import dates, ticker
+
+    times = times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
+    if times.inferred_type in ("date", "datetime", "datetime64"):
+        ax.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        return dates.date2num(pd.to_datetime(times, utc=True))
+    if times.dtype.kind in "iuf" and times.is_monotonic_increasing:
+        ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        return times.to_numpy()
+    shown = np.arange(0, len(times), -(-len(times) // 6))
+    ax.set_xticks(shown, list(map(str, times[shown])), parse_math=False)
+    return np.arange(len(times))
+
+
+def counterfactual(
+    panel: Panel, unit: Hashable | None = None, *, level: float = 0.95, ax: "Axes | None" = None
+) -> "Axes":
+    """The outcome of one treated unit, or the mean of all, beside what it would have been without treatment.
+
+    Where the controls allow, the mean of all has a band in the treated periods. In an untreated period the
+    dashed line is predicted from the unit's other untreated ones.
+    """
+    import pandas as pd
+
+    frame, names = panel.to_frame(), panel.columns
+    units = frame.unit[frame.treated].unique().tolist()
+    if unit is not None and unit not in units:
+        raise ValueError(f"{unit!r} is not a treated unit; they start {', '.join(map(repr, units[:3]))}.")
+    units, whole = units if unit is None else [unit], unit is None or len(units) == 1
+    title = str(units[0]) if len(units) == 1 else f"Mean of {len(units):,} treated units"
+    ax = axes(ax, xlabel=str(names.time), ylabel=str(names.outcome), title=title)
+    times = pd.Index(panel.times, tupleize_cols=False)
+    frame = frame.assign(period=times.get_indexer(frame.time))[frame.unit.isin(units)]
+    means = (
+        frame.groupby("period")[["observed", "counterfactual", "treated"]].mean().reindex(range(len(times)))
+    )
+    x, share = _time_axis(ax, times), means.treated.fillna(0).to_numpy(float)
+    ax.plot(x, means.observed, ".-", color=COLOURS[0], markersize=4, label="observed")
+    ax.plot(x, means.counterfactual, ".--", color=COLOURS[1], markersize=4, label="without treatment")
+    if whole:
+        with contextlib.suppress(ValueError):
+            found, half = panel.effect("time", level), np.full(len(x), np.nan)
+            half[share > 0] = (found.upper - found.estimate) * share[share > 0]
+            ends = means.counterfactual - half, means.counterfactual + half
+            ax.fill_between(x, *ends, color=COLOURS[1], alpha=0.18, label=f"{100 * level:g}% interval")
+    for change in np.flatnonzero(np.diff(means.treated.ffill().fillna(0) > 0)):
+        ax.axvline((x[change] + x[change + 1]) / 2, color=GREY, linewidth=0.8, linestyle=":")
+    legend(ax)
+    return ax
+
+
+def event_study(panel: Panel, *, level: float = 0.95, ax: "Axes | None" = None) -> "Axes":
+    """The effect by periods since the treatment began. Held-out periods before it should show none."""
+    from matplotlib.ticker import MaxNLocator
+
+    parts = {"treated": panel.effect("event_time", level)}
+    with contextlib.suppress(ValueError):
+        parts["held out, before treatment"] = panel.held_out("event_time", level)
+    ax = axes(
+        ax,
+        xlabel="periods since treatment began",
+        ylabel=f"effect on {panel.columns.outcome}",
+        title=f"Effects, with {100 * level:g}% intervals",
+    )
+    ax.axhline(0, color=GREY, linewidth=0.8)
+    ax.axvline(-0.5, color=GREY, linewidth=0.8, linestyle=":")
+    for (name, found), colour, marker in zip(parts.items(), COLOURS, "os", strict=False):
+        table = found.to_frame()
+        half = (table.upper - table.estimate).replace(np.inf, np.nan)
+        ax.errorbar(
+            table.event_time,
+            table.estimate,
+            half,
+            fmt=marker,
+            markersize=4,
+            linewidth=1,
+            color=colour,
+            label=name,
+        )
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    legend(ax)
+    return ax
+
+
+def placebos(panel: Panel, ax: "Axes | None" = None) -> "Axes":
+    """The estimated effect among those found for controls that took the treated units' place."""
+    from matplotlib.ticker import MaxNLocator
+
+    if not len(found := panel.placebos):
+        raise ValueError("The panel has too few units that are never treated for a placebo.")
+    estimate = panel.to_frame().query("treated").gap.mean()
+    title = f"{np.sum(np.abs(found) >= abs(estimate))} of {len(found)} placebos are as far from 0"
+    ax = axes(ax, xlabel=f"mean effect on {panel.columns.outcome}", ylabel="placebos", title=title)
+    ax.hist(found, max(10, round(2 * len(found) ** 0.5)), color="0.7", edgecolor="white", label="placebos")
+    ax.axvline(estimate, color=COLOURS[1], linewidth=2, label="estimate")
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    legend(ax)
+    return ax
