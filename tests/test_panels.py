@@ -201,7 +201,7 @@ def test_failed_refits_are_counted_and_doubted():
     [
         lambda f: pl.from_pandas(f.sample(frac=1, random_state=0)),
         lambda f: pa.table(f.assign(firm="firm " + f.firm.astype(str), on=f.on * 1.0)),
-        lambda f: f.assign(year=pd.to_datetime(f.year, format="%Y")).set_index(["firm", "year"]),
+        lambda f: f.assign(year=pd.to_datetime(f.year.astype(str))).set_index(["firm", "year"]),
         lambda f: f.assign(year="wave " + (f.year - 1999).astype(str), y=f.y + 1e6 * f.firm + f.year**2),
     ],
     ids=["polars", "pyarrow", "dates in the index", "text and fixed effects"],

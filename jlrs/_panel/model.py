@@ -13,8 +13,9 @@ from jlrs._panel.factors import Factors, Residuals
 from jlrs._panel.least_squares import Covariance, PerUnit, Solver
 from jlrs._panel.noise import FIRST_GUESS, INDEPENDENT, Noise, trend
 
-_MOST_ROUNDS = 8  # of learning the noise and the factors in turn
-_SETTLED = 0.03  # the relative change in the variance of the noise's differences, at every lag
+_NEARLY_FREE = 100  # a standard deviation, beside the two-way residuals' of 1
+_MOST_ROUNDS = 7  # of learning the noise and the factors in turn
+_SETTLED = 0.03  # the relative change in the noise's variogram, at every lag
 
 
 class Sample(NamedTuple):
@@ -115,19 +116,45 @@ class Model:
             for sample, problem, (factors, converged) in zip(samples, problems, found, strict=True)
         ]
 
+    def _clear_of_factors(self, sample: Sample, limit: int) -> Float[np.ndarray, " coefficients"]:
+        """The covariates' coefficients, from what their own leading principal components leave of them.
+
+        Least squares would let a covariate that follows a factor stand in for it, and no later round would see it.
+        """
+        covariates, seen = sample.covariates, sample.visible[..., None]
+        for axis in (1, 0):
+            covariates = (
+                covariates
+                - covariates.sum(axis, keepdims=True, where=seen)
+                / np.maximum(seen.sum(axis, keepdims=True), 1)
+            ) * seen
+        vectors = np.linalg.eigh(np.tensordot(covariates, covariates, ((0, 2), (0, 2))))[1]
+        leading = _NEARLY_FREE * vectors[:, ::-1][:, : min(limit, len(vectors) // 3)]
+        start = dataclasses.replace(self, factors=leading)._regressed(sample, np.ones(len(seen)))[0]
+        return start.coefficients[: covariates.shape[2]]
+
     def learned(self, sample: Sample, limit: int, batch: int) -> tuple["Model", Prediction]:
         """From the two-way model: the noise, as the simpler account, and then it and the factors in turn."""
-        model, weights = dataclasses.replace(self, limit=limit, noise=FIRST_GUESS), np.ones(len(sample.y))
-        before = np.zeros(len(self.factors) - 1)
-        for turn in range(_MOST_ROUNDS):
-            residuals, common = sample.y - model._mean(sample), model.factors @ model.factors.T
-            model = dataclasses.replace(
-                model, noise=model.noise.learned(residuals, sample.visible, weights, common)
+        slopes = self._clear_of_factors(sample, limit) if sample.covariates.size else np.zeros(0)
+        rest = sample._replace(y=sample.y - sample.covariates @ slopes, covariates=sample.covariates[..., :0])
+        model, weights = (
+            dataclasses.replace(Model.two_way(rest), limit=limit, noise=FIRST_GUESS),
+            np.ones(len(rest.y)),
+        )
+        model = model._with_noise_of(rest, weights)._regressed(rest, weights)[0]
+        model = dataclasses.replace(model, coefficients=np.append(slopes, model.coefficients))
+        ((model, prediction),) = model.refitted([sample], batch)
+        for _ in range(_MOST_ROUNDS):
+            before = model.noise
+            ((model, prediction),) = model._with_noise_of(sample, prediction.precisions).refitted(
+                [sample], batch
             )
-            if turn == 0:
-                model = model._regressed(sample, weights)[0]
-            ((model, prediction),) = model.refitted([sample], batch)
-            by_lag, weights = model.noise._replace(slope=0).covariance(len(common))[0], prediction.precisions
-            if np.allclose(before, before := by_lag[0] - by_lag[1:], rtol=_SETTLED, atol=0):
+            if np.allclose(
+                *(noise.variogram(len(model.factors)) for noise in (before, model.noise)), _SETTLED, 0
+            ):
                 break
         return model, prediction
+
+    def _with_noise_of(self, sample: Sample, weights: PerUnit) -> "Model":
+        residuals, common = sample.y - self._mean(sample), self.factors @ self.factors.T
+        return dataclasses.replace(self, noise=self.noise.learned(residuals, sample.visible, weights, common))

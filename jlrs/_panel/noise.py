@@ -32,6 +32,11 @@ class Noise(NamedTuple):
     def covariance(self, periods: int) -> Covariance:
         return self._with_derivatives(periods)[0]
 
+    def variogram(self, periods: int) -> Float[np.ndarray, " lags"]:
+        """Half the variance of a change over each lag, without the trend."""
+        by_lag = self._replace(slope=0.0).covariance(periods)[0]
+        return by_lag[0] - by_lag[1:]
+
     def _with_derivatives(self, periods: int) -> Float[np.ndarray, "5 periods periods"]:
         """In the persistence and the logarithms of the variances."""
         (rho, shock, nugget, slope), lags, line = self, np.arange(periods), trend(periods)
