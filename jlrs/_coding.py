@@ -24,7 +24,7 @@ def _days(values: Values) -> Float[np.ndarray, " n"]:
     """Durations in days, and dates in days since 1970 began in Greenwich."""
     import pandas as pd
 
-    given = pd.Series(np.where(values.seen, values.values, None), dtype=object)
+    given = pd.Series(values.values, dtype=object).where(values.seen, None)
     try:
         since = (
             pd.to_timedelta(given)

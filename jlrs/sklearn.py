@@ -21,6 +21,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jlrs._checks import one_of
 from jlrs._frames import Frame, FrameLike
 from jlrs._table.choice import Losses
+from jlrs._table.filling import filled
 from jlrs._table.rotation import ROTATIONS
 from jlrs._table.table import fit_table
 
@@ -91,9 +92,10 @@ class Imputer(OneToOneFeatureMixin, _OfTable):
     def transform(self, X: FrameLike) -> FrameLike:
         """X without gaps: an array, or if it has columns that are not numbers, its own kind of frame."""
         check_is_fitted(self)
-        filled = Frame(self.table_.impute(self._checked(X, False)))
-        columns = filled.columns()
-        return filled.filled(
+        frame = Frame(self.table_.impute(self._checked(X, False)))
+        columns = frame.columns()
+        return filled(
+            frame,
             columns,
             {name: np.full(np.sum(~columns[name].seen), value) for name, value in self._constants.items()},
         )

@@ -214,7 +214,7 @@ def test_the_form_of_the_frame_does_not_matter(staggered, change):
 
 
 def test_a_covariate_that_follows_the_factor_in_any_units():
-    frame, rng = simulated(5, STAGGERED), np.random.default_rng(5)
+    frame, rng = simulated(5, STAGGERED), np.random.default_rng(6)
     x = frame.y - simulated(5, STAGGERED, 0.0).y + rng.normal(size=len(frame)) + 3 * frame.on
     frame = frame.assign(x=x, y=frame.y + 1.5 * x)
     first, second = (
@@ -297,7 +297,7 @@ def test_plots_show_the_panel(single, staggered):
     cells = single.to_frame().query("unit == 0")
     observed, without = jlrs.plots.counterfactual(single).lines[:2]
     np.testing.assert_allclose(observed.get_ydata() - without.get_ydata(), cells.gap)
-    assert jlrs.plots.counterfactual(staggered, 3).get_title() == "3"
+    assert jlrs.plots.counterfactual(staggered, 3).get_title() == "firm 3"
     effects, before = (bars.lines[0] for bars in jlrs.plots.event_study(staggered).containers)
     np.testing.assert_allclose(effects.get_ydata().astype(float), staggered.effect("event_time").estimate)
     assert list(before.get_xdata()) == [-3, -2, -1]

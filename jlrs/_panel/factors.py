@@ -14,10 +14,11 @@ from jaxtyping import Array, Bool, Float
 
 from jlrs._batching import batch_size
 from jlrs._estimator.fitting import fit
+from jlrs._fitting.variational.limits import numbers_held_with_priors
 from jlrs._measurements import Entries
 from jlrs._panel.design import Grid, Mask
 from jlrs._panel.least_squares import Covariance, PerUnit
-from jlrs._tracing import compiled
+from jlrs._tracing import compiled, on_device
 
 Factors: TypeAlias = Float[np.ndarray, "periods rank"]
 _TOLERANCE = 0.02  # posterior standard deviations in a sweep: far less than refits differ by
@@ -57,9 +58,7 @@ def _fit_each(
 
 def batch_for(count: int, shape: tuple[int, ...], limit: int) -> int:
     """How many of so many refits to run at once."""
-    return batch_size(
-        count, (12 * sum(shape) + shape[0] * shape[1] // 8) * (limit + 1) ** 2 + 30 * shape[0] * shape[1], 8
-    )
+    return batch_size(count, numbers_held_with_priors(sum(shape), limit + 1, shape[0] * shape[1]), 8)
 
 
 def find(
@@ -78,7 +77,7 @@ def find(
         y[j] = solve_triangular(root, np.diff(np.nan_to_num(values)).T, lower=True).T * usable
         y[j], weights[j] = y[j] * precisions[:, None] ** 0.5, usable
     y[len(problems) :], weights[len(problems) :] = y[0], weights[0]
-    found, converged = jax.device_get(_fit_each(y, weights, limit))
+    found, converged = jax.device_get(_fit_each(on_device(y), on_device(weights), limit))
     levels = np.pad(np.cumsum(root @ np.nan_to_num(found), axis=1), ((0, 0), (1, 0), (0, 0)))
     levels -= levels.mean(axis=1, keepdims=True)
     return [(each[:, each.any(axis=0)], bool(ok)) for each, ok in zip(levels, converged, strict=True)][

@@ -14,6 +14,7 @@ from jlrs._panel.least_squares import Covariance, PerUnit, Solver
 from jlrs._panel.noise import FIRST_GUESS, INDEPENDENT, Noise, trend
 
 _NEARLY_FREE = 100  # a standard deviation, beside the two-way residuals' of 1
+_WIDER = 3  # standard deviations of one unit's slope, which is as far as selection could take a group's
 _MOST_ROUNDS = 7  # of learning the noise and the factors in turn
 _SETTLED = 0.03  # the relative change in the noise's variogram, at every lag
 
@@ -31,12 +32,12 @@ class Sample(NamedTuple):
         """Treated units, and the longer treated among them, may have loadings of their own on average.
 
         Shrinking each unit towards the controls would bias their mean effect by as much as any one unit's,
-        while its error falls with their number. So the prior of those two averages widens with that number.
+        while its error falls with their number. So those two averages are shrunk only as one unit's loadings are.
         """
         lengths, exposure = treated.sum(axis=1), np.zeros((len(y), 2))
         if (count := np.count_nonzero(lengths)) > 1:
             own = lengths[lengths > 0]
-            exposure[lengths > 0] = np.c_[np.ones(count), own / own.mean() - 1] * ((count - 1) / 2) ** 0.5
+            exposure[lengths > 0] = np.c_[np.ones(count), own / own.mean() - 1] * (1 - 1 / count) ** 0.5
         return cls(y, covariates, visible, exposure)
 
 
@@ -72,8 +73,8 @@ class Model:
 
     @property
     def _paths(self) -> Factors:
-        """The factors, and the trend as one more."""
-        return np.c_[self.factors, self.noise.slope**0.5 * trend(len(self.factors))]
+        """The factors, and the trend as one more. Its shape has no error, so its mean slopes are hardly shrunk."""
+        return np.c_[self.factors, _WIDER * self.noise.slope**0.5 * trend(len(self.factors))]
 
     def _regressors(self, sample: Sample) -> np.ndarray:
         shifts = sample.exposure[:, None, :, None] * self._paths[:, None, :]
@@ -144,14 +145,14 @@ class Model:
         model = model._with_noise_of(rest, weights)._regressed(rest, weights)[0]
         model = dataclasses.replace(model, coefficients=np.append(slopes, model.coefficients))
         ((model, prediction),) = model.refitted([sample], batch)
+        periods = len(model.factors)
         for _ in range(_MOST_ROUNDS):
-            before = model.noise
-            ((model, prediction),) = model._with_noise_of(sample, prediction.precisions).refitted(
-                [sample], batch
+            before, model = (
+                model.noise.variogram(periods),
+                model._with_noise_of(sample, prediction.precisions),
             )
-            if np.allclose(
-                *(noise.variogram(len(model.factors)) for noise in (before, model.noise)), _SETTLED, 0
-            ):
+            ((model, prediction),) = model.refitted([sample], batch)
+            if np.allclose(before, model.noise.variogram(periods), _SETTLED, 0):
                 break
         return model, prediction
 

@@ -113,7 +113,7 @@ class Panel:
         arrays = (estimate, np.where(np.isinf(half), np.inf, stderr), estimate - half, estimate + half, df)
         *values, df = (np.asarray(each if by else each[0]) for each in arrays)
         method = " and ".join(sorted({"bootstrap" if each else "placebo" for each in resampled}))
-        return Interval(*values, np.asarray(level), df, np.asarray(doubts), index, method, "model", False)  # type: ignore[call-arg]
+        return Interval(*values, np.asarray(level), df, np.asarray(doubts), index, method, "model", False)  # type: ignore[call-arg, arg-type]
 
     def _asked(self, effects: Effects, by: str | None, level: float, doubted: bool) -> Interval:
         one_of("by", by, GROUPINGS)

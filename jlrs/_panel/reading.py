@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -36,7 +36,7 @@ class Data:
     covariates: Float[np.ndarray, "units periods coefficients"]
     names: tuple[str, ...]  # of the coefficients
 
-    def cell(self, unit: int, period: int) -> str:
+    def cell(self, unit: SupportsIndex, period: SupportsIndex) -> str:
         return f"{self.columns.unit} {self.units[unit]!r} at {self.columns.time} {self.times[period]}"
 
 
@@ -104,7 +104,9 @@ def _check_design(data: Data) -> None:
 def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Hashable] | None) -> Data:
     """A line without an outcome counts as absent."""
     several = isinstance(covariates, Iterable) and not isinstance(covariates, str)
-    extra = [] if covariates is None else list(covariates) if several else [covariates]  # type: ignore[arg-type]
+    extra = (
+        [] if covariates is None else list(cast(Iterable[Hashable], covariates if several else [covariates]))
+    )
     for name in (names := [*columns, *extra]):
         if not isinstance(name, Hashable):
             raise ValueError(f"Columns are given by name, not as a {type(name).__name__}.")

@@ -116,7 +116,8 @@ class Halves:
             kept[rng.permutation(units)[: (len(units) + rng.integers(2)) // 2]] = True
         return kept
 
-    def errors(self, kept: np.ndarray, sample: Sample, refit: Prediction) -> PerGroup:
+    def errors(self, sample: Sample, refit: Prediction) -> PerGroup:
+        kept = np.asarray(sample.visible.any(axis=1))
         design, inside = self._design, kept[self._design.cells[0]]
         gaps = np.where(comparable(sample.visible), sample.y - refit.values, np.nan)[design.treated]
         changes = np.where(inside, gaps - self._gaps + self._residuals, 0)
@@ -155,7 +156,7 @@ def errors_of(
             if refit.converged:
                 drawn[0, done] = groups.means(placebos.gaps(refit, own, donors))
                 if halves:
-                    drawn[1, done] = halves.errors(own.visible.any(axis=1), own, prediction)
+                    drawn[1, done] = halves.errors(own, prediction)
                 failed[done] = np.isnan(drawn[int(bool(halves)), done, 0])
             done += 1
     return Errors(drawn[0], drawn[1] if halves else None, failed)

@@ -145,5 +145,5 @@ class Experiment(eqx.Module):
         structure = type(self.parameters.structure).checked(self.parameters.structure.shape, self.fit_rank)
         fitted = dataclasses.replace(self.parameters, structure=structure)
         if self.prior is not None and self.method != "debiased":
-            return numbers_held_with_priors(fitted, self.population.n)
+            return numbers_held_with_priors(fitted.structure.height, fitted.width, self.population.n)
         return numbers_held(drawn, fitted.size, isinstance(self.population.design, Fixed))

@@ -101,7 +101,8 @@ def embedding(
         np.asarray(found.covariances)[:, pair][:, :, pair],
     )
     if groups is not None and rows is None and cols is None:
-        groups = _for_both_sides(list(np.asarray(groups, object)), *map(len, fit.factors), len(centres))
+        left, right = fit.factors
+        groups = _for_both_sides(list(np.asarray(groups, object)), len(left), len(right), len(centres))
     title = f"Factors, with {100 * level:g}% ellipses"
     ax = axes(ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=title)
     colours, named = (

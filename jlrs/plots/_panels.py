@@ -47,7 +47,7 @@ def counterfactual(
     if unit is not None and unit not in units:
         raise ValueError(f"{unit!r} is not a treated unit; they start {', '.join(map(repr, units[:3]))}.")
     units, whole = units if unit is None else [unit], unit is None or len(units) == 1
-    title = str(units[0]) if len(units) == 1 else f"Mean of {len(units):,} treated units"
+    title = f"{names.unit} {units[0]}" if len(units) == 1 else f"Mean of {len(units):,} treated units"
     ax = axes(ax, xlabel=str(names.time), ylabel=str(names.outcome), title=title)
     times = pd.Index(panel.times, tupleize_cols=False)
     frame = frame.assign(period=times.get_indexer(frame.time))[frame.unit.isin(units)]

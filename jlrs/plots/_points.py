@@ -71,7 +71,7 @@ def name_points(ax: "Axes", centres: Points, names: dict[int, Hashable]) -> None
             str(name), centres[row], (0, 0), textcoords="offset points", fontsize=8, parse_math=False
         )
         text.set(ha="center", va="center", path_effects=halo, in_layout=False)
-        half, options = text.get_window_extent().size / 2 + unit, []
+        half, options = np.array(text.get_window_extent().size) / 2 + unit, []
         for distance, angle in itertools.product(_DISTANCES, _ANGLES):
             direction = np.array([np.cos(angle), np.sin(angle)])
             edge = distance * unit * direction

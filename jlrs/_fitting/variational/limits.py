@@ -20,13 +20,14 @@ FIRST_LIMIT = 10
 _LAST_LIMIT = 40  # a sweep then costs some 30 times as much as at the first
 
 
-def numbers_held_with_priors(parameters: Parameters, n: int) -> int:
+def numbers_held_with_priors(height: int, width: int, n: int) -> int:
     """About how many numbers a fit holds: several copies of the rows' blocks, and a few for each entry."""
-    return (12 * parameters.structure.height + n // 8) * parameters.width**2 + 30 * n
+    return (12 * height + n // 8) * width**2 + 30 * n
 
 
 def working_memory(problem: Problem) -> int:
-    return numbers_held_with_priors(problem.parameters, len(problem.X)) * problem.dtype.itemsize
+    height, width = problem.parameters.structure.height, problem.parameters.width
+    return numbers_held_with_priors(height, width, len(problem.X)) * problem.dtype.itemsize
 
 
 def fills_its_limit(posterior: Posterior) -> bool:
