@@ -8,6 +8,7 @@ causaltensor asks for NumPy 1, and runs on 2: `pip install cvxpy && pip install 
 """
 
 import argparse
+import functools
 import resource
 import time
 import warnings
@@ -19,6 +20,7 @@ from panel_data import COLUMNS, FACTORS, PUBLIC, long, public, simulated
 import jlrs
 
 
+@functools.cache
 def peers():
     """Each gives the effect in the treated cells of a matrix."""
     from causaltensor import cauest

@@ -14,9 +14,9 @@ from jlrs._inference.contrast import Contrast
 from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
 from jlrs._loading import load
-from jlrs._measurements import Dense, Entries, Measurements, Pauli, RankOne, observed
+from jlrs._measurements import Dense, Entries, Measurements, Pauli, RankOne
 from jlrs._panel.panel import Panel, fit_panel
-from jlrs._readers import from_frame, from_networkx, from_sparse
+from jlrs._readers import from_frame, from_networkx, from_sparse, observed
 from jlrs._status import Status
 from jlrs._studies.plan import Plan, plan
 from jlrs._studies.simulate import simulate

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jlrs import _frames
 from jlrs._sharding import outside_any_mesh, sharded
 from jlrs._tracing import concrete
 from jlrs._types import AnyArray, Key, Numbers, Seed
@@ -51,22 +52,40 @@ def require(name: str, values: ArrayLike, good: ArrayLike, rule: str) -> None:
     raise ValueError(f"{name}{where} is {value}: {rule}.")
 
 
+def _from_columns(values: object) -> np.ndarray:
+    """From a frame, a series or an array that holds more than plain numbers."""
+    if _frames.is_frame(values):
+        columns = []
+        for label, column in _frames.items(values):
+            try:
+                columns.append(_frames.as_floats(_frames.read(column)))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"in column {label!r}: {error}") from None
+        return np.stack(columns, axis=1)
+    if _frames.is_series(values):
+        return _frames.as_floats(_frames.read(values))
+    array = np.asarray(values)
+    return _frames.as_floats(_frames.read(array.ravel())).reshape(array.shape)
+
+
 def numbers(name: str, values: Numbers, *, real: bool = True) -> AnyArray:
-    """An array from an array, a list or a pandas object, with masked and missing values as NaN."""
+    """An array from an array, a list, a frame or a series. Gaps of every kind are NaN, and time counts in days."""
     if not concrete(values):
         array: AnyArray = jnp.asarray(values)
     elif isinstance(values, jax.Array):
         array = values
+    elif hasattr(values, "tocsr"):
+        raise ValueError(
+            f"{name} is a sparse matrix. jlrs.from_sparse reads outcomes from one, and weights, an offset or a "
+            "covariate must have the shape of M."
+        )
     else:
         try:
             if isinstance(values, np.ma.MaskedArray):
-                values = np.ma.filled(values.astype(np.result_type(values.dtype, float)), np.nan)
-            array = np.asarray(values)
-            if array.dtype.kind not in "biufc":
-                if hasattr(values, "to_numpy"):  # pandas
-                    array = values.to_numpy(float, na_value=np.nan)
-                else:
-                    array = array.astype(float)
+                values = np.where(np.ma.getmaskarray(values), np.nan, numbers(name, values.data, real=False))
+            # Left to themselves, other libraries' frames would turn dates among numbers into their storage.
+            if _frames.holds_times(values) or (array := np.asarray(values)).dtype.kind not in "biufc":
+                array = _from_columns(values)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers ({error}).") from None
     if real and array.dtype.kind == "c":

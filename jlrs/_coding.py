@@ -1,5 +1,6 @@
 """Covariates as numbers: a slope for each number, date or duration, and a dummy for each level but the first."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -7,8 +8,9 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jlrs._checks import require_memory
-from jlrs._frames import Values, in_order
+from jlrs._checks import require_memory, warn
+from jlrs._frames import Values, as_floats, in_order
+from jlrs._spelling import warn_of_variants
 
 _KINDS = {
     "numbers": "numbers",
@@ -18,22 +20,7 @@ _KINDS = {
     "dates or times": "dates",
     "durations": "durations",
 }
-
-
-def _days(values: Values) -> Float[np.ndarray, " n"]:
-    """Durations in days, and dates in days since 1970 began in Greenwich."""
-    import pandas as pd
-
-    given = pd.Series(values.values, dtype=object).where(values.seen, None)
-    try:
-        since = (
-            pd.to_timedelta(given)
-            if values.sort == "durations"
-            else pd.to_datetime(given, utc=True) - pd.Timestamp(0, tz="UTC").as_unit("s")
-        )
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"The covariate {values.name!r} cannot be counted in days ({error}).") from None
-    return np.asarray(since.dt.total_seconds() / 86400, float)
+_MOST_CODES = 30  # different whole numbers, written as text, that stand for levels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +39,27 @@ class Term:
             )
         if (kind := _KINDS[values.sort]) != "levels":
             return cls(str(values.name), kind)
-        found = set(values.values[values.seen])
+        found = dict.fromkeys(values.values[values.seen])
         levels = tuple(level for level in values.order if level in found) or tuple(in_order(found))
+        if not values.order and (
+            spelled := [number for number in map(_spelled, levels) if number is not None]
+        ):
+            if len(spelled) == len(levels) and not all(number.is_integer() for number in spelled):
+                return cls(str(values.name))
+            if len(spelled) == len(levels) > _MOST_CODES:
+                warn(
+                    f"The covariate {values.name!r} is text, read as numbers: for codes, make it a category."
+                )
+                return cls(str(values.name))
+            if len(levels) > len(spelled) > len(levels) / 2 and len(levels) > 3:
+                odd = next(level for level in levels if _spelled(level) is None)
+                raise ValueError(
+                    f"The covariate {values.name!r} is mostly numbers, but has {odd!r}: convert it to "
+                    "numbers for a slope, or make it a category."
+                )
         if len(levels) < 2:
             raise ValueError(f"The covariate {values.name!r} has fewer than two levels: leave it out.")
-        if values.sort == "text" and not values.order and (number := _some_number(levels)):
-            raise ValueError(
-                f"The covariate {values.name!r} is text that is mostly numbers, such as {number!r}: convert it to "
-                "numbers for a slope, or to a pandas category or a polars Enum for a coefficient for each level."
-            )
+        warn_of_variants(f"levels of {values.name!r}", levels)
         if 2 * len(levels) > len(values.seen) + 2:
             raise ValueError(
                 f"The covariate {values.name!r} has {len(levels):,} levels on {len(values.seen):,} lines, as "
@@ -85,25 +84,20 @@ class Term:
                     f"seen; its levels are {', '.join(map(repr, self.levels[:20]))}."
                 )
             return np.where(values.seen[:, None], codes[:, None] == np.arange(1, len(places)), np.nan)
-        if _KINDS.get(values.sort) != self.kind and values.seen.any():
-            raise ValueError(
-                f"The covariate {self.name!r} holds {values.sort}, but in the fit it held {self.kind}."
-            )
-        slopes = np.where(values.seen, values.values, np.nan) if self.kind == "numbers" else _days(values)
-        return slopes.astype(float)[:, None]
+        if _KINDS.get(values.sort) in (self.kind, "levels" if self.kind == "numbers" else self.kind):
+            with contextlib.suppress(TypeError, ValueError):
+                return as_floats(values)[:, None]
+        raise ValueError(
+            f"The covariate {self.name!r} holds {values.sort}, which cannot be read as {self.kind}."
+        )
 
 
-def _some_number(levels: Sequence[Hashable]) -> Hashable | None:
-    """One of the levels that spell numbers, if most do."""
-
-    def spells_one(level: Hashable) -> bool:
-        try:
-            return isinstance(level, str) and math.isfinite(float(level.replace(",", "")))
-        except ValueError:
-            return False
-
-    spelled = list(filter(spells_one, levels))
-    return spelled[0] if 2 * len(spelled) > len(levels) else None
+def _spelled(level: Hashable) -> float | None:
+    """The number that some text is."""
+    try:
+        return float(level) if isinstance(level, str) and math.isfinite(float(level)) else None
+    except ValueError:
+        return None
 
 
 def names_of(terms: Iterable[Term]) -> tuple[str, ...]:

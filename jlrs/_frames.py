@@ -2,15 +2,16 @@
 
 import datetime
 import numbers
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sized
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union, cast
 
 import numpy as np
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
     import pandas as pd
+    import xarray as xr
     from narwhals.stable.v2.typing import IntoDataFrame
 
 FrameLike: TypeAlias = Union["IntoDataFrame", np.ndarray]
@@ -46,6 +47,48 @@ def is_series(thing: object) -> bool:
     return not isinstance(thing, np.ndarray) and is_into_series(thing)
 
 
+def is_xarray(thing: object) -> bool:
+    return type(thing).__module__.startswith("xarray.")
+
+
+def shape_of(values: object) -> tuple[int, ...]:
+    """Without reading the values, where the container knows it. That of a ragged list is its length."""
+    if hasattr(values, "shape"):
+        return tuple(values.shape)
+    if isinstance(values, list | tuple):
+        return (len(values), *(shape_of(values[0]) if values else ()))
+    return (len(values),) if isinstance(values, Sized) and not isinstance(values, str) else ()
+
+
+def holds_times(values: object) -> bool:
+    """Whether it is a frame with a schema, and that has a column of dates or durations."""
+    if not (hasattr(type(values), "schema") and is_frame(values)):
+        return False
+    return any(dtype.is_temporal() for dtype in Frame(cast(FrameLike, values)).wrapped().schema.values())
+
+
+def items(frame: object) -> list[tuple[Hashable, object]]:
+    """A frame's columns with their names, which pandas allows to repeat."""
+    if hasattr(frame, "iloc"):
+        return list(cast("pd.DataFrame", frame).items())
+    return [
+        (series.name, series.to_native()) for series in Frame(cast(FrameLike, frame)).wrapped().iter_columns()
+    ]
+
+
+def axis_labels(matrix: object) -> tuple[list[Hashable] | None, list[Hashable] | None]:
+    """Those of the rows and of the columns, where the container has any."""
+    if is_xarray(matrix):
+        array = cast("xr.DataArray", matrix)
+        rows, columns = (
+            list(array.indexes[name]) if name in array.indexes else None for name in array.dims[:2]
+        )
+        return rows, columns
+    if not is_frame(matrix):
+        return None, None
+    return list(matrix.index) if hasattr(matrix, "iloc") else None, [name for name, _ in items(matrix)]  # type: ignore[attr-defined]
+
+
 def sort_of_objects(objects: np.ndarray) -> str:
     found = set(map(type, objects))
     for sort, kinds in (
@@ -61,12 +104,20 @@ def sort_of_objects(objects: np.ndarray) -> str:
 
 
 def in_order(labels: Iterable[Hashable]) -> list[Hashable]:
-    """Sorted; by their text if they are of kinds that cannot be compared."""
+    """Sorted, or as they come if they are of kinds that cannot be compared."""
     labels = list(labels)
     try:
         return sorted(labels)  # type: ignore[type-var]
     except TypeError:
-        return sorted(labels, key=str)
+        return labels
+
+
+def _vector(values: object) -> object:
+    return (
+        values
+        if isinstance(values, list | tuple | range) or hasattr(values, "categories")
+        else np.asarray(values)
+    )
 
 
 def _wrapped(series: object) -> "nw.Series":
@@ -74,7 +125,7 @@ def _wrapped(series: object) -> "nw.Series":
     import narwhals.stable.v2 as nw
     import pandas as pd
 
-    return nw.from_native(series if is_series(series) else pd.Series(series), series_only=True)  # type: ignore[call-overload]
+    return nw.from_native(series if is_series(series) else pd.Series(_vector(series)), series_only=True)  # type: ignore[call-overload]
 
 
 def _categories(series: "nw.Series") -> tuple[tuple[Hashable, ...], bool]:
@@ -91,7 +142,12 @@ def _categories(series: "nw.Series") -> tuple[tuple[Hashable, ...], bool]:
 
 
 def _objects(series: "nw.Series") -> np.ndarray:
-    return np.fromiter(series.to_list(), object, len(series))
+    import pandas as pd
+
+    values = series.to_list()
+    if getattr(series.dtype, "time_zone", None):  # Python's own take the hour that the clocks repeat for one
+        values = list(map(pd.Timestamp, values))
+    return np.fromiter(values, object, len(series))
 
 
 def read(column: object) -> Values:
@@ -118,6 +174,22 @@ def read(column: object) -> Values:
             else Values(name, sort, parts.real, seen)
         )
     return Values(name, sort, values, seen)
+
+
+def as_floats(column: Values) -> Float[np.ndarray, " rows"]:
+    """With NaN in the gaps. Durations count in days, and dates in days since 1970 began in Greenwich."""
+    import pandas as pd
+
+    if column.sort not in ("dates or times", "durations"):
+        values = np.where(column.seen, column.values, np.nan)
+        return values if values.dtype.kind == "c" else values.astype(float)
+    given = pd.Series(column.values, dtype=object).where(column.seen, None)
+    if column.sort == "durations":
+        return np.asarray(pd.to_timedelta(given) / pd.Timedelta(days=1), float)
+    return np.asarray(
+        (pd.to_datetime(given, utc=True) - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds() / 86400,
+        float,
+    )
 
 
 def factor(*columns: object) -> Factor:
@@ -157,7 +229,13 @@ class Frame:
         import narwhals.stable.v2 as nw
         import pandas as pd
 
-        self.is_matrix = isinstance(frame, np.ndarray)
+        self.is_matrix, self.array = isinstance(frame, np.ndarray), None
+        if is_xarray(frame):
+            given = cast("xr.DataArray", frame)
+            if not names and np.ndim(given.variable if hasattr(given, "variable") else 0) == 2:
+                self.array, frame = given, given.to_pandas()
+            else:
+                frame = given.to_dataframe()
         if isinstance(frame, np.ndarray):
             if frame.ndim != 2 and not frame.dtype.names:
                 raise ValueError(f"frame must have rows and columns, not shape {frame.shape}.")

@@ -1,19 +1,24 @@
-"""Entries from long tables, sparse matrices and graphs. Each reader must be told what an absent pair means."""
+"""Entries from matrices with gaps, long tables, sparse matrices and graphs."""
 
-from collections.abc import Hashable
+import dataclasses
+from decimal import Decimal
+from numbers import Real
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jlrs import _frames
 from jlrs._checks import numbers, one_of, require, require_memory
+from jlrs._frames import Frame, FrameLike
+from jlrs._lines import Lines, remembering
 from jlrs._measurements import Entries
 from jlrs._measurements.labels import LabelPair
-from jlrs._types import Numbers
+from jlrs._tracing import concrete, on_device
+from jlrs._types import Numbers, PerMeasurement
 
 if TYPE_CHECKING:
     import networkx as nx
-    import pandas as pd
     from scipy import sparse
 
 Data: TypeAlias = tuple[Entries, Float[np.ndarray, " n"]]
@@ -28,6 +33,7 @@ def _entries(
     absent: str | None,
     symmetric: bool,
     diagonal: bool | None,
+    lines: Lines | None = None,
 ) -> Data:
     """The listed pairs that have a value, in their order, and then any absent ones as zeros."""
     if absent is None:
@@ -58,7 +64,8 @@ def _entries(
     rows, cols, y = map(np.concatenate, zip(*parts, strict=True))
     if len(y) == 0:
         raise ValueError("No pair has a value.")
-    return Entries(rows, cols, shape, labels), y
+    lines = lines and dataclasses.replace(lines, kept=None if keep.all() else np.flatnonzero(keep))
+    return remembering(lines, Entries(rows, cols, shape, labels)), y
 
 
 def _expect(name: str, value: object, method: str, kind: str) -> None:
@@ -68,18 +75,8 @@ def _expect(name: str, value: object, method: str, kind: str) -> None:
         )
 
 
-def _distinct(column: "pd.Series") -> list[Hashable]:
-    """A categorical's categories; else the values, sorted if they can be."""
-    if hasattr(column, "cat"):
-        return list(column.cat.categories)
-    try:
-        return sorted(column.unique())
-    except TypeError:
-        return list(column.unique())
-
-
 def from_frame(
-    frame: "pd.DataFrame",
+    frame: FrameLike,
     row: str = "row",
     col: str = "col",
     value: str | None = "value",
@@ -88,9 +85,11 @@ def from_frame(
     symmetric: bool = False,
     diagonal: bool | None = None,
 ) -> Data:
-    """`(X, y)` from a long DataFrame, with one line for each measurement. For a wide one use `observed`.
+    """`(X, y)` from a long frame, with one line for each measurement. For a wide one use `observed`.
 
     Measurements keep the frame's order, less the lines whose value is NaN; absent zeros follow them.
+    Whatever else is taken from the frame for a fit to this X loses the same lines.
+
 
     Args:
         row, col: the columns that hold the labels, which are sorted.
@@ -101,29 +100,23 @@ def from_frame(
         diagonal: whether absent pairs (i, i) are zeros too; by default they are unless `symmetric`. False
             also gives rows and columns one set of labels, as a directed network needs.
     """
-    import pandas as pd
-
-    _expect("frame", frame, "iterrows", "a pandas DataFrame")
-    for name in (row, col, value):
-        if name is not None and (count := list(frame.columns).count(name)) != 1:
-            found = "more than one" if count else "no"
-            raise ValueError(f"The table has {found} column {name!r}; its columns are {list(frame.columns)}.")
-    for name in (row, col):
-        if frame[name].isna().any():
+    if isinstance(frame, np.ndarray) and not frame.dtype.names:
+        raise ValueError("frame must be a long table, not ndarray; for a matrix use jlrs.observed.")
+    table = Frame(frame, [row, col, *[value] * (value is not None)])
+    if symmetric or diagonal is False:
+        both = _frames.factor(table[row], table[col])
+        sides = [both._replace(codes=codes) for codes in np.split(both.codes, 2)]
+    else:
+        sides = [_frames.factor(table[name]) for name in (row, col)]
+    for name, side in zip((row, col), sides, strict=True):
+        if (side.codes < 0).any():
             raise ValueError(
-                f"The label in column {name!r} is missing at {frame.index[frame[name].isna()][0]}."
+                f"The label in column {name!r} is missing at {table.index[np.argmin(side.codes)]}."
             )
-    shared = symmetric or diagonal is False
-    labels = [
-        _distinct(pd.concat([frame[row], frame[col]]) if shared else frame[name]) for name in (row, col)
-    ]
-    rows, cols = (
-        pd.Index(side, tupleize_cols=False).get_indexer(frame[name])
-        for side, name in zip(labels, (row, col), strict=True)
-    )
-    values = np.ones(len(frame)) if value is None else frame[value]
-    shape = len(labels[0]), len(labels[1])
-    return _entries(rows, cols, values, shape, labels, absent, symmetric, diagonal)
+    (rows, cols), labels = (side.codes for side in sides), [side.levels for side in sides]
+    values = np.ones(len(table)) if value is None else table[value].to_native()
+    shape, lines = (len(labels[0]), len(labels[1])), Lines.of(frame) or Lines(len(table))
+    return _entries(rows, cols, values, shape, labels, absent, symmetric, diagonal, lines)
 
 
 def from_sparse(
@@ -139,7 +132,15 @@ def from_sparse(
     The options are those of `from_frame`; `labels` is as in `Entries`.
     """
     _expect("matrix", matrix, "tocoo", "a SciPy sparse matrix")
+    if matrix.ndim != 2:
+        raise ValueError(f"matrix must have rows and columns, not shape {matrix.shape}.")
     stored = matrix.tocoo(copy=True)
+    padded = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
+    if absent == "missing" and padded and np.count_nonzero(stored.data) < matrix.nnz:
+        raise ValueError(
+            f"The {matrix.format.upper()} format pads with zeros, so an observed zero cannot be told from a gap. "
+            "If none was observed, pass m = matrix.tocsr() after m.eliminate_zeros(); else build a COO matrix."
+        )
     stored.sum_duplicates()
     return _entries(stored.row, stored.col, stored.data, stored.shape, labels, absent, symmetric, diagonal)
 
@@ -156,8 +157,37 @@ def from_networkx(graph: "nx.Graph", *, absent: str | None = None, weight: str |
     for a, b, attributes in graph.edges(data=True):
         if weight is not None and weight not in attributes:
             raise ValueError(f"The edge ({a!r}, {b!r}) has no attribute {weight!r}.")
+        if weight is not None and not isinstance(attributes[weight], Real | np.bool_ | Decimal):
+            raise ValueError(
+                f"The edge ({a!r}, {b!r}) has {weight}={attributes[weight]!r}: convert it to a number."
+            )
         pair = position[a], position[b]
-        totals[pair] = totals.get(pair, 0) + (1 if weight is None else attributes[weight])
+        totals[pair] = totals.get(pair, 0) + (1 if weight is None else float(attributes[weight]))
     rows, cols = np.array(list(totals), int).reshape(-1, 2).T
     shape, values = (len(nodes), len(nodes)), list(totals.values())
     return _entries(rows, cols, values, shape, (nodes, nodes), absent, not graph.is_directed(), False)
+
+
+def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
+    """The measurements and outcomes `(X, y)` of a matrix that has NaN where it is missing.
+
+    A frame or an xarray keeps its labels. If Y is symmetric by construction, as an adjacency matrix is, set one
+    triangle to NaN: a mirrored copy would count as a second, independent measurement.
+    """
+    if not concrete(Y):
+        raise ValueError("Y is traced, so its gaps are unknown: use Entries, with weights of 0 in the gaps.")
+    values = np.asarray(numbers("Y", Y, real=False))
+    if values.ndim != 2:
+        raise ValueError(f"Y must be a matrix, not of shape {values.shape}.")
+    require("Y", values, ~np.isinf(values), "mark a missing cell with NaN")
+    rows, cols = np.nonzero(~np.isnan(values))
+    if len(rows) == 0:
+        raise ValueError("Y has no observed cell.")
+    sides = _frames.axis_labels(Y)
+    labels = (
+        [side or range(size) for side, size in zip(sides, values.shape, strict=True)] if any(sides) else None
+    )
+    y = values[rows, cols]
+    return Entries(rows, cols, values.shape, labels), on_device(
+        y if y.dtype.kind in "fc" else y.astype(float)
+    )

@@ -54,8 +54,23 @@ def test_csv_output_is_the_truncated_svd_and_its_labels_stay_text(tmp_path):
         CLEAN.replace(",", ", "),
         CLEAN.replace("row,col,value", "Row,Col,VALUE"),
         unicodedata.normalize("NFD", CLEAN),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace("\n", "\r"),
+        "".join('"' + line.replace(",", '";"') + '"\n' for line in CLEAN.splitlines()),
     ],
-    ids=["semicolons", "tabs", "bom", "crlf", "blank rows", "spaces", "capitals", "decomposed accents"],
+    ids=[
+        "semicolons",
+        "tabs",
+        "bom",
+        "crlf",
+        "blank rows",
+        "spaces",
+        "capitals",
+        "decomposed accents",
+        "bars",
+        "cr",
+        "quotes",
+    ],
 )
 def test_files_as_people_save_them(text, tmp_path):
     assert fit_text(text, tmp_path) == fit_text(CLEAN, tmp_path)
@@ -84,3 +99,29 @@ def test_a_total_line_is_refused(tmp_path, capsys):
 )
 def test_flags_that_cannot_work_are_explained(flags, cause, tmp_path, capsys):
     assert fit_text(CLEAN, tmp_path, *flags) is None and cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("".join('"' + line.replace(",", '"\t"') + '"\n' for line in CLEAN.splitlines()), ["--sep", r"\t"]),
+        (
+            CLEAN.replace("row,col,value", "member,bill,yes").replace(",", "|"),
+            ["--row", "member", "--col", "bill", "--value", "yes"],
+        ),
+        (CLEAN.replace("value", '"share\nof votes"'), ["--value", "share of votes"]),
+    ],
+    ids=["a tab as typed", "bars beside repeated letters", "a line break in the header"],
+)
+def test_headers_and_separators_are_read(text, flags, tmp_path):
+    assert fit_text(text, tmp_path, *flags) == fit_text(CLEAN, tmp_path)
+
+
+@pytest.mark.parametrize("command", [["fit", "--absent", "missing"], ["impute"]], ids=lambda words: words[0])
+@pytest.mark.parametrize("out", ["~/in.csv", "~/hard link"])
+def test_the_input_is_never_overwritten(command, out, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "in.csv").write_bytes(CLEAN.encode())
+    (tmp_path / "hard link").hardlink_to(tmp_path / "in.csv")
+    assert main([*command, str(tmp_path / "in.csv"), f"--out={out}"]) == 2
+    assert "overwrite" in capsys.readouterr().err and (tmp_path / "in.csv").read_bytes() == CLEAN.encode()

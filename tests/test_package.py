@@ -17,6 +17,7 @@ LAYERS = [
     {"_derivatives", "_sharding", "_fusion"},
     {"_lapack", "_memo", "_padding", "_driver"},
     {"_checks", "_status", "_linalg"},
+    {"_lines", "_spelling"},
     {"_blocks", "_reports", "_archive", "_progress", "_coding"},
     {"losses", "_measurements", "manifold"},
     {"_model", "_readers", "_batching"},

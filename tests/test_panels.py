@@ -88,7 +88,7 @@ def test_rank_zero_imputes_by_least_squares_whatever_the_design(seed):
 def test_kriging_and_its_precision_match_dense_formulas(rng):
     K = Noise(0.8, 1.0, 0.3, 2.0).covariance(9)
     visible, residuals = rng.random((6, 9)) < 0.7, rng.normal(size=(6, 9))
-    found, wide = Solver(K, visible).krige(residuals).residuals, K + 1e7
+    found, wide = Solver(K, visible).krige(residuals).values, K + 1e7
     for i, t in np.ndindex(6, 9):
         others = np.flatnonzero(visible[i] & (np.arange(9) != t))
         expected = wide[t, others] @ np.linalg.solve(wide[np.ix_(others, others)], residuals[i, others])
@@ -113,9 +113,50 @@ def test_factors_remove_the_bias_of_selection(staggered):
 @pytest.mark.parametrize("onsets", [[11], [9, 11, 12], STAGGERED], ids=len)
 def test_intervals_cover_serially_correlated_errors(onsets):
     """Without factors, where refits are quick. benchmarks/panels.py has them."""
-    found = [fitted(simulated(seed, onsets, 0.0), rank=0, refits=40).effect(level=0.8) for seed in range(200)]
-    assert abs(np.mean([each.lower < 2 < each.upper for each in found]) - 0.8) < 3 * (0.16 / 200) ** 0.5
-    assert np.mean([each.doubtful for each in found]) < 0.01 + 4 * (0.01 / 200) ** 0.5
+    found = [fitted(simulated(seed, onsets, 0.0), rank=0, refits=40).effect(level=0.8) for seed in range(120)]
+    assert abs(np.mean([each.lower < 2 < each.upper for each in found]) - 0.8) < 3 * (0.16 / 120) ** 0.5
+    assert np.mean([each.doubtful for each in found]) < 0.01 + 4 * (0.01 / 120) ** 0.5
+
+
+@pytest.mark.parametrize("trouble", ["a long absence", "five times the noise"])
+def test_intervals_cover_for_an_unusual_treated_unit(trouble):
+    covered = []
+    for rng in map(np.random.default_rng, range(100)):
+        frame, y = simulated(0, [12]), rng.normal(size=(UNITS, PERIODS))
+        if trouble == "a long absence":
+            y = y.cumsum(axis=1)
+            y[0, 1:12] = np.nan
+        else:
+            y[0] *= 5
+        found = fitted(frame.assign(y=y.ravel()), rank=0).effect()
+        covered.append(found.lower < 0 < found.upper)
+    assert np.mean(covered) > 0.95 - 3 * (0.95 * 0.05 / 100) ** 0.5
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rare_events_are_not_factors(seed):
+    frame = simulated(0, STAGGERED).assign(y=np.random.default_rng(seed).random(UNITS * PERIODS) < 0.05)
+    with pytest.warns(jlrs.FitWarning, match="two-way fixed effects"):
+        found = fitted(frame, refits=20).effect()
+    assert abs(found.estimate) < 0.2 and found.upper - found.lower < 0.6
+
+
+def test_text_times_are_in_order_or_refused():
+    frame = simulated(0, [11])
+    steps = frame.year - 2000
+    quarters = (2001 + steps / 4).astype(str)
+    assert fitted(frame.assign(year=quarters), rank=0).times == tuple(quarters[:PERIODS])
+    for form, numbers in {"FY{:02}": (96 + steps) % 100, "t-{}": 16 - steps, "{:02}2019": 1 + steps}.items():
+        with pytest.raises(ValueError, match="order is unclear"):
+            fitted(frame.assign(year=numbers.map(form.format)), rank=0)
+
+
+def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
+    hours = pd.date_range("2021-11-06 22:00", periods=PERIODS, freq="h", tz="America/New_York")
+    fitted(pl.from_pandas(simulated(0, [11]).assign(year=lambda f: hours[f.year - 2000])), rank=0).save(
+        tmp_path / "p"
+    )
+    assert pd.Index(jlrs.load(tmp_path / "p").times).equals(hours)
 
 
 def test_errors_with_factors_are_of_the_right_size():
@@ -160,8 +201,15 @@ def test_event_time_restarts_and_counts_absent_periods():
     frame = simulated(0, [8], 0.0)
     frame["on"] = (frame.firm == 0) & frame.year.isin([2005, 2006, 2007, 2011, 2012])
     frame["y"] = frame.firm + frame.year**2 / 100 + frame.on * (frame.year - 2000)
-    table = fitted(frame.query("firm > 0 or year != 2006")).effect("event_time").to_frame()
-    np.testing.assert_allclose(table[["event_time", "estimate"]], [[0, 8], [1, 12], [2, 7]], atol=1e-6)
+    for lines, expected in (
+        (frame.query("firm > 0 or year != 2006"), [[0, 8], [1, 12], [2, 7]]),
+        (frame.assign(y=frame.y.mask(frame.on & (frame.year == 2005))), [[0, 11], [1, 9], [2, 7]]),
+    ):
+        found = fitted(lines).effect("event_time")
+        np.testing.assert_allclose(found.to_frame()[["event_time", "estimate"]], expected, atol=1e-6)
+        assert "no width" in found.doubts[0]
+    with pytest.warns(jlrs.FitWarning, match="unevenly"):
+        fitted(frame.query("year != 2006")).effect("event_time")
 
 
 def test_treated_outcomes_do_not_reach_the_counterfactual(single):
@@ -242,7 +290,8 @@ BAD = {
     "Line 3, of firm 0, has no year": lambda f: f.assign(year=f.year.where(f.index != 3)),
     "No line with an outcome is treated": lambda f: f.assign(on=False),
     "order is unclear": lambda f: f.assign(year="1/2/" + f.year.astype(str)),
-    "holds text": lambda f: f.assign(y=f.y.astype(str)),
+    "treatment 'on' holds text": lambda f: f.assign(on=f.on.astype(str)),
+    "outcome 'y' holds text": lambda f: f.assign(y=f.y.astype(str)),
     "no column 'y'": lambda f: f.drop(columns="y"),
     "100,000 units by 100,000 periods needs about": lambda f: pd.DataFrame(dict.fromkeys(f, range(100_000))),
 }

@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import csv
+import os
+import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +19,9 @@ HINT = "If a title or blank lines stand above the header, pass --skip-rows"
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--sep", help="the separator (detected)")
+    group.add_argument(
+        "--sep", type=lambda text: "\t" if text in (r"\t", "tab") else text, help="the separator (detected)"
+    )
     group.add_argument(
         "--decimal", choices=(".", ","), default=".", metavar="MARK", help="the decimal mark (.)"
     )
@@ -26,7 +30,8 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def check_paths(options: argparse.Namespace) -> None:
-    if options.out and Path(options.out).resolve() == Path(options.data).resolve():
+    options.data, options.out = (path and os.path.expanduser(path) for path in (options.data, options.out))
+    if options.out and os.path.exists(options.out) and os.path.samefile(options.out, options.data):
         raise ValueError("--out would overwrite the input file.")
     if options.out and not Path(options.out).resolve().parent.is_dir():
         raise ValueError(f"Cannot write {options.out}: its folder does not exist.")
@@ -64,32 +69,56 @@ def decoding(options: argparse.Namespace) -> Iterator[None]:
         ) from None
 
 
+def _parsed(options: argparse.Namespace, sep: str, lines: int | None = None) -> "pd.DataFrame":
+    import pandas as pd
+
+    with decoding(options):
+        return pd.read_csv(
+            options.data,
+            sep=sep,
+            engine="python",
+            encoding=options.encoding,
+            skiprows=options.skip_rows,
+            nrows=lines,
+            header=None,
+            dtype=str,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+
+
+def separator(options: argparse.Namespace) -> str:
+    """The one that was given, or else the one that gives the first lines the most columns."""
+    import pandas as pd
+
+    if options.data.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise ValueError(f"{options.data} is a workbook: save the sheet as CSV.")
+
+    def columns(sep: str) -> float:
+        try:
+            count = _parsed(options, sep, 20).notna().sum(axis=1).max()
+        except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error):
+            count = 1.2  # if no other splits the lines, its error will say which line is at fault
+        return min(count, 1.5) if sep in " :" else count  # those two also stand inside cells
+
+    return options.sep or max(",;\t| :", key=columns)
+
+
 def text_of(options: argparse.Namespace) -> tuple[list[str], "pd.DataFrame"]:
     """The header, and the lines below it that are not empty, without outer spaces."""
     import pandas as pd
 
     path = options.data
-    if path.lower().endswith((".xlsx", ".xls", ".ods")):
-        raise ValueError(f"{path} is a workbook: save the sheet as CSV.")
     try:
-        with decoding(options):
-            table = pd.read_csv(
-                path,
-                sep=options.sep,
-                engine="python",
-                encoding=options.encoding,
-                skiprows=options.skip_rows,
-                header=None,
-                dtype=str,
-                keep_default_na=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-            )
+        table = _parsed(options, separator(options))
     except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
         raise ValueError(f"Cannot read {path} ({error}). {HINT}; or name the separator with --sep.") from None
     table = table.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
     table = table[(table != "").any(axis=1)]
-    return list(table.iloc[0]) if len(table) else [], table.iloc[1:]
+    return [re.sub(r"\s*[\r\n]\s*", " ", name) for name in table.iloc[0]] if len(table) else [], table.iloc[
+        1:
+    ]
 
 
 def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> "pd.DataFrame":

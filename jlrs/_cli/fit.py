@@ -65,7 +65,7 @@ def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, ModelO
     if options.data in _BUNDLED:
         data = getattr(jlrs.datasets, options.data)()
         return data.X, data.y, data.defaults | given
-    if not Path(options.data).is_file():
+    if not Path(options.data).expanduser().is_file():
         raise ValueError(f"{options.data} is neither a file nor one of {', '.join(_BUNDLED)}.")
     csv_files.check_paths(options)
     if options.absent is None:

@@ -1,7 +1,6 @@
 """Reading a CSV file that has one column for each variable."""
 
 import argparse
-import csv
 import itertools
 import re
 from collections.abc import Collection
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jlrs._checks import warn
-from jlrs._cli.csv_files import HINT, MISSING, as_numbers, decoding, text_of
+from jlrs._cli.csv_files import HINT, MISSING, as_numbers, separator, text_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,22 +50,11 @@ def _typed(text: "pd.Series", options: argparse.Namespace, as_words: bool) -> "p
     return text.astype(object).mask(gaps, None)
 
 
-def _separator(options: argparse.Namespace) -> str:
-    with decoding(options), open(options.data, encoding=options.encoding) as file:
-        lines = [
-            line for line in itertools.islice(file, options.skip_rows, options.skip_rows + 50) if line.strip()
-        ]
-    try:
-        return csv.Sniffer().sniff("".join(lines), ",;\t|").delimiter
-    except csv.Error:
-        raise ValueError(f"Cannot tell the columns of {options.data} apart. {HINT}; or pass --sep.") from None
-
-
 def read(options: argparse.Namespace, words: Collection[str]) -> Wide:
     """The columns that are named in `words` are not read as numbers."""
     import pandas as pd
 
-    options = argparse.Namespace(**vars(options) | {"sep": options.sep or _separator(options)})
+    options = argparse.Namespace(**vars(options) | {"sep": separator(options)})
     header, text = text_of(options)
     used = [name != "" or (text[j] != "").any() for j, name in enumerate(header)]
     header, text = list(itertools.compress(header, used)), text.loc[:, used]

@@ -24,6 +24,7 @@ from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import HorizontalChange, OfMatrix, Spectrum, Target, is_entries
+from jlrs._lines import Lines
 from jlrs._measurements.realified import count_of, is_paired
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
@@ -78,6 +79,14 @@ def method_for(
             "A profile rests on the likelihood, so it takes no other covariance: use the default method."
         )
     return method
+
+
+def lined_up(covariance: str | Cluster, metadata: Metadata, n: int) -> str | Cluster:
+    """Clusters from the fit's frame, without the lines that the fit left out."""
+    if not isinstance(covariance, Cluster) or metadata.lines is None:
+        return covariance
+    kept = metadata.lines.positions("groups", len(covariance.codes), Lines.of(covariance), n)
+    return covariance if kept is None else replace(covariance, codes=covariance.codes[kept])
 
 
 def _kind_of(covariance: str | Cluster) -> str:

@@ -1,14 +1,19 @@
 """The `fit` function."""
 
+import dataclasses
+import itertools
+
 import numpy as np
 
 from jlrs._checks import one_of, warn
 from jlrs._derivatives import HIDDEN, constant, refuse_derivatives
 from jlrs._estimator import inputs, learning
+from jlrs._estimator.covariates import CovariatesLike
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.notes import about_folds, warnings_for
 from jlrs._estimator.readout import of_the_iterations
 from jlrs._estimator.result import Fit
+from jlrs._fitting import separating_covariates
 from jlrs._fitting.implicit import differentiable
 from jlrs._fitting.ridge import choose_ridge
 from jlrs._fitting.solve import solve, without_padding
@@ -18,7 +23,7 @@ from jlrs._model.penalty import Penalty, Ridge
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs._progress import status_line
-from jlrs._sharding import outside_any_mesh
+from jlrs._sharding import outside_any_mesh, sharded
 from jlrs._tracing import concrete, eager, replace
 from jlrs._types import Numbers, Rank
 from jlrs.losses import LossLike
@@ -75,7 +80,7 @@ def fit(
     trace: float | None = None,
     intercept: bool = False,
     effects: str | None = None,
-    covariates: Numbers | None = None,
+    covariates: CovariatesLike | None = None,
     offset: Numbers | None = None,
     weights: Numbers | None = None,
     ridge: inputs.RidgeLike = 0.0,
@@ -107,7 +112,9 @@ def fit(
         intercept: whether z has a free constant.
         effects: "rows", "columns" or "both": a free constant for each, added to M. In a symmetric matrix
             row i and column i share one.
-        covariates: an (n, m) array or DataFrame.
+        covariates: an (n, m) array, or a frame or a dict of columns. Categories and text get a coefficient for
+            each level but the first, and dates count in days. For entries, a covariate, the offset or the
+            weights may be a matrix of the shape of M.
         offset: a known part of z: one number, or one for each measurement.
         weights: precision weights: a weight of 2 means half the variance, and 0 leaves a measurement out.
         ridge: the penalty on the factors, or "auto" to choose it by cross-validation, which may
@@ -130,31 +137,42 @@ def fit(
         raise ValueError('Give a rank, or pass prior="auto" to learn it from entries.')
     if prior and isinstance(rank, int | np.integer) and not isinstance(rank, bool):
         rank = min(rank, *inputs.measurements(X).shape)  # a limit need not be reachable
-    problem = inputs.build_problem(
+    problem, terms, lines = inputs.pose(
         X,
         y,
         int(trace is not None) if rank is None else rank,
-        loss,
-        structure,
-        intercept,
-        effects,
-        covariates,
-        offset,
-        weights,
-        ridge,
-        trace,
+        prior=prior is not None,
+        loss=loss,
+        structure=structure,
+        intercept=intercept,
+        effects=effects,
+        covariates=covariates,
+        offset=offset,
+        weights=weights,
+        ridge=ridge,
+        trace=trace,
     )
-    if prior is None:
-        solution, record, notes = _minimise(problem, ridge, solver, init, tol, max_steps, history, progress)
-    else:
+    if prior is not None:
         learning.check(problem, ridge, solver, init)
         problem = refuse_derivatives(problem, 'a fit with prior="auto"', "give a rank and a ridge")
-        solution, record, notes = learning.fit(problem, rank is None, tol, max_steps, history, progress)
+
+    def solved(problem: Problem) -> tuple[Solution, History | None, list[str]]:
+        if prior is None:
+            return _minimise(problem, ridge, solver, init, tol, max_steps, history, progress)
+        return learning.fit(problem, rank is None, tol, max_steps, history, progress)
 
     penalised = inputs.may_penalise(ridge)
     penalised &= problem.parameters.rank > 0 or isinstance(ridge, Penalty)  # a ridge acts on the factor alone
-    names = inputs.coefficient_names(problem.parameters, covariates)
-    metadata = Metadata(getattr(X, "labels", None), names, penalised or prior is not None)
+    metadata = Metadata(getattr(X, "labels", None), terms, penalised or prior is not None, lines=lines)
+    solution, record, notes = solved(problem)
+    failed = terms and concrete(solution) and not sharded(solution) and not solution.converged
+    if failed and (separation := separating_covariates.find(problem)):
+        solution, record, notes = solved(separation.removed_from(problem))
+        names = ("intercept",) * intercept + metadata.names
+        metadata = dataclasses.replace(
+            metadata, infinite=tuple(itertools.compress(names, separation.direction))
+        )
+        solution = separation.restored_to(solution)
     if concrete(values := constant(solution)):
         for message in (*warnings_for(values, metadata), *notes):
             warn(message)

@@ -1,20 +1,23 @@
 """From the arguments of `fit` to a checked `Problem`."""
 
 import functools
-import itertools
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike
 
 from jlrs import losses
 from jlrs._checks import finite, float_dtype, numbers, one_of, require, require_memory, whole
+from jlrs._coding import Term
 from jlrs._estimator import complex_input
+from jlrs._estimator.covariates import covariate_matrix, learn, origin_of
+from jlrs._estimator.pairing import Pairing, same_order
 from jlrs._fitting.gradient_start import gradient_start
 from jlrs._linalg import resolution
+from jlrs._lines import Lines
 from jlrs._measurements import Entries, Labels, Measurements
 from jlrs._measurements.realified import is_paired
 from jlrs._measurements.sharded_entries import ShardedEntries
@@ -25,7 +28,7 @@ from jlrs._model.penalty import Penalty, Ridge
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
 from jlrs._sharding import by_lines, host_if_whole, spread
-from jlrs._tracing import as_array, cast_floats, concrete
+from jlrs._tracing import as_array, cast_floats, concrete, on_device, replace
 from jlrs._types import AnyArray, Count, Flat, Numbers, Rank, Scalar
 from jlrs.losses import Loss, LossLike
 from jlrs.manifold._names import structure_named
@@ -33,9 +36,6 @@ from jlrs.manifold._structures import Structure
 from jlrs.solvers._gradient_start import GradientStart
 from jlrs.solvers._loop import Solver
 from jlrs.solvers._newton import Newton
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 RidgeLike: TypeAlias = ArrayLike | str | Penalty
 Init: TypeAlias = Numbers | tuple[Numbers, Numbers] | str | GradientStart
@@ -60,19 +60,6 @@ def each(name: str, values: Numbers, n: int, dtype: DTypeLike, *, scalar: bool =
     return array
 
 
-def same_order(**arguments: object) -> None:
-    """Refuse pandas objects that list the same lines in different orders, since they are paired by position."""
-    indexes = {
-        name: cast("pd.Series", value).index for name, value in arguments.items() if hasattr(value, "iloc")
-    }
-    for (first, a), (second, b) in itertools.combinations(indexes.items(), 2):
-        if len(a) == len(b) and not a.equals(b) and a.isin(b).all() and b.isin(a).all():
-            raise ValueError(
-                f"{first} and {second} have the same index in different orders, and lines are paired by "
-                "position: put both in the order of the measurements, with .loc."
-            )
-
-
 def _check_labels(structure: Structure, labels: Labels | None) -> None:
     if labels is None or not structure.symmetric or labels.rows == labels.columns:
         return
@@ -83,20 +70,6 @@ def _check_labels(structure: Structure, labels: Labels | None) -> None:
                 f"The label {label!r} is row {i} but column {columns[label]}, and in a symmetric matrix row i is "
                 'column i: use Y.loc[:, Y.index] or from_frame(symmetric=True), or structure="rectangular".'
             )
-
-
-def covariate_matrix(
-    covariates: Numbers | None, n: int, dtype: DTypeLike
-) -> Float[Array, "n covariates"] | None:
-    """Covariates as an (n, m) array, or None."""
-    if covariates is None:
-        return None
-    matrix = finite("covariates", covariates, dtype)
-    if matrix.ndim not in (1, 2) or len(matrix) != n:
-        raise ValueError(
-            f"covariates has shape {matrix.shape}, but it needs one row for each of {n} measurements."
-        )
-    return host_if_whole(matrix).reshape(n, -1)
 
 
 def parameters_for(
@@ -156,6 +129,45 @@ def _penalty(ridge: RidgeLike, dtype: DTypeLike) -> Penalty:
     return Ridge(non_negative("ridge", 0.0 if isinstance(ridge, str) else ridge, dtype))
 
 
+def paired_loss(loss: Loss, pairing: Pairing) -> Loss:
+    """With any parameter that it has for each line or cell taken at the measurements."""
+    if not isinstance(loss, losses.Binomial) or not loss.trials.ndim:
+        return loss
+    if pairing.is_matrix(loss.trials):
+        return replace(loss, trials=pairing.paired("trials", loss.trials))
+    kept = pairing.positions("trials", len(loss.trials), Lines.of(loss))
+    return loss if kept is None else replace(loss, trials=loss.trials[kept])
+
+
+class Posed(NamedTuple):
+    """A problem, with how its covariates were coded and which lines of a frame it has."""
+
+    problem: Problem
+    terms: tuple[Term, ...]
+    lines: Lines | None
+
+
+def pose(X: Measurements, y: Numbers, rank: Rank, *, prior: bool = False, **model: Any) -> Posed:
+    """`build_problem` for whatever a caller may hold. Covariates are centred if the model can absorb that."""
+    pairing, given = (
+        Pairing.of(measurements(X), y),
+        {"y": y} | {name: model.get(name) for name in ("covariates", "offset", "weights")},
+    )
+    same_order(**{name: value for name, value in given.items() if not pairing.is_matrix(value)})
+    terms, matrix = learn(given.pop("covariates"), pairing)
+    model |= {name: pairing.paired(name, value) for name, value in given.items()}
+    model["loss"] = paired_loss(losses._resolve(model.get("loss", "gaussian")), pairing)
+    problem = build_problem(X, rank=rank, **model | {"covariates": matrix})
+    parameters, weights = problem.parameters, problem.observations.weights
+    free = parameters.intercept or not (prior or isinstance(model.get("ridge"), Penalty))
+    if matrix is not None and free and parameters.level() is not None:
+        origin = origin_of(matrix, None if weights is None else weights > 0, problem.dtype)
+        if not concrete(origin) or np.any(origin):
+            problem = build_problem(X, rank=rank, **model | {"covariates": matrix - origin})
+            problem = replace(problem, predictor=replace(problem.predictor, origin=on_device(origin)))
+    return Posed(problem, terms, pairing.lines)
+
+
 def build_problem(
     X: Measurements,
     y: Numbers,
@@ -171,7 +183,6 @@ def build_problem(
     trace: Numbers | None = None,
 ) -> Problem:
     """The problem that the arguments of `fit` describe. `ridge="auto"` is left as zero."""
-    same_order(y=y, covariates=covariates, offset=offset, weights=weights)
     X, y, loss = measurements(X), numbers("y", y, real=False), losses._resolve(loss)
     kind, dtype, as_given = structure_named(structure, X.shape, rank, trace), float_dtype(X, y), X
     if trace is not None and may_penalise(ridge):
@@ -269,10 +280,3 @@ def confidence(level: Numbers, dtype: DTypeLike) -> Scalar:
     level = non_negative("level", level, dtype)
     require("level", level, (level > 0) & (level < 1), "it must lie between 0 and 1, as 0.95 does")
     return level
-
-
-def coefficient_names(parameters: Parameters, covariates: object) -> tuple[str, ...]:
-    """The names of the intercept and the covariates: a DataFrame's or a Series's own, else x0, x1, ..."""
-    given = getattr(covariates, "columns", [name] if (name := getattr(covariates, "name", None)) else None)
-    names = [f"x{j}" for j in range(parameters.covariates)] if given is None else map(str, given)
-    return ("intercept",) * parameters.intercept + tuple(names)

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from jlrs._coding import Term, names_of
+from jlrs._lines import Lines
 from jlrs._measurements import Labels
 
 
@@ -10,5 +12,12 @@ class Metadata:
     """It is kept out of the `Solution`, so that other labels compile nothing."""
 
     labels: Labels | None
-    names: tuple[str, ...]  # of the intercept and the covariates
+    terms: tuple[Term, ...]  # the covariates
     penalised: bool  # whether the penalty is, or may be, more than zero
+    infinite: tuple[str, ...] = ()  # the coefficients that separate some outcomes
+    lines: Lines | None = dataclasses.field(default=None, compare=False)  # so fits to different frames stack
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the covariates' coefficients."""
+        return names_of(self.terms)

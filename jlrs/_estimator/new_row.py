@@ -1,7 +1,9 @@
 """The scores of a row that was not in the fit."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -10,11 +12,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs import _reports
+from jlrs import _frames, _reports
 from jlrs._blocks import sweep_inverse
+from jlrs._checks import numbers
+from jlrs._coding import Term
 from jlrs._derivatives import refuse_derivatives
 from jlrs._estimator import confidence, inputs, queries
 from jlrs._estimator.metadata import Metadata
+from jlrs._estimator.pairing import same_order
 from jlrs._estimator.queries import Selection, Terms
 from jlrs._inference import row_posterior
 from jlrs._inference.ambiguity import components
@@ -27,14 +32,15 @@ from jlrs._model.objective import ROUNDINGS, Point
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
-from jlrs._tracing import cast_floats, compiled, replace
-from jlrs._types import Flat, Numbers, Positions
-from jlrs.losses import LossLike
+from jlrs._tracing import cast_floats, compiled, concrete, on_device, replace
+from jlrs._types import AnyArray, Flat, Numbers, Positions
+from jlrs.losses import Binomial, Loss, LossLike, _resolve
 from jlrs.solvers._loop import line_search
 
 if TYPE_CHECKING:
     import pandas as pd
 
+T = TypeVar("T")
 _STEPS = 60  # Newton steps; a separated score moves by about 1 in each, and saturates well before
 
 
@@ -51,6 +57,10 @@ class NewRow(eqx.Module):
         embedding, coef = parameters.split(x)
         columns = parameters.structure.split(embedding)[1][self.cols]
         offset = coef @ predictor.regressors(x.dtype) + (columns[:, -1] if parameters.column_effects else 0)
+        if predictor.origin is not None and parameters.row_effects and not parameters.intercept:
+            offset += (
+                coef @ predictor.origin / (1 + parameters.structure.symmetric)
+            )  # the row's share of the level
         ones = jnp.ones((len(columns), int(parameters.row_effects)), x.dtype)
         matrix = jnp.hstack([parameters.structure.signed(columns[:, : parameters.rank]), ones])
         return matrix, offset if predictor.offset is None else offset + predictor.offset
@@ -119,7 +129,23 @@ def _check_order(cols: Selection, y: Numbers) -> None:
         and np.ndim(labels)
         and len(labels) == len(series)
     ):
-        inputs.same_order(cols=series.set_axis(list(labels)), y=y)
+        same_order(cols=series.set_axis(list(labels)), y=y)
+
+
+def _typical_prior(solution: Solution) -> Float[Array, " scores"]:
+    parameters = solution.parameters
+    precisions = parameters.structure.split(parameters.split(solution.problem.prior(solution.estimate.x))[0])[
+        0
+    ]
+    return precisions.mean(axis=0)[: parameters.rank + parameters.row_effects]
+
+
+def _of_no_data(solution: Solution) -> tuple[Array, Array]:
+    """Scores of 0 and a typical row's effect, as sure as the penalty makes them."""
+    parameters, prior = solution.parameters, _typical_prior(solution)
+    last = parameters.structure.split(parameters.split(solution.uncentred)[0])[0][:, -1]
+    effect = jnp.mean(last, where=parameters.structure.split(solution.problem.measured)[0])
+    return effect * (np.arange(len(prior)) == parameters.rank), jnp.sqrt(solution.dispersion / prior)
 
 
 def _by_likelihood(
@@ -127,9 +153,7 @@ def _by_likelihood(
 ) -> tuple[Array, Array]:
     """The scores and their standard errors, without learned priors."""
     parameters, x, cols = solution.parameters, solution.estimate.x, cast(Entries, problem.X).cols
-    # Its prior is a typical row's.
-    prior = parameters.structure.split(parameters.split(solution.problem.prior(x))[0])[0].mean(axis=0)
-    row = NewRow(problem, cols, prior[: parameters.rank + parameters.row_effects])
+    row = NewRow(problem, cols, _typical_prior(solution))
     scores, inverse, determined = fit_row(row, x)
     change = ScoreChange(row, x, scores, inverse, _level(solution.padded().problem, x))
     inherited = confidence.factor_covariance(solution, metadata, change, method, "model")[0]
@@ -139,6 +163,43 @@ def _by_likelihood(
     return scores, jnp.where(
         determined, root(jnp.diagonal(solution.dispersion * inverse + inherited)), jnp.inf
     )
+
+
+def _one_row(
+    solution: Solution,
+    metadata: Metadata,
+    X: Entries,
+    y: Numbers,
+    loss: Loss,
+    terms: Terms,
+    weights: Numbers | None,
+) -> tuple[Array, Array]:
+    """The scores and their standard errors. An outcome of NaN counts for nothing."""
+    structure, y = solution.parameters.structure, numbers("y", y)
+    if gaps := concrete(y) and bool(np.isnan(y).any()):
+        seen = ~np.isnan(y)
+        y = np.where(seen, y, 0 if loss._built_in else np.asarray(solution.problem.observations.y)[0])
+    problem = inputs.build_problem(X, y, structure.rank_argument, loss, type(structure), weights=weights)
+    problem = cast_floats(problem, solution.problem.dtype)
+    if gaps:
+        problem = problem.with_observations(problem.observations.reweighted(on_device(seen)))
+    predictor = queries.predictor(solution, metadata, X, terms)
+    problem = replace(problem, predictor=replace(predictor, origin=solution.problem.predictor.origin))
+    solution, problem = refuse_derivatives((solution, problem), "new_row", "fit the row with the rest")
+    if isinstance(solution, Posterior):
+        return row_posterior.of_data(solution.padded(), problem)
+    if gaps and not seen.any():
+        return _of_no_data(solution)
+    return _by_likelihood(solution, metadata, problem, "posterior" if metadata.penalised else "wald")
+
+
+def _by_label(cols: Selection, y: Numbers) -> tuple[AnyArray, list[Hashable] | None]:
+    """A matrix of outcomes, in the order of `cols` if its columns have those labels; and its rows' labels."""
+    (rows, columns), matrix = _frames.axis_labels(y), numbers("y", y)
+    wanted = list(cast(Iterable[Hashable], cols)) if columns and np.iterable(cols) else []
+    return matrix[:, list(map(columns.index, wanted))] if columns and set(columns) == set(
+        wanted
+    ) else matrix, rows
 
 
 def score_row(
@@ -152,34 +213,62 @@ def score_row(
     weights: Numbers | None,
 ) -> Interval:
     """`Fit.new_row`."""
-    parameters, x = solution.parameters, solution.estimate.x
+    parameters, dtype, shape = solution.parameters, solution.problem.dtype, _frames.shape_of(y)
     if parameters.structure.parts > 1:
         raise ValueError("new_row is for real matrices: refit with the new row's entries among the rest.")
     if parameters.rank + parameters.row_effects == 0:
         raise ValueError("The model has rank 0 and no row effects, so a new row has nothing to estimate.")
-    _check_order(cols, y)
-    cols, method = queries.positions(metadata, 1, cols), "posterior" if metadata.penalised else "wald"
-    if isinstance(solution, Posterior) and len(cols) == np.size(cast(Array, y)) == 0:
-        scores, stderr = row_posterior.of_no_data(solution.padded())
+    places, own = queries.positions(metadata, 1, cols), _resolve(loss or solution.loss)
+    if len(places) == 0 and shape == (0,):
+        places, y, weights = np.zeros(1, int), [np.nan], None
+        terms = Terms(solution.problem.predictor.covariates[:1] if parameters.covariates else None, 0.0)
+        metadata = dataclasses.replace(metadata, terms=tuple(map(Term, metadata.names)))
+        own = jax.tree.map(lambda a: a[:1], own) if isinstance(own, Binomial) and own.trials.ndim else own
+    X = Entries(np.zeros(len(places), int), places, parameters.structure.shape)
+    names = tuple(f"score {j + 1}" for j in range(parameters.rank)) + ("effect",) * parameters.row_effects
+    index: _reports.Index = _reports.Names(names)
+    if len(shape) == 2:
+        matrix, rows = _by_label(cols, y)
+        if not len(matrix):
+            raise ValueError("y has no rows.")
+
+        def of_row(i: int, values: T) -> T:
+            """An argument has y's shape, or else serves every row."""
+            return (
+                cast(T, numbers("An argument", cast(Numbers, values))[i])
+                if _frames.shape_of(values)[:2] == shape
+                else values
+            )
+
+        found = [
+            _one_row(
+                solution,
+                metadata,
+                X,
+                row,
+                jax.tree.map(functools.partial(of_row, i), own),
+                Terms(*(of_row(i, each) for each in terms)),
+                of_row(i, weights),
+            )
+            for i, row in enumerate(matrix)
+        ]
+        xp = np if concrete(found) else jnp
+        scores, stderr = (on_device(xp.stack(each)) for each in zip(*found, strict=True))
+        index = _reports.Grid(("row", "name"), (tuple(rows or range(len(matrix))), names))
     else:
-        X, structure = (
-            Entries(jnp.zeros(len(cols), int), cols, parameters.structure.shape),
-            parameters.structure,
-        )
-        problem = inputs.build_problem(
-            X, y, structure.rank_argument, loss or solution.loss, type(structure), weights=weights
-        )
-        problem = replace(
-            cast_floats(problem, x.dtype), predictor=queries.predictor(solution, metadata, X, terms)
-        )
-        solution, problem = refuse_derivatives((solution, problem), "new_row", "fit the row with the rest")
-        if isinstance(solution, Posterior):
-            scores, stderr = row_posterior.of_data(solution.padded(), problem)
-        else:
-            scores, stderr = _by_likelihood(solution, metadata, problem, method)
-    level, df = inputs.confidence(level, x.dtype), jnp.full((), jnp.inf, x.dtype)
-    lower, upper = ends(scores, stderr, 1 - level, df)
-    names = _reports.Names(
-        tuple(f"score {j + 1}" for j in range(parameters.rank)) + ("effect",) * parameters.row_effects
+        _check_order(cols, y)
+        scores, stderr = _one_row(solution, metadata, X, y, own, terms, weights)
+    level, df = inputs.confidence(level, dtype), jnp.full((), jnp.inf, dtype)
+    method = "posterior" if metadata.penalised else "wald"
+    return Interval(
+        scores,
+        stderr,
+        *ends(scores, stderr, 1 - level, df),
+        level,
+        df,
+        jnp.int32(0),
+        index,
+        method,
+        "model",
+        False,
     )
-    return Interval(scores, stderr, lower, upper, level, df, jnp.int32(0), names, method, "model", False)

@@ -1,5 +1,6 @@
 """What a user should be told about a finished fit, in words."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import cast
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jlrs import _status
 from jlrs._estimator.metadata import Metadata
+from jlrs._estimator.misfit import asymmetric, unequal_scales
 from jlrs._fitting.ridge import RidgeChoice
 from jlrs._inference.credible import collinear
 from jlrs._inference.doubts import beyond_chance
@@ -38,7 +40,7 @@ def _listed(solution: Solution, metadata: Metadata, rows: np.ndarray, detail: Ca
     height, items = solution.parameters.structure.shape[0], []
     for row in map(int, rows[:_SHOWN]):
         axis, i = (0, row) if row < height else (1, row - height)
-        label = tuple(metadata.labels)[axis][i] if metadata.labels else i
+        label = metadata.labels[axis][i] if metadata.labels else i
         items.append(f"{('row', 'column')[axis]} {label!r} {detail(row)}")
     return "; ".join(items) + (f"; and {len(rows) - _SHOWN} more" if len(rows) > _SHOWN else "")
 
@@ -188,12 +190,12 @@ def _absorbed(solution: Solution, metadata: Metadata) -> Iterator[str]:
     if not (solution.parameters.covariates and _converged(solution)):
         return
     first, learned = int(solution.parameters.intercept), isinstance(solution, Posterior)
-    if (
-        found := np.asarray(collinear(cast(Posterior, solution.padded())) if learned else absorbed(solution))[
-            first:
-        ]
-    ).any():
-        names = ", ".join(map(repr, np.array(metadata.names[first:], object)[found]))
+    found = np.asarray(collinear(cast(Posterior, solution.padded())) if learned else absorbed(solution))[
+        first:
+    ]
+    if names := ", ".join(
+        repr(name) for name in itertools.compress(metadata.names, found) if name not in metadata.infinite
+    ):
         yield (
             f"The other covariates or the intercept can absorb {names}, which has no interval: drop a covariate."
             if learned
@@ -202,9 +204,28 @@ def _absorbed(solution: Solution, metadata: Metadata) -> Iterator[str]:
         )
 
 
+def _infinite(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    if metadata.infinite:
+        yield (
+            f"The coefficient of {', '.join(map(repr, metadata.infinite))} is infinite, with no finite interval: "
+            "where it acts, the outcomes are all at one end. The rest is fitted to the other measurements."
+        )
+
+
 def warnings_for(solution: Solution, metadata: Metadata) -> list[str]:
     """The notes on a fit that deserve a warning."""
-    checks = (_failure, _rounded, _rows, _overdispersion, _understated_noise, _mirrored, _absorbed)
+    checks = (
+        _failure,
+        _rounded,
+        _rows,
+        _overdispersion,
+        _understated_noise,
+        _mirrored,
+        _infinite,
+        _absorbed,
+        asymmetric,
+        unequal_scales,
+    )
     return [note for check in checks for note in check(solution, metadata)]
 
 

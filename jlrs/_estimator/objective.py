@@ -98,15 +98,15 @@ def objective(
         raise ValueError(f"ridge must be a number here, not {ridge!r}: pass the ridge of a fit.")
     if rank is None and structure == "indefinite":
         structure_named(structure, inputs.measurements(X).shape, cast(Rank, rank))  # which says what it needs
-    problem = inputs.build_problem(
+    problem = inputs.pose(
         X,
         y,
         int(trace is not None) if rank is None else rank,
-        loss,
-        structure,
+        loss=loss,
+        structure=structure,
         offset=offset,
         weights=weights,
         ridge=ridge,
         trace=trace,
-    )
+    ).problem
     return FactorObjective(problem, rank is not None)

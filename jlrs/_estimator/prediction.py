@@ -96,7 +96,12 @@ def prediction_interval(
 ) -> Interval:
     """`Fit.prediction_interval`."""
     X, dtype, own = inputs.measurements(X), solution.problem.dtype, loss is None
-    loss = cast_floats(_resolve(loss or solution.loss), dtype)
+    pairing = queries.pairing_for(solution, metadata, X)
+    loss, weights = (
+        solution.loss if loss is None else inputs.paired_loss(_resolve(loss), pairing),
+        pairing.paired("weights", weights),
+    )
+    loss = cast_floats(loss, dtype)
     if any(leaf.ndim and leaf.shape != (len(X),) for leaf in jax.tree.leaves(loss)):
         raise ValueError(
             "The loss has a parameter for each fitted measurement: pass loss= with the new ones'."

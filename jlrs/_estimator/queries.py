@@ -1,8 +1,9 @@
 """From what a user asks a `Fit` about to a function of its flat parameters."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -14,10 +15,13 @@ from jaxtyping import Array
 from jlrs import _reports
 from jlrs._checks import one_of, require_memory, warn
 from jlrs._estimator import complex_input, inputs
+from jlrs._estimator.covariates import CovariatesLike, apply, covariate_matrix
 from jlrs._estimator.metadata import Metadata
+from jlrs._estimator.pairing import Pairing, same_order
 from jlrs._estimator.parts import InParts
 from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
+from jlrs._lines import Lines, remembering
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.entries import checked_positions
 from jlrs._measurements.realified import count_of, is_paired
@@ -26,6 +30,7 @@ from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
+from jlrs._sharding import host_if_whole
 from jlrs._tracing import (
     as_array,
     as_pytree,
@@ -36,10 +41,7 @@ from jlrs._tracing import (
     eager,
     replace,
 )
-from jlrs._types import AnyArray, Numbers, RowMask
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jlrs._types import AnyArray, Numbers, PerMeasurement, RowMask
 
 
 class Named(eqx.Module):
@@ -61,7 +63,7 @@ _NO_REAL_TERMS = (
 class Terms(NamedTuple):
     """The known parts of z for new measurements."""
 
-    covariates: Numbers | None = None
+    covariates: CovariatesLike | None = None
     offset: Numbers | None = None
 
 
@@ -70,17 +72,27 @@ def positions(metadata: Metadata, axis: int, labels: Selection) -> AnyArray:
     if metadata.labels is None:
         places = cast(AnyArray, labels)
         return places if np.ndim(places) else cast(AnyArray, [places])
-    if isinstance(labels, jax.Array):
-        labels = labels.tolist()
-    single = labels in tuple(metadata.labels)[axis] if isinstance(labels, tuple) else not np.iterable(labels)
+    if isinstance(labels, jax.Array) or hasattr(labels, "to_pylist"):
+        labels = labels.tolist() if isinstance(labels, jax.Array) else labels.to_pylist()  # type: ignore[union-attr]
+    single = labels in metadata.labels[axis] if isinstance(labels, tuple) else not np.iterable(labels)
     several = cast(Iterable[Hashable], [labels] if single or isinstance(labels, str) else labels)
     return metadata.labels.positions(axis, several)
 
 
 def cells(solution: Solution, metadata: Metadata, rows: Selection, cols: Selection) -> Entries:
-    sides = [positions(metadata, axis, labels) for axis, labels in enumerate((rows, cols))]
+    same_order(rows=rows, cols=cols)
+    sides, lines = (
+        [positions(metadata, axis, labels) for axis, labels in enumerate((rows, cols))],
+        Lines.of(rows),
+    )
     rows, cols = (np.repeat(side, max(map(len, sides))) if len(side) == 1 else side for side in sides)
-    return Entries(rows, cols, solution.parameters.structure.shape, metadata.labels)
+    return remembering(lines, Entries(rows, cols, solution.parameters.structure.shape, metadata.labels))
+
+
+@compiled_quickly()
+def _totals(X: Measurements, one: AnyArray) -> PerMeasurement:
+    """How often each measurement counts a constant that every cell has."""
+    return X.apply(*(jnp.full((size, 1), one) for size in X.shape))
 
 
 def _bare(parameters: Parameters, X: Measurements, dtype: DTypeLike) -> Predictor:
@@ -93,39 +105,37 @@ def _bare(parameters: Parameters, X: Measurements, dtype: DTypeLike) -> Predicto
     if parameters.structure.parts > 1 and X._cells() and parameters.has_linear_terms:
         raise ValueError(_NO_REAL_TERMS)
     zeros = as_array(np.zeros((len(X), parameters.covariates)), dtype) if parameters.covariates else None
-    return Predictor(cast_floats(X.as_target(parameters.structure.symmetric), dtype), parameters, zeros)
+    X, totals = cast_floats(X.as_target(parameters.structure.symmetric), dtype), None
+    if parameters.cellwise and not X.cellwise and parameters.structure.parts == 1:
+        totals = _totals(X, np.ones((), dtype))
+    return Predictor(X, parameters, zeros, totals=totals)
 
 
-def _by_name(covariates: "pd.DataFrame", names: tuple[str, ...]) -> Numbers:
-    """A DataFrame's columns in the fit's order. Without names on both sides they go by position."""
-    if not hasattr(covariates, "columns"):
-        return covariates
-    given = list(map(str, covariates.columns))
-    if not (missing := [name for name in names if name not in given]):
-        return covariates.rename(columns=str)[list(names)]
-    if names != tuple(f"x{j}" for j in range(len(names))):
-        raise ValueError(f"covariates has no column {missing[0]!r}; its columns are {given}.")
-    return covariates
+def pairing_for(solution: Solution, metadata: Metadata, X: Measurements | None) -> Pairing:
+    """Of new measurements, or of the fit's own."""
+    if X is not None:
+        return dataclasses.replace(Pairing.of(X), labels=metadata.labels)
+    own = solution.problem.X
+    return Pairing(count_of(own), own if isinstance(own, Entries) else None, metadata.labels, metadata.lines)
 
 
 def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, terms: Terms) -> Predictor:
     """z of new measurements, or of the fit's own."""
     fitted, parameters, dtype = solution.problem.predictor, solution.parameters, solution.problem.dtype
-    covariates, offset = terms
-    result = fitted if X is None else _bare(parameters, X, dtype)
+    result, pairing = fitted if X is None else _bare(parameters, X, dtype), pairing_for(solution, metadata, X)
     if metadata.labels and getattr(X, "labels", None) not in (None, metadata.labels):
         raise ValueError(
             "X has other labels than the fitted data: ask for its cells with fit.cells(rows, cols)."
         )
-    if covariates is not None:
-        inputs.same_order(covariates=covariates, offset=offset)
-        named = _by_name(covariates, metadata.names[parameters.intercept :])
-        matrix = cast(Array, inputs.covariate_matrix(named, len(result.X), dtype))
-        if matrix.shape[1] != parameters.covariates:
-            raise ValueError(
-                f"covariates has {matrix.shape[1]} columns, but the fit has {parameters.covariates}."
-            )
-        result = replace(result, covariates=matrix)
+    if not pairing.is_matrix(terms.offset):
+        same_order(**terms._asdict())
+    covariates, offset = terms.covariates, pairing.paired("offset", terms.offset)
+    if covariates is not None or (X is not None and fitted.origin is not None):
+        matrix = result.covariates if covariates is None else apply(metadata.terms, covariates, pairing)
+        if fitted.origin is not None:  # taken off in the caller's precision
+            origin = fitted.origin if result.totals is None else result.totals[:, None] * fitted.origin
+            matrix = matrix - host_if_whole(origin)
+        result = replace(result, covariates=covariate_matrix(matrix, len(result.X), dtype))
     if offset is not None and is_paired(result.X):
         result = replace(result, offset=complex_input.each_part("offset", offset, count_of(result.X), dtype))
     elif offset is not None:
@@ -133,7 +143,9 @@ def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, te
     elif fitted.offset is not None and fitted.offset.ndim == 0:
         if is_paired(result.X):
             raise ValueError(_NO_REAL_TERMS)
-        result = replace(result, offset=fitted.offset)
+        result = replace(
+            result, offset=fitted.offset if result.totals is None else fitted.offset * result.totals
+        )
     lacking = {
         "covariates": parameters.covariates and covariates is None,
         "offset": fitted.offset is not None and result.offset is None,
@@ -273,11 +285,13 @@ def target(solution: Solution, metadata: Metadata, target: TargetLike, terms: Te
         target,
         solution.problem.dtype,
     )
+    if isinstance(function, LinearTerms):
+        function = replace(function, origin=solution.problem.predictor.origin)
     if not isinstance(target, str) or isinstance(function, Spectrum):
         return function, None
     rows, columns = metadata.labels or map(range, parameters.structure.shape)
     names = {
-        "coef": metadata.names[parameters.intercept :],
+        "coef": metadata.names,
         "intercept": [target],
         "row_effects": rows,
         "column_effects": columns,

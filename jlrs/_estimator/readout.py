@@ -14,12 +14,12 @@ from jlrs._estimator.parts import InParts, joined
 from jlrs._inference import credible, intervals
 from jlrs._inference.ambiguity import components, sign_free
 from jlrs._inference.targets import LinearTerms, OfMatrix, Target, generic_point
-from jlrs._linalg import eps
+from jlrs._linalg import eps, ratio, root
 from jlrs._model.parameters import Parameters
 from jlrs._model.posterior import Posterior
 from jlrs._model.sensitivity import Sensitivity
 from jlrs._model.solution import Solution
-from jlrs._tracing import as_pytree, compiled, concrete, precise
+from jlrs._tracing import as_pytree, compiled, compiled_quickly, concrete, precise
 from jlrs._types import Factor, Flat, RowMask
 from jlrs.manifold._structures import Structure
 
@@ -114,10 +114,14 @@ def factor(solution: Solution) -> Factor:
 
 def linear_terms(solution: Solution, positions: np.ndarray) -> Array:
     """The coefficients or effects at some positions of the flat parameters."""
-    if concrete(values := solution.estimate.x[positions]):
+    if concrete(values := solution.uncentred[positions]):
         return values
     return determined(
-        solution, LinearTerms(positions, solution.parameters, solution.problem.centring), values
+        solution,
+        LinearTerms(
+            positions, solution.parameters, solution.problem.centring, solution.problem.predictor.origin
+        ),
+        values,
     )
 
 
@@ -135,3 +139,20 @@ def matrix(solution: Solution) -> Array:
 def absorbed(solution: Solution) -> Array:
     """`Fit.absorbed`, for the intercept too."""
     return credible.absorbed(solution) if isinstance(solution, Posterior) else intervals.absorbed(solution)
+
+
+@compiled_quickly()
+def residuals(solution: Solution) -> Array:
+    """`Fit.residuals`."""
+    loss, observations = solution.loss, solution.problem.observations
+    own = observations.precisions() if loss._has_noise else solution.information_weights()
+    slopes = solution.slopes()
+    variances = own * (solution.dispersion if loss.likelihood else observations.mean(ratio(slopes**2, own)))
+    return joined(
+        solution.problem.predictor, jnp.where(variances > 0, -ratio(slopes, root(variances)), jnp.nan)
+    )
+
+
+def outcomes(solution: Solution) -> Array:
+    """`Fit.y`."""
+    return joined(solution.problem.predictor, solution.problem.observations.y)

@@ -16,6 +16,7 @@ from jlrs._derivatives import refuse_derivatives
 from jlrs._estimator import confidence, inputs, prediction, queries, readout, storage, wald
 from jlrs._estimator import draws as drawing
 from jlrs._estimator.confidence import Request
+from jlrs._estimator.covariates import CovariatesLike
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.new_row import score_row
 from jlrs._estimator.queries import Selection, TargetLike, Terms
@@ -76,6 +77,9 @@ class Fit(eqx.Module):
         self, function: Callable[Concatenate[Solution, P], Array], *args: P.args, **kwargs: P.kwargs
     ) -> Array:
         return self._each(lambda solution, _: function(solution, *args, **kwargs))
+
+    def _groups(self, covariance: str | Cluster) -> str | Cluster:
+        return confidence.lined_up(covariance, self._metadata, self._solution.estimate.z.shape[-1])
 
     def _effects(self, axis: int, present: bool) -> Array:
         x, places = self._solution.estimate.x, queries.effect_positions(self._parameters, axis)
@@ -141,6 +145,11 @@ class Fit(eqx.Module):
         return self._solution.prior.deviations() if isinstance(self._solution, Posterior) else None
 
     @property
+    def y(self) -> Array:
+        """The outcomes that were fitted."""
+        return self._read(readout.outcomes)
+
+    @property
     def loss(self) -> Loss:
         """The loss, with any parameters that the fit estimated."""
         return self._solution.loss
@@ -190,7 +199,7 @@ class Fit(eqx.Module):
         X: Measurements | None = None,
         *,
         scale: str = "link",
-        covariates: Numbers | None = None,
+        covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
     ) -> Array:
         """z for the measurements, or the expected outcome with `scale="response"`.
@@ -201,6 +210,13 @@ class Fit(eqx.Module):
         """
         return self._each(prediction.predict, X, scale, Terms(covariates, offset))
 
+    def residuals(self) -> Array:
+        """Pearson residuals, for any loss: minus each measurement's slope, over its standard deviation.
+
+        If the model holds they have mean 0 and a variance near 1. One that is not in use is NaN.
+        """
+        return self._read(readout.residuals)
+
     def interval(
         self,
         target: TargetLike,
@@ -210,7 +226,7 @@ class Fit(eqx.Module):
         covariance: str | Cluster = "model",
         scale: str = "link",
         simultaneous: bool = False,
-        covariates: Numbers | None = None,
+        covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
         exact: bool = False,
         replicates: int = 400,
@@ -237,7 +253,15 @@ class Fit(eqx.Module):
             replicates, key: the bootstrap's number of refits and its random key or seed.
         """
         request = Request(
-            level, method, covariance, scale, simultaneous, exact, replicates, key, Terms(covariates, offset)
+            level,
+            method,
+            self._groups(covariance),
+            scale,
+            simultaneous,
+            exact,
+            replicates,
+            key,
+            Terms(covariates, offset),
         )
         return self._each(confidence.interval, target, request)
 
@@ -248,7 +272,7 @@ class Fit(eqx.Module):
         level: Numbers = 0.95,
         method: str = "auto",
         covariance: str | Cluster = "model",
-        covariates: Numbers | None = None,
+        covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
         weights: Numbers | None = None,
         loss: LossLike | None = None,
@@ -262,7 +286,7 @@ class Fit(eqx.Module):
         With a prior, `method="conformal"` refits to most of the data, split by `key`, and takes the width from the
         errors on the rest. The intervals are centred on that refit, and hold whether or not the model does.
         """
-        request = Request(level, method, covariance, key=key, terms=Terms(covariates, offset))
+        request = Request(level, method, self._groups(covariance), key=key, terms=Terms(covariates, offset))
         return self._each(prediction.prediction_interval, X, request, weights, loss)
 
     def draw(
@@ -274,7 +298,7 @@ class Fit(eqx.Module):
         method: str = "auto",
         covariance: str | Cluster = "model",
         scale: str = "link",
-        covariates: Numbers | None = None,
+        covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
     ) -> Array:
         """Joint draws of a target, of shape (draws, *its shape). The arguments are those of `interval`.
@@ -282,7 +306,9 @@ class Fit(eqx.Module):
         With a prior they are from the posterior. Otherwise they are from the normal or Student's distribution that
         `interval` rests on, which takes the target as linear. A value without a finite interval is NaN.
         """
-        request = Request(0.95, method, covariance, scale, key=key, terms=Terms(covariates, offset))
+        request = Request(
+            0.95, method, self._groups(covariance), scale, key=key, terms=Terms(covariates, offset)
+        )
         return self._each(drawing.draw, target, draws, request)
 
     def wald_test(
@@ -292,14 +318,16 @@ class Fit(eqx.Module):
         *,
         method: str = "auto",
         covariance: str | Cluster = "model",
-        covariates: Numbers | None = None,
+        covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
     ) -> TestResult:
         """Test that every value of a target equals `value`. The arguments are those of `interval`.
 
         Where that would use Student's quantiles, the p-value is from the F distribution.
         """
-        return self._each(wald.wald_test, target, value, method, covariance, Terms(covariates, offset))
+        return self._each(
+            wald.wald_test, target, value, method, self._groups(covariance), Terms(covariates, offset)
+        )
 
     def row_covariance(
         self,
@@ -315,7 +343,9 @@ class Fit(eqx.Module):
         For many rows of a large fit it is the checked approximation that `interval` uses for entries.
         """
         chosen = queries.factor_rows(self._solution, self._metadata, rows, cols)
-        return self._each(confidence.factor_covariance, chosen, method, covariance, chosen.selector)
+        return self._each(
+            confidence.factor_covariance, chosen, method, self._groups(covariance), chosen.selector
+        )
 
     def row_ellipses(
         self,
@@ -346,7 +376,7 @@ class Fit(eqx.Module):
 
         For "psd" without effects they are those of `manifold.horizontal_basis(fit.factor)`.
         """
-        return self._each(confidence.coordinate_covariance, method, covariance)
+        return self._each(confidence.coordinate_covariance, method, self._groups(covariance))
 
     def new_row(
         self,
@@ -355,7 +385,7 @@ class Fit(eqx.Module):
         *,
         level: Numbers = 0.95,
         loss: LossLike | None = None,
-        covariates: Numbers | None = None,
+        covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
         weights: Numbers | None = None,
     ) -> Interval:
@@ -363,7 +393,8 @@ class Fit(eqx.Module):
 
         Nothing else is refitted. The intervals allow for the new outcomes' noise and for the error in the
         fitted columns. `cols` holds labels if the data had them. Give `loss` for new binomial trials.
-        With a prior they are posterior intervals, and a row with no outcomes gets the prior.
+        With a prior or a ridge they are posterior intervals, and a row with no outcomes gets the prior.
+        NaN in y is skipped, and a matrix or a frame of outcomes gives a line for each of its rows.
         """
         return self._each(score_row, cols, y, level, loss, Terms(covariates, offset), weights)
 

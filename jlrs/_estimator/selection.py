@@ -91,7 +91,7 @@ def select_rank(
     if (trace := model.get("trace")) is not None:
         tried = [structure.with_trace(trace) for structure in tried]
     widest = np.max([structure.rank_argument for structure in tried], axis=0).tolist()
-    problem = inputs.build_problem(X, y, widest, **model).padded()
+    problem = inputs.pose(X, y, widest, **model).problem.padded()
     inputs.require_room(problem)
     numbers = (folds + 1) * (3 * len(X) + 2 * problem.parameters.size)
     require_memory(

@@ -1,7 +1,10 @@
 """Saving and loading fits. docs/files.md describes the format; it names no class or internal field."""
 
+import dataclasses
 import datetime
 import decimal
+import uuid
+import zoneinfo
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,10 +15,12 @@ from jaxtyping import Array
 from jlrs import _status, losses
 from jlrs._archive import Json
 from jlrs._checks import warn
+from jlrs._coding import Term
 from jlrs._estimator.complex_input import for_structure
 from jlrs._estimator.inputs import build_problem
 from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.variational.free_energy import free_energy_of
+from jlrs._lines import Lines
 from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, Pauli, RankOne
 from jlrs._measurements.labels import plain
 from jlrs._measurements.realified import Realified
@@ -65,10 +70,15 @@ def encoded(label: Any) -> Json:
     if label is None or isinstance(label, str | int | float):
         return label
     kind = type(label).__name__
-    if kind in ("date", "datetime", "Timestamp"):
-        return {"type": kind, "value": label.isoformat()}
-    if kind == "Decimal":
+    if kind in ("date", "time", "datetime", "Timestamp"):
+        zone = getattr(getattr(label, "tzinfo", None), "key", None)
+        return {"type": kind, "value": label.isoformat()} | ({"zone": zone} if zone else {})
+    if kind in ("Decimal", "UUID"):
         return {"type": kind, "value": str(label)}
+    if isinstance(label, datetime.timedelta):
+        import pandas as pd
+
+        return {"type": "Timedelta", "value": str(pd.Timedelta(label))}
     if kind == "Interval":
         return {"type": kind, "value": encoded((label.left, label.right, label.closed))}
     if kind == "Period":
@@ -83,12 +93,17 @@ def decoded(label: Any) -> Hashable:
         return tuple(map(decoded, label))
     if not isinstance(label, dict):
         return label
-    if label["type"] in ("date", "datetime"):
+    if "zone" in label:
+        moment: Any = decoded({name: label[name] for name in ("type", "value")})
+        return moment.astimezone(zoneinfo.ZoneInfo(label["zone"]))
+    if label["type"] in ("date", "time", "datetime"):
         return getattr(datetime, label["type"]).fromisoformat(label["value"])
-    if label["type"] == "Decimal":
-        return decimal.Decimal(label["value"])
+    if label["type"] in ("Decimal", "UUID"):
+        return (decimal.Decimal if label["type"] == "Decimal" else uuid.UUID)(label["value"])
     import pandas as pd
 
+    if label["type"] == "Timedelta":
+        return pd.Timedelta(label["value"])
     if label["type"] == "Interval":
         return pd.Interval(*map(decoded, label["value"]))
     return (
@@ -149,7 +164,10 @@ def contents(
         "penalised": metadata.penalised,
         "status": str(status.name),
         "labels": encoded(tuple(metadata.labels)) if metadata.labels else None,
-        "names": metadata.names,
+        "names": ("intercept",) * parameters.intercept + metadata.names,
+        "terms": [encoded(dataclasses.astuple(term)) for term in metadata.terms],
+        "infinite": metadata.infinite,
+        "lines": metadata.lines and {"total": metadata.lines.total, "numbered": metadata.lines.numbered},
     }
     embedding, coefficients = parameters.split(estimate.x)
     arrays = {"table": embedding, "coefficients": coefficients, **X, **of_loss}
@@ -159,7 +177,8 @@ def contents(
         arrays |= {"prior_variances": solution.prior.variances, "row_covariances": solution.covariances}
     else:
         arrays |= {"ridge": problem.penalty.as_ridge()}
-    arrays |= {name: getattr(problem.predictor, name) for name in ("covariates", "offset")}
+    arrays |= {name: getattr(problem.predictor, name) for name in ("covariates", "offset", "origin")}
+    arrays |= {f"lines_{name}": getattr(metadata.lines, name, None) for name in ("kept", "labels")}
     arrays |= {name: getattr(estimate, field) for name, field in _RESULTS.items()}
     arrays |= {f"history_{name}": getattr(history, name, None) for name in _HISTORY}
     return header, {name: np.asarray(a) for name, a in arrays.items() if a is not None}
@@ -187,7 +206,8 @@ def rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Los
 
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     """The header in today's version. The arrays of version 1 are those of a fit without a prior."""
-    return {"prior": None, "trace": None} | header
+    terms = [[name] for name in header["names"][header["intercept"] :]]
+    return {"prior": None, "trace": None, "terms": terms, "infinite": [], "lines": None} | header
 
 
 @precise
@@ -216,7 +236,9 @@ def rebuilt(
             raise ValueError(
                 f"{path} was fitted with your own {argument}, and code is not stored: pass {argument}=."
             )
-    arrays: dict[str, Array] = {name: jnp.asarray(values) for name, values in stored.items()}
+    arrays: dict[str, Array] = {
+        name: jnp.asarray(values) for name, values in stored.items() if not name.startswith("lines_")
+    }
     if arrays["y"].dtype != stored["y"].dtype:
         warn(
             f"{path} holds a float64 fit, which is rounded to float32: set jax_enable_x64 to keep its precision."
@@ -238,6 +260,7 @@ def rebuilt(
     weights = jnp.broadcast_to(arrays["weights"], arrays["y"].shape) if "weights" in arrays else None
     observations = Observations(problem.observations.y, weights)
     problem = replace(problem.with_observations(observations), counts=arrays["counts"])
+    problem = replace(problem, predictor=replace(problem.predictor, origin=arrays.get("origin")))
     x = problem.parameters.join(arrays["table"], arrays["coefficients"])
     status = jnp.int32(_status.NAMES.index(header["status"]))
     estimate = Estimate(x=x, status=status, **{field: arrays[name] for name, field in _RESULTS.items()})
@@ -247,7 +270,11 @@ def rebuilt(
             arrays["history_objective"], arrays["history_gradient_norm"], arrays.get("history_metric")
         )
     labels = header["labels"] and Labels(*(tuple(map(decoded, side)) for side in header["labels"]))
-    metadata = Metadata(labels, tuple(header["names"]), header["penalised"])
+    lines = header["lines"] and Lines(
+        kept=stored.get("lines_kept"), labels=stored.get("lines_labels"), **header["lines"]
+    )
+    terms = tuple(Term(*map(decoded, term)) for term in header["terms"])  # type: ignore[arg-type]
+    metadata = Metadata(labels, terms, header["penalised"], tuple(header["infinite"]), lines)
     solution = Solution(problem, estimate)
     if header["prior"]:
         penalty = NormalPenalty(arrays["prior_variances"], solution.dispersion, problem.parameters)

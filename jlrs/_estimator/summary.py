@@ -126,7 +126,7 @@ def factor_table(solution: Solution, metadata: Metadata) -> "pd.DataFrame":
     sides = list(metadata.labels or map(range, parameters.structure.shape))[
         : 2 - parameters.structure.symmetric
     ]
-    embedding = np.asarray(parameters.structure.natural(parameters.split(solution.estimate.x)[0]))
+    embedding = np.asarray(parameters.structure.natural(parameters.split(solution.uncentred)[0]))
     names = [f"factor {j + 1}" for j in range(parameters.rank)] + ["effect"] * parameters.effects
     front = {
         "axis": np.repeat(["row", "column"][: len(sides)], list(map(len, sides))),

@@ -8,8 +8,8 @@ from jlrs._model.problem import Problem
 from jlrs._tracing import replace
 from jlrs._types import Flag, PerMeasurement, PerRow
 
-_INFINITY = 20.0  # what stands for an infinite effect: a probability or a rate of 2e-9
-_FAR = 40  # a z at which a logit or a log link has saturated, even in float64
+INFINITY = 20.0  # what stands for an infinite effect: a probability or a rate of 2e-9
+FAR = 40  # a z at which a logit or a log link has saturated, even in float64
 
 
 def may_separate(problem: Problem) -> bool:
@@ -28,7 +28,7 @@ def without_separated_rows(problem: Problem) -> tuple[Observations, PerRow]:
     y, infinite = observations.y, jnp.zeros(parameters.structure.height, problem.dtype)
     if not may_separate(problem):
         return observations, infinite
-    ends = [likelihood.saturated(jnp.full_like(y, far)).astype(y.dtype) for far in (_FAR, -_FAR)]
+    ends = [likelihood.saturated(jnp.full_like(y, far)).astype(y.dtype) for far in (FAR, -FAR)]
 
     def remove(state: tuple[PerMeasurement, PerRow, Flag]) -> tuple[PerMeasurement, PerRow, Flag]:
         weights, infinite, _ = state
@@ -38,7 +38,7 @@ def without_separated_rows(problem: Problem) -> tuple[Observations, PerRow]:
             jnp.where(problem.predictor.touching(new != 0, y.dtype), 0, weights),
             jnp.any(new != 0),
         )
-        return weights, infinite + _INFINITY * (new + found * jnp.sign(infinite)), found
+        return weights, infinite + INFINITY * (new + found * jnp.sign(infinite)), found
 
     start = (observations.precisions(), infinite, jnp.asarray(problem.invariances.effects))
     weights, infinite, _ = lax.while_loop(lambda state: state[2], remove, start)

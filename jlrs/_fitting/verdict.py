@@ -4,8 +4,9 @@ import jax.numpy as jnp
 
 from jlrs import _status
 from jlrs._fitting.stages import Minimised, Task
-from jlrs._linalg import eps, resolution
+from jlrs._linalg import eps, ratio, resolution
 from jlrs._model.objective import Norms
+from jlrs._model.prior import for_each_row, for_each_side
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs._tracing import compiled_quickly
@@ -47,6 +48,17 @@ def _status_of(problem: Problem, minimised: Minimised, task: Task) -> Count:
     )
 
 
+def _typical_effects(problem: Problem, effects: PerRow) -> PerRow:
+    """For each row without data, the mean of its side's. Without an intercept that is where the level lies."""
+    known, parameters = problem.measured, problem.parameters
+    means = ratio(
+        for_each_side(parameters, effects * known), for_each_side(parameters, known.astype(effects.dtype))
+    )
+    return for_each_row(parameters, means) * (
+        ~known & problem.invariances.effects & (not parameters.intercept)
+    )
+
+
 @compiled_quickly()
 def conclude(
     problem: Problem, minimised: Minimised, task: Task, infinite_effects: PerRow, valid: Flag
@@ -58,7 +70,8 @@ def conclude(
     df = problem.residual_df(x, z, rank)
     if parameters.effects:
         embedding, coefficients = parameters.split(x)
-        x = parameters.join(embedding.at[:, -1].add(infinite_effects), coefficients)
+        effects = embedding[:, -1] + _typical_effects(problem, embedding[:, -1]) + infinite_effects
+        x = parameters.join(embedding.at[:, -1].set(effects), coefficients)
     theta = parameters.theta(x)
     valid &= jnp.all(jnp.isfinite(z))  # a solver never accepts such a point, so it came with the input
     return Estimate(

@@ -36,7 +36,9 @@ class Contrast(eqx.Module):
                 f"the {len(cells)} cells."
             )
         self.cells, self.weights = cells, on_device(matrix)
-        self._names = _reports.Names(tuple(weights.index)) if hasattr(weights, "columns") else None  # type: ignore
+        self._names = (
+            _reports.Names(tuple(weights.index)) if hasattr(weights, "iloc") and matrix.ndim == 2 else None
+        )  # type: ignore
 
 
 class Combination(eqx.Module):

@@ -58,6 +58,9 @@ class Doubt(enum.Enum):
         "counterfactual is suspect: look at plots.event_study"
     )
     TOO_FEW_CONTROLS = "some of the effects have too few untreated units beside them for a finite interval"
+    NO_SPREAD = (
+        "the controls hardly vary, so an interval has no width, which is right only if there is no noise"
+    )
 
     def where(self, condition: ArrayLike) -> Count:
         """This doubt's bit if the condition holds, else 0."""

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._linalg import map_in_batches, ratio, root, sum_in_batches
+from jlrs._lines import Lines, remembering
 from jlrs._model.information import Information
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
@@ -36,6 +37,7 @@ class Cluster(eqx.Module):
             return
         import pandas as pd
 
+        remembering(Lines.of(groups), self)
         codes, labels = pd.factorize(np.asarray(groups))
         if codes.min() < 0:
             raise ValueError(f"groups[{np.argmin(codes)}] is missing: every measurement needs a group.")

@@ -29,13 +29,6 @@ def _result(
     return means[:count], jnp.where(posterior.converged & sound, root(variances), jnp.inf)[:count]
 
 
-@compiled()
-def of_no_data(posterior: Posterior) -> tuple[Scores, Scores]:
-    """The means and standard deviations of the scores and any effect: those of the prior."""
-    variances = posterior.cautious().prior.variances[0]
-    return _result(posterior, jnp.zeros_like(variances), variances, True)
-
-
 class _Row(NamedTuple):
     mean: Array
     covariance: Array  # in which each entry tells the row less by as much as its column is unsure
@@ -106,7 +99,7 @@ def _solve(posterior: Posterior, cols: Positions, terms: PerMeasurement, likelih
 
 @compiled()
 def of_data(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
-    """The same, given the entries of a problem that all lie in the new row."""
+    """The means and standard deviations of the scores and any effect, from entries that all lie in the new row."""
     parameters, (means, coefficients) = posterior.parameters, posterior.parameters.split(posterior.estimate.x)
     terms = row.predictor(parameters.join(0 * means, coefficients))
     found = _solve(posterior, cast(Entries, row.X).cols, terms, row.likelihood)

@@ -41,9 +41,12 @@ class LinearTerms(eqx.Module):
     positions: AnyArray
     parameters: Parameters = eqx.field(static=True)
     centring: RowMask | None
+    origin: Array | None = None  # of the covariates
 
     def __call__(self, x: Flat) -> Array:
-        return self.parameters.centred(x, self.centring)[self.positions]
+        return self.parameters.uncentred(self.parameters.centred(x, self.centring), self.origin)[
+            self.positions
+        ]
 
 
 class HorizontalChange(eqx.Module):

@@ -1,7 +1,6 @@
 """Measurements of single entries."""
 
 import contextlib
-from typing import TYPE_CHECKING, cast
 
 import equinox as eqx
 import jax
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float
 from jlrs._checks import numbers, require, whole
 from jlrs._fusion import LARGE, unfused
 from jlrs._linalg import row_dot
+from jlrs._lines import Lines, remembering
 from jlrs._measurements.base import (
     Measurements,
     Products,
@@ -28,9 +28,6 @@ from jlrs._padding import capacity, pad
 from jlrs._sharding import host_if_whole, sharded
 from jlrs._tracing import concrete, on_device, replace, when
 from jlrs._types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Right
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def checked_positions(name: str, values: Numbers, axis: str, size: int) -> AnyArray:
@@ -78,6 +75,7 @@ class Entries(Measurements):
         if np.shape(shape) != (2,):
             raise ValueError(f"shape must be (number of rows, number of columns), not {shape!r}.")
         self.shape = (whole("shape[0]", shape[0]), whole("shape[1]", shape[1]))
+        remembering(Lines.of(rows), self)
         rows = checked_positions("rows", rows, "row", self.shape[0])
         cols = checked_positions("cols", cols, "column", self.shape[1])
         if rows.shape != cols.shape or rows.size == 0:
@@ -219,26 +217,3 @@ class Entries(Measurements):
         if symmetric:
             a, b = jnp.minimum(a, b), jnp.maximum(a, b)
         return scramble(scramble(a + 1) + b)
-
-
-def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
-    """The measurements and outcomes `(X, y)` of a matrix that has NaN where it is missing.
-
-    A DataFrame keeps its labels. If Y is symmetric by construction, as an adjacency matrix is, set one
-    triangle to NaN: a mirrored copy would count as a second, independent measurement.
-    """
-    if not concrete(Y):
-        raise ValueError("Y is traced, so its gaps are unknown: use Entries, with weights of 0 in the gaps.")
-    values = np.asarray(numbers("Y", Y, real=False))
-    if values.ndim != 2:
-        raise ValueError(f"Y must be a matrix, not of shape {values.shape}.")
-    require("Y", values, ~np.isinf(values), "mark a missing cell with NaN")
-    rows, cols = np.nonzero(~np.isnan(values))
-    if len(rows) == 0:
-        raise ValueError("Y has no observed cell.")
-    frame = cast("pd.DataFrame", Y)
-    labels = (frame.index, frame.columns) if hasattr(frame, "columns") else None
-    y = values[rows, cols]
-    return Entries(rows, cols, values.shape, labels), on_device(
-        y if y.dtype.kind in "fc" else y.astype(float)
-    )

@@ -6,13 +6,15 @@ from typing import TypeAlias
 
 import numpy as np
 
+from jlrs._spelling import warn_of_variants
+
 
 def plain(label: Hashable) -> Hashable:
     """A NumPy scalar as the Python or pandas value that it stands for."""
-    if isinstance(label, np.datetime64):
+    if isinstance(label, np.datetime64 | np.timedelta64):
         import pandas as pd
 
-        return pd.Timestamp(label)
+        return pd.Timestamp(label) if isinstance(label, np.datetime64) else pd.Timedelta(label)
     return label.item() if isinstance(label, np.generic) else label
 
 
@@ -26,7 +28,7 @@ class Labels:
     @classmethod
     def checked(cls, labels: "LabelPair", shape: tuple[int, int]) -> "Labels":
         """Labels from a pair of sequences, which must match the shape and have no repeats."""
-        if not isinstance(labels, Labels) and len(labels) != 2:
+        if len(labels) != 2:
             raise ValueError("labels must be a pair: (row labels, column labels).")
         sides = [tuple(map(plain, side)) for side in labels]
         for axis, side, size in zip(("row", "column"), sides, shape, strict=True):
@@ -36,6 +38,8 @@ class Labels:
             if len(last) < size:
                 repeated = next(label for position, label in enumerate(side) if last[label] != position)
                 raise ValueError(f"The {axis} label {repeated!r} is repeated: labels must be distinct.")
+            if not isinstance(labels, Labels) and (axis == "row" or side != sides[0]):
+                warn_of_variants(f"{axis} labels", side)
         return cls(*sides)
 
     def positions(self, axis: int, wanted: Iterable[Hashable]) -> np.ndarray:
@@ -47,6 +51,12 @@ class Labels:
         except KeyError as error:
             examples = ", ".join(map(repr, side[:3]))
             raise ValueError(f"No {name} has the label {error.args[0]!r}; they start {examples}.") from None
+
+    def __getitem__(self, axis: int) -> tuple[Hashable, ...]:
+        return (self.rows, self.columns)[axis]
+
+    def __len__(self) -> int:
+        return 2
 
     def __iter__(self) -> Iterator[tuple[Hashable, ...]]:
         return iter((self.rows, self.columns))

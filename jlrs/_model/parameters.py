@@ -205,6 +205,21 @@ class Parameters:
             shifts.append((direction(1.0 * sides[0], -1 - self.structure.symmetric), sides[0]))
         return shifts
 
+    def level(self) -> np.ndarray | None:
+        """A direction that raises every z by 1: the intercept's, or else that of the first kind of effect."""
+        if self.intercept:
+            return np.eye(1, self.size, self.embedding_size)[0]
+        if not (self.effects and self.cellwise):
+            return None
+        effects = self._effect_sides()[0][0] / (1 + self.structure.symmetric)
+        return np.append(np.pad(effects[:, None], ((0, 0), (self.rank, 0))), np.zeros(self.covariates))
+
+    def uncentred(self, x: Flat, origin: Float[Array, " covariates"] | None) -> Flat:
+        """From parameters for covariates less their origin, those that give the same z without that."""
+        if origin is None:
+            return x
+        return x - jnp.sum(x[self.size - self.covariates :] * origin) * jnp.asarray(self.level(), x.dtype)
+
     def factor_gauge(self, theta: Factor) -> Float[Array, "directions height rank"]:
         """The factor's part of every gauge direction that moves it."""
         units = np.eye(self.rank, dtype=theta.dtype)[:, None, :]

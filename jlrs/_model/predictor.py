@@ -1,6 +1,7 @@
 """The linear predictor z, as a function of the flat parameters."""
 
 import functools
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -22,10 +23,13 @@ class Predictor(eqx.Module):
     parameters: Parameters = eqx.field(static=True)
     covariates: Float[Array, "n covariates"] | None = None
     offset: PerMeasurement | Scalar | None = None
+    origin: Float[Array, " covariates"] | None = None  # what has been taken off the caller's covariates
+    totals: PerMeasurement | None = None  # of the weights, where each measurement combines a fit's entries
 
     def regressors(self, dtype: DTypeLike) -> Float[Array, "coefficients n"]:
         """What multiplies each coefficient, one a row."""
         ones = jnp.ones((int(self.parameters.intercept), len(self.X)), dtype)
+        ones = ones if self.totals is None else ones * self.totals
         return ones if self.covariates is None else jnp.vstack([ones, self.covariates.T])
 
     def _with_coefficients(self, z: PerMeasurement, x: Flat) -> PerMeasurement:
@@ -79,12 +83,16 @@ class Predictor(eqx.Module):
 
     def at(self, positions: Positions) -> "Predictor":
         """For some of the measurements."""
-        terms = jax.tree.map(lambda a: a[positions] if a.ndim else a, (self.covariates, self.offset))
-        return Predictor(self.X._at(positions), self.parameters, *terms)
+        return self._with(self.X._at(positions), lambda a: a[positions])
 
     def padded(self) -> "Predictor | None":
         """At its capacity; None if the measurements cannot be padded."""
         if sharded(self) or (X := self.X._padded()) is None:
             return None
-        terms = jax.tree.map(lambda a: pad(a) if a.ndim else a, (self.covariates, self.offset))
-        return Predictor(X, self.parameters, *terms)
+        return self._with(X, pad)
+
+    def _with(self, X: Measurements, change: Callable[[Array], Array]) -> "Predictor":
+        covariates, offset, totals = jax.tree.map(
+            lambda a: change(a) if a.ndim else a, (self.covariates, self.offset, self.totals)
+        )
+        return Predictor(X, self.parameters, covariates, offset, self.origin, totals)

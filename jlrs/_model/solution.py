@@ -54,6 +54,11 @@ class Solution(eqx.Module):
     def dispersion(self) -> Scalar:
         return self.problem.likelihood.dispersion(self.estimate.score_ratio)
 
+    @property
+    def uncentred(self) -> Flat:
+        """The estimate, with the intercept and effects that go with the caller's own covariates."""
+        return self.parameters.uncentred(self.estimate.x, self.problem.predictor.origin)
+
     def slopes(self) -> PerMeasurement:
         """Each measurement's slope at the estimate."""
         return self.problem.likelihood.slopes(self.estimate.z)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float, Int
 
-from jlrs._checks import require_memory
+from jlrs._checks import require_memory, warn
 from jlrs._panel.design import Design, Grid, Groups
 from jlrs._panel.effects import Effects
 from jlrs._panel.factors import batch_for
-from jlrs._panel.least_squares import Solver, patterns
-from jlrs._panel.model import Model, Prediction, Sample
+from jlrs._panel.least_squares import Prediction, Solver, patterns
+from jlrs._panel.model import Model, Sample
 from jlrs._panel.noise import Noise
 from jlrs._panel.reading import Data
 from jlrs._panel.refits import errors_of
@@ -21,6 +21,9 @@ LIMITS = (
     10,
     20,
 )  # of the rank, tried in turn while the fit fills them; a refit's time grows with their square
+_CLEARLY_WORSE = (
+    1.1  # in mean squared error; where the two-way model is true, the full one costs a few percent
+)
 _CHECK_REFITS = 50  # enough for a standard error within a tenth
 _ABSORBED = 1e-9  # the share of a covariate's variance that is left to it, below which it is rounding error
 _EXACT = 1e-7  # the same for the outcome's standard deviation, given the jitter in the normal equations
@@ -89,6 +92,26 @@ def _in_given_order(effects: Effects, order: np.ndarray, scale: float) -> Effect
     )
 
 
+def _mostly_ties(data: Data) -> bool:
+    """Whether most untreated outcomes equal the one before, so that a unit's scale cannot be learned."""
+    pairs = data.design.untreated[:, 1:] & data.design.untreated[:, :-1]
+    return 2 * np.sum(np.diff(data.outcomes)[pairs] == 0) > pairs.sum()
+
+
+def _full_model(
+    plain: Model, sample: Sample, rank: int | None, refits: int
+) -> tuple[Model, Prediction] | None:
+    """None if it is clearly worse than the two-way one for units that it has not seen."""
+    units, periods = sample.y.shape
+    for limit in LIMITS if rank is None else (rank,):
+        batch = batch_for(refits, sample.y.shape, reachable := min(limit, units - 1, periods - 2))
+        model, fitted = plain.learned(sample, reachable, batch)
+        if model.factors.shape[1] < limit:
+            break
+    worse = model.error_on_new_units(sample, batch) > _CLEARLY_WORSE * plain.error_on_new_units(sample, batch)
+    return None if worse else (model, fitted)
+
+
 def analyse(
     data: Data, rank: int | None, refits: int, rng: np.random.Generator, show: Callable[[str], None]
 ) -> Analysis:
@@ -113,13 +136,15 @@ def analyse(
     )
 
     sample = Sample.of(y, covariates, design.untreated, design.treated)
-    model, fitted = Model.two_way(sample), None
-    for limit in () if rank == 0 or exact else LIMITS if rank is None else (rank,):
-        reachable = min(limit, shape[0] - 1, shape[1] - 2)
-        model, fitted = Model.two_way(sample).learned(sample, reachable, batch_for(refits, shape, reachable))
-        if model.factors.shape[1] < limit:
-            break
-    fitted, batch = fitted or model.predict(sample), batch_for(refits, shape, model.limit or 0)
+    plain, wanted = Model.two_way(sample), rank != 0 and not exact
+    full = _full_model(plain, sample, rank, refits) if wanted and not _mostly_ties(data) else None
+    if wanted and full is None:
+        warn(
+            "Factors and persistent noise do not suit these outcomes, as when most are zero and each spike would "
+            "pass for a factor. So the model is two-way fixed effects, as at rank=0."
+        )
+    model, fitted = full or (plain, plain.predict(sample))
+    batch = batch_for(refits, shape, model.limit or 0)
 
     def effects(
         design: Design,
@@ -136,7 +161,10 @@ def analyse(
         gaps = (y - fit[1].values)[design.treated]
         return _in_given_order(Effects(design, events, gaps, errors), order, scale)
 
-    main, held_out = effects(design, design.event_times, sample, (model, fitted), refits, "errors"), None
+    main, held_out = (
+        effects(design, data.event_times[order][design.treated], sample, (model, fitted), refits, "errors"),
+        None,
+    )
     earlier, events = design.held_out()
     if len(events) and not exact:
         rest = Sample.of(y, covariates, earlier.untreated, earlier.treated)

@@ -58,18 +58,11 @@ class Design:
         """The first treated period of each treated unit."""
         return self.treated[self.treated_units].argmax(axis=1)
 
-    @functools.cached_property
-    def spells(self) -> Mask:
-        """The treated cells, and the unseen ones that follow them."""
-        latest = np.maximum.accumulate(self.seen * np.arange(self.seen.shape[1]), axis=1)
-        return np.take_along_axis(self.treated, latest, axis=1)
-
-    @functools.cached_property
-    def event_times(self) -> Int[np.ndarray, " treated_cells"]:
-        """How many periods ago each treated cell's spell began."""
+    def event_times(self) -> Int[np.ndarray, "units periods"]:
+        """For a treated cell, how many periods ago its spell began. An unseen cell is as the one before it."""
         periods = np.arange(self.seen.shape[1])
-        last_untreated = np.maximum.accumulate(np.where(self.spells, -1, periods), axis=1)
-        return (periods - last_untreated - 1)[self.treated]
+        spells = np.take_along_axis(self.treated, np.maximum.accumulate(self.seen * periods, axis=1), axis=1)
+        return periods - np.maximum.accumulate(np.where(spells, -1, periods), axis=1) - 1
 
     def held_out(self) -> tuple["Design", Int[np.ndarray, " held_cells"]]:
         """The design in which the last periods before treatment stand in for it, and their event times."""
@@ -101,8 +94,8 @@ class Groups:
         self.sizes = self.sums(np.ones(len(units)))
         own = np.bincount(units)[units]
         # Kish's effective number of treated units. Only an event time can repeat within one, and seldom does.
-        self.units = self.sizes**2 / self.sums(np.stack([own, 0 * own + 1, 0 * own + 1, own]))
-        self.controls = 1 / self.means(1 / design.untreated.sum(axis=0)[periods])
+        self.effective_treated = self.sizes**2 / self.sums(np.stack([own, 0 * own + 1, 0 * own + 1, own]))
+        self.effective_untreated = 1 / self.means(1 / design.untreated.sum(axis=0)[periods])
 
     def sums(self, values: Float[np.ndarray, "*groupings treated_cells"]) -> PerGroup:
         return np.bincount(

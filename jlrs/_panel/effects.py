@@ -49,7 +49,7 @@ class Effects:
     @property
     def distinct_placebos(self) -> Int[np.ndarray, " groups"]:
         controls, counts = len(self.design.controls), np.isfinite(self.errors.placebos).sum(axis=0)
-        sets = [min(math.comb(controls, round(units)), 2**30) for units in self.groups.units]
+        sets = [min(math.comb(controls, round(units)), 2**30) for units in self.groups.effective_treated]
         return np.minimum(counts, sets)
 
     def _by_placebos(self, level: float) -> Limits:
@@ -77,7 +77,11 @@ class Effects:
         placebos, draws = self._by_placebos(level), self.errors.resampled
         if draws is None:
             return placebos
-        units, controls, counts = self.groups.units, self.groups.controls, np.isfinite(draws).sum(axis=0)
+        units, controls, counts = (
+            self.groups.effective_treated,
+            self.groups.effective_untreated,
+            np.isfinite(draws).sum(axis=0),
+        )
         chosen = (units > MANY - 0.5) | np.isinf(placebos.half_width)
         chosen[0] = True
         able = (units > 1.5) & (controls > 1.5) & (counts >= _FEWEST_REFITS)

@@ -13,7 +13,10 @@ from jlrs._panel.design import Grid, Mask
 
 Covariance: TypeAlias = Float[np.ndarray, "periods periods"]
 PerUnit: TypeAlias = Float[np.ndarray, " units"]
-_PSEUDO_PERIODS = 4  # of the typical scale, towards which a unit's own is shrunk, as a table's columns are
+# So many periods of the typical variance are added to a unit's own: for its weight, as for a table's columns; and
+# for its error, which must not look smaller than it is.
+_PSEUDO_FOR_WEIGHT, _PSEUDO_FOR_ERROR = 4, 1
+_LEAST_WEIGHT = 0.04  # or units that never change would draw the typical variance down to zero
 _JITTER = 1e-12  # on the normal equations' diagonal, since time effects are free up to a constant
 
 
@@ -51,11 +54,12 @@ def patterns(visible: Mask) -> Iterator[Pattern]:
             yield Pattern(np.array(units), periods)
 
 
-class Kriged(NamedTuple):
-    """Each cell's residual, as the unit's other visible ones predict it, and each unit's precision."""
+class Prediction(NamedTuple):
+    """Each cell, as its unit's other visible ones predict it; and each unit's weight and relative variance."""
 
-    residuals: Grid
+    values: Grid
     precisions: PerUnit
+    variances: PerUnit
 
 
 class Solver:
@@ -97,17 +101,18 @@ class Solver:
         coefficients = np.linalg.solve(gram, inner[:-1, -1])
         return effects[:, -1] - effects[:, :-1] @ coefficients, coefficients
 
-    def krige(self, residuals: Grid) -> Kriged:
+    def krige(self, residuals: Grid) -> Prediction:
         """Conditional means. A unit with nothing visible gets NaN."""
-        expected, precisions = np.full_like(residuals, np.nan), np.ones(len(residuals))
+        expected, (counts, squares) = np.full_like(residuals, np.nan), np.zeros((2, len(residuals)))
         for pattern, precision in self._parts:
             values = pattern.of(residuals)
             pulled = (values - values.mean(axis=1, keepdims=True)) @ precision
             path = pulled @ self._covariance[pattern.periods]
             path += np.mean(values - path[:, pattern.periods], axis=1, keepdims=True)
-            if (freedom := len(pattern.periods) - 1) > 0:
+            if len(pattern.periods) > 1:
                 path[:, pattern.periods] = values - pulled / precision.diagonal()
             expected[pattern.units] = path
-            squares = np.maximum(np.sum(pulled * values, axis=1), 0)
-            precisions[pattern.units] = (_PSEUDO_PERIODS + freedom) / (_PSEUDO_PERIODS + squares)
-        return Kriged(expected, precisions)
+            counts[pattern.units] = len(pattern.periods) - 1
+            squares[pattern.units] = np.maximum(np.sum(pulled * values, axis=1), 0)
+        weights = np.maximum((_PSEUDO_FOR_WEIGHT + counts) / (_PSEUDO_FOR_WEIGHT + squares), _LEAST_WEIGHT)
+        return Prediction(expected, weights, (_PSEUDO_FOR_ERROR + squares) / (_PSEUDO_FOR_ERROR + counts))

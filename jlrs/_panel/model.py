@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jlrs._panel import factors as low_rank
 from jlrs._panel.design import Grid, Mask
 from jlrs._panel.factors import Factors, Residuals
-from jlrs._panel.least_squares import Covariance, PerUnit, Solver
+from jlrs._panel.least_squares import Covariance, PerUnit, Prediction, Solver
 from jlrs._panel.noise import FIRST_GUESS, INDEPENDENT, Noise, trend
 
 _NEARLY_FREE = 100  # a standard deviation, beside the two-way residuals' of 1
@@ -39,13 +39,6 @@ class Sample(NamedTuple):
             own = lengths[lengths > 0]
             exposure[lengths > 0] = np.c_[np.ones(count), own / own.mean() - 1] * (1 - 1 / count) ** 0.5
         return cls(y, covariates, visible, exposure)
-
-
-class Prediction(NamedTuple):
-    """Untreated outcomes, each from the unit's other visible cells, and each unit's precision."""
-
-    values: Grid
-    precisions: PerUnit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +80,8 @@ class Model:
 
     def predict(self, sample: Sample, solver: Solver | None = None) -> Prediction:
         mean = self._mean(sample)
-        residuals, precisions = (solver or Solver(self.covariance, sample.visible)).krige(sample.y - mean)
-        return Prediction(mean + residuals, precisions)
+        found = (solver or Solver(self.covariance, sample.visible)).krige(sample.y - mean)
+        return found._replace(values=mean + found.values)
 
     def _regressed(self, sample: Sample, weights: PerUnit) -> tuple["Model", Prediction]:
         solver, regressors = Solver(self.covariance, sample.visible), self._regressors(sample)
@@ -98,7 +91,7 @@ class Model:
         return model, model.predict(sample, solver)
 
     def _residuals(self, sample: Sample) -> Residuals:
-        expected, precisions = self.predict(sample)
+        expected, precisions, _ = self.predict(sample)
         values = np.where(sample.visible, sample.y, expected) - self._mean(
             sample._replace(exposure=0 * sample.exposure)
         )
@@ -116,6 +109,16 @@ class Model:
             )
             for sample, problem, (factors, converged) in zip(samples, problems, found, strict=True)
         ]
+
+    def error_on_new_units(self, sample: Sample, batch: int) -> float:
+        """The mean squared error of cells, each predicted from its unit's others by a refit to the other half."""
+        odd, squares = np.arange(len(sample.y))[:, None] % 2 == 1, []
+        for inside in (odd, ~odd):
+            ((model, _),) = self.refitted([sample._replace(visible=sample.visible & inside)], batch)
+            known = sample.visible & ~inside & (sample.visible & inside).any(axis=0)
+            known &= sample.visible.sum(axis=1, keepdims=True) > 1
+            squares.append((sample.y - model.predict(sample).values)[known] ** 2)
+        return float(np.sum(np.concatenate(squares)) / max(sum(map(len, squares)), 1))
 
     def _clear_of_factors(self, sample: Sample, limit: int) -> Float[np.ndarray, " coefficients"]:
         """The covariates' coefficients, from what their own leading principal components leave of them.

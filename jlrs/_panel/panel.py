@@ -1,6 +1,8 @@
 """`fit_panel`, and its result."""
 
 import functools
+import itertools
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +27,10 @@ from jlrs._types import Path, Seed
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+_NO_WIDTH = 1e-6  # of the outcomes' standard deviation: rounding error, with a margin
+_NO_CHECK = "it takes two periods before treatment, noise in the outcomes, and a refit that converges"
 
 
 class Panel:
@@ -74,25 +80,31 @@ class Panel:
         return self._analysis.held_out is not None and self._analysis.held_out.differs_from_zero()
 
     def _too_few_controls(self, effects: Effects, by: str | None, level: float) -> str:
-        data, design, part = self._data, effects.design, effects.groups.slices[by]
-        first = data.cell(design.treated_units[0], design.onsets[0])
-        if effects.errors.resampled is not None and effects.groups.units[part].max() > 1.5:
+        design, part, failed = effects.design, effects.groups.slices[by], effects.errors.failed
+        if effects.errors.resampled is not None and effects.groups.effective_treated[part].max() > 1.5:
             period = design.cells[1][np.argmin(design.untreated.sum(axis=0)[design.cells[1]])]
-            cell, failed = data.cell(design.treated[:, period].argmax(), period), effects.errors.failed
-            return (
-                f"There are too few controls or refits to resample: beside {cell} there are "
-                f"{design.untreated[:, period].sum()} untreated units, and {failed.sum()} of {len(failed)} refits "
-                "failed. Drop periods that have only one, or add controls or refits."
-            )
-        count, needed = int(effects.distinct_placebos[part].max()), fewest_placebos(level)
+            if design.untreated[:, period].sum() > 1:
+                return f"There are too few refits to resample: {np.sum(~failed)} succeeded. Raise refits."
+            cell = self._data.cell(design.treated[:, period].argmax(), period)
+            return f"There are too few controls to resample: {cell} has one, and needs two."
+        count, needed, controls = (
+            int(effects.distinct_placebos[part].max()),
+            fewest_placebos(level),
+            len(design.controls),
+        )
         reach = f"ask for a level of at most {int(1000 * count / (count + 1)) / 1000:g}, or " * (count > 0)
-        if count >= 0.9 * len(effects.errors.failed) > 0 and len(design.controls) > needed > len(
-            effects.errors.failed
-        ):
+        together = round(effects.groups.effective_treated[part].min())
+        enough = next(
+            n for n in itertools.count(len(design.treated_units) + 1) if math.comb(n, together) >= needed
+        )
+        if controls >= enough and needed > len(failed):
             return f"There are too few refits for level={level:g}, which needs {needed}: {reach}raise refits."
+        first = self._data.cell(design.treated_units[0], design.onsets[0])
+        others = " and the other treated units" * (len(design.treated_units) > 1)
         return (
-            f"There are too few controls for level={level:g}: it needs {needed} placebos, and the "
-            f"{len(design.controls)} units that are never treated give {count} for {first}: {reach}add controls."
+            f"There are too few controls for level={level:g}: it needs {needed} placebos, and {first}{others} "
+            f"can have {count}. That takes {enough} never-treated units with outcomes then, and the panel has "
+            f"{controls} in all: {reach}add controls."
         )
 
     def _interval(self, effects: Effects, by: str | None, level: float, doubted: bool) -> Interval | None:
@@ -108,6 +120,8 @@ class Panel:
             failed.sum() > MOST_FAILURES * len(failed)
         )
         doubts |= Doubt.TOO_FEW_CONTROLS.where(self.converged and np.isinf(half).any())
+        spread = np.std(self._data.outcomes[self._data.design.seen])
+        doubts |= Doubt.NO_SPREAD.where(np.any(half <= _NO_WIDTH * spread))
         labels = {"time": self._data.times, "unit": self._data.units}.get(str(by))
         index = _reports.Names(tuple(labels[key] if labels else key for key in keys), by) if by else None
         arrays = (estimate, np.where(np.isinf(half), np.inf, stderr), estimate - half, estimate + half, df)
@@ -120,6 +134,12 @@ class Panel:
         if (found := self._interval(effects, by, level := float(confidence(level, float)), doubted)) is None:
             raise ValueError(self._too_few_controls(effects, by, level))
         announce(found._doubts)
+        if (
+            by == "event_time"
+            and (times := np.array(self.times)).dtype.kind in "if"
+            and np.ptp(steps := np.diff(times)) > np.abs(steps).min() / 2
+        ):
+            warn(f"The values of {self.columns.time!r} are unevenly spaced, but each counts as one period.")
         return found
 
     def effect(self, by: str | None = None, level: float = 0.95) -> Interval:
@@ -216,9 +236,6 @@ class Panel:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
-
-
-_NO_CHECK = "it takes two periods before treatment, noise in the outcomes, and a refit that converges"
 
 
 @in_float64

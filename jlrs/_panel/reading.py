@@ -13,6 +13,7 @@ from jlrs._checks import require_memory
 from jlrs._coding import Term, coded, names_of
 from jlrs._frames import Factor, Frame, FrameLike
 from jlrs._panel.design import Design, Grid, comparable
+from jlrs._spelling import warn_of_variants
 
 
 class Columns(NamedTuple):
@@ -32,6 +33,7 @@ class Data:
     units: tuple[Hashable, ...]
     times: tuple[Hashable, ...]
     design: Design
+    event_times: Int[np.ndarray, "units periods"]  # of the treated cells
     outcomes: Grid
     covariates: Float[np.ndarray, "units periods coefficients"]
     names: tuple[str, ...]  # of the coefficients
@@ -40,29 +42,37 @@ class Data:
         return f"{self.columns.unit} {self.units[unit]!r} at {self.columns.time} {self.times[period]}"
 
 
+def _as_numbers(texts: list[str]) -> Sequence[object] | None:
+    """What puts times that are text in order, if they show it: "10" follows "9", but "Feb" could be anything."""
+    if all(re.fullmatch(r"-?\d+\.\d+|-?\d+", text) for text in texts) and not any(
+        re.match(r"0\d{4}", t) for t in texts
+    ):
+        return list(map(float, texts))
+    if len({re.sub(r"\d+", "0", text) for text in texts}) > 1:
+        return None
+    parts = [tuple(map(int, re.findall(r"\d+", text))) for text in texts]
+    if all(re.fullmatch(r"\D*[12]\d{3}(\D.*)?", text) for text in texts):  # the year comes first
+        return parts
+    # A count of waves has no sign, and no leap such as that from 03 to 96.
+    counted = all(re.fullmatch(r"(\D*[^\d-])?\d+\D*", text) for text in texts)
+    return parts if counted and np.ptp(parts) < 2 * len(parts) else None
+
+
 def _in_time_order(name: Hashable, times: Factor) -> Factor:
-    """Text must show its order: "10" follows "9", and "Feb" could be anything."""
     levels = times.levels
+    keys: Sequence[object] | None = levels
     if times.ordered:
         return times
     if all(isinstance(level, str) for level in levels):
-        texts = [str(level).strip() for level in levels]
-        if all(re.fullmatch(r"-?\d+", text) for text in texts):
-            keys: Sequence[object] = list(map(int, texts))
-        elif len({re.sub(r"\d+", "0", text) for text in texts}) == 1 and all(
-            re.fullmatch(r"\D*\d+\D*|\D*\d{4}\D.*", text) for text in texts
-        ):  # one number in each, or the year first
-            keys = [tuple(map(int, re.findall(r"\d+", text))) for text in texts]
-        else:
-            raise ValueError(
-                f"The times in column {name!r} are text whose order is unclear, such as {levels[-1]!r}: convert "
-                "them to numbers, dates or an ordered category."
-            )
-        if len(set(keys)) < len(keys):
-            twins = [level for level, key in zip(levels, keys, strict=True) if keys.count(key) > 1]
-            raise ValueError(f"Column {name!r} spells one time in different ways: {twins[:4]}.")
-    else:
-        keys = levels
+        keys = _as_numbers([str(level).strip() for level in levels])
+    if keys is None:
+        raise ValueError(
+            f"The times in column {name!r} are text whose order is unclear, such as {levels[-1]!r}: convert them "
+            "to numbers, dates or an ordered category."
+        )
+    if len(set(keys)) < len(keys):
+        twins = [level for level, key in zip(levels, keys, strict=True) if keys.count(key) > 1]
+        raise ValueError(f"Column {name!r} spells one time in different ways: {twins[:4]}.")
     try:
         order = sorted(range(len(levels)), key=keys.__getitem__)  # type: ignore[arg-type]
     except TypeError as error:
@@ -89,10 +99,11 @@ def _check_design(data: Data) -> None:
             f"{unit} {data.units[i]!r} is always treated, from {time} {data.times[first]} to {data.times[last]}, "
             f"so nothing shows its own level: drop it, or set {treated!r} to 1 only once treatment has begun."
         )
-    for t in np.flatnonzero(~design.untreated.any(axis=0))[:1]:
+    if len(bare := np.flatnonzero(~design.untreated.any(axis=0))):
+        more = f", nor at {len(bare) - 1} more, up to {data.times[bare[-1]]}" * (len(bare) > 1)
         raise ValueError(
-            f"No unit is untreated at {time} {data.times[t]}, so there is nothing to compare {unit} "
-            f"{data.units[design.treated[:, t].argmax()]!r} with: drop that period, or add controls."
+            f"No unit is untreated at {time} {data.times[bare[0]]}{more}, so there is nothing to compare {unit} "
+            f"{data.units[design.treated[:, bare[0]].argmax()]!r} with: drop such periods, or add controls."
         )
     for cell in np.argwhere(design.treated & ~comparable(design.untreated))[:1]:
         raise ValueError(
@@ -119,6 +130,10 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
     outcome, status = _frames.read(table[columns.outcome]), _frames.read(table[columns.treated])
     if outcome.sort not in ("numbers", "booleans"):
         raise ValueError(f"The outcome {columns.outcome!r} holds {outcome.sort}: convert it to numbers.")
+    if status.sort not in ("numbers", "booleans") and not set(status.values[status.seen]) <= {0, 1}:
+        raise ValueError(
+            f"The treatment {columns.treated!r} holds {status.sort}: convert it to 0 and 1, or to booleans."
+        )
     if not (lines := outcome.seen).any():
         raise ValueError(f"No line has a value of the outcome {columns.outcome!r}.")
     unit, time = (_frames.factor(table[name]) for name in columns[:2])
@@ -130,22 +145,34 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
             beside = f", of {other} {others.levels[others.codes[line]]!r}," if others.codes[line] >= 0 else ""
             raise ValueError(f"Line {table.index[line]!r}{beside} has no {name}.")
     units, rows = _in_use(unit, lines)
-    times, cols = _in_use(time, lines)
-    in_order = _in_time_order(columns.time, Factor(list(times), cols, time.ordered))
-    times, cols, shape = tuple(in_order.levels), in_order.codes, (len(units), len(times))
+    warn_of_variants(f"labels in {columns.unit!r}", units)
+    # A line without an outcome can still date the start of a treatment.
+    flags = np.where(status.seen, status.values, np.nan)
+    dated = lines | (
+        np.isin(unit.codes, unit.codes[lines]) & (time.codes >= 0) & ((flags == 0) | (flags == 1))
+    )
+    listed, steps = _in_use(time, dated)
+    calendar = _in_time_order(columns.time, Factor(list(listed), steps, time.ordered))
+    times, cols = _in_use(calendar, lines[dated])
+    shape = len(units), len(times)
 
     given = [_frames.read(table[name]) for name in extra]
     given = [each._replace(values=each.values[lines], seen=each.seen[lines]) for each in given]
     terms = list(map(Term.of, given))
     count = len(names_of(terms))
     what = f"A panel of {shape[0]:,} units by {shape[1]:,} periods"
-    require_memory(what, 8 * shape[0] * shape[1] * (150 + 6 * count), "use fewer or coarser periods")
+    require_memory(what, 8 * shape[0] * len(listed) * (150 + 6 * count), "use fewer or coarser periods")
     seen, treated = np.zeros((2, *shape), bool)
+    known, on = np.zeros((2, len(units), len(listed)), bool)
+    at = _in_use(unit, dated)[1], calendar.codes
+    known[at], on[at] = True, flags[dated] == 1
+    events = Design(known, on).event_times()[:, np.unique(calendar.codes[lines[dated]])]
     data = Data(
         columns,
         units,
         times,
         Design(seen, treated),
+        events,
         np.zeros(shape),
         np.zeros((*shape, count)),
         names_of(terms),
@@ -161,7 +188,7 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
         raise ValueError(
             f"There are duplicate lines for {data.cell(rows[line], cols[line])}: keep one, or average them."
         )
-    y, flags = outcome.values[lines].astype(float), np.where(status.seen, status.values, np.nan)[lines]
+    y, flags = outcome.values[lines].astype(float), flags[lines]
     refuse(np.isinf(y), columns.outcome, y, "mark a missing outcome with NaN")
     refuse((flags != 0) & (flags != 1), columns.treated, flags, "it must be 0 or 1, or False or True")
     seen[rows, cols], treated[rows, cols], data.outcomes[rows, cols] = True, flags == 1, y

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jlrs._panel.design import Design, Groups, Mask, PerCell, PerGroup, comparable
-from jlrs._panel.model import Model, Prediction, Sample
+from jlrs._panel.design import GROUPINGS, Design, Groups, Mask, PerCell, PerGroup, comparable
+from jlrs._panel.least_squares import Prediction
+from jlrs._panel.model import Model, Sample
 
 MANY = 10  # treated units, whose own spread then judges the error nearly as well as a known one would
 _POOLED = 3  # the fewest treated cells whose mean stands for the effect at an event time
@@ -29,15 +30,15 @@ def resamples(design: Design) -> bool:
 
 
 class Placebos:
-    """Controls that take over the treated units' periods of treatment."""
+    """Controls that take over the treated units' periods of treatment, and their absences."""
 
     def __init__(self, design: Design, sample: Sample, fitted: Prediction) -> None:
         self._design, self._sample, units = design, sample, design.treated_units
-        self._precisions, seen = fitted.precisions[units], design.seen[units]
-        span = (
-            np.logical_or.accumulate(seen, axis=1) & np.logical_or.accumulate(seen[:, ::-1], axis=1)[:, ::-1]
+        self._variances, self._shown, self._asked = (
+            fitted.variances[units],
+            design.untreated[units],
+            design.treated[units],
         )
-        self._shown, self._asked = span & ~design.spells[units], design.treated[units]
         controls = design.seen[design.controls].T.astype(float)
         shares = (
             (self._asked @ controls) / self._asked.sum(axis=1, keepdims=True) * (self._shown @ controls > 0)
@@ -84,11 +85,11 @@ class Placebos:
         own = Sample(
             fitted.y[donors], fitted.covariates[donors], self._visible(donors), fitted.exposure[donors]
         )
-        expected, precisions = model.predict(own)
+        expected, _, variances = model.predict(own)
         known = (
             self._design.seen[donors] & comparable(np.vstack([own.visible, fitted.visible]))[: len(donors)]
         )
-        return np.where(known, (own.y - expected) * np.sqrt(precisions / self._precisions)[:, None], np.nan)[
+        return np.where(known, (own.y - expected) * np.sqrt(self._variances / variances)[:, None], np.nan)[
             self._asked
         ]
 
@@ -102,7 +103,7 @@ class Halves:
     def __init__(self, design: Design, groups: Groups, gaps: PerCell) -> None:
         self._design, self._groups, self._gaps = design, groups, gaps
         # What the cells of one event time share is effect, and not error. Rare event times are pooled.
-        events = groups.members[2] - groups.slices["event_time"].start
+        events = groups.members[GROUPINGS.index("event_time")] - groups.slices["event_time"].start
         counts = np.bincount(events)
         pools = np.maximum(np.cumsum(counts >= _POOLED) - 1, 0)[events]
         sizes = np.bincount(pools)[pools]
@@ -147,16 +148,17 @@ def errors_of(
             yield rest, placebos.among(~kept[design.controls], rng)
 
     total, pending, done = count if halves else len(assignments), plans(), 0
-    drawn, failed = np.full((2, total, groups.count), np.nan), np.ones(total, bool)
+    stand_ins, resampled = np.full((2, total, groups.count), np.nan)
     while part := list(itertools.islice(pending, batch)):
         report(done, total)
         for (own, donors), (refit, prediction) in zip(
             part, model.refitted([each for each, _ in part], batch), strict=True
         ):
             if refit.converged:
-                drawn[0, done] = groups.means(placebos.gaps(refit, own, donors))
+                stand_ins[done] = groups.means(placebos.gaps(refit, own, donors))
                 if halves:
-                    drawn[1, done] = halves.errors(own, prediction)
-                failed[done] = np.isnan(drawn[int(bool(halves)), done, 0])
+                    resampled[done] = halves.errors(own, prediction)
             done += 1
-    return Errors(drawn[0], drawn[1] if halves else None, failed)
+    return Errors(
+        stand_ins, resampled if halves else None, np.isnan((resampled if halves else stand_ins)[:, 0])
+    )

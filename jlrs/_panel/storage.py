@@ -56,11 +56,14 @@ def rebuilt(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[D
     """The fields of the `Panel` in a file."""
     effects = _effects("effects", arrays)
     columns, units, times = (tuple(map(decoded, header[name])) for name in ("columns", "units", "times"))
+    events = np.zeros(effects.design.seen.shape, int)
+    events[effects.design.treated] = effects.event_times
     data = Data(
         Columns(*columns),
         units,
         times,
         effects.design,
+        events,
         arrays["outcomes"],
         arrays["covariates"],
         tuple(header["names"]),

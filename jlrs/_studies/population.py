@@ -11,7 +11,8 @@ from jaxtyping import Array
 from jlrs import losses
 from jlrs._checks import require
 from jlrs._estimator import complex_input, queries
-from jlrs._estimator.inputs import covariate_matrix, non_negative
+from jlrs._estimator.covariates import covariate_matrix
+from jlrs._estimator.inputs import non_negative
 from jlrs._measurements import Measurements
 from jlrs._measurements.realified import is_paired
 from jlrs._model.parameters import Parameters

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jlrs._frames import Values
+from jlrs._spelling import warn_of_variants
 from jlrs._table.columns import Column, Count, Measure, Ordered, Outcomes, Unordered, outcomes_of
 from jlrs.losses import Logistic, Loss, LossLike, Ordinal, _resolve
 
@@ -47,6 +48,7 @@ def _in_order(values: Values, counts: Mapping[Hashable, int], most: int | None) 
 
 
 def _column(values: Values, counts: Mapping[Hashable, int], given: LossLike) -> Column:
+    warn_of_variants(f"levels of {values.name!r}", counts if values.sort == "text" else ())
     if given == "categorical":
         return Unordered(values.name, tuple(sorted(counts, key=lambda level: (-counts[level], str(level)))))
     if given == "ordinal":

@@ -76,4 +76,6 @@ def filled(
     frame = frame.with_columns(*changed) if changed else frame
     if frame.implementation.is_pyarrow() and frame.schema != given.wrapped().schema:
         return frame.to_native().replace_schema_metadata()  # what pandas noted there is no longer so
+    if given.array is not None:
+        return given.array.copy(data=frame.to_numpy())
     return frame.to_numpy() if given.is_matrix else frame.to_native()

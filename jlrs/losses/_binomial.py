@@ -6,6 +6,7 @@ from jaxtyping import Array, ArrayLike
 
 from jlrs._checks import finite, require
 from jlrs._linalg import eps
+from jlrs._lines import Lines, remembering
 from jlrs._types import AnyArray, Numbers
 from jlrs.losses._links import Canonical, binary, sigmoid
 
@@ -50,6 +51,7 @@ class Binomial(Canonical):
     outcomes = "numbers of successes, from 0 to the number of trials"
 
     def __init__(self, trials: Numbers) -> None:
+        remembering(Lines.of(trials), self)
         self.trials = finite("trials", trials)
         require("trials", self.trials, self.trials >= 0, "it cannot be negative")
 

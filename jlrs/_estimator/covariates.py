@@ -1,0 +1,152 @@
+"""A caller's covariates as a matrix of numbers, for a fit and in the same way for its questions."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeAlias, Union, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jlrs import _frames
+from jlrs._checks import finite, numbers
+from jlrs._coding import Term, coded, names_of
+from jlrs._derivatives import constant
+from jlrs._estimator.pairing import Pairing
+from jlrs._frames import FrameLike, Values
+from jlrs._lines import Lines
+from jlrs._sharding import host_if_whole, sharded
+from jlrs._tracing import concrete
+from jlrs._types import AnyArray, Numbers
+
+CovariatesLike: TypeAlias = Union[Numbers, FrameLike, Sequence[str], Mapping[str, "CovariatesLike"]]  # noqa: UP007
+_FAR = 2  # standard deviations from zero; a nearer mean costs no digit, and a rare dummy keeps its zeros
+
+
+def covariate_matrix(
+    covariates: Numbers | None, n: int, dtype: DTypeLike
+) -> Float[Array, "n covariates"] | None:
+    """Numbers as an (n, m) array, or None."""
+    if covariates is None:
+        return None
+    matrix = finite("covariates", covariates, dtype)
+    _require_lines(matrix.shape, n)
+    return host_if_whole(matrix).reshape(n, -1)
+
+
+def _require_lines(shape: tuple[int, ...], n: int) -> None:
+    if len(shape) not in (1, 2) or shape[0] != n:
+        raise ValueError(
+            f"covariates has shape {shape}, but it needs one row for each of {n} measurements, or for entries "
+            "the matrix's own shape."
+        )
+
+
+def _is_numeric(values: object) -> bool:
+    try:
+        return not hasattr(values, "categories") and np.asarray(values).dtype.kind in "biufc"
+    except ValueError:  # ragged, which `numbers` will say
+        return True
+
+
+def _unpacked(covariates: object, pairing: Pairing) -> tuple[list[tuple[Hashable, object]], bool] | None:
+    """The columns of anything but a plain array of numbers, and whether they have names of their own."""
+    if isinstance(covariates, Mapping):
+        return list(covariates.items()), True
+    shape = _frames.shape_of(covariates)
+    if pairing.is_matrix(covariates) and (shape[0] != pairing.count or len(shape) > 2):
+        return None
+    if _frames.is_frame(covariates):
+        return _frames.items(covariates), True
+    if _frames.is_series(covariates):
+        name = getattr(covariates, "name", None)
+        return [(name or "x0", covariates)], bool(name)
+    listed = isinstance(covariates, np.ndarray | list | tuple) or hasattr(covariates, "categories")
+    if listed and concrete(covariates) and len(shape) in (1, 2) and not _is_numeric(covariates):
+        if len(shape) == 1:
+            return [("x0", covariates)], False
+        array = covariates if isinstance(covariates, np.ndarray) else np.array(covariates, object)
+        return [(f"x{j}", column) for j, column in enumerate(array.T)], False
+    return None
+
+
+def _column(name: Hashable, given: object, pairing: Pairing) -> Values:
+    if pairing.is_matrix(given):
+        given = pairing.paired(f"covariates[{name!r}]", given)
+    if len(shape := _frames.shape_of(given)) != 1:
+        raise ValueError(f"The covariate {name!r} has shape {shape}: give a value for each measurement.")
+    values = _frames.read(given)
+    if (kept := pairing.positions("covariates", shape[0], Lines.of(given))) is not None:
+        values = values._replace(values=values.values[kept], seen=values.seen[kept])
+    _require_lines(values.seen.shape, pairing.count)
+    if not values.seen.all():
+        raise ValueError(
+            f"covariates[{name!r}] is missing for measurement {np.argmin(values.seen)}: every value must be "
+            "finite; fill it in, or leave the measurement out."
+        )
+    return values._replace(name=name)
+
+
+def _plain(covariates: Numbers, pairing: Pairing) -> AnyArray:
+    shape = _frames.shape_of(covariates)
+    if not (
+        len(shape) == 2 and shape[0] == pairing.count
+    ):  # which is a row for each, whatever else it could be
+        covariates = pairing.paired("covariates", covariates)
+    matrix = numbers("covariates", covariates)
+    _require_lines(matrix.shape, pairing.count)
+    return host_if_whole(matrix).reshape(pairing.count, -1)
+
+
+def learn(covariates: CovariatesLike | None, pairing: Pairing) -> tuple[tuple[Term, ...], AnyArray | None]:
+    """How they are coded, and their matrix in the caller's own precision."""
+    if covariates is None:
+        return (), None
+    if (found := _unpacked(covariates, pairing)) is None:
+        matrix, name = _plain(cast(Numbers, covariates), pairing), getattr(covariates, "name", None)
+        return tuple(
+            Term(name if isinstance(name, str) and matrix.shape[1] == 1 else f"x{j}")
+            for j in range(matrix.shape[1])
+        ), matrix
+    columns = [_column(name, given, pairing) for name, given in found[0]]
+    terms = tuple(map(Term.of, columns))
+    return terms, coded(terms, columns) if terms else None
+
+
+def apply(terms: Sequence[Term], covariates: CovariatesLike, pairing: Pairing) -> AnyArray:
+    """New ones under a fit's coding: by name if both have names, and otherwise by position."""
+    count, names = len(names_of(terms)), [term.name for term in terms]
+    if (found := _unpacked(covariates, pairing)) is None:
+        matrix = _plain(cast(Numbers, covariates), pairing)
+        if (
+            all(term.kind == "numbers" for term in terms)
+            or matrix.shape[1] != len(terms)
+            or not concrete(matrix)
+        ):
+            if matrix.shape[1] != count:
+                raise ValueError(f"covariates has {matrix.shape[1]} columns, but the fit has {len(terms)}.")
+            return matrix
+        found = list(zip(names, np.asarray(matrix).T, strict=True)), False
+    given, named = found
+    by_name = {str(name): column for name, column in given}
+    if not (missing := [name for name in names if name not in by_name]):
+        given = (
+            given
+            if list(map(str, (name for name, _ in given))) == names
+            else [(n, by_name[n]) for n in names]
+        )
+    elif named and not _frames.is_series(covariates) and names != [f"x{j}" for j in range(len(names))]:
+        raise ValueError(f"covariates has no column {missing[0]!r}; its columns are {list(by_name)}.")
+    if len(given) != len(terms) or not terms:
+        raise ValueError(f"covariates has {len(given)} columns, but the fit has {len(terms)}.")
+    return coded(terms, [_column(name, column, pairing) for name, column in given])
+
+
+def origin_of(matrix: AnyArray, used: AnyArray | None, dtype: DTypeLike) -> Float[Array, " covariates"]:
+    """The mean of each covariate that lies far from zero, and 0 for the rest."""
+    xp = np if concrete(matrix, used) and not sharded(matrix, used) else jnp
+    matrix = np.asarray(matrix, float) if xp is np else constant(matrix)
+    where = None if used is None else xp.asarray(used)[:, None]
+    options = {} if where is None else {"where": where}
+    mean, spread = xp.mean(matrix, axis=0, **options), xp.std(matrix, axis=0, **options)
+    return xp.where((xp.abs(mean) > _FAR * spread) & (spread > 0), mean, 0).astype(dtype)

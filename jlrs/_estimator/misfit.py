@@ -1,0 +1,109 @@
+"""Signs in the residuals that the data want another model altogether."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jlrs._estimator.metadata import Metadata
+from jlrs._linalg import resolution
+from jlrs._measurements import Entries
+from jlrs._model.solution import Solution
+from jlrs._sharding import sharded
+
+_FEWEST = 10  # entries in a row or a column, or mirrored pairs, whose spread means anything
+_OUTCOME_RATIO, _RESIDUAL_RATIO = 30, 10  # of standard deviations; chance gives ratios of a few
+_CLEAR = 1.25  # over the largest of some draws from chance, which vary by a few percent
+
+
+def _plain_entries(solution: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None:
+    """The rows, columns and weighted outcomes of the real entries in use, and which those are. None if exact."""
+    problem = solution.problem
+    if type(X := problem.X) is not Entries or sharded(problem) or solution.parameters.structure.parts > 1:
+        return None
+    y, z = (np.asarray(each, float) for each in (problem.observations.y, solution.estimate.z))
+    weights = (
+        np.ones(len(y)) if problem.observations.weights is None else np.asarray(problem.observations.weights)
+    )
+    used = weights > 0
+    if (
+        not np.isfinite(z).all()
+        or np.abs(z - y)[used].max(initial=0) <= 100 * resolution(problem.dtype) * np.abs(y).max()
+    ):
+        return None
+    return np.asarray(X.rows)[used], np.asarray(X.cols)[used], (y * weights**0.5)[used], used
+
+
+def asymmetric(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    """Cells that differ from their mirror images by noise would differ as much in a pattern with random signs."""
+    if not solution.parameters.structure.symmetric or (found := _plain_entries(solution)) is None:
+        return
+    rows, cols, _, used = found
+    if min(np.sum(rows < cols), np.sum(rows > cols)) < _FEWEST:
+        return
+    from scipy import sparse
+
+    size, rng = solution.parameters.structure.shape[0], np.random.default_rng(0)
+    counts = sparse.csr_array((np.ones(len(rows)), (rows, cols)), (size, size))
+    means = sparse.csr_array(
+        (np.asarray(solution.slopes(), float)[used], (rows, cols)), (size, size)
+    ) * counts.power(-1.0)
+    gaps = sparse.triu((means - means.T) * counts.sign() * counts.T.sign(), 1).tocsr()
+    if gaps.count_nonzero() < _FEWEST:
+        return
+
+    def norm(upper: "sparse.csr_array") -> float:
+        vector, matrix = rng.normal(size=size), upper - upper.T
+        for _ in range(30):
+            vector = matrix @ (vector / np.linalg.norm(vector))
+        return float(np.linalg.norm(vector))
+
+    def flipped() -> "sparse.csr_array":
+        return sparse.csr_array(
+            (gaps.data * rng.choice([-1, 1], gaps.nnz), gaps.indices, gaps.indptr), gaps.shape
+        )
+
+    if norm(gaps) > _CLEAR * max(norm(flipped()) for _ in range(10)):
+        yield (
+            f'The data are far from symmetric, and structure="{solution.parameters.structure.name}" fits a '
+            'symmetric matrix: if rows and columns are different things, use structure="rectangular".'
+        )
+
+
+def unequal_scales(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    """Both the outcomes and the residuals of some columns, or rows, are of another order than the rest's."""
+    if solution.parameters.structure.symmetric or not solution.loss._has_noise:
+        return
+    if (found := _plain_entries(solution)) is None:
+        return
+    *sides, y, used = found
+    weights = solution.problem.observations.weights
+    residuals = (
+        y - (np.asarray(solution.estimate.z) * (1 if weights is None else np.asarray(weights) ** 0.5))[used]
+    )
+    for axis in (1, 0):
+        at, counts = sides[axis], np.maximum(np.bincount(sides[axis]), 1)
+        spread, noise = (
+            np.sqrt(np.bincount(at, (v - (np.bincount(at, v) / counts)[at]) ** 2) / counts)
+            for v in (y, residuals)
+        )
+        if (
+            len(
+                known := np.flatnonzero(
+                    (counts >= _FEWEST) & (spread > 1e-6 * np.abs(np.bincount(at, y)) / counts)
+                )
+            )
+            < 2
+        ):
+            continue
+        order = known[np.argsort(spread[known])]
+        low, high = order[len(order) // 20], order[-1]  # among thousands, a few hardly vary by chance
+        if spread[high] > _OUTCOME_RATIO * spread[low] and noise[known].max() > _RESIDUAL_RATIO * np.quantile(
+            noise[known], 0.05, method="lower"
+        ):
+            names = [metadata.labels[axis][j] if metadata.labels else int(j) for j in (high, low)]
+            yield (
+                f"{('Row', 'Column')[axis]} {names[0]!r} varies {spread[high] / spread[low]:,.0f} times as much "
+                f"as {names[1]!r}, but the model gives all one noise, so intervals will not cover: use "
+                "jlrs.fit_table, with such variables as its columns, or rescale them."
+            )
+            return

@@ -1,0 +1,69 @@
+"""Which lines of a caller's frame some measurements came from, so that what is paired with them lines up.
+
+It is kept beside an object and not in it. So it makes no two pytrees differ, and is gone after any transformation.
+"""
+
+import dataclasses
+import weakref
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import numpy as np
+from jaxtyping import Int, UInt64
+
+from jlrs._checks import warn
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lines:
+    """Of a frame of `total` lines, those that were `kept`, and a hash of each one's index label if it has any."""
+
+    total: int
+    kept: Int[np.ndarray, " n"] | None = None
+    labels: UInt64[np.ndarray, " total"] | None = None
+    numbered: bool = (
+        False  # whether the labels are 0, 1, 2 and so on, which may only mean that they were reset
+    )
+
+    @classmethod
+    def of(cls, values: object) -> "Lines | None":
+        """Those of a pandas object, or of one that remembers some."""
+        if not hasattr(values, "iloc"):
+            return _REMEMBERED.get(id(values))
+        import pandas as pd
+
+        index = cast("pd.Series", values).index
+        labels = pd.util.hash_pandas_object(index, index=False).to_numpy()
+        return cls(
+            len(index), None, labels, isinstance(index, pd.RangeIndex) and index.start == index.step - 1 == 0
+        )
+
+    def positions(self, name: str, length: int, own: "Lines | None", n: int) -> Int[np.ndarray, " n"] | None:
+        """Which of an argument's lines belong to the n measurements, if it also has those that were left out."""
+        kept, whole = slice(None) if self.kept is None else self.kept, length == self.total != n
+        if own is not None and own.labels is not None and self.labels is not None:
+            mine = self.labels if whole else self.labels[kept]
+            if not np.array_equal(own.labels, mine) and np.array_equal(np.sort(own.labels), np.sort(mine)):
+                message = (
+                    f"{name} and the measurements have the same index in different orders, and lines are paired "
+                    "by position: put both in one order, with .loc, or pass NumPy arrays if they are."
+                )
+                if not own.numbered:
+                    raise ValueError(message)
+                warn(message)
+        return self.kept if whole and self.kept is not None and len(self.kept) == n else None
+
+
+_REMEMBERED: dict[int, Lines] = {}
+
+
+def remembering(lines: Lines | None, thing: T) -> T:
+    """The thing, for which `Lines.of` gives those lines for as long as it lives."""
+    if lines is not None:
+        _REMEMBERED[id(thing)] = lines
+        weakref.finalize(thing, _REMEMBERED.pop, id(thing), None)
+    return thing

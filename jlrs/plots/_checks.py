@@ -1,0 +1,101 @@
+"""Plots that check a fit against its own outcomes, under any loss."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from jlrs._estimator.result import Fit
+from jlrs.plots._axes import COLOURS, GREY, axes, legend
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_POINTS, _MOST_BINS = 4000, 20
+
+
+def _binned(ax: "Axes", x: Float[np.ndarray, " n"], y: Float[np.ndarray, " n"], name: str) -> np.ndarray:
+    """Draw some of the points, and the means of y in bins of equal count. Give each bin's x and spread."""
+    x, y = (each[np.isfinite(x) & np.isfinite(y)] for each in (x, y))
+    if len(x) < 4:
+        raise ValueError(
+            "The fit has under 4 measurements with a finite fitted value, so there is nothing to check."
+        )
+    shown = np.random.default_rng(0).permutation(len(x))[:_MOST_POINTS]
+    ax.plot(
+        x[shown], y[shown], ".", color="0.65", markersize=3, markeredgewidth=0, alpha=0.6, rasterized=True
+    )
+    edges = np.quantile(x, np.linspace(0, 1, min(int(len(x) ** 0.5 / 2), _MOST_BINS) + 1)[1:-1])
+    places = np.searchsorted(edges, x)
+    bins = [places == place for place in np.unique(places)]
+    centres, means, spreads, counts = np.array(
+        [(x[b].mean(), y[b].mean(), y[b].std(), b.sum()) for b in bins]
+    ).T
+    label = f"mean {name} ± 2 standard errors"
+    ax.errorbar(
+        centres,
+        means,
+        2 * spreads / counts**0.5,
+        fmt="o",
+        markersize=4,
+        linewidth=1,
+        color=COLOURS[0],
+        label=label,
+    )
+    return np.stack([centres, spreads])
+
+
+def _one_fit(fit: Fit) -> None:
+    if fit.steps.ndim:
+        raise ValueError("A plot shows one fit: take fit i with jax.tree.map(lambda a: a[i], fits).")
+
+
+def _real(values: np.ndarray) -> np.ndarray:
+    """Complex values part by part, as their residuals are."""
+    return (
+        np.ravel(np.stack([values.real, values.imag], -1))
+        if np.iscomplexobj(values)
+        else np.asarray(values, float)
+    )
+
+
+def residuals(fit: Fit, ax: "Axes | None" = None) -> "Axes":
+    """`Fit.residuals` against the fitted z. If the model holds, each bin has a mean of 0 and a spread near 1."""
+    _one_fit(fit)
+    ax = axes(ax, xlabel="fitted z", ylabel="standardised residual", title=f"Residuals, {fit.loss.name} loss")
+    values = _real(np.asarray(fit.residuals()))
+    centres, spreads = _binned(ax, _real(np.asarray(fit.predict())), values, "residual")
+    ax.plot(
+        centres, spreads, "s--", markersize=3, linewidth=1, color=COLOURS[1], label="their standard deviation"
+    )
+    for height in (0, 1):
+        ax.axhline(height, color=GREY, linewidth=0.8, zorder=1)
+    if np.nanmax(np.abs(values)) > 8:  # as rare outcomes give, which would flatten the rest
+        ax.set_yscale("symlog", linthresh=2, linscale=2)
+        ax.yaxis.set_major_formatter("{x:g}")
+    legend(ax)
+    return ax
+
+
+def outcomes(fit: Fit, ax: "Axes | None" = None) -> "Axes":
+    """The outcomes against their fitted means, which the bins should follow. Without a mean, against z.
+
+    They are the outcomes that were fitted, so a fit with many parameters flatters itself.
+    """
+    _one_fit(fit)
+    try:
+        fitted, has_mean = fit.predict(scale="response"), True
+    except (NotImplementedError, ValueError):
+        fitted, has_mean = fit.predict(), False
+    ax = axes(
+        ax,
+        xlabel="fitted mean" if has_mean else "fitted z",
+        ylabel="outcome",
+        title=f"Fit, {fit.loss.name} loss",
+    )
+    used = np.isfinite(_real(np.asarray(fit.residuals())))
+    centres = _binned(ax, _real(np.asarray(fitted))[used], _real(np.asarray(fit.y))[used], "outcome")[0]
+    if has_mean:
+        ax.axline((centres[0], centres[0]), slope=1, color=GREY, linewidth=0.8, zorder=1)
+    legend(ax)
+    return ax
