@@ -26,6 +26,7 @@ class Sample(NamedTuple):
     covariates: Float[np.ndarray, "units periods coefficients"]
     visible: Mask
     exposure: Float[np.ndarray, "units 2"]
+    share: float = 1.0  # of the panel. The priors weigh as much less, or a half would be steadier than it should
 
     @classmethod
     def of(cls, y: Grid, covariates: np.ndarray, visible: Mask, treated: Mask) -> "Sample":
@@ -85,7 +86,7 @@ class Model:
 
     def _regressed(self, sample: Sample, weights: PerUnit) -> tuple["Model", Prediction]:
         solver, regressors = Solver(self.covariance, sample.visible), self._regressors(sample)
-        priors = 1.0 * (np.arange(regressors.shape[2]) >= sample.covariates.shape[2])
+        priors = sample.share * (np.arange(regressors.shape[2]) >= sample.covariates.shape[2])
         effects, coefficients = solver.regress(sample.y, regressors, weights, priors)
         model = dataclasses.replace(self, time_effects=effects, coefficients=coefficients)
         return model, model.predict(sample, solver)

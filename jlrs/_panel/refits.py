@@ -144,7 +144,7 @@ def errors_of(
     def plans() -> Iterator[tuple[Sample, np.ndarray]]:
         yield from ((placebos.sample(donors), donors) for donors in assignments)
         for kept in (halves.draw(rng) for _ in range(count)) if halves else ():
-            rest = sample._replace(visible=sample.visible & kept[:, None])
+            rest = sample._replace(visible=sample.visible & kept[:, None], share=0.5)
             yield rest, placebos.among(~kept[design.controls], rng)
 
     total, pending, done = count if halves else len(assignments), plans(), 0
