@@ -7,7 +7,7 @@ import shutil
 import uuid
 import zipfile
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def read(path: Path, kind: str, *others: str) -> tuple[dict[str, Any], dict[str,
     with open(pathlib.Path(path).expanduser(), "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                damaged, arrays = archive.zip.testzip(), dict(archive)
+                damaged, arrays = cast(zipfile.ZipFile, archive.zip).testzip(), dict(archive)
             # No checksum covers the directory, where damage can hide arrays. The file's last record counts them.
             file.seek(-12, os.SEEK_END)
             if damaged or int.from_bytes(file.read(2), "little") != min(len(arrays), 0xFFFF):

@@ -78,7 +78,7 @@ def items(frame: object) -> list[tuple[Hashable, object]]:
 
 def axis_labels(matrix: object) -> tuple[list[Hashable] | None, list[Hashable] | None]:
     """Those of the rows and of the columns, where the container has any."""
-    if is_xarray(matrix):
+    if is_xarray(matrix) and len(shape_of(matrix)) > 1:
         array = cast("xr.DataArray", matrix)
         rows, columns = (
             list(array.indexes[name]) if name in array.indexes else None for name in array.dims[:2]

@@ -157,13 +157,15 @@ def pose(X: Measurements, y: Numbers, rank: Rank, *, prior: bool = False, **mode
     terms, matrix = learn(given.pop("covariates"), pairing)
     model |= {name: pairing.paired(name, value) for name, value in given.items()}
     model["loss"] = paired_loss(losses._resolve(model.get("loss", "gaussian")), pairing)
-    problem = build_problem(X, rank=rank, **model | {"covariates": matrix})
+    model["covariates"] = matrix
+    problem = build_problem(X, rank=rank, **model)
     parameters, weights = problem.parameters, problem.observations.weights
     free = parameters.intercept or not (prior or isinstance(model.get("ridge"), Penalty))
     if matrix is not None and free and parameters.level() is not None:
         origin = origin_of(matrix, None if weights is None else weights > 0, problem.dtype)
         if not concrete(origin) or np.any(origin):
-            problem = build_problem(X, rank=rank, **model | {"covariates": matrix - origin})
+            model["covariates"] = matrix - origin
+            problem = build_problem(X, rank=rank, **model)
             problem = replace(problem, predictor=replace(problem.predictor, origin=on_device(origin)))
     return Posed(problem, terms, pairing.lines)
 

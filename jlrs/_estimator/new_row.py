@@ -221,7 +221,7 @@ def score_row(
     places, own = queries.positions(metadata, 1, cols), _resolve(loss or solution.loss)
     if len(places) == 0 and shape == (0,):
         places, y, weights = np.zeros(1, int), [np.nan], None
-        terms = Terms(solution.problem.predictor.covariates[:1] if parameters.covariates else None, 0.0)
+        terms = Terms(np.zeros((1, parameters.covariates)) if parameters.covariates else None, 0.0)
         metadata = dataclasses.replace(metadata, terms=tuple(map(Term, metadata.names)))
         own = jax.tree.map(lambda a: a[:1], own) if isinstance(own, Binomial) and own.trials.ndim else own
     X = Entries(np.zeros(len(places), int), places, parameters.structure.shape)

@@ -131,7 +131,11 @@ def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, te
         same_order(**terms._asdict())
     covariates, offset = terms.covariates, pairing.paired("offset", terms.offset)
     if covariates is not None or (X is not None and fitted.origin is not None):
-        matrix = result.covariates if covariates is None else apply(metadata.terms, covariates, pairing)
+        matrix = (
+            cast(Array, result.covariates)
+            if covariates is None
+            else apply(metadata.terms, covariates, pairing)
+        )
         if fitted.origin is not None:  # taken off in the caller's precision
             origin = fitted.origin if result.totals is None else result.totals[:, None] * fitted.origin
             matrix = matrix - host_if_whole(origin)

@@ -167,7 +167,7 @@ def contents(
         "names": ("intercept",) * parameters.intercept + metadata.names,
         "terms": [encoded(dataclasses.astuple(term)) for term in metadata.terms],
         "infinite": metadata.infinite,
-        "lines": metadata.lines and {"total": metadata.lines.total, "numbered": metadata.lines.numbered},
+        "lines": {"total": lines.total, "numbered": lines.numbered} if (lines := metadata.lines) else None,
     }
     embedding, coefficients = parameters.split(estimate.x)
     arrays = {"table": embedding, "coefficients": coefficients, **X, **of_loss}

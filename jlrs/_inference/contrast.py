@@ -5,6 +5,7 @@ from jaxtyping import Array, Float
 
 from jlrs import _reports
 from jlrs._checks import finite
+from jlrs._frames import axis_labels
 from jlrs._measurements import Measurements
 from jlrs._model.predictor import Predictor
 from jlrs._tracing import on_device
@@ -36,9 +37,8 @@ class Contrast(eqx.Module):
                 f"the {len(cells)} cells."
             )
         self.cells, self.weights = cells, on_device(matrix)
-        self._names = (
-            _reports.Names(tuple(weights.index)) if hasattr(weights, "iloc") and matrix.ndim == 2 else None
-        )  # type: ignore
+        names = axis_labels(weights)[0]
+        self._names = _reports.Names(tuple(names)) if names and matrix.ndim == 2 else None
 
 
 class Combination(eqx.Module):

@@ -26,7 +26,9 @@ class Sample(NamedTuple):
     covariates: Float[np.ndarray, "units periods coefficients"]
     visible: Mask
     exposure: Float[np.ndarray, "units 2"]
-    share: float = 1.0  # of the panel. The priors weigh as much less, or a half would be steadier than it should
+    share: float = (
+        1.0  # of the panel. The priors weigh as much less, or a half would be steadier than it should
+    )
 
     @classmethod
     def of(cls, y: Grid, covariates: np.ndarray, visible: Mask, treated: Mask) -> "Sample":

@@ -30,7 +30,7 @@ def axes(ax: "Axes | None", **labels: str) -> "Axes":
 
 
 def legend(ax: "Axes") -> None:
-    for text in ax.legend(fontsize="small", framealpha=0.8, edgecolor="none").get_texts():
+    for text in ax.legend(fontsize="small", framealpha=0.9, edgecolor="0.85").get_texts():
         text.set_parse_math(False)
 
 
