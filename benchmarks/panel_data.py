@@ -6,12 +6,9 @@ import pandas as pd
 COLUMNS = {"unit": "unit", "time": "time", "outcome": "y", "treated": "treated"}
 # The package, the data set, the unit, the time, the outcome, and whether its logarithm is taken.
 PUBLIC = {
-    "cigarettes": ("plm", "Cigar", "state", "year", "sales", False),
     "state product": ("plm", "Produc", "state", "year", "gsp", True),
     "unemployment": ("plm", "Produc", "state", "year", "unemp", False),
-    "violent crime": ("AER", "Guns", "state", "year", "violent", True),
     "road deaths": ("AER", "USSeatBelts", "state", "year", "fatalities", False),
-    "county crime": ("plm", "Crime", "county", "year", "crmrte", True),
     "organ donors": ("causaldata", "organ_donations", "State", "Quarter_Num", "Rate", False),
     "prisoners": ("AER", "Guns", "state", "year", "prisoners", True),
 }

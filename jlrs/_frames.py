@@ -251,7 +251,7 @@ class Frame:
             ) from None
         except nw.exceptions.DuplicateError as error:
             raise ValueError(
-                f"The columns' names must differ, and it has more than one of some. {error}"
+                f"The table has more than one column of a name, and their names must differ. {error}"
             ) from None
         for name in names or ():
             if name not in found.columns:

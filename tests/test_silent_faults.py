@@ -116,7 +116,7 @@ REFUSED = {
     "whole numbers": lambda fit: fit.row_covariance([0.5]),
     "must list the ranks": lambda _: jlrs.select_rank(X, y, 3),
     "not 'max_steps'": lambda _: jlrs.select_rank(X, y, max_steps=3),
-    "must be a pandas DataFrame": lambda _: jlrs.from_frame(Y, absent="zero"),
+    "must be a long table": lambda _: jlrs.from_frame(Y, absent="zero"),
     "must be a SciPy sparse": lambda _: jlrs.from_sparse(Y, absent="zero"),
     "must be a networkx graph": lambda _: jlrs.from_networkx(Y, absent="zero"),
     "more than one column": lambda _: jlrs.from_frame(pd.DataFrame(columns=["row", "row"]), absent="zero"),

@@ -88,7 +88,7 @@ def _parsed(options: argparse.Namespace, sep: str, lines: int | None = None) -> 
         )
 
 
-def separator(options: argparse.Namespace) -> str:
+def separator(options: argparse.Namespace, candidates: str = ",;\t| :") -> str:
     """The one that was given, or else the one that gives the first lines the most columns."""
     import pandas as pd
 
@@ -102,7 +102,7 @@ def separator(options: argparse.Namespace) -> str:
             count = 1.2  # if no other splits the lines, its error will say which line is at fault
         return min(count, 1.5) if sep in " :" else count  # those two also stand inside cells
 
-    return options.sep or max(",;\t| :", key=columns)
+    return options.sep or max(candidates, key=columns)
 
 
 def text_of(options: argparse.Namespace) -> tuple[list[str], "pd.DataFrame"]:

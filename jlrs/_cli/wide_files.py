@@ -54,7 +54,7 @@ def read(options: argparse.Namespace, words: Collection[str]) -> Wide:
     """The columns that are named in `words` are not read as numbers."""
     import pandas as pd
 
-    options = argparse.Namespace(**vars(options) | {"sep": separator(options)})
+    options = argparse.Namespace(**vars(options) | {"sep": separator(options, ",;\t|")})
     header, text = text_of(options)
     used = [name != "" or (text[j] != "").any() for j, name in enumerate(header)]
     header, text = list(itertools.compress(header, used)), text.loc[:, used]

@@ -71,7 +71,7 @@ def asymmetric(solution: Solution, metadata: Metadata) -> Iterator[str]:
 
 def unequal_scales(solution: Solution, metadata: Metadata) -> Iterator[str]:
     """Both the outcomes and the residuals of some columns, or rows, are of another order than the rest's."""
-    if solution.parameters.structure.symmetric or not solution.loss._has_noise:
+    if solution.parameters.structure.symmetric or not (solution.loss._has_noise and solution.loss.likelihood):
         return
     if (found := _plain_entries(solution)) is None:
         return
