@@ -83,8 +83,7 @@ def numbers(name: str, values: Numbers, *, real: bool = True) -> AnyArray:
         try:
             if isinstance(values, np.ma.MaskedArray):
                 values = np.where(np.ma.getmaskarray(values), np.nan, numbers(name, values.data, real=False))
-            # Left to themselves, other libraries' frames would turn dates among numbers into their storage.
-            if _frames.holds_times(values) or (array := np.asarray(values)).dtype.kind not in "biufc":
+            if _frames.is_typed(values) or (array := np.asarray(values)).dtype.kind not in "biufc":
                 array = _from_columns(values)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers ({error}).") from None

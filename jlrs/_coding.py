@@ -95,7 +95,11 @@ class Term:
 def _spelled(level: Hashable) -> float | None:
     """The number that some text is."""
     try:
-        return float(level) if isinstance(level, str) and math.isfinite(float(level)) else None
+        return (
+            float(level)
+            if isinstance(level, str) and "_" not in level and math.isfinite(float(level))
+            else None
+        )
     except ValueError:
         return None
 

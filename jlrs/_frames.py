@@ -60,8 +60,12 @@ def shape_of(values: object) -> tuple[int, ...]:
     return (len(values),) if isinstance(values, Sized) and not isinstance(values, str) else ()
 
 
-def holds_times(values: object) -> bool:
-    """Whether it is a frame with a schema, and that has a column of dates or durations."""
+def is_typed(values: object) -> bool:
+    """Whether it is a frame with dates or categories, whose storage NumPy might take for their values."""
+    if hasattr(values, "iloc"):
+        return getattr(values, "ndim", 1) == 2 and any(
+            dtype == "category" for dtype in cast("pd.DataFrame", values).dtypes
+        )
     if not (hasattr(type(values), "schema") and is_frame(values)):
         return False
     return any(dtype.is_temporal() for dtype in Frame(cast(FrameLike, values)).wrapped().schema.values())
@@ -113,6 +117,8 @@ def in_order(labels: Iterable[Hashable]) -> list[Hashable]:
 
 
 def _vector(values: object) -> object:
+    if isinstance(values, np.ma.MaskedArray):
+        return values.tolist()
     return (
         values
         if isinstance(values, list | tuple | range) or hasattr(values, "categories")

@@ -37,20 +37,27 @@ class Lines:
         import pandas as pd
 
         index = cast("pd.Series", values).index
-        labels = pd.util.hash_pandas_object(index, index=False).to_numpy()
+        try:
+            labels = pd.util.hash_pandas_object(index, index=False).to_numpy()
+        except (TypeError, ValueError):  # labels of mixed kinds
+            return cls(len(index))
         return cls(
             len(index), None, labels, isinstance(index, pd.RangeIndex) and index.start == index.step - 1 == 0
         )
 
     def positions(self, name: str, length: int, own: "Lines | None", n: int) -> Int[np.ndarray, " n"] | None:
         """Which of an argument's lines belong to the n measurements, if it also has those that were left out."""
-        kept, whole = slice(None) if self.kept is None else self.kept, length == self.total != n
+        whole = length == self.total != n
         if own is not None and own.labels is not None and self.labels is not None:
-            mine = self.labels if whole else self.labels[kept]
-            if not np.array_equal(own.labels, mine) and np.array_equal(np.sort(own.labels), np.sort(mine)):
+            mine = self.labels if whole or self.kept is None else self.labels[self.kept]
+            reordered = np.array_equal(np.sort(own.labels), np.sort(mine))
+            others = length == n and not own.numbered and np.isin(own.labels, self.labels).all()
+            shifted = length == n != len(mine) and np.array_equal(own.labels, self.labels)
+            if (reordered or others or shifted) and not np.array_equal(own.labels, mine):
+                what = "the same index in different orders" if reordered else "different lines of one frame"
                 message = (
-                    f"{name} and the measurements have the same index in different orders, and lines are paired "
-                    "by position: put both in one order, with .loc, or pass NumPy arrays if they are."
+                    f"{name} and the measurements have {what}, and lines are paired by position: line them up "
+                    "with .loc, or pass NumPy arrays if they do."
                 )
                 if not own.numbered:
                     raise ValueError(message)

@@ -358,3 +358,57 @@ def test_residuals_are_pearsons():
     for plot, expected in ((jlrs.plots.residuals, oracle.resid_pearson), (jlrs.plots.outcomes, frame.value)):
         np.testing.assert_allclose(np.sort(plot(found).lines[0].get_ydata()), np.sort(expected), atol=1e-7)
     pyplot.close("all")
+
+
+def test_other_lines_of_the_frame_are_refused():
+    gappy = LONG.assign(value=LONG.value.mask(LONG.index == 7))
+    with pytest.raises(ValueError, match="different lines"):
+        table_fit(gappy, gappy[["x"]].drop(index=300))
+    with pytest.raises(ValueError, match="different lines"):  # one line is left out, and one zero added
+        jlrs.fit(
+            *jlrs.from_frame(short := gappy.drop(index=20), absent="zero"), 0, covariates=short.x, **MODEL
+        )
+    with pytest.raises(ValueError, match="different orders"):
+        jlrs.fit(*jlrs.observed(TABLE), 0, covariates={"a": LONG.x, "b": LONG.w[::-1]}, **MODEL)
+
+
+def test_masks_and_categories_keep_their_gaps():
+    np.testing.assert_array_equal(
+        jlrs.observed(pd.DataFrame({"a": pd.Categorical([5, None]), "b": [1, 2]}))[1], [5, 1, 2]
+    )
+    with pytest.raises(ValueError, match="missing for measurement 3"):
+        table_fit(covariates={"x": np.ma.array(LONG.x, mask=LONG.index == 3)})
+
+
+def test_a_matrix_of_levels_is_coded_as_a_column_is():
+    text = LONG.pivot(index="row", columns="col", values="kind")
+    expected = smf.ols("value ~ kind + x", LONG).fit().params[1:]
+    for matrix in (
+        text,
+        text.to_numpy(),
+        text.map({"east": 1, "north": 2, "west": 3}.get).astype("category"),
+    ):
+        found = table_fit(covariates={"kind": matrix, "x": COVARIATE}, rank=0, effects=None)
+        np.testing.assert_allclose(found.coef, expected)
+
+
+def test_new_rows_read_every_frame_by_its_labels():
+    found = table_fit(LONG.assign(col=LONG.col.map("c{}".format)))
+    y, weights = (
+        pd.DataFrame(each[:2, :5], columns=["c0", "c1", "c2", "c3", "c4"]) for each in (TABLE, WEIGHTS)
+    )
+
+    def scores(cols, weights):
+        return found.new_row(cols, y, weights=weights, covariates=np.zeros(5)).estimate
+
+    np.testing.assert_allclose(scores(y.columns[::-1], weights), scores(y.columns, weights.to_numpy()))
+    with pytest.raises(ValueError, match="labelled as the columns"):
+        scores(["c5", "c1", "c2", "c3", "c4"], weights)
+    with pytest.raises(ValueError, match="different orders"):
+        scores(y.columns, weights[::-1])
+
+
+def test_a_first_level_of_successes_is_named_too():
+    frame = LONG.assign(value=(np.random.default_rng(2).random(360) < 0.5) | (LONG.kind == "east"))
+    with pytest.warns(jlrs.FitWarning, match="'intercept'.* is infinite"):
+        table_fit(frame, frame[["kind", "x"]], 0, loss="logistic", effects=None)

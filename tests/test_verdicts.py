@@ -113,7 +113,11 @@ def test_a_covariate_that_separates_some_outcomes_shows_in_a_loss_of_ones_own(li
 
     X, y, dummy = oracle.design("entries", rng, 300, (8, 8))[0], rng.integers(0, 2, 300), np.arange(300) < 6
     covariate = dummy if kind == "dummy" else ~dummy  # with the intercept, these span the same model
-    assert jlrs.fit(X, y | dummy, 0, loss=loss, intercept=True, covariates=covariate).status == "diverged"
+    with pytest.warns(jlrs.FitWarning, match="'x0' is infinite"):
+        fit = jlrs.fit(X, y | dummy, 0, loss=loss, intercept=True, covariates=covariate)
+    chance = (jax.nn.sigmoid if link == "logit" else jax.scipy.special.ndtr)(fit.predict())
+    np.testing.assert_allclose(chance, np.where(dummy, 1, y[~dummy].mean()), atol=1e-6)
+    assert np.isinf(fit.interval("coef").stderr).all()
     assert jlrs.fit(
         X, np.where(dummy, np.arange(300) % 2, y), 0, loss=loss, intercept=True, covariates=covariate
     ).converged

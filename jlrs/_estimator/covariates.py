@@ -12,7 +12,7 @@ from jlrs import _frames
 from jlrs._checks import finite, numbers
 from jlrs._coding import Term, coded, names_of
 from jlrs._derivatives import constant
-from jlrs._estimator.pairing import Pairing
+from jlrs._estimator.pairing import Pairing, same_order
 from jlrs._frames import FrameLike, Values
 from jlrs._lines import Lines
 from jlrs._sharding import host_if_whole, sharded
@@ -52,10 +52,18 @@ def _is_numeric(values: object) -> bool:
 def _unpacked(covariates: object, pairing: Pairing) -> tuple[list[tuple[Hashable, object]], bool] | None:
     """The columns of anything but a plain array of numbers, and whether they have names of their own."""
     if isinstance(covariates, Mapping):
+        same_order(**{repr(name): each for name, each in covariates.items() if not pairing.is_matrix(each)})
         return list(covariates.items()), True
+    if isinstance(covariates, np.ndarray) and covariates.dtype.names:
+        return [(name, covariates[name]) for name in covariates.dtype.names], True
     shape = _frames.shape_of(covariates)
     if pairing.is_matrix(covariates) and (shape[0] != pairing.count or len(shape) > 2):
-        return None
+        plain = len(shape) > 2 or not concrete(covariates) or hasattr(covariates, "tocsr")
+        return (
+            None
+            if plain or (_is_numeric(covariates) and not _frames.is_typed(covariates))
+            else ([("x0", covariates)], False)
+        )
     if _frames.is_frame(covariates):
         return _frames.items(covariates), True
     if _frames.is_series(covariates):
@@ -72,7 +80,7 @@ def _unpacked(covariates: object, pairing: Pairing) -> tuple[list[tuple[Hashable
 
 def _column(name: Hashable, given: object, pairing: Pairing) -> Values:
     if pairing.is_matrix(given):
-        given = pairing.paired(f"covariates[{name!r}]", given)
+        given = pairing.column_of(f"covariates[{name!r}]", given)
     if len(shape := _frames.shape_of(given)) != 1:
         raise ValueError(f"The covariate {name!r} has shape {shape}: give a value for each measurement.")
     values = _frames.read(given)

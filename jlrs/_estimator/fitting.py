@@ -23,7 +23,7 @@ from jlrs._model.penalty import Penalty, Ridge
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs._progress import status_line
-from jlrs._sharding import outside_any_mesh, sharded
+from jlrs._sharding import outside_any_mesh
 from jlrs._tracing import concrete, eager, replace
 from jlrs._types import Numbers, Rank
 from jlrs.losses import LossLike
@@ -165,8 +165,11 @@ def fit(
     penalised &= problem.parameters.rank > 0 or isinstance(ridge, Penalty)  # a ridge acts on the factor alone
     metadata = Metadata(getattr(X, "labels", None), terms, penalised or prior is not None, lines=lines)
     solution, record, notes = solved(problem)
-    failed = terms and concrete(solution) and not sharded(solution) and not solution.converged
-    if failed and (separation := separating_covariates.find(problem)):
+    if (
+        terms
+        and separating_covariates.suspects(solution)
+        and (separation := separating_covariates.find(problem))
+    ):
         solution, record, notes = solved(separation.removed_from(problem))
         names = ("intercept",) * intercept + metadata.names
         metadata = dataclasses.replace(

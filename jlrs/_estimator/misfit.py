@@ -9,10 +9,14 @@ from jlrs._linalg import resolution
 from jlrs._measurements import Entries
 from jlrs._model.solution import Solution
 from jlrs._sharding import sharded
+from jlrs._tracing import compiled_quickly
 
 _FEWEST = 10  # entries in a row or a column, or mirrored pairs, whose spread means anything
 _OUTCOME_RATIO, _RESIDUAL_RATIO = 30, 10  # of standard deviations; chance gives ratios of a few
 _CLEAR = 1.25  # over the largest of some draws from chance, which vary by a few percent
+
+
+_slopes = compiled_quickly()(Solution.slopes)
 
 
 def _plain_entries(solution: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None:
@@ -45,7 +49,7 @@ def asymmetric(solution: Solution, metadata: Metadata) -> Iterator[str]:
     size, rng = solution.parameters.structure.shape[0], np.random.default_rng(0)
     counts = sparse.csr_array((np.ones(len(rows)), (rows, cols)), (size, size))
     means = sparse.csr_array(
-        (np.asarray(solution.slopes(), float)[used], (rows, cols)), (size, size)
+        (np.asarray(_slopes(solution.padded()), float)[: len(used)][used], (rows, cols)), (size, size)
     ) * counts.power(-1.0)
     gaps = sparse.triu((means - means.T) * counts.sign() * counts.T.sign(), 1).tocsr()
     if gaps.count_nonzero() < _FEWEST:

@@ -121,7 +121,7 @@ def _level(problem: Problem, x: Flat) -> Array:
     return problem.predictor.transpose(x, problem.observations.used() / problem.observations.size())
 
 
-def _check_order(cols: Selection, y: Numbers) -> None:
+def _check_order(metadata: Metadata, cols: Selection, y: Numbers) -> None:
     series, labels = cast("pd.Series", y), cast(Sequence[str], cols)
     if (
         hasattr(y, "iloc")
@@ -130,6 +130,28 @@ def _check_order(cols: Selection, y: Numbers) -> None:
         and len(labels) == len(series)
     ):
         same_order(cols=series.set_axis(list(labels)), y=y)
+        if not hasattr(cols, "iloc"):  # else its index is the lines' own
+            _order_of(metadata, cols, list(series.index))
+
+
+def _order_of(metadata: Metadata, cols: Selection, own: list[Hashable] | None) -> list[int] | slice:
+    """Where `cols` stand among an argument's own labels, if those are the fit's columns."""
+    wanted = (
+        list(cast(Iterable[Hashable], cols))
+        if own and np.iterable(cols) and not isinstance(cols, str)
+        else []
+    )
+    if own and set(own) == set(wanted) and len(set(own)) == len(own):
+        return list(map(own.index, wanted))
+    if (
+        own
+        and wanted
+        and metadata.labels
+        and own not in (wanted, list(range(len(own))))
+        and set(own) <= set(metadata.labels[1])
+    ):
+        raise ValueError(f"cols starts {wanted[:3]}, but the values are labelled as the columns {own[:3]}.")
+    return slice(None)
 
 
 def _typical_prior(solution: Solution) -> Float[Array, " scores"]:
@@ -193,15 +215,6 @@ def _one_row(
     return _by_likelihood(solution, metadata, problem, "posterior" if metadata.penalised else "wald")
 
 
-def _by_label(cols: Selection, y: Numbers) -> tuple[AnyArray, list[Hashable] | None]:
-    """A matrix of outcomes, in the order of `cols` if its columns have those labels; and its rows' labels."""
-    (rows, columns), matrix = _frames.axis_labels(y), numbers("y", y)
-    wanted = list(cast(Iterable[Hashable], cols)) if columns and np.iterable(cols) else []
-    return matrix[:, list(map(columns.index, wanted))] if columns and set(columns) == set(
-        wanted
-    ) else matrix, rows
-
-
 def score_row(
     solution: Solution,
     metadata: Metadata,
@@ -219,6 +232,7 @@ def score_row(
     if parameters.rank + parameters.row_effects == 0:
         raise ValueError("The model has rank 0 and no row effects, so a new row has nothing to estimate.")
     places, own = queries.positions(metadata, 1, cols), _resolve(loss or solution.loss)
+    same_order(y=y, weights=weights, **terms._asdict())
     if len(places) == 0 and shape == (0,):
         places, y, weights = np.zeros(1, int), [np.nan], None
         terms = Terms(np.zeros((1, parameters.covariates)) if parameters.covariates else None, 0.0)
@@ -228,17 +242,21 @@ def score_row(
     names = tuple(f"score {j + 1}" for j in range(parameters.rank)) + ("effect",) * parameters.row_effects
     index: _reports.Index = _reports.Names(names)
     if len(shape) == 2:
-        matrix, rows = _by_label(cols, y)
+
+        def in_order(values: T) -> T:
+            if _frames.shape_of(values)[:2] != shape:
+                return values
+            order = _order_of(metadata, cols, _frames.axis_labels(values)[1])
+            return cast(T, numbers("y, or an argument of its shape,", cast(Numbers, values))[:, order])
+
+        matrix, rows = cast(AnyArray, in_order(y)), _frames.axis_labels(y)[0]
+        terms, weights = Terms(in_order(terms.covariates), in_order(terms.offset)), in_order(weights)
         if not len(matrix):
             raise ValueError("y has no rows.")
 
         def of_row(i: int, values: T) -> T:
             """An argument has y's shape, or else serves every row."""
-            return (
-                cast(T, numbers("An argument", cast(Numbers, values))[i])
-                if _frames.shape_of(values)[:2] == shape
-                else values
-            )
+            return cast(T, cast(AnyArray, values)[i]) if _frames.shape_of(values)[:2] == shape else values
 
         found = [
             _one_row(
@@ -256,7 +274,7 @@ def score_row(
         scores, stderr = (on_device(xp.stack(each)) for each in zip(*found, strict=True))
         index = _reports.Grid(("row", "name"), (tuple(rows or range(len(matrix))), names))
     else:
-        _check_order(cols, y)
+        _check_order(metadata, cols, y)
         scores, stderr = _one_row(solution, metadata, X, y, own, terms, weights)
     level, df = inputs.confidence(level, dtype), jnp.full((), jnp.inf, dtype)
     method = "posterior" if metadata.penalised else "wald"

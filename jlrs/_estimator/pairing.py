@@ -70,24 +70,43 @@ class Pairing:
     def is_matrix(self, values: object) -> bool:
         return self.cells is not None and _frames.shape_of(values)[:2] == self.cells.shape
 
+    def _places(self, name: str, matrix: object) -> list[np.ndarray]:
+        assert self.cells is not None
+        sides = zip(
+            ("row", "column"),
+            _frames.axis_labels(matrix),
+            self.labels or (None, None),
+            self.cells.shape,
+            strict=True,
+        )
+        return [_places(name, *side) for side in sides]
+
     def _at_cells(self, name: str, matrix: Numbers) -> Numbers:
         assert (X := self.cells) is not None
         if hasattr(matrix, "tocsr"):
-            return (
-                cast("sparse.sparray", matrix)
-                .tocsr()[np.asarray(X.rows), np.asarray(X.cols)]
-                .view(np.ndarray)
-                .ravel()
-            )
-        sides = zip(
-            ("row", "column"), _frames.axis_labels(matrix), self.labels or (None, None), X.shape, strict=True
-        )
-        down, across = (_places(name, *side) for side in sides)
-        if not concrete(X, matrix):
-            return jnp.asarray(numbers(name, matrix, real=False))[down][:, across][X.rows, X.cols]
-        return np.asarray(numbers(name, matrix, real=False))[
-            down[np.asarray(X.rows)], across[np.asarray(X.cols)]
+            return np.asarray(
+                cast("sparse.sparray", matrix).tocsr()[np.asarray(X.rows), np.asarray(X.cols)]
+            ).ravel()
+        xp, (down, across) = np if concrete(X, matrix) else jnp, self._places(name, matrix)
+        return xp.asarray(numbers(name, matrix, real=False))[
+            xp.asarray(down)[X.rows], xp.asarray(across)[X.cols]
         ]
+
+    def column_of(self, name: str, matrix: object) -> object:
+        """The measured cells of a matrix as one series, in which text, categories and dates stay what they are."""
+        import pandas as pd
+
+        assert (X := self.cells) is not None
+        if hasattr(matrix, "tocsr") or isinstance(matrix, np.ma.MaskedArray):
+            return self._at_cells(name, cast(Numbers, matrix))
+        down, across = self._places(name, matrix)
+        rows, cols = down[np.asarray(X.rows)], across[np.asarray(X.cols)]
+        if not hasattr(matrix, "iloc"):
+            return np.asarray(matrix)[rows, cols]
+        columns = [column for _, column in cast("pd.DataFrame", matrix).items()]
+        if all(column.dtype == "category" for column in columns):
+            return pd.api.types.union_categoricals(columns, ignore_order=True)[cols * X.shape[0] + rows]
+        return pd.concat(columns).array[cols * X.shape[0] + rows].to_numpy()
 
     def positions(self, name: str, length: int, own: Lines | None) -> np.ndarray | None:
         """Which lines of an argument to take; None for all."""

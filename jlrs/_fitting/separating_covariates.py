@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jlrs import _status
 from jlrs._fitting.separation import FAR, INFINITY
 from jlrs._linalg import eps
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
-from jlrs._tracing import on_device, replace
+from jlrs._sharding import sharded
+from jlrs._tracing import concrete, on_device, replace
 
 Solved = TypeVar("Solved", bound=Solution)
 _MARGIN = 1e-5  # of a scaled covariate: a hundred times what the linear program's constraints may be off by
@@ -41,13 +43,19 @@ class Separation(NamedTuple):
         )
 
 
+def suspects(solution: Solution) -> bool:
+    """Whether a fit on one device failed, or came to rest only where rounding hides the loss's slope."""
+    if solution.loss._has_noise or not concrete(solution) or sharded(solution):
+        return False
+    failed = int(solution.estimate.status) != _status.CONVERGED
+    return failed or bool(np.abs(np.asarray(solution.estimate.z)).max() > INFINITY / 2)
+
+
 def find(problem: Problem) -> Separation | None:
     """By linear programming, for a concrete problem. None also if nothing would be left to fit."""
     from scipy.optimize import linprog
 
     likelihood, used = problem.likelihood, np.asarray(problem.observations.used()) > 0
-    if not problem.parameters.covariates or likelihood.loss._has_noise:
-        return None
     up, down = (np.asarray(likelihood.saturated(jnp.full(len(used), z, problem.dtype))) for z in (FAR, -FAR))
     ends, columns = 1.0 * up - down, np.asarray(problem.predictor.regressors(problem.dtype), float).T
     scales = np.maximum(np.abs(columns[used]).max(axis=0), np.finfo(float).tiny)
