@@ -1,4 +1,4 @@
-"""Panels. Those with factors share one shape, since each shape compiles."""
+"""Panels. Most of those with factors share one shape, since each shape compiles."""
 
 import datetime
 import json
@@ -159,8 +159,8 @@ def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
     assert pd.Index(jlrs.load(tmp_path / "p").times).equals(hours)
 
 
-def test_errors_with_factors_are_of_the_right_size():
-    found = [fitted(simulated(seed, STAGGERED), refits=12).effect() for seed in range(20)]
+def test_errors_with_factors_are_of_the_right_size(optimised):
+    found = [fitted(simulated(seed, STAGGERED, units=33), refits=12).effect() for seed in range(20)]
     scores = np.array([stats.norm.ppf(stats.t.cdf((f.estimate - 2) / f.stderr, f.df)) for f in found])
     assert stats.chi2.ppf(0.001, 20) < np.sum(scores**2) < stats.chi2.ppf(0.999, 20)
 
