@@ -101,9 +101,10 @@ def unequal_scales(solution: Solution, metadata: Metadata) -> Iterator[str]:
             continue
         order = known[np.argsort(spread[known])]
         low, high = order[len(order) // 20], order[-1]  # among thousands, a few hardly vary by chance
-        if spread[high] > _OUTCOME_RATIO * spread[low] and noise[known].max() > _RESIDUAL_RATIO * np.quantile(
-            noise[known], 0.05, method="lower"
-        ):
+        bulk = 2 * np.median(np.abs(y[at == high] - np.median(y[at == high])))  # outliers do not widen it
+        if min(spread[high], bulk) > _OUTCOME_RATIO * spread[low] and noise[
+            known
+        ].max() > _RESIDUAL_RATIO * np.quantile(noise[known], 0.05, method="lower"):
             names = [metadata.labels[axis][j] if metadata.labels else int(j) for j in (high, low)]
             yield (
                 f"{('Row', 'Column')[axis]} {names[0]!r} varies {spread[high] / spread[low]:,.0f} times as much "
