@@ -9,8 +9,6 @@ PUBLIC = {
     "state product": ("plm", "Produc", "state", "year", "gsp", True),
     "unemployment": ("plm", "Produc", "state", "year", "unemp", False),
     "road deaths": ("AER", "USSeatBelts", "state", "year", "fatalities", False),
-    "organ donors": ("causaldata", "organ_donations", "State", "Quarter_Num", "Rate", False),
-    "prisoners": ("AER", "Guns", "state", "year", "prisoners", True),
 }
 FACTORS = ("walks", "trend and cycle", "stationary")
 
