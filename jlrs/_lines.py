@@ -25,9 +25,7 @@ class Lines:
     total: int
     kept: Int[np.ndarray, " n"] | None = None
     labels: UInt64[np.ndarray, " total"] | None = None
-    numbered: bool = (
-        False  # whether the labels are 0, 1, 2 and so on, which may only mean that they were reset
-    )
+    numbered: bool = False  # whether the labels count from 0, which may only mean that they were reset
 
     @classmethod
     def of(cls, values: object) -> "Lines | None":
@@ -50,19 +48,24 @@ class Lines:
         whole = length == self.total != n
         if own is not None and own.labels is not None and self.labels is not None:
             mine = self.labels if whole or self.kept is None else self.labels[self.kept]
-            reordered = np.array_equal(np.sort(own.labels), np.sort(mine))
-            others = length == n and not own.numbered and np.isin(own.labels, self.labels).all()
-            shifted = length == n != len(mine) and np.array_equal(own.labels, self.labels)
-            if (reordered or others or shifted) and not np.array_equal(own.labels, mine):
-                what = "the same index in different orders" if reordered else "different lines of one frame"
-                message = (
-                    f"{name} and the measurements have {what}, and lines are paired by position: line them up "
-                    "with .loc, or pass NumPy arrays if they do."
-                )
-                if not own.numbered:
-                    raise ValueError(message)
-                warn(message)
+            if not np.array_equal(own.labels, mine):
+                reordered = np.array_equal(np.sort(own.labels), np.sort(mine))
+                others = length == n and not own.numbered and np.isin(own.labels, self.labels).all()
+                shifted = length == n != len(mine) and np.array_equal(own.labels, self.labels)
+                if reordered or others or shifted:
+                    _object(name, reordered, sure=not own.numbered)
         return self.kept if whole and self.kept is not None and len(self.kept) == n else None
+
+
+def _object(name: str, reordered: bool, sure: bool) -> None:
+    what = "the same index in different orders" if reordered else "different lines of one frame"
+    message = (
+        f"{name} and the measurements have {what}, and lines are paired by position: line them up "
+        "with .loc, or pass NumPy arrays if they do."
+    )
+    if sure:
+        raise ValueError(message)
+    warn(message)
 
 
 _REMEMBERED: dict[int, Lines] = {}

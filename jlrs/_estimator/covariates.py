@@ -27,11 +27,12 @@ def covariate_matrix(
     covariates: Numbers | None, n: int, dtype: DTypeLike
 ) -> Float[Array, "n covariates"] | None:
     """Numbers as an (n, m) array, or None."""
-    if covariates is None:
-        return None
-    matrix = finite("covariates", covariates, dtype)
-    _require_lines(matrix.shape, n)
-    return host_if_whole(matrix).reshape(n, -1)
+    return None if covariates is None else _as_matrix(finite("covariates", covariates, dtype), n)
+
+
+def _as_matrix(values: AnyArray, n: int) -> Float[Array, "n covariates"]:
+    _require_lines(values.shape, n)
+    return host_if_whole(cast(Array, values)).reshape(n, -1)
 
 
 def _require_lines(shape: tuple[int, ...], n: int) -> None:
@@ -97,13 +98,9 @@ def _column(name: Hashable, given: object, pairing: Pairing) -> Values:
 
 def _plain(covariates: Numbers, pairing: Pairing) -> AnyArray:
     shape = _frames.shape_of(covariates)
-    if not (
-        len(shape) == 2 and shape[0] == pairing.count
-    ):  # which is a row for each, whatever else it could be
-        covariates = pairing.paired("covariates", covariates)
-    matrix = numbers("covariates", covariates)
-    _require_lines(matrix.shape, pairing.count)
-    return host_if_whole(matrix).reshape(pairing.count, -1)
+    has_a_row_for_each = len(shape) == 2 and shape[0] == pairing.count  # whatever else it could be
+    lined_up = covariates if has_a_row_for_each else pairing.paired("covariates", covariates)
+    return _as_matrix(numbers("covariates", lined_up), pairing.count)
 
 
 def learn(covariates: CovariatesLike | None, pairing: Pairing) -> tuple[tuple[Term, ...], AnyArray | None]:

@@ -90,21 +90,14 @@ def unequal_scales(solution: Solution, metadata: Metadata) -> Iterator[str]:
             np.sqrt(np.bincount(at, (v - (np.bincount(at, v) / counts)[at]) ** 2) / counts)
             for v in (y, residuals)
         )
-        if (
-            len(
-                known := np.flatnonzero(
-                    (counts >= _FEWEST) & (spread > 1e-6 * np.abs(np.bincount(at, y)) / counts)
-                )
-            )
-            < 2
-        ):
+        varies = spread > 1e-6 * np.abs(np.bincount(at, y)) / counts
+        if len(known := np.flatnonzero((counts >= _FEWEST) & varies)) < 2:
             continue
         order = known[np.argsort(spread[known])]
         low, high = order[len(order) // 20], order[-1]  # among thousands, a few hardly vary by chance
         bulk = 2 * np.median(np.abs(y[at == high] - np.median(y[at == high])))  # outliers do not widen it
-        if min(spread[high], bulk) > _OUTCOME_RATIO * spread[low] and noise[
-            known
-        ].max() > _RESIDUAL_RATIO * np.quantile(noise[known], 0.05, method="lower"):
+        uneven = noise[known].max() > _RESIDUAL_RATIO * np.quantile(noise[known], 0.05, method="lower")
+        if uneven and min(spread[high], bulk) > _OUTCOME_RATIO * spread[low]:
             names = [metadata.labels[axis][j] if metadata.labels else int(j) for j in (high, low)]
             yield (
                 f"{('Row', 'Column')[axis]} {names[0]!r} varies {spread[high] / spread[low]:,.0f} times as much "

@@ -16,14 +16,8 @@ from jlrs._panel.noise import Noise
 from jlrs._panel.reading import Data
 from jlrs._panel.refits import errors_of
 
-LIMITS = (
-    5,
-    10,
-    20,
-)  # of the rank, tried in turn while the fit fills them; a refit's time grows with their square
-_CLEARLY_WORSE = (
-    1.1  # in mean squared error; where the two-way model is true, the full one costs a few percent
-)
+LIMITS = (5, 10, 20)  # of the rank, tried while the fit fills them; a refit's time grows with their square
+_CLEARLY_WORSE = 1.1  # in mean squared error; a needless full model costs a few percent
 _CHECK_REFITS = 50  # enough for a standard error within a tenth
 _ABSORBED = 1e-9  # the share of a covariate's variance that is left to it, below which it is rounding error
 _EXACT = 1e-7  # the same for the outcome's standard deviation, given the jitter in the normal equations
@@ -79,7 +73,7 @@ def _in_given_order(effects: Effects, order: np.ndarray, scale: float) -> Effect
     groups[effects.groups.slices["unit"]] = groups[effects.groups.slices["unit"]][
         np.argsort(order[design.treated_units])
     ]
-    placebos, resampled, failed = effects.errors
+    placebos, resampled, _ = effects.errors
     errors = effects.errors._replace(
         placebos=scale * placebos[:, groups],
         resampled=None if resampled is None else scale * resampled[:, groups],
