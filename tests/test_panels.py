@@ -262,7 +262,7 @@ def test_the_form_of_the_frame_does_not_matter(staggered, change):
 
 
 def test_a_covariate_that_follows_the_factor_in_any_units():
-    frame, rng = simulated(5, STAGGERED), np.random.default_rng(6)
+    frame, rng = simulated(5, STAGGERED, 3.0), np.random.default_rng(6)
     x = frame.y - simulated(5, STAGGERED, 0.0).y + rng.normal(size=len(frame)) + 3 * frame.on
     frame = frame.assign(x=x, y=frame.y + 1.5 * x)
     first, second = (
