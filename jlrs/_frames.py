@@ -2,7 +2,7 @@
 
 import datetime
 import numbers
-from collections.abc import Collection, Hashable, Iterable, Sized
+from collections.abc import Callable, Collection, Hashable, Iterable, Sized
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union, cast
 
 import numpy as np
@@ -80,17 +80,60 @@ def items(frame: object) -> list[tuple[Hashable, object]]:
     ]
 
 
-def axis_labels(matrix: object) -> tuple[list[Hashable] | None, list[Hashable] | None]:
-    """Those of the rows and of the columns, where the container has any."""
-    if is_xarray(matrix) and len(shape_of(matrix)) > 1:
-        array = cast("xr.DataArray", matrix)
-        rows, columns = (
-            list(array.indexes[name]) if name in array.indexes else None for name in array.dims[:2]
-        )
-        return rows, columns
-    if not is_frame(matrix):
-        return None, None
-    return list(matrix.index) if hasattr(matrix, "iloc") else None, [name for name, _ in items(matrix)]  # type: ignore[attr-defined]
+class Axes(NamedTuple):
+    """The labels of a container's lines and of its columns, where it has any."""
+
+    index: "pd.Index | None" = None  # type: ignore[assignment]
+    columns: "pd.Index | None" = None
+
+    @property
+    def names(self) -> list[Hashable]:
+        return [None if axis is None else axis.name for axis in self]
+
+
+def axes(values: object) -> Axes:
+    if hasattr(values, "iloc"):
+        return Axes(*cast("pd.DataFrame", values).axes)
+    if is_xarray(values) and hasattr(values, "variable"):
+        array = cast("xr.DataArray", values)
+        return Axes(*map(array.get_index, array.dims[:2]))
+    if not (hasattr(type(values), "schema") and is_frame(values)):
+        return Axes()
+    import pandas as pd
+
+    return Axes(None, pd.Index([name for name, _ in items(values)]))
+
+
+def is_numbered(index: "pd.Index") -> bool:
+    """Whether it only counts the lines, as an index does that was never set."""
+    import pandas as pd
+
+    return isinstance(index, pd.RangeIndex) and index.start == index.step - 1 == 0
+
+
+def holds_numbers(values: object) -> bool:
+    """Whether NumPy reads it as the numbers that it holds."""
+    if hasattr(values, "categories") or is_typed(values):
+        return False
+    try:
+        dtype = getattr(values, "dtype", None)
+        return (dtype if isinstance(dtype, np.dtype) else np.asarray(values).dtype).kind in "biufc"
+    except ValueError:  # ragged, which `numbers` will say
+        return True
+
+
+def cell_reader(matrix: object) -> Callable[..., object]:
+    """A function from rows and columns to a series of their cells, which keeps categories and time zones."""
+    import pandas as pd
+
+    if not hasattr(matrix, "iloc"):
+        return lambda rows, cols: np.asanyarray(matrix)[rows, cols]
+    columns = [column for _, column in cast("pd.DataFrame", matrix).items()]
+    if all(column.dtype == "category" for column in columns):
+        stacked = pd.api.types.union_categoricals(columns, ignore_order=True)
+    else:
+        stacked = pd.concat(columns).to_numpy()
+    return lambda rows, cols: stacked[cols * len(columns[0]) + rows]
 
 
 def sort_of_objects(objects: np.ndarray) -> str:

@@ -1,21 +1,63 @@
-"""Which lines of a caller's frame some measurements came from, so that what is paired with them lines up.
+"""Where in a caller's frame or matrix some values came from, so that what is paired with them lines up.
 
 It is kept beside an object and not in it. So it makes no two pytrees differ, and is gone after any transformation.
 """
 
 import dataclasses
 import weakref
-from typing import TYPE_CHECKING, TypeVar, cast
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Int, UInt64
 
 from jlrs._checks import warn
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jlrs._frames import Axes, axes, is_numbered
 
 T = TypeVar("T")
+_REMEMBERED: dict[int, tuple[object, ...]] = {}
+
+
+def remembering(thing: T, *notes: "Axes | Lines | Sides | None") -> T:
+    """The thing, for which `axes_of`, `Lines.of` and `Sides.of` give those notes for as long as it lives."""
+    if any(notes):
+        _REMEMBERED[id(thing)] = notes
+        weakref.finalize(thing, _REMEMBERED.pop, id(thing), None)
+    return thing
+
+
+def _recalled(kind: type[T], thing: object) -> T | None:
+    return next((cast(T, note) for note in _REMEMBERED.get(id(thing), ()) if isinstance(note, kind)), None)
+
+
+def axes_of(values: object) -> Axes:
+    """Those of a container, or of the one that an object was made from."""
+    return values if isinstance(values, Axes) else _recalled(Axes, values) or axes(values)
+
+
+class Sides(NamedTuple):
+    """What a caller calls the matrix's rows and its columns, and whether a pair of them has no order."""
+
+    rows: str | None = None
+    columns: str | None = None
+    unordered: bool = False
+
+    @classmethod
+    def named(cls, names: Sequence[Hashable], unordered: bool = False) -> "Sides":
+        rows, columns = (None if name is None else str(name) for name in names)
+        return cls(rows, columns, unordered)
+
+    @classmethod
+    def of(cls, X: object) -> "Sides":
+        return _recalled(cls, X) or cls()
+
+    def reversed_in(self, names: Sequence[Hashable]) -> bool:
+        """Whether two axes of these names are the columns and then the rows."""
+        first, second, _ = self.named(names)
+        crossed = (first is not None and first == self.columns) or (
+            second is not None and second == self.rows
+        )
+        return crossed and self.rows != self.columns and first != second
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,19 +71,23 @@ class Lines:
 
     @classmethod
     def of(cls, values: object) -> "Lines | None":
-        """Those of a pandas object, or of one that remembers some."""
-        if not hasattr(values, "iloc"):
-            return _REMEMBERED.get(id(values))
+        """Those of a container with an index, or of an object that remembers some."""
+        if (index := axes_of(values).index) is None:
+            return _recalled(cls, values)
         import pandas as pd
 
-        index = cast("pd.Series", values).index
         try:
             labels = pd.util.hash_pandas_object(index, index=False).to_numpy()
         except (TypeError, ValueError):  # labels of mixed kinds
             return cls(len(index))
-        return cls(
-            len(index), None, labels, isinstance(index, pd.RangeIndex) and index.start == index.step - 1 == 0
-        )
+        return cls(len(index), None, labels, is_numbered(index))
+
+    def vouch_for(self, own: "Lines | None") -> bool:
+        """Whether an argument has this index, with or without the lines that were left out."""
+        if own is None or own.labels is None or self.labels is None:
+            return False
+        whole = self.kept is None or own.total == self.total
+        return np.array_equal(own.labels, self.labels if whole else self.labels[self.kept])
 
     def positions(self, name: str, length: int, own: "Lines | None", n: int) -> Int[np.ndarray, " n"] | None:
         """Which of an argument's lines belong to the n measurements, if it also has those that were left out."""
@@ -53,27 +99,19 @@ class Lines:
                 others = length == n and not own.numbered and np.isin(own.labels, self.labels).all()
                 shifted = length == n != len(mine) and np.array_equal(own.labels, self.labels)
                 if reordered or others or shifted:
-                    _object(name, reordered, sure=not own.numbered)
+                    what = (
+                        "the same index in different orders" if reordered else "different lines of one frame"
+                    )
+                    out_of_line(name, "the measurements", what, sure=not own.numbered)
         return self.kept if whole and self.kept is not None and len(self.kept) == n else None
 
 
-def _object(name: str, reordered: bool, sure: bool) -> None:
-    what = "the same index in different orders" if reordered else "different lines of one frame"
+def out_of_line(first: str, second: str, what: str, sure: bool = True) -> None:
+    """Refuse two things whose labels say that their lines do not correspond, or warn if that may be chance."""
     message = (
-        f"{name} and the measurements have {what}, and lines are paired by position: line them up "
+        f"{first} and {second} have {what}, and lines are paired by position: line them up "
         "with .loc, or pass NumPy arrays if they do."
     )
     if sure:
         raise ValueError(message)
     warn(message)
-
-
-_REMEMBERED: dict[int, Lines] = {}
-
-
-def remembering(lines: Lines | None, thing: T) -> T:
-    """The thing, for which `Lines.of` gives those lines for as long as it lives."""
-    if lines is not None:
-        _REMEMBERED[id(thing)] = lines
-        weakref.finalize(thing, _REMEMBERED.pop, id(thing), None)
-    return thing

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jlrs import _frames
 from jlrs._checks import numbers, one_of, require, require_memory
 from jlrs._frames import Frame, FrameLike
-from jlrs._lines import Lines, remembering
+from jlrs._lines import Lines, Sides, remembering
 from jlrs._measurements import Entries
 from jlrs._measurements.labels import LabelPair
 from jlrs._tracing import concrete, on_device
@@ -34,13 +34,14 @@ def _entries(
     symmetric: bool,
     diagonal: bool | None,
     lines: Lines | None = None,
+    names: tuple[str | None, str | None] = (None, None),
 ) -> Data:
     """The listed pairs that have a value, in their order, and then any absent ones as zeros."""
     if absent is None:
         raise ValueError('Say what a pair that is not listed means: absent="zero" or absent="missing".')
     one_of("absent", absent, ("zero", "missing"))
-    y = np.asarray(numbers("value", values))
-    y = y if y.dtype.kind == "f" else y.astype(float)
+    y = np.asarray(numbers("value", values, real=False))
+    y = y if y.dtype.kind in "fc" else y.astype(float)
     require("value", y, ~np.isinf(y), "mark a missing value with NaN")
     keep = ~np.isnan(y)
     if symmetric:
@@ -49,7 +50,8 @@ def _entries(
         if shape[0] != shape[1]:
             raise ValueError(f"symmetric=True needs a square matrix, not shape {shape}.")
         below, rows, cols = rows > cols, np.minimum(rows, cols), np.maximum(rows, cols)
-        triples = pd.MultiIndex.from_arrays([rows, cols, y])
+        y = np.where(below, y.conj(), y)
+        triples = pd.MultiIndex.from_arrays([rows, cols, y.real, y.imag])
         keep &= ~(below & triples.isin(triples[~below]))  # a mirrored copy is the same measurement
     parts = [(rows[keep], cols[keep], y[keep])]
     if absent == "zero":
@@ -65,7 +67,7 @@ def _entries(
     if len(y) == 0:
         raise ValueError("No pair has a value.")
     lines = lines and dataclasses.replace(lines, kept=None if keep.all() else np.flatnonzero(keep))
-    return remembering(lines, Entries(rows, cols, shape, labels)), y
+    return remembering(Entries(rows, cols, shape, labels), lines, Sides.named(names, symmetric)), y
 
 
 def _expect(name: str, value: object, method: str, kind: str) -> None:
@@ -90,13 +92,12 @@ def from_frame(
     Measurements keep the frame's order, less the lines whose value is NaN; absent zeros follow them.
     Whatever else is taken from the frame for a fit to this X loses the same lines.
 
-
     Args:
         row, col: the columns that hold the labels, which are sorted.
         value: the column of outcomes, or None for an edge list, in which every listed pair is 1.
         absent: "zero" or "missing": what a pair with no line means. It has no default.
         symmetric: whether rows and columns are the same things and a pair has no order. A pair listed in
-            both orders with one value then counts once.
+            both orders with one value then counts once. A complex value is conjugated with its pair.
         diagonal: whether absent pairs (i, i) are zeros too; by default they are unless `symmetric`. False
             also gives rows and columns one set of labels, as a directed network needs.
     """
@@ -115,8 +116,8 @@ def from_frame(
             )
     (rows, cols), labels = (side.codes for side in sides), [side.levels for side in sides]
     values = np.ones(len(table)) if value is None else table[value].to_native()
-    shape, lines = (len(labels[0]), len(labels[1])), Lines.of(frame) or Lines(len(table))
-    return _entries(rows, cols, values, shape, labels, absent, symmetric, diagonal, lines)
+    shape, lines = (len(labels[0]), len(labels[1])), Lines.of(table.native) or Lines(len(table))
+    return _entries(rows, cols, values, shape, labels, absent, symmetric, diagonal, lines, (row, col))
 
 
 def from_sparse(
@@ -183,11 +184,7 @@ def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
     rows, cols = np.nonzero(~np.isnan(values))
     if len(rows) == 0:
         raise ValueError("Y has no observed cell.")
-    sides = _frames.axis_labels(Y)
-    labels = (
-        [side or range(size) for side, size in zip(sides, values.shape, strict=True)] if any(sides) else None
-    )
-    y = values[rows, cols]
-    return Entries(rows, cols, values.shape, labels), on_device(
-        y if y.dtype.kind in "fc" else y.astype(float)
-    )
+    axes, y = _frames.axes(Y), values[rows, cols]
+    sides = [range(size) if axis is None else axis for axis, size in zip(axes, values.shape, strict=True)]
+    X = Entries(rows, cols, values.shape, None if axes.columns is None else sides)
+    return remembering(X, Sides.named(axes.names)), on_device(y if y.dtype.kind in "fc" else y.astype(float))

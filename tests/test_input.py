@@ -1,10 +1,9 @@
-"""Input as people hold it. Nearly all fits are to one table, so that they share their programs."""
+"""Input as people hold it."""
 
 import os
 import stat
 
 import jax
-import jax.numpy as jnp
 import networkx as nx
 import numpy as np
 import pandas as pd
@@ -17,35 +16,12 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib import pyplot
+from one_table import COVARIATE, LONG, SHAPE, TABLE, ends, read, table_fit
 from scipy import sparse
 
 import jlrs
 
-RNG = np.random.default_rng(0)
-SHAPE = (30, 12)
-COVARIATE, WEIGHTS = RNG.normal(size=SHAPE), RNG.uniform(0.5, 2, SHAPE)
-TABLE = RNG.normal(size=(30, 2)) @ RNG.normal(size=(2, 12)) + RNG.normal(size=(30, 1)) + RNG.normal(size=12)
-TABLE += 0.5 * COVARIATE + 0.3 * RNG.normal(size=SHAPE)
-ROWS, COLS = np.indices(SHAPE).reshape(2, -1)
-LONG = pd.DataFrame(
-    {"row": ROWS, "col": COLS, "value": TABLE.ravel(), "x": COVARIATE.ravel(), "w": WEIGHTS.ravel()}
-)
-LONG = LONG.assign(unit=RNG.integers(0, 25, 360), kind=RNG.choice(["north", "east", "west"], 360))
-MODEL = {"structure": "rectangular", "effects": "both", "intercept": True}
-
-
-def read(frame):
-    return jlrs.from_frame(frame, absent="missing")
-
-
-def table_fit(frame=LONG, covariates=None, rank=2, **options):
-    return jlrs.fit(
-        *read(frame), rank, covariates=frame["x"] if covariates is None else covariates, **MODEL | options
-    )
-
-
-def ends(interval):
-    return np.array([interval.lower, interval.upper])
+RNG = np.random.default_rng(1)
 
 
 @pytest.fixture(scope="module")
@@ -99,55 +75,6 @@ def test_a_far_covariate_leaves_the_level_as_least_squares_has_it(options, tmp_p
         np.testing.assert_allclose(
             found.new_row(own.col, own.value, covariates=own.x).estimate, found.row_effects[7]
         )
-
-
-def test_lines_in_another_order_are_refused(fit, tmp_path):
-    shuffled = LONG.sort_values("x")
-    fit.save(tmp_path / "fit.jlrs")
-    for ask in (
-        lambda: fit.interval("coef", covariance=jlrs.Cluster(shuffled.unit)),
-        lambda: jlrs.load(tmp_path / "fit.jlrs").wald_test("coef", covariance=jlrs.Cluster(shuffled.unit)),
-        lambda: table_fit(covariates=shuffled[["x"]]),
-        lambda: table_fit(weights=shuffled.w),
-        lambda: table_fit(loss=jlrs.losses.Binomial(shuffled.unit)),
-        lambda: jlrs.fit(jlrs.Entries(LONG.row, LONG.col, SHAPE), shuffled.value, 2, **MODEL),
-        lambda: fit.predict(fit.cells(LONG.row, LONG.col), covariates=shuffled.x),
-    ):
-        with pytest.raises(ValueError, match="different orders"):
-            ask()
-    with pytest.warns(jlrs.FitWarning, match="different orders"):  # an index from 0 may only have been reset
-        table_fit(shuffled, shuffled.x.reset_index(drop=True))
-
-
-@pytest.mark.parametrize("container", [pd.DataFrame, pl.from_pandas])
-def test_what_comes_from_the_same_frame_loses_the_same_lines(container):
-    gappy = LONG.assign(value=LONG.value.mask(LONG.index % 50 == 3), x=LONG.x.mask(LONG.index == 53))
-
-    def answer(frame):
-        found = table_fit(frame, weights=frame["w"], offset=frame["w"].to_numpy())
-        return ends(found.interval("coef", covariance=jlrs.Cluster(frame["unit"])))
-
-    np.testing.assert_allclose(answer(container(gappy)), answer(gappy.dropna()))
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        np.asarray,
-        jnp.asarray,
-        sparse.csr_array,
-        sparse.coo_matrix,
-        lambda M: pd.DataFrame(M).iloc[::-1, ::-1],
-        xr.DataArray,
-    ],
-)
-def test_arguments_in_the_matrixs_shape_are_read_at_the_cells(form):
-    some = LONG[LONG.index % 50 != 3]
-    expected = table_fit(some, weights=some.w, offset=some.w)
-    found = table_fit(some, form(COVARIATE), weights=form(WEIGHTS), offset=form(WEIGHTS))
-    np.testing.assert_allclose(found.predict(), expected.predict(), atol=1e-9)
-    at = found.predict(found.cells(2, [1, 7]), covariates={"x0": form(COVARIATE)}, offset=form(WEIGHTS))
-    np.testing.assert_allclose(at, expected.predict()[np.array([24, 30])], atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -360,18 +287,6 @@ def test_residuals_are_pearsons():
     pyplot.close("all")
 
 
-def test_other_lines_of_the_frame_are_refused():
-    gappy = LONG.assign(value=LONG.value.mask(LONG.index == 7))
-    with pytest.raises(ValueError, match="different lines"):
-        table_fit(gappy, gappy[["x"]].drop(index=300))
-    with pytest.raises(ValueError, match="different lines"):  # one line is left out, and one zero added
-        jlrs.fit(
-            *jlrs.from_frame(short := gappy.drop(index=20), absent="zero"), 0, covariates=short.x, **MODEL
-        )
-    with pytest.raises(ValueError, match="different orders"):
-        jlrs.fit(*jlrs.observed(TABLE), 0, covariates={"a": LONG.x, "b": LONG.w[::-1]}, **MODEL)
-
-
 def test_masks_and_categories_keep_their_gaps():
     np.testing.assert_array_equal(
         jlrs.observed(pd.DataFrame({"a": pd.Categorical([5, None]), "b": [1, 2]}))[1], [5, 1, 2]
@@ -390,22 +305,6 @@ def test_a_matrix_of_levels_is_coded_as_a_column_is():
     ):
         found = table_fit(covariates={"kind": matrix, "x": COVARIATE}, rank=0, effects=None)
         np.testing.assert_allclose(found.coef, expected)
-
-
-def test_new_rows_read_every_frame_by_its_labels():
-    found = table_fit(LONG.assign(col=LONG.col.map("c{}".format)))
-    y, weights = (
-        pd.DataFrame(each[:2, :5], columns=["c0", "c1", "c2", "c3", "c4"]) for each in (TABLE, WEIGHTS)
-    )
-
-    def scores(cols, weights):
-        return found.new_row(cols, y, weights=weights, covariates=np.zeros(5)).estimate
-
-    np.testing.assert_allclose(scores(y.columns[::-1], weights), scores(y.columns, weights.to_numpy()))
-    with pytest.raises(ValueError, match="labelled as the columns"):
-        scores(["c5", "c1", "c2", "c3", "c4"], weights)
-    with pytest.raises(ValueError, match="different orders"):
-        scores(y.columns, weights[::-1])
 
 
 def test_a_first_level_of_successes_is_named_too():

@@ -20,7 +20,7 @@ LAYERS = [
     {"_lines", "_spelling"},
     {"_blocks", "_reports", "_archive", "_progress", "_coding"},
     {"losses", "_measurements", "manifold"},
-    {"_model", "_readers", "_batching"},
+    {"_model", "_readers", "_pairing", "_batching"},
     {"solvers", "_inference"},
     {"_fitting"},
     {"_estimator"},

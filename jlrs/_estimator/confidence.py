@@ -1,4 +1,4 @@
-"""Confidence intervals and covariances for a fit: their arguments checked, and their parts put together."""
+"""Confidence intervals for a fit: their arguments checked, and their parts put together."""
 
 import math
 import operator
@@ -23,15 +23,14 @@ from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
 from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
-from jlrs._inference.targets import HorizontalChange, OfMatrix, Spectrum, Target, is_entries
-from jlrs._lines import Lines
-from jlrs._measurements.realified import count_of, is_paired
+from jlrs._inference.targets import OfMatrix, Spectrum, Target, is_entries
+from jlrs._measurements.realified import is_paired
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._padding import trim
 from jlrs._tracing import as_array, compiled_quickly, concrete, replace
-from jlrs._types import Count, Covariances, Flat, Numbers, PerTarget, Positions, Scalar, Seed, Square
+from jlrs._types import Count, Flat, Numbers, PerTarget, Scalar, Seed
 from jlrs.losses import Binomial, Logistic, Loss, Ordinal
 
 METHODS = ("auto", "wald", "corrected", "posterior", "debiased")
@@ -51,15 +50,15 @@ class Request(NamedTuple):
     terms: Terms = Terms()
 
 
-def method_for(
+def resolved(
     solution: Solution, metadata: Metadata, method: str, covariance: str | Cluster, *, refits: bool = False
-) -> str:
-    """The method that was asked for, with "auto" resolved, if it and the covariance suit the fit."""
+) -> tuple[str, str | Cluster]:
+    """The method with "auto" resolved, and any clusters lined up with the measurements, if both suit the fit."""
     one_of("method", method, (*METHODS, *["bootstrap", "profile"] * refits))
     if not isinstance(covariance, Cluster):
         one_of("covariance", covariance, ("model", "sandwich"))
-    elif covariance.codes.shape != (n := count_of(solution.problem.X),):
-        raise ValueError(f"groups has {len(covariance.codes)} labels, but there are {n} measurements.")
+    else:
+        covariance = covariance._for(queries.pairing_for(solution, metadata, None))
     if method == "auto":
         method = "posterior" if metadata.penalised else "corrected"
     if isinstance(solution, Posterior) and method not in ("posterior", "debiased"):
@@ -78,15 +77,7 @@ def method_for(
         raise ValueError(
             "A profile rests on the likelihood, so it takes no other covariance: use the default method."
         )
-    return method
-
-
-def lined_up(covariance: str | Cluster, metadata: Metadata, n: int) -> str | Cluster:
-    """Clusters from the fit's frame, without the lines that the fit left out."""
-    if not isinstance(covariance, Cluster) or metadata.lines is None:
-        return covariance
-    kept = metadata.lines.positions("groups", len(covariance.codes), Lines.of(covariance), n)
-    return covariance if kept is None else replace(covariance, codes=covariance.codes[kept])
+    return method, covariance
 
 
 def _kind_of(covariance: str | Cluster) -> str:
@@ -239,10 +230,10 @@ def interval_and_function(
     """`Fit.interval` with any complex values in parts, and the function of the parameters that it is for."""
     check_scale(solution, target, request.scale)
     level = inputs.confidence(request.level, solution.problem.dtype)
-    method = method_for(solution, metadata, request.method, request.covariance, refits=True)
+    method, covariance = resolved(solution, metadata, request.method, request.covariance, refits=True)
     function, index = queries.target(as_analysed(solution, method), metadata, target, request.terms)
     shape = shape_of(function, solution.estimate.x)
-    count, request = math.prod(shape), request._replace(method=method)
+    count, request = math.prod(shape), request._replace(method=method, covariance=covariance)
     if method == "bootstrap" or request.simultaneous:
         what = "a bootstrap or simultaneous intervals, which come from random draws"
         solution, function = refuse_derivatives((solution, function), what, "ask for plain intervals")
@@ -286,43 +277,3 @@ def interval(solution: Solution, metadata: Metadata, target: TargetLike, request
     """`Fit.interval`."""
     found, function = interval_and_function(solution, metadata, target, request)
     return parts.joined_interval(function, found)
-
-
-def factor_covariance(
-    solution: Solution,
-    metadata: Metadata,
-    readout: Target,
-    method: str,
-    covariance: str | Cluster,
-    rows: Positions | None = None,
-) -> Covariances:
-    """Of a linear readout of the horizontal change in the parameters. If it picks rows, they are given."""
-    method = method_for(solution, metadata, method, covariance)
-    if isinstance(solution, Posterior):
-        if rows is None or method != "posterior":
-            raise ValueError(
-                "With a prior the rank is learned and the factor is shrunk, so it has only its rows' posterior "
-                'covariances: use row_covariance with method="posterior", or draw for what M determines.'
-            )
-        return credible.row_covariances(solution.padded(), rows)
-    mend = "it turns with the factor, so use the intervals of what M determines"
-    solution, analysis = analysis_for(
-        refuse_derivatives(solution, "a factor's covariance", mend), method, covariance
-    )
-    target = HorizontalChange(solution, readout)
-    if rows is not None and intervals.is_local(analysis, len(rows)):
-        result, doubts = intervals.local_row_covariances(solution, analysis, target, rows)
-    else:
-        result, doubts = intervals.covariances(solution, analysis, target), jnp.int32(0)
-    if analysis.nested is not None:
-        doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(analysis.nested))
-    warn_of(analysis.doubts | doubts, solution)
-    return result
-
-
-def coordinate_covariance(
-    solution: Solution, metadata: Metadata, method: str, covariance: str | Cluster
-) -> Square:
-    """`Fit.covariance`."""
-    readout = queries.factor_coordinates(solution.parameters, solution.parameters.theta(solution.estimate.x))
-    return factor_covariance(solution, metadata, readout, method, covariance)[0]

@@ -12,9 +12,8 @@ from jlrs import _frames
 from jlrs._checks import finite, numbers
 from jlrs._coding import Term, coded, names_of
 from jlrs._derivatives import constant
-from jlrs._estimator.pairing import Pairing, same_order
 from jlrs._frames import FrameLike, Values
-from jlrs._lines import Lines
+from jlrs._pairing import Pairing, same_order
 from jlrs._sharding import host_if_whole, sharded
 from jlrs._tracing import concrete
 from jlrs._types import AnyArray, Numbers
@@ -43,13 +42,6 @@ def _require_lines(shape: tuple[int, ...], n: int) -> None:
         )
 
 
-def _is_numeric(values: object) -> bool:
-    try:
-        return not hasattr(values, "categories") and np.asarray(values).dtype.kind in "biufc"
-    except ValueError:  # ragged, which `numbers` will say
-        return True
-
-
 def _unpacked(covariates: object, pairing: Pairing) -> tuple[list[tuple[Hashable, object]], bool] | None:
     """The columns of anything but a plain array of numbers, and whether they have names of their own."""
     if isinstance(covariates, Mapping):
@@ -59,19 +51,15 @@ def _unpacked(covariates: object, pairing: Pairing) -> tuple[list[tuple[Hashable
         return [(name, covariates[name]) for name in covariates.dtype.names], True
     shape = _frames.shape_of(covariates)
     if pairing.is_matrix(covariates) and (shape[0] != pairing.count or len(shape) > 2):
-        plain = len(shape) > 2 or not concrete(covariates) or hasattr(covariates, "tocsr")
-        return (
-            None
-            if plain or (_is_numeric(covariates) and not _frames.is_typed(covariates))
-            else ([("x0", covariates)], False)
-        )
+        plain = len(shape) > 2 or _frames.holds_numbers(covariates)
+        return None if plain else ([("x0", covariates)], False)
     if _frames.is_frame(covariates):
         return _frames.items(covariates), True
     if _frames.is_series(covariates):
         name = getattr(covariates, "name", None)
         return [(name or "x0", covariates)], bool(name)
     listed = isinstance(covariates, np.ndarray | list | tuple) or hasattr(covariates, "categories")
-    if listed and concrete(covariates) and len(shape) in (1, 2) and not _is_numeric(covariates):
+    if listed and concrete(covariates) and len(shape) in (1, 2) and not _frames.holds_numbers(covariates):
         if len(shape) == 1:
             return [("x0", covariates)], False
         array = covariates if isinstance(covariates, np.ndarray) else np.array(covariates, object)
@@ -85,7 +73,7 @@ def _column(name: Hashable, given: object, pairing: Pairing) -> Values:
     if len(shape := _frames.shape_of(given)) != 1:
         raise ValueError(f"The covariate {name!r} has shape {shape}: give a value for each measurement.")
     values = _frames.read(given)
-    if (kept := pairing.positions("covariates", shape[0], Lines.of(given))) is not None:
+    if (kept := pairing.positions("covariates", shape[0], given)) is not None:
         values = values._replace(values=values.values[kept], seen=values.seen[kept])
     _require_lines(values.seen.shape, pairing.count)
     if not values.seen.all():

@@ -90,9 +90,9 @@ def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int
     """`Fit.draw`. A large fit solves for each draw or, if they are fewer, for each value of the target."""
     number, (for_errors, for_scale) = whole("draws", number), jax.random.split(random_key(request.key))
     confidence.check_scale(solution, target, request.scale)
-    method = confidence.method_for(solution, metadata, request.method, request.covariance)
+    method, covariance = confidence.resolved(solution, metadata, request.method, request.covariance)
     summary, function = confidence.interval_and_function(
-        solution, metadata, target, request._replace(scale="link")
+        solution, metadata, target, request._replace(scale="link", covariance=covariance)
     )
     solution, function = refuse_derivatives(
         (solution, function), "draws", "use the estimate and stderr of interval"
@@ -106,9 +106,7 @@ def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int
         values = _from_posterior(posterior, function, count, keys)
         known |= posterior.converged & isinstance(function, OfMatrix)  # its draws need no gradient
     else:
-        errors = _errors(
-            *confidence.analysis_for(solution, method, request.covariance), function, count, keys
-        )
+        errors = _errors(*confidence.analysis_for(solution, method, covariance), function, count, keys)
         values = summary.estimate.ravel() + _student(errors, summary.df, for_scale) * (
             summary.stderr.ravel() > 0
         )

@@ -137,7 +137,7 @@ def fit(
         raise ValueError('Give a rank, or pass prior="auto" to learn it from entries.')
     if prior and isinstance(rank, int | np.integer) and not isinstance(rank, bool):
         rank = min(rank, *inputs.measurements(X).shape)  # a limit need not be reachable
-    problem, terms, lines = inputs.pose(
+    problem, terms, pairing = inputs.pose(
         X,
         y,
         int(trace is not None) if rank is None else rank,
@@ -163,7 +163,9 @@ def fit(
 
     penalised = inputs.may_penalise(ridge)
     penalised &= problem.parameters.rank > 0 or isinstance(ridge, Penalty)  # a ridge acts on the factor alone
-    metadata = Metadata(getattr(X, "labels", None), terms, penalised or prior is not None, lines=lines)
+    metadata = Metadata(
+        pairing.labels, terms, penalised or prior is not None, (), pairing.lines, pairing.sides
+    )
     solution, record, notes = solved(problem)
     if (
         terms

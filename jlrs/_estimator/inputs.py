@@ -14,10 +14,8 @@ from jlrs._checks import finite, float_dtype, numbers, one_of, require, require_
 from jlrs._coding import Term
 from jlrs._estimator import complex_input
 from jlrs._estimator.covariates import covariate_matrix, learn, origin_of
-from jlrs._estimator.pairing import Pairing, same_order
 from jlrs._fitting.gradient_start import gradient_start
 from jlrs._linalg import resolution
-from jlrs._lines import Lines
 from jlrs._measurements import Entries, Labels, Measurements
 from jlrs._measurements.realified import is_paired
 from jlrs._measurements.sharded_entries import ShardedEntries
@@ -27,6 +25,7 @@ from jlrs._model.parameters import Parameters
 from jlrs._model.penalty import Penalty, Ridge
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
+from jlrs._pairing import Pairing, same_order
 from jlrs._sharding import by_lines, host_if_whole, spread
 from jlrs._tracing import as_array, cast_floats, concrete, on_device, replace
 from jlrs._types import AnyArray, Count, Flat, Numbers, Rank, Scalar
@@ -102,7 +101,8 @@ def parameters_for(
 def _observations(y: AnyArray, weights: Numbers | None, loss: Loss, n: int, dtype: DTypeLike) -> Observations:
     outcomes = each("y", y, n, dtype, scalar=False)
     for leaf in jax.tree.leaves(loss) if loss._built_in else []:
-        if leaf.size > 1:
+        if leaf.size > 1 or isinstance(loss, losses.Binomial):
+            leaf = leaf.reshape(()) if leaf.size == 1 else leaf
             each(f"The {loss.name} loss's parameter", leaf, n, dtype)
     host = host_if_whole(outcomes)
     require("y", host, loss.accepts(host), f"the {loss.name} loss takes {loss.outcomes}")
@@ -133,26 +133,21 @@ def paired_loss(loss: Loss, pairing: Pairing) -> Loss:
     """With any parameter that it has for each line or cell taken at the measurements."""
     if not isinstance(loss, losses.Binomial) or not loss.trials.ndim:
         return loss
-    if pairing.is_matrix(loss.trials):
-        return replace(loss, trials=pairing.paired("trials", loss.trials))
-    kept = pairing.positions("trials", len(loss.trials), Lines.of(loss))
-    return loss if kept is None else replace(loss, trials=loss.trials[kept])
+    return replace(loss, trials=pairing.paired("trials", loss.trials, loss))
 
 
 class Posed(NamedTuple):
-    """A problem, with how its covariates were coded and which lines of a frame it has."""
+    """A problem, with how its covariates were coded and where its measurements came from."""
 
     problem: Problem
     terms: tuple[Term, ...]
-    lines: Lines | None
+    pairing: Pairing
 
 
 def pose(X: Measurements, y: Numbers, rank: Rank, *, prior: bool = False, **model: Any) -> Posed:
     """`build_problem` for whatever a caller may hold. Covariates are centred if the model can absorb that."""
-    pairing, given = (
-        Pairing.of(measurements(X), y),
-        {"y": y} | {name: model.get(name) for name in ("covariates", "offset", "weights")},
-    )
+    pairing = Pairing.of(measurements(X)).beside(y)
+    given = {"y": y} | {name: model.get(name) for name in ("covariates", "offset", "weights")}
     same_order(**{name: value for name, value in given.items() if not pairing.is_matrix(value)})
     terms, matrix = learn(given.pop("covariates"), pairing)
     model |= {name: pairing.paired(name, value) for name, value in given.items()}
@@ -164,10 +159,11 @@ def pose(X: Measurements, y: Numbers, rank: Rank, *, prior: bool = False, **mode
     if matrix is not None and free and parameters.level() is not None:
         origin = origin_of(matrix, None if weights is None else weights > 0, problem.dtype)
         if not concrete(origin) or np.any(origin):
+            # The origin comes off in the caller's precision, which the problem's covariates have lost.
             model["covariates"] = matrix - origin
             problem = build_problem(X, rank=rank, **model)
             problem = replace(problem, predictor=replace(problem.predictor, origin=on_device(origin)))
-    return Posed(problem, terms, pairing.lines)
+    return Posed(problem, terms, pairing)
 
 
 def build_problem(

@@ -3,7 +3,7 @@
 import dataclasses
 
 from jlrs._coding import Term, names_of
-from jlrs._lines import Lines
+from jlrs._lines import Lines, Sides
 from jlrs._measurements import Labels
 
 
@@ -16,6 +16,7 @@ class Metadata:
     penalised: bool  # whether the penalty is, or may be, more than zero
     infinite: tuple[str, ...] = ()  # the coefficients that separate some outcomes
     lines: Lines | None = dataclasses.field(default=None, compare=False)  # so fits to different frames stack
+    sides: Sides = dataclasses.field(default=Sides(), compare=False)
 
     @property
     def names(self) -> tuple[str, ...]:

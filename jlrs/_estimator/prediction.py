@@ -20,7 +20,7 @@ from jlrs._model.solution import Solution
 from jlrs._padding import pad, trim
 from jlrs._tracing import as_array, cast_floats, compiled, compiled_quickly, concrete, replace
 from jlrs._types import Key, Numbers, PerMeasurement, PerTarget, Scalar, Seed
-from jlrs.losses import Loss, LossLike, _resolve
+from jlrs.losses import Binomial, Loss, LossLike, _resolve
 
 _DRAWS = 4000  # 100 in each tail of a 95% interval
 
@@ -106,6 +106,8 @@ def prediction_interval(
         raise ValueError(
             "The loss has a parameter for each fitted measurement: pass loss= with the new ones'."
         )
+    if isinstance(loss, Binomial):
+        inputs.each("trials", loss.trials, len(X), dtype)
     precisions = inputs.each("weights", 1 if weights is None else weights, len(X), dtype)
     require("weights", precisions, precisions > 0, "a new outcome's precision must be positive")
     one_of("method", request.method, (*METHODS, "bootstrap", "conformal"))

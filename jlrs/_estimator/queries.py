@@ -17,7 +17,6 @@ from jlrs._checks import one_of, require_memory, warn
 from jlrs._estimator import complex_input, inputs
 from jlrs._estimator.covariates import CovariatesLike, apply, covariate_matrix
 from jlrs._estimator.metadata import Metadata
-from jlrs._estimator.pairing import Pairing, same_order
 from jlrs._estimator.parts import InParts
 from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
@@ -30,6 +29,7 @@ from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
+from jlrs._pairing import Pairing, same_order
 from jlrs._sharding import host_if_whole
 from jlrs._tracing import (
     as_array,
@@ -81,12 +81,10 @@ def positions(metadata: Metadata, axis: int, labels: Selection) -> AnyArray:
 
 def cells(solution: Solution, metadata: Metadata, rows: Selection, cols: Selection) -> Entries:
     same_order(rows=rows, cols=cols)
-    sides, lines = (
-        [positions(metadata, axis, labels) for axis, labels in enumerate((rows, cols))],
-        Lines.of(rows),
-    )
-    rows, cols = (np.repeat(side, max(map(len, sides))) if len(side) == 1 else side for side in sides)
-    return remembering(lines, Entries(rows, cols, solution.parameters.structure.shape, metadata.labels))
+    sides = [positions(metadata, axis, labels) for axis, labels in enumerate((rows, cols))]
+    down, across = (np.repeat(side, max(map(len, sides))) if len(side) == 1 else side for side in sides)
+    X = Entries(down, across, solution.parameters.structure.shape, metadata.labels)
+    return remembering(X, Lines.of(rows) or Lines.of(cols), metadata.sides)
 
 
 @compiled_quickly()
@@ -114,21 +112,28 @@ def _bare(parameters: Parameters, X: Measurements, dtype: DTypeLike) -> Predicto
 def pairing_for(solution: Solution, metadata: Metadata, X: Measurements | None) -> Pairing:
     """Of new measurements, or of the fit's own."""
     if X is not None:
-        return dataclasses.replace(Pairing.of(X), labels=metadata.labels)
+        return dataclasses.replace(Pairing.of(X), labels=metadata.labels, sides=metadata.sides)
     own = solution.problem.X
-    return Pairing(count_of(own), own if isinstance(own, Entries) else None, metadata.labels, metadata.lines)
+    cells = own if isinstance(own, Entries) else None
+    return Pairing(count_of(own), cells, metadata.labels, metadata.lines, metadata.sides)
 
 
-def predictor(solution: Solution, metadata: Metadata, X: Measurements | None, terms: Terms) -> Predictor:
+def predictor(
+    solution: Solution,
+    metadata: Metadata,
+    X: Measurements | None,
+    terms: Terms,
+    pairing: Pairing | None = None,
+) -> Predictor:
     """z of new measurements, or of the fit's own."""
     fitted, parameters, dtype = solution.problem.predictor, solution.parameters, solution.problem.dtype
-    result, pairing = fitted if X is None else _bare(parameters, X, dtype), pairing_for(solution, metadata, X)
+    result = fitted if X is None else _bare(parameters, X, dtype)
+    pairing = pairing or pairing_for(solution, metadata, X)
     if metadata.labels and getattr(X, "labels", None) not in (None, metadata.labels):
         raise ValueError(
             "X has other labels than the fitted data: ask for its cells with fit.cells(rows, cols)."
         )
-    if not pairing.is_matrix(terms.offset):
-        same_order(**terms._asdict())
+    same_order(**{name: value for name, value in terms._asdict().items() if not pairing.is_matrix(value)})
     covariates, offset = terms.covariates, pairing.paired("offset", terms.offset)
     if covariates is not None or (X is not None and fitted.origin is not None):
         matrix = (

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from jlrs import _archive, _reports
 from jlrs._checks import require_memory
 from jlrs._derivatives import refuse_derivatives
-from jlrs._estimator import confidence, inputs, prediction, queries, readout, storage, wald
+from jlrs._estimator import confidence, factor_errors, prediction, queries, readout, storage, wald
 from jlrs._estimator import draws as drawing
 from jlrs._estimator.confidence import Request
 from jlrs._estimator.covariates import CovariatesLike
@@ -77,9 +76,6 @@ class Fit(eqx.Module):
         self, function: Callable[Concatenate[Solution, P], Array], *args: P.args, **kwargs: P.kwargs
     ) -> Array:
         return self._each(lambda solution, _: function(solution, *args, **kwargs))
-
-    def _groups(self, covariance: str | Cluster) -> str | Cluster:
-        return confidence.lined_up(covariance, self._metadata, self._solution.estimate.z.shape[-1])
 
     def _effects(self, axis: int, present: bool) -> Array:
         x, places = self._solution.estimate.x, queries.effect_positions(self._parameters, axis)
@@ -252,17 +248,8 @@ class Fit(eqx.Module):
             exact: solve for every standard error, even for many entries of a large fit or one with a prior.
             replicates, key: the bootstrap's number of refits and its random key or seed.
         """
-        request = Request(
-            level,
-            method,
-            self._groups(covariance),
-            scale,
-            simultaneous,
-            exact,
-            replicates,
-            key,
-            Terms(covariates, offset),
-        )
+        terms = Terms(covariates, offset)
+        request = Request(level, method, covariance, scale, simultaneous, exact, replicates, key, terms)
         return self._each(confidence.interval, target, request)
 
     def prediction_interval(
@@ -286,7 +273,7 @@ class Fit(eqx.Module):
         With a prior, `method="conformal"` refits to most of the data, split by `key`, and takes the width from the
         errors on the rest. The intervals are centred on that refit, and hold whether or not the model does.
         """
-        request = Request(level, method, self._groups(covariance), key=key, terms=Terms(covariates, offset))
+        request = Request(level, method, covariance, key=key, terms=Terms(covariates, offset))
         return self._each(prediction.prediction_interval, X, request, weights, loss)
 
     def draw(
@@ -306,9 +293,7 @@ class Fit(eqx.Module):
         With a prior they are from the posterior. Otherwise they are from the normal or Student's distribution that
         `interval` rests on, which takes the target as linear. A value without a finite interval is NaN.
         """
-        request = Request(
-            0.95, method, self._groups(covariance), scale, key=key, terms=Terms(covariates, offset)
-        )
+        request = Request(0.95, method, covariance, scale, key=key, terms=Terms(covariates, offset))
         return self._each(drawing.draw, target, draws, request)
 
     def wald_test(
@@ -325,9 +310,7 @@ class Fit(eqx.Module):
 
         Where that would use Student's quantiles, the p-value is from the F distribution.
         """
-        return self._each(
-            wald.wald_test, target, value, method, self._groups(covariance), Terms(covariates, offset)
-        )
+        return self._each(wald.wald_test, target, value, method, covariance, Terms(covariates, offset))
 
     def row_covariance(
         self,
@@ -343,9 +326,7 @@ class Fit(eqx.Module):
         For many rows of a large fit it is the checked approximation that `interval` uses for entries.
         """
         chosen = queries.factor_rows(self._solution, self._metadata, rows, cols)
-        return self._each(
-            confidence.factor_covariance, chosen, method, self._groups(covariance), chosen.selector
-        )
+        return self._each(factor_errors.factor_covariance, chosen, method, covariance, chosen.selector)
 
     def row_ellipses(
         self,
@@ -357,26 +338,17 @@ class Fit(eqx.Module):
         covariance: str | Cluster = "model",
     ) -> Ellipses:
         """Confidence ellipsoids for rows of the factor, up to its rotation. The rest go to `row_covariance`."""
-        from scipy.special import chdtri
-
-        if self._parameters.rank == 0:
-            raise ValueError("The model has rank 0, and so no factor whose rows have ellipses.")
-        learned = isinstance(self._solution, Posterior) and concrete(self)
-        columns = np.maximum(np.asarray(self.effective_rank), 1) if learned else self._parameters.rank
-        radius = (chdtri(columns, 1 - float(inputs.confidence(level, float))) ** 0.5).tolist()
-        centres = self.factor[
-            ..., queries.factor_rows(self._solution, self._metadata, rows, cols).selector, :
-        ]
-        return Ellipses(
-            centres, self.row_covariance(rows, cols, method=method, covariance=covariance), radius
-        )
+        radius = factor_errors.radius(self._solution, level)
+        chosen = queries.factor_rows(self._solution, self._metadata, rows, cols)
+        covariances = self.row_covariance(rows, cols, method=method, covariance=covariance)
+        return Ellipses(self.factor[..., chosen.selector, :], covariances, radius)
 
     def covariance(self, *, method: str = "auto", covariance: str | Cluster = "model") -> Array:
         """The (d', d') covariance of the factor's horizontal coordinates.
 
         For "psd" without effects they are those of `manifold.horizontal_basis(fit.factor)`.
         """
-        return self._each(confidence.coordinate_covariance, method, self._groups(covariance))
+        return self._each(factor_errors.coordinate_covariance, method, covariance)
 
     def new_row(
         self,

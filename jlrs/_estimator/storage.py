@@ -20,7 +20,7 @@ from jlrs._estimator.complex_input import for_structure
 from jlrs._estimator.inputs import build_problem
 from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.variational.free_energy import free_energy_of
-from jlrs._lines import Lines
+from jlrs._lines import Lines, Sides
 from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, Pauli, RankOne
 from jlrs._measurements.labels import plain
 from jlrs._measurements.realified import Realified
@@ -168,6 +168,7 @@ def contents(
         "terms": [encoded(dataclasses.astuple(term)) for term in metadata.terms],
         "infinite": metadata.infinite,
         "lines": {"total": lines.total, "numbered": lines.numbered} if (lines := metadata.lines) else None,
+        "sides": metadata.sides,
     }
     embedding, coefficients = parameters.split(estimate.x)
     arrays = {"table": embedding, "coefficients": coefficients, **X, **of_loss}
@@ -207,7 +208,7 @@ def rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Los
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     """The header in today's version. The arrays of version 1 are those of a fit without a prior."""
     terms = [[name] for name in header["names"][header["intercept"] :]]
-    return {"prior": None, "trace": None, "terms": terms, "infinite": [], "lines": None} | header
+    return {"prior": None, "trace": None, "terms": terms, "infinite": [], "lines": None, "sides": []} | header
 
 
 @precise
@@ -274,7 +275,9 @@ def rebuilt(
         kept=stored.get("lines_kept"), labels=stored.get("lines_labels"), **header["lines"]
     )
     terms = tuple(Term(*map(decoded, term)) for term in header["terms"])  # type: ignore[arg-type]
-    metadata = Metadata(labels, terms, header["penalised"], tuple(header["infinite"]), lines)
+    metadata = Metadata(
+        labels, terms, header["penalised"], tuple(header["infinite"]), lines, Sides(*header["sides"])
+    )
     solution = Solution(problem, estimate)
     if header["prior"]:
         penalty = NormalPenalty(arrays["prior_variances"], solution.dispersion, problem.parameters)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jlrs._checks import finite, require, require_memory, warn
 from jlrs._complex import in_parts
 from jlrs._estimator import parts, queries
-from jlrs._estimator.confidence import analysis_for, as_analysed, method_for, shape_of, under_priors, warn_of
+from jlrs._estimator.confidence import analysis_for, as_analysed, resolved, shape_of, under_priors, warn_of
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.queries import TargetLike, Terms
 from jlrs._inference import credible, intervals
@@ -49,7 +49,7 @@ def wald_test(
     terms: Terms,
 ) -> TestResult:
     """`Fit.wald_test`."""
-    method = method_for(solution, metadata, method, covariance)
+    method, covariance = resolved(solution, metadata, method, covariance)
     function, x = (
         queries.target(as_analysed(solution, method), metadata, target, terms)[0],
         solution.estimate.x,

@@ -5,9 +5,10 @@ from jaxtyping import Array, Float
 
 from jlrs import _reports
 from jlrs._checks import finite
-from jlrs._frames import axis_labels
+from jlrs._frames import Axes, axes
 from jlrs._measurements import Measurements
 from jlrs._model.predictor import Predictor
+from jlrs._pairing import Pairing
 from jlrs._tracing import on_device
 from jlrs._types import Flat, Numbers, PerTarget
 
@@ -18,7 +19,8 @@ class Contrast(eqx.Module):
     Args:
         cells: the measurements whose z are combined, such as `fit.cells(rows, cols)`.
         weights: of shape (m, len(cells)) for m contrasts, or one weight for each cell for a single one.
-            The index of a DataFrame names the contrasts; its columns go by position.
+            The index of a DataFrame names the contrasts; its columns go by position, or by cell if each is a
+            (row, column) pair.
     """
 
     cells: Measurements
@@ -36,9 +38,10 @@ class Contrast(eqx.Module):
                 f"weights has shape {matrix.shape}, but it needs a row for each contrast and a column for each of "
                 f"the {len(cells)} cells."
             )
-        self.cells, self.weights = cells, on_device(matrix)
-        names = axis_labels(weights)[0]
-        self._names = _reports.Names(tuple(names)) if names and matrix.ndim == 2 else None
+        names, columns = axes(weights) if matrix.ndim == 2 else (None, axes(weights).index)
+        order = Pairing.of(cells).positions("weights", len(cells), Axes(columns))
+        self.cells, self.weights = cells, on_device(matrix if order is None else matrix[..., order])
+        self._names = None if names is None else _reports.Names(tuple(names))
 
 
 class Combination(eqx.Module):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -9,43 +10,61 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jlrs._frames import shape_of
 from jlrs._linalg import map_in_batches, ratio, root, sum_in_batches
-from jlrs._lines import Lines, remembering
+from jlrs._lines import axes_of, remembering
 from jlrs._model.information import Information
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._tracing import concrete, on_device
+from jlrs._pairing import Pairing
+from jlrs._sharding import host_if_whole
+from jlrs._tracing import concrete, on_device, replace
 from jlrs._types import AnyArray, Directions, Flat, PerMeasurement, Positions, RowMask, Square, SupportsArray
 
 
 class Cluster(eqx.Module):
     """Cluster-robust covariance: noise may be dependent within a group, and is independent between groups.
 
-    `groups` has one label for each measurement. Corrected intervals adjust each group for its leverage, which
-    matters when there are many parameters; the others use the usual factor G/(G-1) (n-1)/(n-p).
+    `groups` has one label for each measurement, or for entries the shape of M. Corrected intervals adjust each
+    group for its leverage, which matters when there are many parameters; the others use the factor
+    G/(G-1) (n-1)/(n-p).
     """
 
     codes: Positions
     slots: int = eqx.field(static=True)
 
     def __init__(self, groups: Sequence[str | int] | AnyArray | SupportsArray) -> None:
-        if len(shape := np.shape(groups)) != 1:
+        if len(shape := shape_of(groups)) not in (1, 2):
             raise ValueError(f"groups must hold one label for each measurement, not shape {shape}.")
         if not concrete(groups):
             traced = jnp.asarray(groups)
-            self.codes, self.slots = jnp.unique(traced, return_inverse=True, size=len(traced))[1], len(traced)
+            self.codes = jnp.unique(traced, return_inverse=True, size=traced.size)[1].reshape(shape)
+            self.slots = traced.size
             return
         import pandas as pd
 
-        remembering(Lines.of(groups), self)
-        codes, labels = pd.factorize(np.asarray(groups))
-        if codes.min() < 0:
-            raise ValueError(f"groups[{np.argmin(codes)}] is missing: every measurement needs a group.")
+        remembering(self, axes_of(groups))
+        given = (
+            np.array(groups.tolist(), object) if isinstance(groups, np.ma.MaskedArray) else np.asarray(groups)
+        )
+        codes, labels = pd.factorize(given.ravel())
         if len(labels) < 2:
             raise ValueError(
                 "groups has one label only: a cluster covariance needs two or more, and better 30."
             )
-        self.codes, self.slots = on_device(codes, jnp.int32), len(labels)
+        self.codes, self.slots = on_device(codes.reshape(shape), jnp.int32), len(labels)
+
+    def _for(self, pairing: Pairing) -> "Cluster":
+        """With one label for each of the measurements."""
+        # Counted from 1, so that a gap is 0, as it is in a triangle that was left out.
+        codes = cast(Array, pairing.paired("groups", host_if_whole(self.codes) + 1, self)) - 1
+        if codes.shape != (pairing.count,):
+            raise ValueError(f"groups has {codes.size} labels, but there are {pairing.count} measurements.")
+        if not concrete(codes):
+            return replace(self, codes=codes)
+        if codes.min() < 0:
+            raise ValueError(f"groups[{np.argmin(codes)}] is missing: every measurement needs a group.")
+        return self if np.array_equal(codes, self.codes) else Cluster(codes)
 
     def _sums(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.codes, self.slots)

@@ -75,7 +75,7 @@ class Entries(Measurements):
         if np.shape(shape) != (2,):
             raise ValueError(f"shape must be (number of rows, number of columns), not {shape!r}.")
         self.shape = (whole("shape[0]", shape[0]), whole("shape[1]", shape[1]))
-        remembering(Lines.of(rows), self)
+        remembering(self, Lines.of(rows))
         rows = checked_positions("rows", rows, "row", self.shape[0])
         cols = checked_positions("cols", cols, "column", self.shape[1])
         if rows.shape != cols.shape or rows.size == 0:

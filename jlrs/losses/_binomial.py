@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._checks import finite, require
+from jlrs._checks import FINITE, float_dtype, numbers, require
 from jlrs._linalg import eps
-from jlrs._lines import Lines, remembering
+from jlrs._lines import axes_of, remembering
+from jlrs._tracing import as_array
 from jlrs._types import AnyArray, Numbers
 from jlrs.losses._links import Canonical, binary, sigmoid
 
@@ -51,9 +52,12 @@ class Binomial(Canonical):
     outcomes = "numbers of successes, from 0 to the number of trials"
 
     def __init__(self, trials: Numbers) -> None:
-        remembering(Lines.of(trials), self)
-        self.trials = finite("trials", trials)
-        require("trials", self.trials, self.trials >= 0, "it cannot be negative")
+        remembering(self, axes_of(trials))
+        given = numbers("trials", trials)
+        gap = (given != given) & (given.ndim > 0)  # it may stand where there is no outcome either
+        require("trials", given, gap | (given != jnp.inf), FINITE)
+        require("trials", given, gap | (given >= 0), "it cannot be negative")
+        self.trials = as_array(given, float_dtype(given))
 
     def __call__(self, z: Array, y: Array) -> Array:
         return binary(z, y, self.trials - y)

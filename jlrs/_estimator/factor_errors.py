@@ -1,0 +1,68 @@
+"""How sure a fit is of its factor: covariances of its rows and of its coordinates."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jlrs._derivatives import refuse_derivatives
+from jlrs._estimator import inputs, queries
+from jlrs._estimator.confidence import analysis_for, resolved, warn_of
+from jlrs._estimator.metadata import Metadata
+from jlrs._inference import credible, intervals
+from jlrs._inference.doubts import Doubt
+from jlrs._inference.robust import Cluster
+from jlrs._inference.targets import HorizontalChange, Target
+from jlrs._model.posterior import Posterior
+from jlrs._model.solution import Solution
+from jlrs._tracing import concrete
+from jlrs._types import Covariances, Positions, Square
+
+
+def factor_covariance(
+    solution: Solution,
+    metadata: Metadata,
+    readout: Target,
+    method: str,
+    covariance: str | Cluster,
+    rows: Positions | None = None,
+) -> Covariances:
+    """Of a linear readout of the horizontal change in the parameters. If it picks rows, they are given."""
+    method, covariance = resolved(solution, metadata, method, covariance)
+    if isinstance(solution, Posterior):
+        if rows is None or method != "posterior":
+            raise ValueError(
+                "With a prior the rank is learned and the factor is shrunk, so it has only its rows' posterior "
+                'covariances: use row_covariance with method="posterior", or draw for what M determines.'
+            )
+        return credible.row_covariances(solution.padded(), rows)
+    mend = "it turns with the factor, so use the intervals of what M determines"
+    solution, analysis = analysis_for(
+        refuse_derivatives(solution, "a factor's covariance", mend), method, covariance
+    )
+    target = HorizontalChange(solution, readout)
+    if rows is not None and intervals.is_local(analysis, len(rows)):
+        result, doubts = intervals.local_row_covariances(solution, analysis, target, rows)
+    else:
+        result, doubts = intervals.covariances(solution, analysis, target), jnp.int32(0)
+    if analysis.nested is not None:
+        doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(analysis.nested))
+    warn_of(analysis.doubts | doubts, solution)
+    return result
+
+
+def coordinate_covariance(
+    solution: Solution, metadata: Metadata, method: str, covariance: str | Cluster
+) -> Square:
+    """`Fit.covariance`."""
+    readout = queries.factor_coordinates(solution.parameters, solution.parameters.theta(solution.estimate.x))
+    return factor_covariance(solution, metadata, readout, method, covariance)[0]
+
+
+def radius(solution: Solution, level: float) -> float:
+    """Of a row's confidence ellipsoid, in standard errors; a list of them for stacked fits with priors."""
+    from scipy.special import chdtri
+
+    if (rank := solution.parameters.rank) == 0:
+        raise ValueError("The model has rank 0, and so no factor whose rows have ellipses.")
+    learned = isinstance(solution, Posterior) and concrete(solution)
+    columns = np.maximum(np.asarray(solution.estimate.effective_rank), 1) if learned else rank
+    return (chdtri(columns, 1 - float(inputs.confidence(level, float))) ** 0.5).tolist()
