@@ -15,7 +15,6 @@ import statsmodels.formula.api as smf
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from matplotlib import pyplot
 from one_table import COVARIATE, LONG, SHAPE, TABLE, ends, read, table_fit
 from scipy import sparse
 
@@ -264,27 +263,6 @@ def test_a_flipped_bit_in_the_directory_is_refused_or_harmless(fit, tmp_path):
 def test_text_as_an_edge_weight_is_named():
     with pytest.raises(ValueError, match=r"edge \('a', 'b'\) has w='3'"):
         jlrs.from_networkx(nx.Graph([("a", "b", {"w": "3"})]), absent="zero", weight="w")
-
-
-def test_an_embedding_takes_groups_for_rows_and_its_names_do_not_collide(fit):
-    ax = jlrs.plots.embedding(fit, groups=np.arange(30) % 2, names=25)
-    assert [len(line.get_xdata()) for line in ax.lines] == [15, 15, 12]
-    ax.figure.draw_without_rendering()
-    boxes = [text.get_window_extent() for text in ax.texts if text.get_text()]
-    assert len(boxes) == 25 and all(box.count_overlaps(boxes) == 1 for box in boxes)
-    with pytest.raises(ValueError, match="7 values, but there are 42 points"):
-        jlrs.plots.embedding(fit, groups=range(7))
-    pyplot.close("all")
-
-
-def test_residuals_are_pearsons():
-    frame = LONG.assign(value=np.random.default_rng(1).poisson(np.exp(1 + 0.3 * LONG.x)))
-    found = table_fit(frame, frame[["kind", "x"]], 0, loss="poisson", effects=None)
-    oracle = smf.glm("value ~ kind + x", frame, family=sm.families.Poisson()).fit()
-    np.testing.assert_allclose(found.residuals(), oracle.resid_pearson, atol=1e-7)
-    for plot, expected in ((jlrs.plots.residuals, oracle.resid_pearson), (jlrs.plots.outcomes, frame.value)):
-        np.testing.assert_allclose(np.sort(plot(found).lines[0].get_ydata()), np.sort(expected), atol=1e-7)
-    pyplot.close("all")
 
 
 def test_masks_and_categories_keep_their_gaps():

@@ -21,10 +21,13 @@ from jlrs._model.sensitivity import Sensitivity
 from jlrs._model.solution import Solution
 from jlrs._tracing import as_pytree, compiled, compiled_quickly, concrete, precise
 from jlrs._types import Factor, Flat, RowMask
+from jlrs.losses import Loss
 from jlrs.manifold._structures import Structure
 
 T = TypeVar("T")
 _ORDER = 6  # of the series that follows the gauge, and so the highest derivative of the factor that is exact
+
+_NEIGHBOURS = 100  # their mean curvature is within about a tenth of its expectation
 
 
 @compiled()
@@ -142,15 +145,37 @@ def absorbed(solution: Solution) -> Array:
 
 
 @compiled_quickly()
-def residuals(solution: Solution) -> Array:
-    """`Fit.residuals`."""
-    loss, observations = solution.loss, solution.problem.observations
-    own = observations.precisions() if loss._has_noise else solution.information_weights()
-    slopes = solution.slopes()
-    variances = own * (solution.dispersion if loss.likelihood else observations.mean(ratio(slopes**2, own)))
-    return joined(
-        solution.problem.predictor, jnp.where(variances > 0, -ratio(slopes, root(variances)), jnp.nan)
+@compiled_quickly()
+def _information_of_neighbours(solution: Solution) -> Array:
+    """Each measurement's expected information, for a loss that gives only the observed one.
+
+    The outcomes with the nearest fitted values stand in for draws. That is exact if the curvature is free of y.
+    """
+    observations, z = solution.problem.observations, solution.estimate.z
+    used = observations.used() > 0
+    order, count = jnp.argsort(jnp.where(used, z, jnp.inf)), jnp.sum(used)
+    first = jnp.clip(jnp.argsort(order) - _NEIGHBOURS // 2, 0, jnp.maximum(count - _NEIGHBOURS, 0))
+
+    def add(step: Array, total: Array) -> Array:
+        return total + solution.loss.information(z, observations.y[order[(first + step) % count]])
+
+    return observations.weigh(
+        jax.lax.fori_loop(0, _NEIGHBOURS, add, jnp.zeros_like(z)) / _NEIGHBOURS, finite=False
     )
+
+
+def residuals(solution: Solution) -> Array:
+    """`Fit.residuals`. A residual's scale must not depend on its own outcome, or its mean would not be 0."""
+    loss, observations, slopes = solution.loss, solution.problem.observations, solution.slopes()
+    if loss._has_noise:
+        own = observations.precisions()
+    elif type(loss).information is Loss.information:
+        own = _information_of_neighbours(solution)
+    else:
+        own = solution.information_weights()
+    variances = own * (solution.dispersion if loss.likelihood else observations.mean(ratio(slopes**2, own)))
+    values = jnp.where(variances > 0, -ratio(slopes, root(variances)), jnp.nan)
+    return joined(solution.problem.predictor, values)
 
 
 def outcomes(solution: Solution) -> Array:

@@ -1,6 +1,6 @@
 """What all plots share: their axes, colours and legends."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from jaxtyping import Float
@@ -29,8 +29,8 @@ def axes(ax: "Axes | None", **labels: str) -> "Axes":
     return ax
 
 
-def legend(ax: "Axes") -> None:
-    for text in ax.legend(fontsize="small", framealpha=0.9, edgecolor="0.85").get_texts():
+def legend(ax: "Axes", place: Literal["best", "upper left"] = "best") -> None:
+    for text in ax.legend(loc=place, fontsize="small", framealpha=0.9, edgecolor="0.85").get_texts():
         text.set_parse_math(False)
 
 

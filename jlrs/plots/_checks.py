@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jlrs._estimator.result import Fit
+from jlrs.losses import Binomial
 from jlrs.plots._axes import COLOURS, GREY, axes, legend
 
 if TYPE_CHECKING:
@@ -59,10 +60,27 @@ def _real(values: np.ndarray) -> np.ndarray:
     )
 
 
+def _title(what: str, fit: Fit) -> str:
+    return f"{what}, {fit.loss.name.replace('_', ' ')} loss" if fit.loss.name.isidentifier() else what
+
+
+def _without_far_points(ax: "Axes", y: Float[np.ndarray, " n"], expected: Float[np.ndarray, " m"]) -> None:
+    """A few wild outcomes would flatten the rest, so they are counted in the axis's label instead."""
+    low, high = np.quantile(y, [0.01, 0.99])
+    low, high = np.min(expected, initial=2 * low - high), np.max(expected, initial=2 * high - low)
+    if low < high and (far := np.sum((y < low) | (y > high))):
+        near = y[(y >= low) & (y <= high)]
+        margin = 0.05 * np.ptp(near)
+        ax.set(
+            ylim=(near.min() - margin, near.max() + margin),
+            ylabel=f"{ax.get_ylabel()} ({far:,} off the scale)",
+        )
+
+
 def residuals(fit: Fit, ax: "Axes | None" = None) -> "Axes":
     """`Fit.residuals` against the fitted z. If the model holds, each bin has a mean of 0 and a spread near 1."""
     _one_fit(fit)
-    ax = axes(ax, xlabel="fitted z", ylabel="standardised residual", title=f"Residuals, {fit.loss.name} loss")
+    ax = axes(ax, xlabel="fitted z", ylabel="standardised residual", title=_title("Residuals", fit))
     values = _real(np.asarray(fit.residuals()))
     centres, spreads = _binned(ax, _real(np.asarray(fit.predict())), values, "residual")
     ax.plot(
@@ -87,15 +105,18 @@ def outcomes(fit: Fit, ax: "Axes | None" = None) -> "Axes":
         fitted, has_mean = fit.predict(scale="response"), True
     except (NotImplementedError, ValueError):
         fitted, has_mean = fit.predict(), False
-    ax = axes(
-        ax,
-        xlabel="fitted mean" if has_mean else "fitted z",
-        ylabel="outcome",
-        title=f"Fit, {fit.loss.name} loss",
-    )
-    used = np.isfinite(_real(np.asarray(fit.residuals())))
-    centres = _binned(ax, _real(np.asarray(fitted))[used], _real(np.asarray(fit.y))[used], "outcome")[0]
+    y, name = _real(np.asarray(fit.y)), "outcome"
+    if isinstance(fit.loss, Binomial):  # its mean is that of one trial
+        y, name = (
+            y / np.where((trials := np.asarray(fit.loss.trials)) > 0, trials, np.nan),
+            "share of successes",
+        )
+    ax = axes(ax, xlabel="fitted mean" if has_mean else "fitted z", ylabel=name, title=_title("Fit", fit))
+    used = np.isfinite(_real(np.asarray(fit.residuals())) + y)
+    x, y = _real(np.asarray(fitted))[used], y[used]
+    centres = _binned(ax, x, y, name)[0]
     if has_mean:
         ax.axline((centres[0], centres[0]), slope=1, color=GREY, linewidth=0.8, zorder=1)
-    legend(ax)
+    _without_far_points(ax, y, x[np.isfinite(x) & has_mean])
+    legend(ax, "upper left")
     return ax

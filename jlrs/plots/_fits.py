@@ -11,8 +11,9 @@ from jlrs._estimator.minimize import Minimum
 from jlrs._estimator.queries import factor_rows
 from jlrs._estimator.result import Fit
 from jlrs._estimator.selection import RankSelection
+from jlrs._frames import shape_of
 from jlrs.plots._axes import COLOURS, axes, ellipse, legend
-from jlrs.plots._points import GroupsLike, draw_points, name_points, outermost
+from jlrs.plots._points import GroupsLike, by_label, draw_points, name_points, outermost
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -87,9 +88,9 @@ def embedding(
 ) -> "Axes":
     """Rows of the factor in two of its columns. The `names` outermost get labels and confidence ellipses.
 
-    `rows` and `cols` pick them as in `Fit.row_covariance`. `groups` colours them: for a rectangular matrix it may
-    have a value for each row alone, or for each column. With a prior, `coordinates` count the columns that were
-    kept. `ellipses=True` outlines every point's ellipse too.
+    `rows` and `cols` pick them as in `Fit.row_covariance`. `groups` colours them, by label if it is a dict or a
+    series: for a rectangular matrix it may have a value for each row alone, or for each column. With a prior,
+    `coordinates` count the columns that were kept. `ellipses=True` outlines every point's ellipse too.
     """
     kept = np.arange(fit.factor.shape[1]) if fit.prior is None else np.flatnonzero(fit.prior.factor)
     if len(kept) <= max(coordinates):
@@ -100,9 +101,11 @@ def embedding(
         np.asarray(found.centres)[:, pair],
         np.asarray(found.covariances)[:, pair][:, :, pair],
     )
-    if groups is not None and rows is None and cols is None:
-        left, right = fit.factors
-        groups = _for_both_sides(list(np.asarray(groups, object)), len(left), len(right), len(centres))
+    height, width = (len(side) for side in fit.factors)
+    if groups is not None and len(table) == len(centres) == height + width:
+        groups = _for_both_sides(groups, labels[:height], labels[height:])
+    else:
+        groups = by_label(groups, labels)
     title = f"Factors, with {100 * level:g}% ellipses"
     ax = axes(ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=title)
     colours, named = (
@@ -123,8 +126,11 @@ def embedding(
     return ax
 
 
-def _for_both_sides(groups: list[Hashable], height: int, width: int, points: int) -> list[Hashable]:
+def _for_both_sides(groups: GroupsLike, rows: np.ndarray, columns: np.ndarray) -> GroupsLike | None:
     """If one side of a rectangular matrix has groups, the other has none. Where both could, it is the rows."""
-    if points == height + width and len(groups) in (height, width):
-        return groups + [None] * width if len(groups) == height else [None] * height + groups
-    return groups
+    if (count := shape_of(groups)[0]) not in (len(rows), len(columns)):
+        return by_label(groups, [*rows, *columns])
+    named = set(getattr(groups, "keys", tuple)())  # of a dict or a series
+    of_rows = count == len(rows) and (named == set(rows) or named != set(columns))
+    found = list(np.asarray(by_label(groups, rows if of_rows else columns), object))
+    return found + [None] * len(columns) if of_rows else [None] * len(rows) + found

@@ -1,7 +1,7 @@
 """Scatter plots whose groups can be told apart and whose names do not collide."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
@@ -16,10 +16,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Points: TypeAlias = Float[np.ndarray, "points 2"]
-GroupsLike: TypeAlias = Sequence[Hashable] | SupportsArray
+GroupsLike: TypeAlias = Sequence[Hashable] | Mapping[Hashable, Hashable] | SupportsArray
 _MARKERS = "os^Dv"  # their number is prime to that of the colours, so 35 groups differ
 _DISTANCES = (4, 12, 22, 34, 50, 70)  # in points, from a marker to its name; all but the first get a line
 _ANGLES = np.radians([30, -30, 150, -150, 0, 180, 90, -90, 60, -60, 120, -120])
+
+
+def by_label(groups: GroupsLike | None, labels: Iterable[Hashable]) -> GroupsLike | None:
+    """The points' groups, from a dict or a series that names them all. Anything else goes by position."""
+    import pandas as pd
+
+    named, wanted = pd.Series(groups) if isinstance(groups, Mapping) else groups, list(labels)
+    if isinstance(named, pd.Series) and named.index.is_unique and set(wanted) <= set(named.index):
+        return named.loc[wanted]
+    return named
 
 
 def draw_points(ax: "Axes", centres: Points, groups: GroupsLike | None, size: float) -> list[str]:

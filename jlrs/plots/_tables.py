@@ -6,7 +6,7 @@ import numpy as np
 
 from jlrs._table.table import Table
 from jlrs.plots._axes import GREY, axes
-from jlrs.plots._points import GroupsLike, draw_points, name_points, outermost
+from jlrs.plots._points import GroupsLike, by_label, draw_points, name_points, outermost
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,8 +59,8 @@ def scores(
         ylabel=f"factor {coordinates[1] + 1}",
         title=f"Scores, with {100 * level:g}% intervals",
     )
-    draw_points(ax, centres, groups, min(5, 100 / len(centres) ** 0.5))
     named, labels = outermost(centres, names), found.to_frame()["row"].to_numpy()[:: table.effective_rank]
+    draw_points(ax, centres, by_label(groups, labels), min(5, 100 / len(centres) ** 0.5))
     (x, y), (across, up) = centres[named].T, reach[named].T
     ax.errorbar(x, y, up, across, fmt="none", color=GREY, linewidth=0.7)
     name_points(ax, centres, {row: labels[row] for row in named})

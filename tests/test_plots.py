@@ -1,0 +1,70 @@
+"""What the pictures of a fit show."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from matplotlib import pyplot
+from one_table import LONG, table_fit
+
+import jlrs
+
+
+@pytest.fixture(autouse=True)
+def _closed():
+    yield
+    pyplot.close("all")
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return table_fit()
+
+
+def test_an_embedding_takes_groups_for_rows_and_its_names_do_not_collide(fit):
+    ax = jlrs.plots.embedding(fit, groups=np.arange(30) % 2, names=25)
+    assert [len(line.get_xdata()) for line in ax.lines] == [15, 15, 12]
+    ax.figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in ax.texts if text.get_text()]
+    assert len(boxes) == 25 and all(box.count_overlaps(boxes) == 1 for box in boxes)
+    with pytest.raises(ValueError, match="7 values, but there are 42 points"):
+        jlrs.plots.embedding(fit, groups=range(7))
+
+
+def test_residuals_are_pearsons():
+    frame = LONG.assign(value=np.random.default_rng(1).poisson(np.exp(1 + 0.3 * LONG.x)))
+    found = table_fit(frame, frame[["kind", "x"]], 0, loss="poisson", effects=None)
+    oracle = smf.glm("value ~ kind + x", frame, family=sm.families.Poisson()).fit()
+    np.testing.assert_allclose(found.residuals(), oracle.resid_pearson, atol=1e-7)
+    for plot, expected in ((jlrs.plots.residuals, oracle.resid_pearson), (jlrs.plots.outcomes, frame.value)):
+        np.testing.assert_allclose(np.sort(plot(found).lines[0].get_ydata()), np.sort(expected), atol=1e-7)
+
+
+def test_groups_that_name_their_points_go_by_label(fit):
+    groups = pd.Series(np.arange(30) < 7).iloc[::-1]
+    for given in (groups, groups.to_dict()):
+        np.testing.assert_allclose(
+            jlrs.plots.embedding(fit, groups=given).lines[1].get_xydata(), fit.factor[:7]
+        )
+    ax = jlrs.plots.embedding(fit, [9, 2], groups=groups)
+    np.testing.assert_allclose(ax.lines[1].get_xydata(), fit.factor[2:3])
+
+
+def test_binomial_outcomes_are_shares_as_their_means_are(rng):
+    trials = rng.integers(5, 40, 360)
+    frame = LONG.assign(value=rng.binomial(trials, 1 / (1 + np.exp(-LONG.x))))
+    ax = jlrs.plots.outcomes(table_fit(frame, rank=0, effects=None, loss=jlrs.losses.Binomial(trials)))
+    np.testing.assert_allclose(np.sort(ax.lines[0].get_ydata()), np.sort(frame.value / trials))
+
+
+def test_a_loss_whose_curvature_depends_on_the_outcome_has_pearson_residuals(rng):
+    frame = LONG.assign(value=rng.exponential(np.exp(0.3 * LONG.x)))
+    found = table_fit(frame, rank=0, effects=None, loss=lambda z, y: z + y * jnp.exp(-z))
+    oracle = (
+        smf.glm("value ~ x", frame, family=sm.families.Gamma(sm.families.links.Log())).fit().resid_pearson
+    )
+    factors = found.residuals() / (oracle / oracle.std()).to_numpy()
+    assert abs(np.median(factors) - 1) < 0.1 and np.std(factors) < 0.15  # the root of a mean of 100 outcomes
+    assert abs(found.residuals().mean()) < 360**-0.5
