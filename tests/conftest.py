@@ -14,6 +14,9 @@ if os.environ.get("JLRS_TEST_OPTIMISED") is None:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _caches = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _caches.name  # where the command line keeps compiled programs
+# Files and processes share what they compile, within one run. Workers inherit the folder.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _caches.name)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import hypothesis

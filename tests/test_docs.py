@@ -2,9 +2,14 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+
+from jlrs._cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -25,6 +30,26 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
         exec(code, names)
         printed = capsys.readouterr().out
         assert not output or printed.split() == output.split()
+
+
+def test_commands_run(tmp_path, monkeypatch, rng):
+    """The README's own commands install jlrs, so they are left to the scripts in .ci."""
+    monkeypatch.chdir(tmp_path)
+    (member, bill), taste = np.indices((20, 12)).reshape(2, -1), rng.normal(size=60)
+    yes = (member % 2 == bill % 2) ^ (rng.random(240) < 0.1)
+    pd.DataFrame({"member": member, "bill": bill, "yes": 1 * yes}).to_csv("votes.csv", index=False)
+    survey = {"q1": np.digitize(taste + rng.normal(size=60), [-1, 1]), "visits": rng.poisson(np.exp(taste))}
+    pd.DataFrame(survey).assign(age=40 + taste).mask(np.eye(60, 3, dtype=bool)).to_csv(
+        "survey.csv", index=False
+    )
+    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    commands = [
+        shlex.split(line)
+        for block in re.findall(r"```sh\n(.*?)```", pages, re.S)
+        for line in block.splitlines()
+    ]
+    assert commands and all(name == "jlrs" and main(arguments) == 0 for name, *arguments in commands)
+    assert len(pd.read_csv("cells.csv")) == 240 and pd.read_csv("filled.csv").notna().all().all()
 
 
 def test_the_reference_matches_the_docstrings():
