@@ -2,8 +2,8 @@
 
 import jax
 
-from jlrs._checks import total_memory
 from jlrs._measurements import Measurements
+from jlrs._memory import total_memory
 from jlrs._tracing import platform
 
 _CPU_BYTES = 5 * 2**20  # a batch should stay in the cache

@@ -1,7 +1,6 @@
 """The wording of errors about bad input, and the conversion of users' arrays."""
 
 import operator
-import os
 import sys
 import warnings
 from collections.abc import Collection
@@ -16,7 +15,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jlrs import _frames
 from jlrs._sharding import outside_any_mesh, sharded
 from jlrs._tracing import concrete
-from jlrs._types import AnyArray, Key, Numbers, Seed
+from jlrs._types import AnyArray, Key, Numbers, Scalar, Seed
 
 FINITE = "every value must be finite; leave missing measurements out (jlrs.observed does that for a matrix)"
 
@@ -143,27 +142,6 @@ def one_of(name: str, value: object, choices: Collection[str | None]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def total_memory(device: jax.Device | None = None) -> int:
-    total = ((device or jax.local_devices()[0]).memory_stats() or {}).get("bytes_limit")
-    if total is None:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**35
-    return total
-
-
-def has_memory(size: float) -> bool:
-    """Whether so many bytes are at most half of the device's memory."""
-    return size <= total_memory() / 2
-
-
-def require_memory(what: str, size: float, alternative: str) -> None:
-    """Refuse at once something that there is no memory for."""
-    if not has_memory(size):
-        total = total_memory()
-        raise ValueError(
-            f"{what} needs about {size / 1e9:,.0f} GB, and there are {total / 1e9:,.0f} GB: {alternative}."
-        )
-
-
 def random_key(key: Seed) -> Key:
     """A typed JAX key from a key of either style or an integer seed."""
     if not isinstance(key, jax.Array):
@@ -171,3 +149,32 @@ def random_key(key: Seed) -> Key:
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         return key
     return jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)
+
+
+def non_negative(name: str, value: Numbers, dtype: DTypeLike) -> Scalar:
+    """One finite number, 0 or more."""
+    value = finite(name, value, dtype)
+    if value.ndim:
+        raise ValueError(
+            f"{name} must be one number, not of shape {value.shape}; to try several use jax.vmap."
+        )
+    require(name, value, value >= 0, "it cannot be negative")
+    return value
+
+
+def confidence_level(level: Numbers, dtype: DTypeLike) -> Scalar:
+    """A confidence level, strictly between 0 and 1."""
+    level = non_negative("level", level, dtype)
+    require("level", level, (level > 0) & (level < 1), "it must lie between 0 and 1, as 0.95 does")
+    return level
+
+
+def generator(key: Seed, *stream: int) -> np.random.Generator:
+    """NumPy's, seeded by a key and any further numbers."""
+    return np.random.default_rng([*jax.random.key_data(random_key(key)).tolist(), *stream])
+
+
+def require_one_fit(steps: Array, what: str) -> None:
+    """Refuse fits that `vmap` has stacked, or that are being traced."""
+    if steps.ndim or not concrete(steps):
+        raise ValueError(f"{what} one fit, outside jit: take fit i with jax.tree.map(lambda a: a[i], fits).")

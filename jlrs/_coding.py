@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jlrs._checks import require_memory, warn
+from jlrs._checks import warn
 from jlrs._frames import Values, as_floats, in_order
+from jlrs._memory import require_memory
 from jlrs._spelling import warn_of_variants
 
 _KINDS = {

@@ -27,7 +27,7 @@ class Values(NamedTuple):
     order: tuple[Hashable, ...] = ()  # a categorical's own levels
 
 
-class Factor(NamedTuple):
+class Categories(NamedTuple):
     """A column of labels: the different ones in order, and each line's place among them, or -1 if it has none."""
 
     levels: list[Hashable]
@@ -241,7 +241,7 @@ def as_floats(column: Values) -> Float[np.ndarray, " rows"]:
     )
 
 
-def factor(*columns: object) -> Factor:
+def categories(*columns: object) -> Categories:
     """The labels in some series, end to end. A categorical keeps its own levels, whether or not they occur."""
     import pandas as pd
 
@@ -256,7 +256,7 @@ def factor(*columns: object) -> Factor:
     own = order and all(set(other) == set(order) for other, _ in others)
     levels = list(order) if own else in_order(found.tolist())
     places = {level: place for place, level in enumerate(levels)}
-    return Factor(levels, np.array([*(places[label] for label in found.tolist()), -1])[codes], ordered)
+    return Categories(levels, np.array([*(places[label] for label in found.tolist()), -1])[codes], ordered)
 
 
 def _with_columns(frame: "pd.DataFrame", names: Collection[Hashable]) -> "pd.DataFrame":

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike
 
 from jlrs._derivatives import keeping_rules
 from jlrs._lapack import eigh, qr
-from jlrs._tracing import precise
+from jlrs._tracing import precise, zeros_of
 from jlrs._types import AnyArray, Count, Flag, Flat, Operator, Scalar, Square
 
 S = TypeVar("S")
@@ -185,7 +185,7 @@ def sum_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     padded = jax.tree.map(lambda a: jnp.concatenate([a, jnp.zeros_like(a[: -count % batch])]), inputs)
     batches = jax.tree.map(lambda a: a.reshape(-1, batch, *a.shape[1:]), padded)
     shapes = jax.eval_shape(total, jax.tree.map(lambda a: a[0], batches))
-    zero = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+    zero = zeros_of(shapes)
     return lax.scan(lambda sums, some: (jax.tree.map(jnp.add, sums, total(some)), None), zero, batches)[0]
 
 

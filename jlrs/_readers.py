@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jlrs import _frames
-from jlrs._checks import numbers, one_of, require, require_memory
+from jlrs._checks import numbers, one_of, require
 from jlrs._frames import Frame, FrameLike
 from jlrs._lines import Lines, Sides, remembering
 from jlrs._measurements import Entries
 from jlrs._measurements.labels import LabelPair
+from jlrs._memory import require_memory
 from jlrs._tracing import concrete, on_device
 from jlrs._types import Numbers, PerMeasurement
 
@@ -105,10 +106,10 @@ def from_frame(
         raise ValueError("frame must be a long table, not ndarray; for a matrix use jlrs.observed.")
     table = Frame(frame, [row, col, *[value] * (value is not None)])
     if symmetric or diagonal is False:
-        both = _frames.factor(table[row], table[col])
+        both = _frames.categories(table[row], table[col])
         sides = [both._replace(codes=codes) for codes in np.split(both.codes, 2)]
     else:
-        sides = [_frames.factor(table[name]) for name in (row, col)]
+        sides = [_frames.categories(table[name]) for name in (row, col)]
     for name, side in zip((row, col), sides, strict=True):
         if (side.codes < 0).any():
             raise ValueError(

@@ -105,3 +105,16 @@ class Report(str):
 
     def _repr_html_(self) -> str:
         return self._html
+
+
+class ShownAsSummary:
+    """A result that prints, and displays in a notebook, as its summary."""
+
+    def summary(self) -> Report:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()

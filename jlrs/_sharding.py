@@ -44,10 +44,8 @@ def _auto(mesh: Mesh) -> Mesh:
 
 def _moved(array: Array, mesh: Mesh) -> Array:
     """The same buffers, on a mesh that differs only in the types of its axes."""
-    pieces, spec = (
-        [shard.data for shard in array.addressable_shards],
-        cast(NamedSharding, array.sharding).spec,
-    )
+    pieces = [shard.data for shard in array.addressable_shards]
+    spec = cast(NamedSharding, array.sharding).spec
     return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(mesh, spec), pieces)
 
 

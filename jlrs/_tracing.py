@@ -98,6 +98,11 @@ def as_pytree(function: T) -> T:
     return cast(T, jax.tree_util.Partial(function)) if plain else function
 
 
+def zeros_of(shapes: T) -> T:
+    """Zeros for what `jax.eval_shape` gives."""
+    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+
+
 def select(condition: Array, yes: T, no: T) -> T:
     """`jnp.where` over pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)

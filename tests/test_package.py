@@ -12,7 +12,7 @@ import pytest
 import jlrs
 
 LAYERS = [
-    {"_types", "_complex", "_frames"},
+    {"_types", "_complex", "_frames", "_memory"},
     {"_tracing"},
     {"_derivatives", "_sharding", "_fusion"},
     {"_lapack", "_memo", "_padding", "_driver"},
@@ -20,7 +20,7 @@ LAYERS = [
     {"_lines", "_spelling"},
     {"_blocks", "_reports", "_archive", "_progress", "_coding"},
     {"losses", "_measurements", "manifold"},
-    {"_model", "_readers", "_pairing", "_batching"},
+    {"_model", "_readers", "_pairing", "_label_codec", "_batching"},
     {"solvers", "_inference"},
     {"_fitting"},
     {"_estimator"},

@@ -48,6 +48,8 @@ def test_groups_that_name_their_points_go_by_label(fit):
         np.testing.assert_allclose(
             jlrs.plots.embedding(fit, groups=given).lines[1].get_xydata(), fit.factor[:7]
         )
+    mistyped = jlrs.plots.embedding(fit, [9, 2], groups={2: "a", "9": "b"})
+    assert [line.get_label() for line in mistyped.lines] == ["a", "no group"]
     ax = jlrs.plots.embedding(fit, [9, 2], groups=groups)
     np.testing.assert_allclose(ax.lines[1].get_xydata(), fit.factor[2:3])
 

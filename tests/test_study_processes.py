@@ -101,3 +101,11 @@ def test_another_learning_rate_is_refused(tmp_path):
     assert len(first.read()["status"]) == 1
     with pytest.raises(ValueError, match="different optimizer"):
         second.read()
+
+
+def test_a_checkpoint_in_the_home_folder_is_read_before_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    simulate(25, out="~/study")
+    with pytest.raises(ValueError, match="different key"):
+        simulate(25, out="~/study", key=8)
+    assert (tmp_path / "study").exists()

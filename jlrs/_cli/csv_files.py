@@ -116,9 +116,8 @@ def text_of(options: argparse.Namespace) -> tuple[list[str], "pd.DataFrame"]:
         raise ValueError(f"Cannot read {path} ({error}). {HINT}; or name the separator with --sep.") from None
     table = table.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
     table = table[(table != "").any(axis=1)]
-    return [re.sub(r"\s*[\r\n]\s*", " ", name) for name in table.iloc[0]] if len(table) else [], table.iloc[
-        1:
-    ]
+    header = [re.sub(r"\s*[\r\n]\s*", " ", name) for name in table.iloc[0]] if len(table) else []
+    return header, table.iloc[1:]
 
 
 def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> "pd.DataFrame":
@@ -142,11 +141,16 @@ def read(options: argparse.Namespace, labels: list[str], numbers: list[str]) -> 
                 f"Line {table.index[table[name] == ''][0] + first_line} has no label in column {name!r}."
             )
     table = table.assign(**{name: as_numbers(table[name], options.decimal, first_line) for name in numbers})
-    values = table[numbers[0]]
-    named_total = len(values) > 2 and any("total" in table[name].iloc[-1].lower() for name in labels)
-    if named_total and np.isclose(2 * values.iloc[-1], values.sum()):
-        raise ValueError(f"Line {table.index[-1] + first_line} is the total of the others: remove it.")
+    refuse_a_total(table[labels], table[numbers[:1]], table.index + first_line)
     return table
+
+
+def refuse_a_total(text: "pd.DataFrame", numbers: "pd.DataFrame", lines: "pd.Index") -> None:
+    """A last line that says "total", and has the sum of some column, is no measurement."""
+    if len(text) > 2 and text.iloc[-1].str.contains("total", case=False).any():
+        sums = numbers.sum()
+        if (np.isclose(2 * numbers.iloc[-1], sums) & (sums != 0)).any():
+            raise ValueError(f"Line {lines[-1]} is the total of the others: remove it.")
 
 
 def as_text(label: Hashable) -> Hashable:

@@ -7,8 +7,8 @@ from typing import cast
 import numpy as np
 
 import jlrs
-from jlrs._checks import require_memory
 from jlrs._cli import csv_files
+from jlrs._memory import require_memory
 from jlrs.datasets import ModelOptions
 from jlrs.losses._arguments import _NAMED
 from jlrs.manifold._names import STRUCTURES

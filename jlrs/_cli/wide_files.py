@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jlrs._checks import warn
-from jlrs._cli.csv_files import HINT, MISSING, as_numbers, separator, text_of
+from jlrs._cli.csv_files import HINT, MISSING, as_numbers, refuse_a_total, separator, text_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,10 +68,7 @@ def read(options: argparse.Namespace, words: Collection[str]) -> Wide:
     if re.match(r"#|(source|notes?)\b", text.iloc[-1, 0], re.I) and (text.iloc[-1, 1:] == "").all():
         raise ValueError(f"Line {lines[-1]} is a note below the table: remove it.")
     values = pd.DataFrame({name: _typed(column, options, name in words) for name, column in text.items()})
-    numbers = values.select_dtypes("number")
-    summed = np.isclose(2 * numbers.iloc[-1], numbers.sum()) & (numbers.sum() != 0)
-    if len(text) > 2 and summed.any() and text.iloc[-1].str.contains("total", case=False).any():
-        raise ValueError(f"Line {lines[-1]} is the total of the others: remove it.")
+    refuse_a_total(text, values.select_dtypes("number"), lines)
     if len(empty := np.setdiff1d(np.arange(lines[0], lines[-1]), lines)):
         warn(f"Left out the empty lines, from line {empty[0]}. To have one filled, write NA in it.")
     return Wide(

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs import _status
-from jlrs._checks import one_of, random_key, require_memory, whole
+from jlrs._checks import confidence_level, one_of, random_key, whole
 from jlrs._derivatives import lifted, refuse_derivatives, without_derivative, zeros_from
-from jlrs._estimator import bootstrap, inputs, parts, queries
+from jlrs._estimator import bootstrap, new_measurements, parts, queries
 from jlrs._estimator.metadata import Metadata
-from jlrs._estimator.queries import TargetLike, Terms
+from jlrs._estimator.new_measurements import KnownParts
+from jlrs._estimator.queries import TargetLike
 from jlrs._fitting import profile
 from jlrs._inference import credible, intervals, quantiles
 from jlrs._inference.analysis import Analysis, analyse
@@ -25,6 +26,7 @@ from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import OfMatrix, Spectrum, Target, is_entries
 from jlrs._measurements.realified import is_paired
+from jlrs._memory import require_memory
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
@@ -47,7 +49,7 @@ class Request(NamedTuple):
     exact: bool = False
     replicates: int = 400
     key: Seed = 0
-    terms: Terms = Terms()
+    terms: KnownParts = KnownParts()
 
 
 def resolved(
@@ -58,7 +60,7 @@ def resolved(
     if not isinstance(covariance, Cluster):
         one_of("covariance", covariance, ("model", "sandwich"))
     else:
-        covariance = covariance._for(queries.pairing_for(solution, metadata, None))
+        covariance = covariance._for(new_measurements.pairing_for(solution, metadata, None))
     if method == "auto":
         method = "posterior" if metadata.penalised else "corrected"
     if isinstance(solution, Posterior) and method not in ("posterior", "debiased"):
@@ -170,7 +172,7 @@ def _from_posterior(
     shared = credible.uncertainty(
         posterior, direct=not local and count > MANY and posterior.parameters.size <= DIRECT_SIZE
     )
-    function = queries.padded(function, posterior, request.scale) if local else function
+    function = new_measurements.padded(function, posterior, request.scale) if local else function
     found = credible.estimates(
         posterior, shared, function, level, bool(request.simultaneous), local, as_array(count, np.int32)
     )
@@ -180,22 +182,19 @@ def _from_posterior(
 def _from_information(
     given: Solution, function: Target, count: int, level: Scalar, request: Request
 ) -> _Found:
-    method, kind, simultaneous, x = (
-        request.method,
-        _kind_of(request.covariance),
-        bool(request.simultaneous),
-        given.estimate.x,
-    )
+    method = request.method
+    kind = _kind_of(request.covariance)
+    simultaneous = bool(request.simultaneous)
+    x = given.estimate.x
     if method == "bootstrap":
         replicates = whole("replicates", request.replicates, 20)
         size = 4 * replicates * (len(x) + count + 1) * x.dtype.itemsize
         require_memory(f"A bootstrap of {replicates:,} refits", size, "use fewer replicates or targets")
     solution, analysis = analysis_for(given, method, request.covariance)
     local = is_entries(function) and not request.exact and intervals.is_local(analysis, count)
-    if local or isinstance(
-        analysis.factorisation, Spectral
-    ):  # otherwise each padded target would cost a solve
-        function = queries.padded(function, solution, request.scale)
+    # Otherwise each padded target would cost a solve.
+    if local or isinstance(analysis.factorisation, Spectral):
+        function = new_measurements.padded(function, solution, request.scale)
     found = intervals.estimates(
         solution, analysis, function, level, simultaneous, local, as_array(count, np.int32)
     )
@@ -229,7 +228,7 @@ def interval_and_function(
 ) -> tuple[Interval, Target]:
     """`Fit.interval` with any complex values in parts, and the function of the parameters that it is for."""
     check_scale(solution, target, request.scale)
-    level = inputs.confidence(request.level, solution.problem.dtype)
+    level = confidence_level(request.level, solution.problem.dtype)
     method, covariance = resolved(solution, metadata, request.method, request.covariance, refits=True)
     function, index = queries.target(as_analysed(solution, method), metadata, target, request.terms)
     shape = shape_of(function, solution.estimate.x)

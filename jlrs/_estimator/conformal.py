@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._checks import random_key, warn
-from jlrs._estimator import inputs, learning, queries
+from jlrs._checks import confidence_level, random_key, warn
+from jlrs._estimator import learning, new_measurements, queries
 from jlrs._estimator.confidence import Request
 from jlrs._estimator.metadata import Metadata
 from jlrs._inference import credible
@@ -50,7 +50,7 @@ def _held_out(used: PerMeasurement, key: Key) -> MeasurementMask:
 
 def _z(posterior: Posterior, predictor: Predictor, level: Scalar) -> Estimates:
     padded, n = posterior.padded(), len(predictor.X)
-    target, shared = queries.padded(predictor, padded, "link"), credible.uncertainty(padded)
+    target, shared = new_measurements.padded(predictor, padded, "link"), credible.uncertainty(padded)
     found = credible.estimates(
         padded, shared, target, level, False, isinstance(predictor.X, Entries), as_array(n, np.int32)
     )
@@ -122,7 +122,7 @@ def interval(
         raise ValueError(
             f"Conformal widths are measured under the fit's {solution.loss.name} loss, so loss must be one too."
         )
-    level = inputs.confidence(request.level, solution.problem.dtype)
+    level = confidence_level(request.level, solution.problem.dtype)
     predictor, index = queries.target(solution, metadata, X, request.terms)
     # A loss without a mean is refused here, before the refit.
     (loss or solution.loss).mean(jnp.zeros_like(level))
@@ -137,16 +137,4 @@ def interval(
             )
         elif (count := int(calibration.held)) < float(level / (1 - level)) - 1e-3:
             warn(f"A fifth of the data is {count} measurements, too few for conformal bounds at this level.")
-    return Interval(
-        mean,
-        deviation,
-        lower,
-        upper,
-        level,
-        jnp.full_like(level, jnp.inf),
-        jnp.int32(0),
-        index,
-        "conformal",
-        "model",
-        False,
-    )
+    return Interval._of((mean, deviation, lower, upper), level, index, "conformal")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs._checks import random_key, require_memory, whole
+from jlrs._checks import random_key, whole
 from jlrs._derivatives import refuse_derivatives
 from jlrs._driver import map_over
 from jlrs._estimator import confidence, parts
@@ -22,6 +22,7 @@ from jlrs._inference.factorisation import DIRECT_SIZE
 from jlrs._inference.targets import OfMatrix, Spectrum, Target
 from jlrs._lapack import eigh
 from jlrs._linalg import ratio, root
+from jlrs._memory import require_memory
 from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 from jlrs._tracing import as_array, compiled, eager

@@ -58,10 +58,8 @@ def _minimise(
         if isinstance(ridge, str):
             enter("choosing the ridge")
             choice = choose_ridge(problem, task.columns)
-            problem, task = (
-                replace(problem, penalty=Ridge(choice.ridge)),
-                task._replace(columns=choice.columns),
-            )
+            problem = replace(problem, penalty=Ridge(choice.ridge))
+            task = task._replace(columns=choice.columns)
             notes = about_folds(choice)
         enter("fitting")
         solution, record = solve(problem, solver, task, start, recorder)

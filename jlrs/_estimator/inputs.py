@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from jlrs import losses
-from jlrs._checks import finite, float_dtype, numbers, one_of, require, require_memory, whole
+from jlrs._checks import finite, float_dtype, non_negative, numbers, one_of, require, whole
 from jlrs._coding import Term
 from jlrs._estimator import complex_input
 from jlrs._estimator.covariates import covariate_matrix, learn, origin_of
@@ -19,6 +19,7 @@ from jlrs._linalg import resolution
 from jlrs._measurements import Entries, Labels, Measurements
 from jlrs._measurements.realified import is_paired
 from jlrs._measurements.sharded_entries import ShardedEntries
+from jlrs._memory import require_memory
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
 from jlrs._model.parameters import Parameters
@@ -200,10 +201,8 @@ def build_problem(
         jax.ShapeDtypeStruct((n,), dtype)
     )
     regressors = covariate_matrix(covariates, n, dtype)
-    parameters, observations = (
-        parameters_for(kind, X, intercept, effects, regressors),
-        _observations(y, weights, loss, n, dtype),
-    )
+    parameters = parameters_for(kind, X, intercept, effects, regressors)
+    observations = _observations(y, weights, loss, n, dtype)
     if len(X) != len(as_given):
         observations = complex_input.without_known_zeros(X, observations)
     likelihood = Likelihood(loss, observations)
@@ -223,17 +222,6 @@ def require_room(problem: Problem) -> None:
     require_memory(
         f"A fit of {parameters.size:,} parameters", size, "lower the rank, or drop empty rows and columns"
     )
-
-
-def non_negative(name: str, value: Numbers, dtype: DTypeLike) -> Scalar:
-    """One finite number, 0 or more."""
-    value = finite(name, value, dtype)
-    if value.ndim:
-        raise ValueError(
-            f"{name} must be one number, not of shape {value.shape}; to try several use jax.vmap."
-        )
-    require(name, value, value >= 0, "it cannot be negative")
-    return value
 
 
 def controls(
@@ -271,10 +259,3 @@ def start_from(init: Init | None, problem: Problem) -> Flat | None:
     return parameters.with_theta(
         jnp.zeros(parameters.size, dtype), structure.constrain(structure.stacked(theta))
     )
-
-
-def confidence(level: Numbers, dtype: DTypeLike) -> Scalar:
-    """A confidence level, strictly between 0 and 1."""
-    level = non_negative("level", level, dtype)
-    require("level", level, (level > 0) & (level < 1), "it must lie between 0 and 1, as 0.95 does")
-    return level

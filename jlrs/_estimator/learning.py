@@ -1,11 +1,11 @@
 """`fit(prior="auto")`, once the problem is built."""
 
-from jlrs._checks import require_memory
 from jlrs._estimator import inputs
 from jlrs._fitting.solve import without_padding
 from jlrs._fitting.variational.limits import FIRST_LIMIT, fills_its_limit, learn_without_limit, working_memory
 from jlrs._fitting.variational.schedule import DEFAULT_SWEEPS, DEFAULT_TOLERANCE, learn
 from jlrs._measurements import Entries
+from jlrs._memory import require_memory
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._progress import status_line
@@ -26,7 +26,7 @@ def check(problem: Problem, ridge: inputs.RidgeLike, solver: Solver | None, init
         raise ValueError(
             'prior="auto" needs X to be jlrs.Entries. For other measurements give a rank, and ridge="auto".'
         )
-    if loss._for_a_start is not loss:
+    if loss._needs_positive_z:
         raise ValueError(
             f"Under normal priors z can be negative, which the {loss.name} loss forbids: give a rank."
         )

@@ -9,7 +9,7 @@ import jax
 from jaxtyping import Array
 
 from jlrs import _status
-from jlrs._checks import finite, require_memory, warn
+from jlrs._checks import finite, warn
 from jlrs._derivatives import (
     HIDDEN,
     constant,
@@ -21,6 +21,7 @@ from jlrs._derivatives import (
 from jlrs._driver import in_slices
 from jlrs._estimator.inputs import controls
 from jlrs._estimator.readout import of_the_iterations
+from jlrs._memory import require_memory
 from jlrs._model.parameters import Parameters
 from jlrs._model.sensitivity import Sensitivity
 from jlrs._model.smooth import Smooth
@@ -62,10 +63,8 @@ def _slice(
 
 
 def _run(objective: Smooth, solver: Solver, x: Flat, stopping: Stopping, recorder: Recorder | None) -> Run:
-    start, advance = (
-        _begin(objective, solver, x, stopping.limit, recorder),
-        functools.partial(_slice, objective, solver, stopping),
-    )
+    start = _begin(objective, solver, x, stopping.limit, recorder)
+    advance = functools.partial(_slice, objective, solver, stopping)
     if not eager(objective, start, stopping):
         return advance(start, None).run
     return in_slices(advance, lambda now: int(now.run.status) != _status.RUNNING, start, _FIRST_SLICE).run

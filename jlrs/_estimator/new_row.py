@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs import _frames, _reports
-from jlrs._checks import numbers
+from jlrs._checks import confidence_level, numbers
 from jlrs._coding import Term
 from jlrs._derivatives import refuse_derivatives
-from jlrs._estimator import inputs, queries, row_scores
+from jlrs._estimator import inputs, new_measurements, row_scores
 from jlrs._estimator.metadata import Metadata
-from jlrs._estimator.queries import Selection, Terms
+from jlrs._estimator.new_measurements import KnownParts, Selection
 from jlrs._frames import Axes
 from jlrs._inference import row_posterior
 from jlrs._inference.intervals import ends
@@ -80,7 +80,7 @@ def _rows(y: Numbers, columns: Pairing) -> Iterator[_Row]:
 
 
 def _scores(
-    solution: Solution, metadata: Metadata, row: _Row, loss: Loss, terms: Terms, weights: Numbers | None
+    solution: Solution, metadata: Metadata, row: _Row, loss: Loss, terms: KnownParts, weights: Numbers | None
 ) -> tuple[Array, Array]:
     """Those of one row, and their standard errors."""
     (y, seen, pairing), parameters = row, solution.parameters
@@ -92,7 +92,7 @@ def _scores(
         # Any valid data will do, since they count for nothing.
         y, weights = np.full(len(X), np.asarray(solution.problem.observations.y)[0]), None
         loss = Binomial(y + 1) if isinstance(loss, Binomial) else loss
-        terms = Terms(np.zeros((len(X), parameters.covariates)) if parameters.covariates else None, 0.0)
+        terms = KnownParts(np.zeros((len(X), parameters.covariates)) if parameters.covariates else None, 0.0)
         metadata = dataclasses.replace(metadata, terms=tuple(map(Term, metadata.names)))
     loss, weights = inputs.paired_loss(loss, pairing), pairing.paired("weights", weights)
     structure = parameters.structure
@@ -100,7 +100,7 @@ def _scores(
     problem = cast_floats(problem, solution.problem.dtype)
     if not seen.all():
         problem = problem.with_observations(problem.observations.reweighted(on_device(seen)))
-    predictor = queries.predictor(solution, metadata, X, terms, pairing)
+    predictor = new_measurements.predictor(solution, metadata, X, terms, pairing)
     problem = replace(problem, predictor=replace(predictor, origin=solution.problem.predictor.origin))
     solution, problem = refuse_derivatives((solution, problem), "new_row", "fit the row with the rest")
     if isinstance(solution, Posterior):
@@ -119,7 +119,7 @@ def score_row(
     y: Numbers,
     level: Numbers,
     loss: LossLike | None,
-    terms: Terms,
+    terms: KnownParts,
     weights: Numbers | None,
 ) -> Interval:
     """`Fit.new_row`."""
@@ -128,7 +128,7 @@ def score_row(
         raise ValueError("new_row is for real matrices: refit with the new row's entries among the rest.")
     if parameters.rank + parameters.row_effects == 0:
         raise ValueError("The model has rank 0 and no row effects, so a new row has nothing to estimate.")
-    places = queries.positions(metadata, 1, cols)
+    places = new_measurements.positions(metadata, 1, cols)
     if len(places) == 0 and shape == (0,):
         places, y = np.zeros(1, int), [np.nan]
     X = Entries(np.zeros(len(places), int), places, parameters.structure.shape)
@@ -144,8 +144,6 @@ def score_row(
         xp, rows = np if concrete(found) else jnp, _frames.axes(y).index
         scores, stderr = (on_device(xp.stack(each)) for each in zip(*found, strict=True))
         index = _reports.Grid(("row", "name"), (tuple(range(len(found)) if rows is None else rows), names))
-    level, df = inputs.confidence(level, dtype), jnp.full((), jnp.inf, dtype)
+    level, df = confidence_level(level, dtype), jnp.full((), jnp.inf, dtype)
     limits = ends(scores, stderr, 1 - level, df)
-    return Interval(
-        scores, stderr, *limits, level, df, jnp.int32(0), index, _method(metadata), "model", False
-    )
+    return Interval._of((scores, stderr, *limits), level, index, _method(metadata))

@@ -113,10 +113,8 @@ def _rounded(solution: Solution, metadata: Metadata) -> Iterator[str]:
 def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
     if isinstance(solution, Posterior):  # a prior determines every row
         return
-    counts, separated = (
-        np.asarray(solution.problem.counts).astype(int),
-        np.asarray(solution.estimate.separated),
-    )
+    counts = np.asarray(solution.problem.counts).astype(int)
+    separated = np.asarray(solution.estimate.separated)
     if separated.any():
         rows = _listed(
             solution,

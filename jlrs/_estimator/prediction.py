@@ -4,16 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jlrs._checks import one_of, random_key, require, require_memory, warn
+from jlrs._checks import one_of, random_key, require, warn
 from jlrs._derivatives import refuse_derivatives
-from jlrs._estimator import conformal, inputs, parts, queries, readout
+from jlrs._estimator import conformal, inputs, new_measurements, parts, readout
 from jlrs._estimator.confidence import METHODS, Request, interval_and_function
 from jlrs._estimator.metadata import Metadata
-from jlrs._estimator.queries import Terms
+from jlrs._estimator.new_measurements import KnownParts
 from jlrs._inference.intervals import ends
 from jlrs._inference.results import Interval
 from jlrs._linalg import map_in_batches, root
 from jlrs._measurements import Entries, Measurements
+from jlrs._memory import require_memory
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
@@ -31,17 +32,17 @@ def _predict(solution: Solution, predictor: Predictor, response: bool) -> PerMea
 
 
 def predict(
-    solution: Solution, metadata: Metadata, X: Measurements | None, scale: str, terms: Terms
+    solution: Solution, metadata: Metadata, X: Measurements | None, scale: str, terms: KnownParts
 ) -> PerMeasurement:
     """`Fit.predict`."""
     one_of("scale", scale, ("link", "response"))
-    predictor, response = queries.predictor(solution, metadata, X, terms), scale == "response"
-    queries.require_room(solution, predictor)
+    predictor, response = new_measurements.predictor(solution, metadata, X, terms), scale == "response"
+    new_measurements.require_room(solution, predictor)
     if response and isinstance(solution, Posterior) and not isinstance(predictor.X, Entries):
         raise ValueError(
             'With a prior, scale="response" needs X to be jlrs.Entries: otherwise average fit.draw.'
         )
-    values = _predict(solution.padded(), queries.padded(predictor, solution, scale), response)
+    values = _predict(solution.padded(), new_measurements.padded(predictor, solution, scale), response)
     return parts.joined(predictor, readout.determined(solution, predictor, trim(values, len(predictor.X))))
 
 
@@ -96,11 +97,9 @@ def prediction_interval(
 ) -> Interval:
     """`Fit.prediction_interval`."""
     X, dtype, own = inputs.measurements(X), solution.problem.dtype, loss is None
-    pairing = queries.pairing_for(solution, metadata, X)
-    loss, weights = (
-        solution.loss if loss is None else inputs.paired_loss(_resolve(loss), pairing),
-        pairing.paired("weights", weights),
-    )
+    pairing = new_measurements.pairing_for(solution, metadata, X)
+    loss = solution.loss if loss is None else inputs.paired_loss(_resolve(loss), pairing)
+    weights = pairing.paired("weights", weights)
     loss = cast_floats(loss, dtype)
     if any(leaf.ndim and leaf.shape != (len(X),) for leaf in jax.tree.leaves(loss)):
         raise ValueError(

@@ -145,7 +145,6 @@ def absorbed(solution: Solution) -> Array:
 
 
 @compiled_quickly()
-@compiled_quickly()
 def _information_of_neighbours(solution: Solution) -> Array:
     """Each measurement's expected information, for a loss that gives only the observed one.
 
@@ -164,6 +163,7 @@ def _information_of_neighbours(solution: Solution) -> Array:
     )
 
 
+@compiled_quickly()
 def residuals(solution: Solution) -> Array:
     """`Fit.residuals`. A residual's scale must not depend on its own outcome, or its mean would not be 0."""
     loss, observations, slopes = solution.loss, solution.problem.observations, solution.slopes()

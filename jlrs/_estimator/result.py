@@ -7,23 +7,34 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jlrs import _archive, _reports
-from jlrs._checks import require_memory
 from jlrs._derivatives import refuse_derivatives
-from jlrs._estimator import confidence, factor_errors, prediction, queries, readout, storage, wald
+from jlrs._estimator import (
+    confidence,
+    factor_errors,
+    new_measurements,
+    prediction,
+    queries,
+    readout,
+    storage,
+    wald,
+)
 from jlrs._estimator import draws as drawing
 from jlrs._estimator.confidence import Request
 from jlrs._estimator.covariates import CovariatesLike
 from jlrs._estimator.metadata import Metadata
+from jlrs._estimator.new_measurements import KnownParts, Selection
 from jlrs._estimator.new_row import score_row
-from jlrs._estimator.queries import Selection, TargetLike, Terms
+from jlrs._estimator.queries import TargetLike
 from jlrs._estimator.summary import factor_table, overview, summarise
 from jlrs._inference.certificate import Certificate, certify
 from jlrs._inference.results import Ellipses, Interval, TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._measurements import Entries, Measurements
+from jlrs._memory import require_memory
 from jlrs._model.parameters import Parameters
 from jlrs._model.posterior import Posterior
 from jlrs._model.prior import Prior
@@ -31,7 +42,7 @@ from jlrs._model.solution import Solution
 from jlrs._sharding import outside_any_mesh
 from jlrs._status import Status
 from jlrs._tracing import concrete
-from jlrs._types import Numbers, Path, Seed
+from jlrs._types import Numbers, Path, Positions, Seed
 from jlrs.losses import Loss, LossLike
 from jlrs.solvers._history import History
 
@@ -76,6 +87,13 @@ class Fit(eqx.Module):
         self, function: Callable[Concatenate[Solution, P], Array], *args: P.args, **kwargs: P.kwargs
     ) -> Array:
         return self._each(lambda solution, _: function(solution, *args, **kwargs))
+
+    def _factor_rows(self, rows: Selection | None, cols: Selection | None) -> Positions:
+        """Where those of some rows and columns of M stand in the factor."""
+        return factor_errors.factor_rows(self._solution, self._metadata, rows, cols).selector
+
+    def _contents(self) -> tuple[dict[str, _archive.Json], dict[str, np.ndarray]]:
+        return storage.contents(self._solution, self._metadata, self.history)
 
     def _effects(self, axis: int, present: bool) -> Array:
         x, places = self._solution.estimate.x, queries.effect_positions(self._parameters, axis)
@@ -188,7 +206,7 @@ class Fit(eqx.Module):
 
         Give two lists of one length, or one label and a list. If the data had no labels, give positions.
         """
-        return queries.cells(self._solution, self._metadata, rows, cols)
+        return new_measurements.cells(self._solution, self._metadata, rows, cols)
 
     def predict(
         self,
@@ -204,7 +222,7 @@ class Fit(eqx.Module):
         a warning, unless they are given; an offset that was one number carries over. With a prior
         both scales give posterior means.
         """
-        return self._each(prediction.predict, X, scale, Terms(covariates, offset))
+        return self._each(prediction.predict, X, scale, KnownParts(covariates, offset))
 
     def residuals(self) -> Array:
         """Pearson residuals, for any loss: minus each measurement's slope, over its standard deviation.
@@ -248,7 +266,7 @@ class Fit(eqx.Module):
             exact: solve for every standard error, even for many entries of a large fit or one with a prior.
             replicates, key: the bootstrap's number of refits and its random key or seed.
         """
-        terms = Terms(covariates, offset)
+        terms = KnownParts(covariates, offset)
         request = Request(level, method, covariance, scale, simultaneous, exact, replicates, key, terms)
         return self._each(confidence.interval, target, request)
 
@@ -273,7 +291,7 @@ class Fit(eqx.Module):
         With a prior, `method="conformal"` refits to most of the data, split by `key`, and takes the width from the
         errors on the rest. The intervals are centred on that refit, and hold whether or not the model does.
         """
-        request = Request(level, method, covariance, key=key, terms=Terms(covariates, offset))
+        request = Request(level, method, covariance, key=key, terms=KnownParts(covariates, offset))
         return self._each(prediction.prediction_interval, X, request, weights, loss)
 
     def draw(
@@ -293,7 +311,7 @@ class Fit(eqx.Module):
         With a prior they are from the posterior. Otherwise they are from the normal or Student's distribution that
         `interval` rests on, which takes the target as linear. A value without a finite interval is NaN.
         """
-        request = Request(0.95, method, covariance, scale, key=key, terms=Terms(covariates, offset))
+        request = Request(0.95, method, covariance, scale, key=key, terms=KnownParts(covariates, offset))
         return self._each(drawing.draw, target, draws, request)
 
     def wald_test(
@@ -310,7 +328,7 @@ class Fit(eqx.Module):
 
         Where that would use Student's quantiles, the p-value is from the F distribution.
         """
-        return self._each(wald.wald_test, target, value, method, covariance, Terms(covariates, offset))
+        return self._each(wald.wald_test, target, value, method, covariance, KnownParts(covariates, offset))
 
     def row_covariance(
         self,
@@ -325,7 +343,7 @@ class Fit(eqx.Module):
         `rows` and `cols` pick those that belong to some rows and some columns of M, by label as in `cells`.
         For many rows of a large fit it is the checked approximation that `interval` uses for entries.
         """
-        chosen = queries.factor_rows(self._solution, self._metadata, rows, cols)
+        chosen = factor_errors.factor_rows(self._solution, self._metadata, rows, cols)
         return self._each(factor_errors.factor_covariance, chosen, method, covariance, chosen.selector)
 
     def row_ellipses(
@@ -339,9 +357,8 @@ class Fit(eqx.Module):
     ) -> Ellipses:
         """Confidence ellipsoids for rows of the factor, up to its rotation. The rest go to `row_covariance`."""
         radius = factor_errors.radius(self._solution, level)
-        chosen = queries.factor_rows(self._solution, self._metadata, rows, cols)
         covariances = self.row_covariance(rows, cols, method=method, covariance=covariance)
-        return Ellipses(self.factor[..., chosen.selector, :], covariances, radius)
+        return Ellipses(self.factor[..., self._factor_rows(rows, cols), :], covariances, radius)
 
     def covariance(self, *, method: str = "auto", covariance: str | Cluster = "model") -> Array:
         """The (d', d') covariance of the factor's horizontal coordinates.
@@ -368,7 +385,7 @@ class Fit(eqx.Module):
         With a prior or a ridge they are posterior intervals, and a row with no outcomes gets the prior.
         NaN in y is skipped, and a matrix or a frame of outcomes gives a line for each of its rows.
         """
-        return self._each(score_row, cols, y, level, loss, Terms(covariates, offset), weights)
+        return self._each(score_row, cols, y, level, loss, KnownParts(covariates, offset), weights)
 
     def to_frame(self) -> "pd.DataFrame":
         """The factor and the effects, with one line for each row of M and, unless it is symmetric, each column."""
@@ -388,7 +405,7 @@ class Fit(eqx.Module):
 
     def save(self, path: Path) -> None:
         """Write the fit, with its data and labels, to one file. A crash leaves any old file whole."""
-        _archive.write(path, "fit", *storage.contents(self._solution, self._metadata, self.history))
+        _archive.write(path, "fit", *self._contents())
 
     def __repr__(self) -> str:
         return overview(self._solution) if concrete(self) else "Fit(traced)"

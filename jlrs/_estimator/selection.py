@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jlrs import _reports, _status
-from jlrs._checks import one_of, require_memory, warn, whole
+from jlrs._checks import one_of, warn, whole
 from jlrs._estimator import inputs
 from jlrs._fitting.cross_validation import failed
 from jlrs._fitting.ranks import score_ranks
 from jlrs._measurements import Measurements
+from jlrs._memory import require_memory
 from jlrs._sharding import outside_any_mesh
 from jlrs._types import AnyArray, Numbers, Rank
 from jlrs.manifold._names import structure_named
@@ -84,10 +85,8 @@ def select_rank(
     name, shape = model.get("structure", "psd"), inputs.measurements(X).shape
     for argument in model:
         one_of("An argument of the model", argument, _MODEL)
-    tried, folds = (
-        _candidates(name, shape, ranks, int(model.get("trace") is not None)),
-        whole("folds", folds, 2),
-    )
+    tried = _candidates(name, shape, ranks, int(model.get("trace") is not None))
+    folds = whole("folds", folds, 2)
     if (trace := model.get("trace")) is not None:
         tried = [structure.with_trace(trace) for structure in tried]
     widest = np.max([structure.rank_argument for structure in tried], axis=0).tolist()

@@ -1,11 +1,6 @@
 """Saving and loading fits. docs/files.md describes the format; it names no class or internal field."""
 
 import dataclasses
-import datetime
-import decimal
-import uuid
-import zoneinfo
-from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,15 +9,15 @@ from jaxtyping import Array
 
 from jlrs import _status, losses
 from jlrs._archive import Json
-from jlrs._checks import warn
+from jlrs._checks import require_one_fit, warn
 from jlrs._coding import Term
 from jlrs._estimator.complex_input import for_structure
 from jlrs._estimator.inputs import build_problem
 from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.variational.free_energy import free_energy_of
+from jlrs._label_codec import decoded, encoded
 from jlrs._lines import Lines, Sides
 from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, Pauli, RankOne
-from jlrs._measurements.labels import plain
 from jlrs._measurements.realified import Realified
 from jlrs._measurements.sharded_entries import ShardedEntries
 from jlrs._model.observations import Observations
@@ -32,7 +27,7 @@ from jlrs._model.prior import NormalPenalty
 from jlrs._model.solution import Estimate, Solution
 from jlrs._sharding import outside_any_mesh
 from jlrs._status import Status
-from jlrs._tracing import cast_floats, concrete, precise, replace
+from jlrs._tracing import cast_floats, precise, replace
 from jlrs._types import Path
 from jlrs.losses import LossLike
 from jlrs.losses._gaussian import GaussianWithNoise
@@ -63,56 +58,6 @@ _RESULTS["freedom"] = "df"  # from the name in a file to the field of `Estimate`
 _HISTORY = ("objective", "gradient_norm", "metric")
 
 
-def encoded(label: Any) -> Json:
-    label = plain(label)
-    if isinstance(label, tuple):
-        return [encoded(part) for part in label]
-    if label is None or isinstance(label, str | int | float):
-        return label
-    kind = type(label).__name__
-    if kind in ("date", "time", "datetime", "Timestamp"):
-        zone = getattr(getattr(label, "tzinfo", None), "key", None)
-        return {"type": kind, "value": label.isoformat()} | ({"zone": zone} if zone else {})
-    if kind in ("Decimal", "UUID"):
-        return {"type": kind, "value": str(label)}
-    if isinstance(label, datetime.timedelta):
-        import pandas as pd
-
-        return {"type": "Timedelta", "value": str(pd.Timedelta(label))}
-    if kind == "Interval":
-        return {"type": kind, "value": encoded((label.left, label.right, label.closed))}
-    if kind == "Period":
-        return {"type": kind, "value": str(label), "frequency": label.freqstr}
-    raise ValueError(
-        f"The label {label!r} is a {kind}, which cannot be saved: use text, numbers, dates or tuples."
-    )
-
-
-def decoded(label: Any) -> Hashable:
-    if isinstance(label, list):
-        return tuple(map(decoded, label))
-    if not isinstance(label, dict):
-        return label
-    if "zone" in label:
-        moment: Any = decoded({name: label[name] for name in ("type", "value")})
-        return moment.astimezone(zoneinfo.ZoneInfo(label["zone"]))
-    if label["type"] in ("date", "time", "datetime"):
-        return getattr(datetime, label["type"]).fromisoformat(label["value"])
-    if label["type"] in ("Decimal", "UUID"):
-        return (decimal.Decimal if label["type"] == "Decimal" else uuid.UUID)(label["value"])
-    import pandas as pd
-
-    if label["type"] == "Timedelta":
-        return pd.Timedelta(label["value"])
-    if label["type"] == "Interval":
-        return pd.Interval(*map(decoded, label["value"]))
-    return (
-        pd.Period(label["value"], label["frequency"])
-        if label["type"] == "Period"
-        else pd.Timestamp(label["value"])
-    )
-
-
 def _described(
     thing: object, kinds: dict[str, tuple[type, tuple[str, ...]]]
 ) -> tuple[str | None, dict[str, Array | None]]:
@@ -132,10 +77,7 @@ def contents(
     solution: Solution, metadata: Metadata, history: History | None
 ) -> tuple[dict[str, Json], dict[str, np.ndarray]]:
     """The header and the arrays of a fit's file."""
-    if not concrete(solution) or solution.estimate.steps.ndim:
-        raise ValueError(
-            "Save one fit at a time, outside jit: take fit i with jax.tree.map(lambda a: a[i], fits)."
-        )
+    require_one_fit(solution.estimate.steps, "Save")
     status = Status(solution.estimate.status)
     if status == "bad_input":
         raise ValueError(f"There is no fit to save: {status.message}.")

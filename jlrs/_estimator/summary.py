@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jlrs import _reports
+from jlrs._checks import require_one_fit
 from jlrs._estimator.confidence import Request, interval
 from jlrs._estimator.metadata import Metadata
 from jlrs._estimator.notes import advice, warnings_for
@@ -20,12 +21,10 @@ if TYPE_CHECKING:
 
 
 def _facts(solution: Solution) -> dict[str, str]:
-    problem, parameters, estimate, loss = (
-        solution.problem,
-        solution.parameters,
-        solution.estimate,
-        solution.loss,
-    )
+    problem = solution.problem
+    parameters = solution.parameters
+    estimate = solution.estimate
+    loss = solution.loss
     n = int(problem.observations.size())
     facts = {
         "matrix": str(parameters.structure),
@@ -59,11 +58,9 @@ def _facts(solution: Solution) -> dict[str, str]:
 
 def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
     """The facts with the rank that was kept and the priors, in place of the ridge and the shrunken spectrum."""
-    parameters, prior, structure = (
-        posterior.parameters,
-        posterior.prior.deviations(),
-        posterior.parameters.structure,
-    )
+    parameters = posterior.parameters
+    prior = posterior.prior.deviations()
+    structure = posterior.parameters.structure
     names = {"objective": "free energy", "free parameters": "effective parameters"}
     dropped = ("ridge", "eigenvalues", "singular values")
     facts = {names.get(name, name): value for name, value in facts.items() if name not in dropped}
@@ -120,12 +117,10 @@ def factor_table(solution: Solution, metadata: Metadata) -> "pd.DataFrame":
     """`Fit.to_frame`."""
     import pandas as pd
 
-    if solution.estimate.steps.ndim:
-        raise ValueError("A table shows one fit: take fit i with jax.tree.map(lambda a: a[i], fits).")
+    require_one_fit(solution.estimate.steps, "A table shows")
     parameters = solution.parameters
-    sides = list(metadata.labels or map(range, parameters.structure.shape))[
-        : 2 - parameters.structure.symmetric
-    ]
+    both = list(metadata.labels or map(range, parameters.structure.shape))
+    sides = both[:1] if parameters.structure.symmetric else both
     embedding = np.asarray(parameters.structure.natural(parameters.split(solution.uncentred)[0]))
     names = [f"factor {j + 1}" for j in range(parameters.rank)] + ["effect"] * parameters.effects
     front = {

@@ -6,17 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._checks import finite, require, require_memory, warn
+from jlrs._checks import finite, require, warn
 from jlrs._complex import in_parts
 from jlrs._estimator import parts, queries
 from jlrs._estimator.confidence import analysis_for, as_analysed, resolved, shape_of, under_priors, warn_of
 from jlrs._estimator.metadata import Metadata
-from jlrs._estimator.queries import TargetLike, Terms
+from jlrs._estimator.new_measurements import KnownParts
+from jlrs._estimator.queries import TargetLike
 from jlrs._inference import credible, intervals
 from jlrs._inference.contrast import Contrast
 from jlrs._inference.results import TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._linalg import eps
+from jlrs._memory import require_memory
 from jlrs._model.solution import Solution
 from jlrs._tracing import as_array, concrete
 from jlrs._types import Numbers
@@ -28,10 +30,8 @@ def _check_attainable(target: TargetLike, value: Array) -> None:
         weights = np.atleast_2d(np.asarray(target.weights, float))
         wanted, rounding = np.broadcast_to(np.asarray(value, float), len(weights)), eps(target.weights) ** 0.5
         lengths = np.linalg.norm(weights, axis=1)
-        weights, wanted = (
-            (weights.T / np.where(lengths, lengths, 1)).T,
-            wanted / np.where(lengths, lengths, 1),
-        )
+        weights = (weights.T / np.where(lengths, lengths, 1)).T
+        wanted = wanted / np.where(lengths, lengths, 1)
         if (
             np.abs(weights @ np.linalg.lstsq(weights, wanted)[0] - wanted).max()
             > rounding * np.abs(wanted).max()
@@ -46,14 +46,12 @@ def wald_test(
     value: Numbers,
     method: str,
     covariance: str | Cluster,
-    terms: Terms,
+    terms: KnownParts,
 ) -> TestResult:
     """`Fit.wald_test`."""
     method, covariance = resolved(solution, metadata, method, covariance)
-    function, x = (
-        queries.target(as_analysed(solution, method), metadata, target, terms)[0],
-        solution.estimate.x,
-    )
+    function = queries.target(as_analysed(solution, method), metadata, target, terms)[0]
+    x = solution.estimate.x
     shape, value = shape_of(function, x), finite("value", value, x.dtype, real=not parts.is_complex(function))
     given = parts.joined_shape(function, shape)
     if value.ndim and value.shape != given:
@@ -77,16 +75,12 @@ def wald_test(
     if posterior := under_priors(solution.padded(), method):
         shared = credible.uncertainty(posterior)
         estimate, matrix = credible.moments(posterior, shared, function)
-        result, doubts = (
-            intervals.chi_squared(estimate - value.ravel(), matrix, as_array(np.inf, x.dtype)),
-            shared.doubts,
-        )
+        result = intervals.chi_squared(estimate - value.ravel(), matrix, as_array(np.inf, x.dtype))
+        doubts = shared.doubts
     else:
         analysed, analysis = analysis_for(solution, method, covariance)
-        result, doubts = (
-            intervals.wald_test(analysed, analysis, function, value, fixed and fixed.where),
-            analysis.doubts,
-        )
+        result = intervals.wald_test(analysed, analysis, function, value, fixed and fixed.where)
+        doubts = analysis.doubts
     warn_of(doubts, solution)
     if concrete(result) and jnp.isnan(result.pvalue):
         warn("The data do not determine every contrast, so the test has no p-value.")

@@ -50,9 +50,8 @@ def _scored(problem: Problem, preparation: Preparation, minimised: Minimised, ta
     problem, point = problem.with_loss(minimised.loss), minimised.run.point
     training, losses = preparation.applied_to(problem), problem.likelihood.held_out(point.z)
     estimate = conclude(training, minimised, task, preparation.infinite_effects, preparation.valid)
-    if (
-        problem.parameters.effects and problem.parameters.cellwise
-    ):  # an infinite effect predicts alike in every model
+    # An infinite effect predicts alike in every model.
+    if problem.parameters.effects and problem.parameters.cellwise:
         losses = jnp.where(problem.predictor.touching(estimate.separated != 0, problem.dtype), 0, losses)
     variance = training.likelihood.noise_variance(point.z)
     return Fold(

@@ -59,11 +59,9 @@ def descents(
     state = (jnp.full(start.shape[1], -jnp.inf, z.dtype), start, jnp.array(True), jnp.int32(0))
     rates, vectors, *_ = lax.while_loop(lambda state: state[2], restart, state)
     # An eigenvector is zero on every connected part of the data but one, and zero rows would stay at a saddle.
-    rates, vectors, small = (
-        rates[:: structure.parts],
-        vectors[:, :: structure.parts][:, :count],
-        0.01 / structure.height**0.5,
-    )
+    rates = rates[:: structure.parts]
+    vectors = vectors[:, :: structure.parts][:, :count]
+    small = 0.01 / structure.height**0.5
     vectors = jnp.where(jnp.abs(vectors) < 1e-3 * small, small * jnp.abs(start[:, :count]), vectors)
     return jnp.append(rates, 0)[: count + 1], scale * vectors
 

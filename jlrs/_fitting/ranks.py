@@ -52,9 +52,8 @@ def score_ranks(
     All run in the shapes of the problem's own rank, with the other columns held at zero, so one program serves.
     """
     parameters, signs = problem.parameters, problem.parameters.structure.signs
-    masks = as_array(
-        np.pad(fold_masks(problem, folds, folds), ((0, 1), (0, 0))), bool
-    )  # the last holds nothing out
+    # The last holds nothing out.
+    masks = as_array(np.pad(fold_masks(problem, folds, folds), ((0, 1), (0, 0))), bool)
     xs, used = as_array(np.zeros((len(masks), parameters.size)), problem.dtype), np.asarray(masks).any(axis=0)
     n, scores = int(used.sum()), []
     for structure in structures:
@@ -78,9 +77,8 @@ def score_ranks(
         rounding = (eps(xs) * float(whole.norms.signal) ** 2 + (10 * float(whole.norms.rounding)) ** 2) / n
         failures = fits.status[:-1][failed(fits.status[:-1])]
         status = failures[0] if 2 * len(failures) > folds and not failed(whole.status) else whole.status
-        if (
-            status == _status.CONVERGED and structure.rank and not np.any(columns)
-        ):  # as `fit` has it at this ridge
+        # As `fit` has it at this ridge.
+        if status == _status.CONVERGED and structure.rank and not np.any(columns):
             status = np.int32(_status.COLLAPSED)
         free = n - float(whole.df)
         scores.append(

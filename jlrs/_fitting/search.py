@@ -27,7 +27,7 @@ from jlrs._model.objective import Point
 from jlrs._model.penalty import Penalty
 from jlrs._model.problem import Problem
 from jlrs._sharding import sharded
-from jlrs._tracing import as_array, compiled_quickly, eager, replace, select, when
+from jlrs._tracing import as_array, compiled_quickly, eager, replace, select, when, zeros_of
 from jlrs._types import Count, Flag, Flat, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
@@ -195,6 +195,6 @@ def best_minimiser(
             return found
         search = advance(_Search(found, leg, zero, zero, rows, yes, yes), found)
     else:
-        blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(run, leg))
+        blank = zeros_of(jax.eval_shape(run, leg))
         search = _Search(blank, leg, zero, zero, rows, yes, yes)
     return while_loop(lambda s: s.more, lambda s: advance(s, run(s.leg)), search, now).best

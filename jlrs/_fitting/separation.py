@@ -34,10 +34,8 @@ def without_separated_rows(problem: Problem) -> tuple[Observations, PerRow]:
         weights, infinite, _ = state
         up, down = (problem.row_totals((weights > 0) * (1 - end)) == 0 for end in ends)
         new = (up.astype(y.dtype) - down) * parameters.has_effect
-        weights, found = (
-            jnp.where(problem.predictor.touching(new != 0, y.dtype), 0, weights),
-            jnp.any(new != 0),
-        )
+        weights = jnp.where(problem.predictor.touching(new != 0, y.dtype), 0, weights)
+        found = jnp.any(new != 0)
         return weights, infinite + INFINITY * (new + found * jnp.sign(infinite)), found
 
     start = (observations.precisions(), infinite, jnp.asarray(problem.invariances.effects))

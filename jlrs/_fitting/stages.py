@@ -23,7 +23,7 @@ from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._memo import memoised
 from jlrs._model.objective import Point, QuotientObjective
 from jlrs._model.problem import Problem
-from jlrs._tracing import as_array, compiled, compiled_quickly, eager, replace, select, when
+from jlrs._tracing import as_array, compiled, compiled_quickly, eager, replace, select, when, zeros_of
 from jlrs._types import ColumnMask, Count, Flag, Flat, Scalar
 from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
@@ -207,10 +207,8 @@ def _advance(problem: Problem, solver: Solver, task: Task, state: _State, budget
     def stage(carry: tuple[_State, Count | None]) -> tuple[_State, Count | None]:
         state, left = carry
         current = problem.with_loss(state.minimised.loss)
-        opening, closing = (
-            functools.partial(_open, current, solver, task),
-            functools.partial(_close, current, task),
-        )
+        opening = functools.partial(_open, current, solver, task)
+        closing = functools.partial(_close, current, task)
         state = opening(state) if left is None else when(~running(state), opening, state)
         stopping = Stopping(
             task.tol, state.stage.stop, jnp.where(state.stage.rough, _ROUGH_SLACK, task.slack)
@@ -237,7 +235,7 @@ def _resumable_start(
 ) -> _State:
     state = _start(problem, x, task, recorder)
     shapes = jax.eval_shape(solver.init, problem, state.minimised.run.point)
-    return state._replace(solver_state=jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes))
+    return state._replace(solver_state=zeros_of(shapes))
 
 
 _slice = compiled_quickly()(_advance)

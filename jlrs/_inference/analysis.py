@@ -82,10 +82,8 @@ def _analyse(
 ) -> Analysis:
     problem, estimate, work = solution.problem, solution.estimate, solution.problem.X.workspace()
     factorisation = factorisation.with_data(problem.predictor)
-    directions, sampled = (
-        factorisation.directions(work, problem.observations.count),
-        factorisation.samples(work),
-    )
+    directions = factorisation.directions(work, problem.observations.count)
+    sampled = factorisation.samples(work)
     variances = factorisation.fitted_variances(problem.predictor, estimate.x, directions)
 
     nuisance = nuisance_directions(solution, factorisation)

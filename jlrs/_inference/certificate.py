@@ -61,11 +61,9 @@ def _distance(problem: Problem, point: Point, gradient: Scalar, least: Scalar) -
     On that slice the third derivative is at most the sum of `c3 a^3 + 3 c2 a b`, where a and b bound the
     first and second derivatives of z, and c2 and c3 the loss's. No curvature term enters.
     """
-    norms, concordance, parameters = (
-        problem.X.norms(),
-        problem.likelihood.loss.concordance,
-        problem.parameters,
-    )
+    norms = problem.X.norms()
+    concordance = problem.likelihood.loss.concordance
+    parameters = problem.parameters
     if norms is None or concordance is None or not _has_bounds(problem):
         return jnp.full_like(least, jnp.inf)
     L, R = parameters.factors(point.x)

@@ -100,12 +100,10 @@ def within_tolerance(solution: Solution, tol: Scalar | float) -> Flag:
 
 def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     """The doubts that hold whatever the target. The directions' outer products sum to the covariance."""
-    problem, estimate, parameters, loss = (
-        solution.problem,
-        solution.estimate,
-        solution.parameters,
-        solution.loss,
-    )
+    problem = solution.problem
+    estimate = solution.estimate
+    parameters = solution.parameters
+    loss = solution.loss
     n = problem.observations.size()
     free = n - estimate.df
     few = (n if robust else jnp.sum(problem.observations.used() * loss._worth(estimate.z))) < FEWEST * free

@@ -197,10 +197,8 @@ class Iterative(Factorisation):
     def __init__(self, predictor: Predictor, x: Flat, w: PerMeasurement, prior: Flat) -> None:
         self.predictor, self.x, self.w, self.prior, self.scores = predictor, x, w, prior, None
         metric = self.information().metric()
-        self.preconditioner, self.scale = (
-            Preconditioner(predictor.parameters, x, metric),
-            unit_scale(metric.diagonal()),
-        )
+        self.preconditioner = Preconditioner(predictor.parameters, x, metric)
+        self.scale = unit_scale(metric.diagonal())
 
     def with_data(self, predictor: Predictor | None) -> Factorisation:
         return replace(self, predictor=predictor)

@@ -54,8 +54,7 @@ def tail_of_maximum(tail: Scalar, loadings: Float[Array, "draws targets"], count
 
 def p_value(statistic: Array, df: Array, residual_df: Scalar) -> Array:
     """For a Wald statistic: from F(df, residual_df) for `statistic / df`, or in the limit chi-squared."""
-    nu = without_derivative_in(
-        jnp.minimum(residual_df, 1e5), True
-    )  # `betainc` has none in its first argument
+    # `betainc` has none in its first argument.
+    nu = without_derivative_in(jnp.minimum(residual_df, 1e5), True)
     fisher = betainc(constant(nu) / 2, df / 2, nu / (nu + statistic))
     return jnp.where(residual_df < 1e5, fisher, gammaincc(df / 2, statistic / 2))

@@ -1,15 +1,16 @@
 """What inference returns."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from jlrs import _reports
 from jlrs._inference.doubts import reasons
-from jlrs._tracing import concrete
-from jlrs._types import Count, Scalar
+from jlrs._tracing import concrete, on_device
+from jlrs._types import AnyArray, Count, Scalar
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,6 +40,27 @@ class Interval(eqx.Module):
     method: str = eqx.field(static=True)
     covariance: str = eqx.field(static=True)
     approximate: bool = eqx.field(static=True)
+
+    @classmethod
+    def _of(
+        cls,
+        values: Sequence[AnyArray],
+        level: ArrayLike,
+        index: _reports.Index,
+        method: str,
+        *,
+        df: ArrayLike = np.inf,
+        doubts: ArrayLike = 0,
+        covariance: str = "model",
+        approximate: bool = False,
+    ) -> "Interval":
+        """From the estimate, its standard error and the two ends. NumPy arrays stay what they are."""
+        convert = np.asarray if isinstance(values[0], np.ndarray) else on_device
+        dtype = values[0].dtype
+        estimate, stderr, lower, upper, level, df, doubts = cast(
+            tuple[Array, ...], (*values, convert(level, dtype), convert(df, dtype), convert(doubts, np.int32))
+        )
+        return cls(estimate, stderr, lower, upper, level, df, doubts, index, method, covariance, approximate)
 
     @property
     def doubtful(self) -> Array:

@@ -84,10 +84,8 @@ def nested_rows(solution: Solution, cluster: Cluster) -> RowMask | None:
         return None
     height = structure.natural_height
     ends = jnp.concatenate([X.rows, X.cols + (height - structure.shape[1])])
-    ends, codes = (
-        jnp.where(jnp.tile(problem.observations.used() > 0, 2), ends, -1),
-        jnp.tile(cluster.codes, 2),
-    )
+    ends = jnp.where(jnp.tile(problem.observations.used() > 0, 2), ends, -1)
+    codes = jnp.tile(cluster.codes, 2)
     return jnp.tile(
         jax.ops.segment_min(codes, ends, height) == jax.ops.segment_max(codes, ends, height), structure.parts
     )

@@ -4,6 +4,7 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -14,6 +15,7 @@ from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
+from jlrs._sharding import host_if_whole
 from jlrs._tracing import compiled, compiled_quickly, select
 from jlrs._types import Flag, PerMeasurement, Positions, Scalar
 
@@ -119,3 +121,11 @@ def of_whole_rows(
         return found.mean, jnp.where(found.sound, found.covariance, jnp.inf)
 
     return jax.vmap(one)(y, weights)
+
+
+def kept_columns(posterior: Posterior) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The right factor and the columns' effects, and the prior deviations of the scores of `of_whole_rows`."""
+    parameters, rank = posterior.parameters, int(posterior.estimate.effective_rank)
+    embedding = parameters.split(host_if_whole(posterior.estimate.x))[0]
+    right = np.asarray(parameters.structure.split(embedding)[1])
+    return right[:, :rank], right[:, -1], np.sqrt(np.asarray(posterior.prior.variances)[0, :rank])

@@ -62,9 +62,8 @@ class HorizontalChange(eqx.Module):
         structure, theta, change = parameters.structure, parameters.theta(x), parameters.theta(v)
         # Rows that the data leave free must not take part in fixing the gauge of the others.
         anchors = jnp.asarray(problem.anchors)[:, None]
-        if (
-            structure.rank > HIGHEST_RANK and type(structure) in STRUCTURES.values()
-        ):  # too many directions to form
+        # Too many directions to form.
+        if structure.rank > HIGHEST_RANK and type(structure) in STRUCTURES.values():
             motion = structure.vertical(theta, theta * anchors, change)
         else:
             anchor = (gauge := structure.gauge(theta)[0]) * anchors
@@ -110,10 +109,8 @@ class Spectrum(eqx.Module):
     centring: RowMask | None
 
     def __call__(self, x: Flat) -> Array:
-        structure, theta = (
-            self.parameters.structure,
-            self.parameters.theta(self.parameters.centred(x, self.centring)),
-        )
+        structure = self.parameters.structure
+        theta = self.parameters.theta(self.parameters.centred(x, self.centring))
         least = jnp.maximum(eps(x) ** 2 * jnp.sum(theta**2), jnp.finfo(x.dtype).tiny)
         floor = least * jnp.eye(structure.rank, dtype=x.dtype)
         sides = structure.split(structure.natural(structure.constrain(theta)))

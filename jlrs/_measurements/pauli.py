@@ -153,9 +153,8 @@ class Pauli(Measurements):
         return lambda L, R: (unfused(jnp.matmul, R.T, G).T, G @ L)  # or XLA would transpose G, which is slow
 
     def squared(self, w: PerMeasurement) -> Products:
-        level = (
-            jnp.sum(w) / self.shape[0]
-        )  # each string has one cell in each row, taken here as spread evenly
+        # Each string has one cell in each row, taken here as spread evenly.
+        level = jnp.sum(w) / self.shape[0]
         return lambda L, R: (
             jnp.broadcast_to(level * R.sum(0), R.shape),
             jnp.broadcast_to(level * L.sum(0), L.shape),

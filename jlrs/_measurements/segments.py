@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._checks import require_memory
 from jlrs._derivatives import constant, with_derivatives_of
 from jlrs._fusion import LARGE, large_on_a_cpu, unfused
 from jlrs._measurements.base import Products
+from jlrs._memory import require_memory
 from jlrs._padding import capacity
 from jlrs._tracing import concrete
 from jlrs._types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Right

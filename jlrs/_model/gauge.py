@@ -29,11 +29,9 @@ class HorizontalProjection(eqx.Module):
 
     def __init__(self, parameters: Parameters, free: Invariances, x: Flat, metric: Metric) -> None:
         k, sides = parameters.rank, parameters.structure.sides
-        self.parameters, self.metric, columns = (
-            parameters,
-            metric,
-            parameters.structure.orbit(parameters.theta(x)),
-        )
+        self.parameters = parameters
+        self.metric = metric
+        columns = parameters.structure.orbit(parameters.theta(x))
         self.rows = jnp.hstack([columns, jnp.ones((len(columns), 1), x.dtype)])
         # The maps can be read off the gauge of a small factor whose rows are the unit vectors and zero.
         small = dataclasses.replace(
@@ -58,10 +56,8 @@ class HorizontalProjection(eqx.Module):
     def __call__(self, v: Flat) -> Flat:
         if len(self.maps) == 0:
             return v
-        sides, (embedding, coefficients) = (
-            self.parameters.structure.sides,
-            self.parameters.split(self.metric(v)),
-        )
+        sides = self.parameters.structure.sides
+        embedding, coefficients = self.parameters.split(self.metric(v))
         moments = jnp.stack([self.rows[side].T @ embedding[side] for side in sides])
         amounts = self.inverse_gram @ (
             jnp.tensordot(self.maps, moments, 3) + self.coefficients @ coefficients

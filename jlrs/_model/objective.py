@@ -52,10 +52,8 @@ class Metric(eqx.Module):
     @classmethod
     def blank(cls, parameters: Parameters, dtype: DTypeLike) -> "Metric":
         """Zeros, for a state that has yet to measure one."""
-        rows, coef = (
-            (parameters.structure.height, parameters.width, parameters.width),
-            parameters.size - parameters.embedding_size,
-        )
+        rows = (parameters.structure.height, parameters.width, parameters.width)
+        coef = parameters.size - parameters.embedding_size
         return cls(jnp.zeros(rows, dtype), jnp.zeros((coef, coef), dtype))
 
     @classmethod

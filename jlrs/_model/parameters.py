@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jlrs._checks import require_memory
 from jlrs._linalg import ratio
+from jlrs._memory import require_memory
 from jlrs._types import (
     Coefficients,
     Count,

@@ -77,7 +77,6 @@ class Sensitivity:
         Without the Hessian's term in the `residuals`, the test does not depend on how well the fit converged.
         """
         whole, free = (jnp.sum(jax.vmap(linear)(each) ** 2, axis=0) for each in self._probes(residuals))
-        rounding = (100 * eps(whole)) ** 2 * jnp.max(
-            whole, initial=0
-        )  # all that moves a value that is constant
+        # All that moves a value that is constant.
+        rounding = (100 * eps(whole)) ** 2 * jnp.max(whole, initial=0)
         return ~(free <= self.accuracy * whole + rounding)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float, Int
 
-from jlrs._checks import require_memory, warn
+from jlrs._checks import warn
+from jlrs._memory import require_memory
 from jlrs._panel.design import Design, Grid, Groups
 from jlrs._panel.effects import Effects
 from jlrs._panel.factors import batch_for
-from jlrs._panel.least_squares import Prediction, Solver, patterns
+from jlrs._panel.least_squares import LeastSquares, Prediction, patterns
 from jlrs._panel.model import Model, Sample
 from jlrs._panel.noise import Noise
 from jlrs._panel.reading import Data
@@ -45,7 +46,7 @@ def _centred(values: np.ndarray, design: Design) -> np.ndarray:
 def _standard_covariates(data: Data) -> tuple[np.ndarray, Float[np.ndarray, " count"]]:
     """And their scales. One that the effects and the earlier ones can imitate is refused."""
     design, covariates = data.design, _centred(data.covariates, data.design)
-    solver, weights = Solver(np.eye(len(data.times)), design.untreated), np.ones(len(data.units))
+    solver, weights = LeastSquares(np.eye(len(data.times)), design.untreated), np.ones(len(data.units))
     inner = solver.normal_equations(covariates, weights)[1]
     totals = np.sum(covariates[design.untreated] ** 2, axis=0)
     rounding = np.sum((1e-13 * data.covariates[design.untreated]) ** 2, axis=0)
@@ -123,11 +124,9 @@ def analyse(
     exact = spread <= _EXACT * total
     scale = float((total or 1) if exact else spread)
     order = _by_content(given, residuals / scale)
-    design, y, covariates = (
-        Design(given.seen[order], given.treated[order]),
-        y[order] / scale,
-        covariates[order],
-    )
+    design = Design(given.seen[order], given.treated[order])
+    y = y[order] / scale
+    covariates = covariates[order]
 
     sample = Sample.of(y, covariates, design.untreated, design.treated)
     plain, wanted = Model.two_way(sample), rank != 0 and not exact
@@ -155,10 +154,8 @@ def analyse(
         gaps = (y - fit[1].values)[design.treated]
         return _in_given_order(Effects(design, events, gaps, errors), order, scale)
 
-    main, held_out = (
-        effects(design, data.event_times[order][design.treated], sample, (model, fitted), refits, "errors"),
-        None,
-    )
+    main = effects(design, data.event_times[order][design.treated], sample, (model, fitted), refits, "errors")
+    held_out = None
     earlier, events = design.held_out()
     if len(events) and not exact:
         rest = Sample.of(y, covariates, earlier.untreated, earlier.treated)

@@ -64,9 +64,8 @@ class Effects:
             stderr[group] = np.sqrt(np.mean(sizes**2))
             if counts[group] >= fewest_placebos(level):
                 half[group] = np.quantile(sizes, level, method="weibull")
-        if (
-            len(self.design.treated_units) > 1
-        ):  # controls then serve many times, and their own spread is uncertain
+        # Controls then serve many times, and their own spread is uncertain.
+        if len(self.design.treated_units) > 1:
             half *= stdtrit(max(len(self.design.controls) - 1, 1), tail) / ndtri(tail)
         return Limits(stderr, half, df, np.zeros(len(half), bool))
 
@@ -77,11 +76,9 @@ class Effects:
         placebos, draws = self._by_placebos(level), self.errors.resampled
         if draws is None:
             return placebos
-        units, controls, counts = (
-            self.groups.effective_treated,
-            self.groups.effective_untreated,
-            np.isfinite(draws).sum(axis=0),
-        )
+        units = self.groups.effective_treated
+        controls = self.groups.effective_untreated
+        counts = np.isfinite(draws).sum(axis=0)
         chosen = (units > MANY - 0.5) | np.isinf(placebos.half_width)
         chosen[0] = True
         able = (units > 1.5) & (controls > 1.5) & (counts >= _FEWEST_REFITS)

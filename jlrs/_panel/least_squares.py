@@ -21,7 +21,7 @@ _JITTER = 1e-12  # on the normal equations' diagonal, since time effects are fre
 
 
 class Pattern(NamedTuple):
-    """Some units, and the periods in which all of them, and only they, are visible."""
+    """Units that are visible in exactly the same periods."""
 
     units: Int[np.ndarray, " members"]
     periods: Int[np.ndarray, " visible"]
@@ -36,9 +36,8 @@ class Pattern(NamedTuple):
         lower = lapack.dpotri(factor, lower=True)[0]
         inverse = lower + lower.T - np.diag(lower.diagonal())
         level = inverse.sum(axis=0)
-        return inverse - np.outer(level, level / level.sum()), 2 * np.log(factor.diagonal()).sum() + np.log(
-            level.sum()
-        )
+        log_determinant = 2 * np.log(factor.diagonal()).sum() + np.log(level.sum())
+        return inverse - np.outer(level, level / level.sum()), log_determinant
 
     def of(self, values: np.ndarray) -> np.ndarray:
         return values[self.units[:, None], self.periods]
@@ -62,7 +61,7 @@ class Prediction(NamedTuple):
     variances: PerUnit
 
 
-class Solver:
+class LeastSquares:
     """For one covariance and one set of visible cells."""
 
     def __init__(self, covariance: Covariance, visible: Mask) -> None:
@@ -74,11 +73,9 @@ class Solver:
     ) -> tuple[Float[np.ndarray, "periods columns"], Float[np.ndarray, "columns columns"]]:
         """The time effects of each column, and the inner products of what those and the levels leave."""
         periods, count = columns.shape[1:]
-        times, cross, inner = (
-            np.zeros((periods, periods)),
-            np.zeros((periods, count)),
-            np.zeros((count, count)),
-        )
+        times = np.zeros((periods, periods))
+        cross = np.zeros((periods, count))
+        inner = np.zeros((count, count))
         for pattern, precision in self._parts:
             own, values = weights[pattern.units], pattern.of(columns)
             pulled = own[:, None, None] * (precision @ values)

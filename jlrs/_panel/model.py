@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jlrs._panel import factors as low_rank
 from jlrs._panel.design import Grid, Mask
 from jlrs._panel.factors import Factors, Residuals
-from jlrs._panel.least_squares import Covariance, PerUnit, Prediction, Solver
+from jlrs._panel.least_squares import Covariance, LeastSquares, PerUnit, Prediction
 from jlrs._panel.noise import FIRST_GUESS, INDEPENDENT, Noise, trend
 
 _NEARLY_FREE = 100  # a standard deviation, beside the two-way residuals' of 1
@@ -52,9 +52,8 @@ class Model:
     noise: Noise
     factors: Factors
     time_effects: Float[np.ndarray, " periods"]
-    coefficients: Float[
-        np.ndarray, " count"
-    ]  # of the covariates, and then of the exposures times the factors
+    # Of the covariates, and then of the exposures times the factors.
+    coefficients: Float[np.ndarray, " count"]
     converged: bool = True
 
     @classmethod
@@ -81,13 +80,13 @@ class Model:
         loadings = sample.exposure @ shifts.reshape(2, -1)
         return self.time_effects + sample.covariates @ slopes + loadings @ self._paths.T
 
-    def predict(self, sample: Sample, solver: Solver | None = None) -> Prediction:
+    def predict(self, sample: Sample, solver: LeastSquares | None = None) -> Prediction:
         mean = self._mean(sample)
-        found = (solver or Solver(self.covariance, sample.visible)).krige(sample.y - mean)
+        found = (solver or LeastSquares(self.covariance, sample.visible)).krige(sample.y - mean)
         return found._replace(values=mean + found.values)
 
     def _regressed(self, sample: Sample, weights: PerUnit) -> tuple["Model", Prediction]:
-        solver, regressors = Solver(self.covariance, sample.visible), self._regressors(sample)
+        solver, regressors = LeastSquares(self.covariance, sample.visible), self._regressors(sample)
         priors = sample.share * (np.arange(regressors.shape[2]) >= sample.covariates.shape[2])
         effects, coefficients = solver.regress(sample.y, regressors, weights, priors)
         model = dataclasses.replace(self, time_effects=effects, coefficients=coefficients)
@@ -144,19 +143,15 @@ class Model:
         """From the two-way model: the noise, as the simpler account, and then it and the factors in turn."""
         slopes = self._clear_of_factors(sample, limit) if sample.covariates.size else np.zeros(0)
         rest = sample._replace(y=sample.y - sample.covariates @ slopes, covariates=sample.covariates[..., :0])
-        model, weights = (
-            dataclasses.replace(Model.two_way(rest), limit=limit, noise=FIRST_GUESS),
-            np.ones(len(rest.y)),
-        )
+        model = dataclasses.replace(Model.two_way(rest), limit=limit, noise=FIRST_GUESS)
+        weights = np.ones(len(rest.y))
         model = model._with_noise_of(rest, weights)._regressed(rest, weights)[0]
         model = dataclasses.replace(model, coefficients=np.append(slopes, model.coefficients))
         ((model, prediction),) = model.refitted([sample], batch)
         periods = len(model.factors)
         for _ in range(_MOST_ROUNDS):
-            before, model = (
-                model.noise.variogram(periods),
-                model._with_noise_of(sample, prediction.precisions),
-            )
+            before = model.noise.variogram(periods)
+            model = model._with_noise_of(sample, prediction.precisions)
             ((model, prediction),) = model.refitted([sample], batch)
             if np.allclose(before, model.noise.variogram(periods), _SETTLED, 0):
                 break

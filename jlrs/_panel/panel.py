@@ -6,15 +6,13 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
 from jlrs import _reports
-from jlrs._checks import one_of, random_key, warn, whole
-from jlrs._estimator.inputs import confidence
+from jlrs._checks import confidence_level, generator, one_of, warn, whole
 from jlrs._frames import FrameLike
-from jlrs._inference.doubts import MOST_FAILURES, Doubt, announce, reasons
+from jlrs._inference.doubts import MOST_FAILURES, Doubt, announce
 from jlrs._inference.results import Interval
 from jlrs._panel import reading, storage
 from jlrs._panel.analysis import LIMITS, Analysis, analyse
@@ -33,7 +31,7 @@ _NO_WIDTH = 1e-6  # of the outcomes' standard deviation: rounding error, with a 
 _NO_CHECK = "it takes two periods before treatment, noise in the outcomes, and a refit that converges"
 
 
-class Panel:
+class Panel(_reports.ShownAsSummary):
     """A fitted panel: what the treated units would have done untreated, and how far that may be off."""
 
     def __init__(self, data: Data, analysis: Analysis) -> None:
@@ -87,11 +85,9 @@ class Panel:
                 return f"There are too few refits to resample: {np.sum(~failed)} succeeded. Raise refits."
             cell = self._data.cell(design.treated[:, period].argmax(), period)
             return f"There are too few controls to resample: {cell} has one, and needs two."
-        count, needed, controls = (
-            int(effects.distinct_placebos[part].max()),
-            fewest_placebos(level),
-            len(design.controls),
-        )
+        count = int(effects.distinct_placebos[part].max())
+        needed = fewest_placebos(level)
+        controls = len(design.controls)
         reach = f"ask for a level of at most {int(1000 * count / (count + 1)) / 1000:g}, or " * (count > 0)
         together = round(effects.groups.effective_treated[part].min())
         enough = next(
@@ -127,11 +123,13 @@ class Panel:
         arrays = (estimate, np.where(np.isinf(half), np.inf, stderr), estimate - half, estimate + half, df)
         *values, df = (np.asarray(each if by else each[0]) for each in arrays)
         method = " and ".join(sorted({"bootstrap" if each else "placebo" for each in resampled}))
-        return Interval(*values, np.asarray(level), df, np.asarray(doubts), index, method, "model", False)  # type: ignore[call-arg, arg-type]
+        return Interval._of(values, level, index, method, df=df, doubts=doubts)
 
     def _asked(self, effects: Effects, by: str | None, level: float, doubted: bool) -> Interval:
         one_of("by", by, GROUPINGS)
-        if (found := self._interval(effects, by, level := float(confidence(level, float)), doubted)) is None:
+        if (
+            found := self._interval(effects, by, level := float(confidence_level(level, float)), doubted)
+        ) is None:
             raise ValueError(self._too_few_controls(effects, by, level))
         announce(found._doubts)
         if (
@@ -188,7 +186,7 @@ class Panel:
 
     def summary(self, level: float = 0.95) -> _reports.Report:
         """The effect, where its error comes from, and how the fit and its check went."""
-        data, analysis, level = self._data, self._analysis, float(confidence(level, float))
+        data, analysis, level = self._data, self._analysis, float(confidence_level(level, float))
         design, effects, held, noise = data.design, analysis.effects, analysis.held_out, analysis.noise
         source = (
             "placebo assignments"
@@ -219,7 +217,7 @@ class Panel:
             pairs = zip(data.names, analysis.coefficients, strict=True)
             facts["coefficients"] = ", ".join(f"{name} {value:.4g}" for name, value in pairs)
         notes = (
-            [f"In doubt: {reason}." for reason in reasons(found._doubts)]
+            [f"In doubt: {reason}." for reason in found.doubts]
             if found
             else [self._too_few_controls(effects, None, level)]
         )
@@ -230,12 +228,6 @@ class Panel:
     def save(self, path: Path) -> None:
         """Write the panel, with its data and its refits' errors, to one file, which `jlrs.load` reads."""
         storage.save(self._data, self._analysis, path)
-
-    def __repr__(self) -> str:
-        return self.summary()
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
 
 
 @in_float64
@@ -270,7 +262,7 @@ def fit_panel(
             False never.
     """
     limit, count = None if rank is None else whole("rank", rank, 0), whole("refits", refits)
-    rng = np.random.default_rng(jax.random.key_data(random_key(key)).tolist())
+    rng = generator(key)
     data = reading.read(frame, Columns(unit, time, outcome, treated), covariates)
     with status_line(progress) as show:
         analysis = analyse(data, limit, count, rng, show)

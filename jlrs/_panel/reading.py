@@ -1,18 +1,18 @@
 """From a long frame to a checked grid of units by periods."""
 
 import dataclasses
-import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple, SupportsIndex, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jlrs import _frames
-from jlrs._checks import require_memory
 from jlrs._coding import Term, coded, names_of
-from jlrs._frames import Factor, Frame, FrameLike
+from jlrs._frames import Categories, Frame, FrameLike, Values
+from jlrs._memory import require_memory
 from jlrs._panel.design import Design, Grid, comparable
+from jlrs._panel.times import in_time_order
 from jlrs._spelling import warn_of_variants
 
 
@@ -42,46 +42,8 @@ class Data:
         return f"{self.columns.unit} {self.units[unit]!r} at {self.columns.time} {self.times[period]}"
 
 
-def _as_numbers(texts: list[str]) -> Sequence[object] | None:
-    """What puts times that are text in order, if they show it: "10" follows "9", but "Feb" could be anything."""
-    if all(re.fullmatch(r"-?\d+\.\d+|-?\d+", text) for text in texts) and not any(
-        re.match(r"0\d{4}", t) for t in texts
-    ):
-        return list(map(float, texts))
-    if len({re.sub(r"\d+", "0", text) for text in texts}) > 1:
-        return None
-    parts = [tuple(map(int, re.findall(r"\d+", text))) for text in texts]
-    if all(re.fullmatch(r"\D*[12]\d{3}(\D.*)?", text) for text in texts):  # the year comes first
-        return parts
-    # A count of waves has no sign, and no leap such as that from 03 to 96.
-    counted = all(re.fullmatch(r"(\D*[^\d-])?\d+\D*", text) for text in texts)
-    return parts if counted and np.ptp(parts) < 2 * len(parts) else None
-
-
-def _in_time_order(name: Hashable, times: Factor) -> Factor:
-    levels = times.levels
-    keys: Sequence[object] | None = levels
-    if times.ordered:
-        return times
-    if all(isinstance(level, str) for level in levels):
-        keys = _as_numbers([str(level).strip() for level in levels])
-    if keys is None:
-        raise ValueError(
-            f"The times in column {name!r} are text whose order is unclear, such as {levels[-1]!r}: convert them "
-            "to numbers, dates or an ordered category."
-        )
-    if len(set(keys)) < len(keys):
-        twins = [level for level, key in zip(levels, keys, strict=True) if keys.count(key) > 1]
-        raise ValueError(f"Column {name!r} spells one time in different ways: {twins[:4]}.")
-    try:
-        order = sorted(range(len(levels)), key=keys.__getitem__)  # type: ignore[arg-type]
-    except TypeError as error:
-        raise ValueError(f"The times in column {name!r} cannot be put in order ({error}).") from None
-    return Factor([levels[j] for j in order], np.argsort(order)[times.codes], True)
-
-
 def _in_use(
-    labels: Factor, lines: Bool[np.ndarray, " lines"]
+    labels: Categories, lines: Bool[np.ndarray, " lines"]
 ) -> tuple[tuple[Hashable, ...], Int[np.ndarray, " kept"]]:
     used, codes = np.unique(labels.codes[lines], return_inverse=True)
     return tuple(labels.levels[j] for j in used), codes
@@ -112,8 +74,8 @@ def _check_design(data: Data) -> None:
         )
 
 
-def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Hashable] | None) -> Data:
-    """A line without an outcome counts as absent."""
+def _named(columns: Columns, covariates: Hashable | Iterable[Hashable] | None) -> list[Hashable]:
+    """The covariates' columns, if all the names are names and differ."""
     several = isinstance(covariates, Iterable) and not isinstance(covariates, str)
     extra = (
         [] if covariates is None else list(cast(Iterable[Hashable], covariates if several else [covariates]))
@@ -126,7 +88,10 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
             raise ValueError(
                 f"Column {name!r} is named twice: unit, time, outcome, treated and covariates differ."
             )
-    table = Frame(frame, names)
+    return extra
+
+
+def _outcome_and_status(table: Frame, columns: Columns) -> tuple[Values, Values]:
     outcome, status = _frames.read(table[columns.outcome]), _frames.read(table[columns.treated])
     if outcome.sort not in ("numbers", "booleans"):
         raise ValueError(f"The outcome {columns.outcome!r} holds {outcome.sort}: convert it to numbers.")
@@ -134,9 +99,16 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
         raise ValueError(
             f"The treatment {columns.treated!r} holds {status.sort}: convert it to 0 and 1, or to booleans."
         )
-    if not (lines := outcome.seen).any():
+    if not outcome.seen.any():
         raise ValueError(f"No line has a value of the outcome {columns.outcome!r}.")
-    unit, time = (_frames.factor(table[name]) for name in columns[:2])
+    return outcome, status
+
+
+def _unit_and_time(
+    table: Frame, columns: Columns, lines: Bool[np.ndarray, " lines"]
+) -> tuple[Categories, Categories]:
+    """The given lines must have both."""
+    unit, time = (_frames.categories(table[name]) for name in columns[:2])
     for name, labels, other, others in (
         (columns.unit, unit, columns.time, time),
         (columns.time, time, columns.unit, unit),
@@ -144,6 +116,15 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
         for line in np.flatnonzero(lines & (labels.codes < 0))[:1]:
             beside = f", of {other} {others.levels[others.codes[line]]!r}," if others.codes[line] >= 0 else ""
             raise ValueError(f"Line {table.index[line]!r}{beside} has no {name}.")
+    return unit, time
+
+
+def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Hashable] | None) -> Data:
+    """A line without an outcome counts as absent."""
+    extra = _named(columns, covariates)
+    table = Frame(frame, [*columns, *extra])
+    outcome, status = _outcome_and_status(table, columns)
+    unit, time = _unit_and_time(table, columns, lines := outcome.seen)
     units, rows = _in_use(unit, lines)
     warn_of_variants(f"labels in {columns.unit!r}", units)
     # A line without an outcome can still date the start of a treatment.
@@ -152,7 +133,7 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
         np.isin(unit.codes, unit.codes[lines]) & (time.codes >= 0) & ((flags == 0) | (flags == 1))
     )
     listed, steps = _in_use(time, dated)
-    calendar = _in_time_order(columns.time, Factor(list(listed), steps, time.ordered))
+    calendar = in_time_order(columns.time, Categories(list(listed), steps, time.ordered))
     times, cols = _in_use(calendar, lines[dated])
     shape = len(units), len(times)
 

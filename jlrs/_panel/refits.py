@@ -12,6 +12,7 @@ from jlrs._panel.least_squares import Prediction
 from jlrs._panel.model import Model, Sample
 
 MANY = 10  # treated units, whose own spread then judges the error nearly as well as a known one would
+_SEVERAL = 4  # treated units, whose halves still have a spread
 _POOLED = 3  # the fewest treated cells whose mean stands for the effect at an event time
 
 
@@ -26,7 +27,7 @@ class Errors(NamedTuple):
 def resamples(design: Design) -> bool:
     """Whether there are many treated units, or several with too few controls to stand in for them."""
     treated = len(design.treated_units)
-    return treated >= MANY or (treated > _POOLED and len(design.controls) < 2 * treated)
+    return treated >= MANY or (treated >= _SEVERAL and len(design.controls) < 2 * treated)
 
 
 class Placebos:
@@ -34,11 +35,9 @@ class Placebos:
 
     def __init__(self, design: Design, sample: Sample, fitted: Prediction) -> None:
         self._design, self._sample, units = design, sample, design.treated_units
-        self._variances, self._shown, self._asked = (
-            fitted.variances[units],
-            design.untreated[units],
-            design.treated[units],
-        )
+        self._variances = fitted.variances[units]
+        self._shown = design.untreated[units]
+        self._asked = design.treated[units]
         controls = design.seen[design.controls].T.astype(float)
         shares = (
             (self._asked @ controls) / self._asked.sum(axis=1, keepdims=True) * (self._shown @ controls > 0)
@@ -72,10 +71,8 @@ class Placebos:
     def sample(self, donors: np.ndarray) -> Sample:
         """The controls alone, with the donors' cells hidden."""
         design, found = self._design, donors >= 0
-        visible, treated = (
-            design.seen & ~design.treated.any(axis=1, keepdims=True),
-            np.zeros_like(design.seen),
-        )
+        visible = design.seen & ~design.treated.any(axis=1, keepdims=True)
+        treated = np.zeros_like(design.seen)
         np.logical_and.at(visible, donors[found], self._visible(donors)[found])
         treated[donors[found]] = self._asked[found]
         return Sample.of(self._sample.y, self._sample.covariates, visible, treated)

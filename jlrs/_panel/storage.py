@@ -7,7 +7,7 @@ import numpy as np
 
 from jlrs import _archive
 from jlrs._archive import Json
-from jlrs._estimator.storage import decoded, encoded
+from jlrs._label_codec import decoded, encoded
 from jlrs._panel.analysis import Analysis
 from jlrs._panel.design import Design
 from jlrs._panel.effects import Effects

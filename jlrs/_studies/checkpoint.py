@@ -87,7 +87,7 @@ class Checkpoint:
     """Reads once, then writes often enough to lose little and seldom enough to cost little."""
 
     def __init__(self, path: str | os.PathLike[str], settings: dict[str, Json]) -> None:
-        self.path, self.settings, self.due = Path(path), settings, 0.0
+        self.path, self.settings, self.due = Path(path).expanduser(), settings, 0.0
 
     def read(self) -> Results:
         """The finished replicates; none if there is no file yet."""

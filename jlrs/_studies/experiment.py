@@ -41,7 +41,7 @@ class Experiment(eqx.Module):
     generator: str = eqx.field(static=True)
     method: str = eqx.field(static=True)
     covariance: str = eqx.field(static=True)
-    fixed_ridge: float | str = eqx.field(static=True)  # otherwise: 0 or "auto"
+    static_ridge: float | str = eqx.field(static=True)  # otherwise: 0 or "auto"
     prior: str | None = eqx.field(static=True)
     fit_rank: Rank = eqx.field(static=True)
 
@@ -52,7 +52,7 @@ class Experiment(eqx.Module):
     def settings(self) -> tuple[Hashable, ...]:
         """Those of the fit and its intervals that may not go together."""
         structure = jax.tree.structure((self.solver, self.ridge))
-        return self.method, self.covariance, self.fixed_ridge, self.prior, structure
+        return self.method, self.covariance, self.static_ridge, self.prior, structure
 
     def target(self) -> Target:
         anchors = jnp.ones(self.parameters.structure.height, bool)
@@ -96,11 +96,9 @@ class Experiment(eqx.Module):
         """
         key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
         population, parameters = self.population, self.parameters
-        (predictor, y), structure, theta = (
-            population.draw(key),
-            parameters.structure,
-            parameters.theta(population.x),
-        )
+        predictor, y = population.draw(key)
+        structure = parameters.structure
+        theta = parameters.theta(population.x)
         result = fit(
             predictor.X,
             y,
@@ -111,7 +109,7 @@ class Experiment(eqx.Module):
             intercept=parameters.intercept,
             effects=parameters.effects_argument,
             covariates=population.covariates,
-            ridge=self.fixed_ridge if self.ridge is None else self.ridge,
+            ridge=self.static_ridge if self.ridge is None else self.ridge,
             prior=self.prior,
             solver=self.solver,
             tol=self.tol,

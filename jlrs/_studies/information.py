@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._checks import require_memory
 from jlrs._linalg import eps
+from jlrs._memory import require_memory
 from jlrs._model.information import Information
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations

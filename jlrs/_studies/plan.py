@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jlrs import _status
-from jlrs._checks import finite, numbers, require, warn
+from jlrs._checks import confidence_level, finite, numbers, require, warn
 from jlrs._complex import from_parts
 from jlrs._derivatives import without_derivative
 from jlrs._estimator import confidence as intervals
-from jlrs._estimator import inputs, parts, queries
+from jlrs._estimator import parts, queries
 from jlrs._estimator.queries import TargetLike
 from jlrs._inference import curvature
 from jlrs._inference.analysis import analyse
@@ -248,7 +248,7 @@ class Plan:
         """
         function, variances = self._variances(target)
         wanted = np.asarray(_positive("width", width, variances), float)
-        critical = NormalDist().inv_cdf((1 + float(inputs.confidence(level, float))) / 2)
+        critical = NormalDist().inv_cdf((1 + float(confidence_level(level, float))) / 2)
         sizes = np.maximum(np.ceil(np.asarray(variances, float) * (2 * critical / wanted) ** 2), 1)
         sizes = sizes.max(axis=-1)
         self._warn_if_too_few(function, variances, sizes[..., None])

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import losses
-from jlrs._checks import require
-from jlrs._estimator import complex_input, queries
+from jlrs._checks import non_negative, require
+from jlrs._estimator import complex_input, factor_errors
 from jlrs._estimator.covariates import covariate_matrix
-from jlrs._estimator.inputs import non_negative
 from jlrs._measurements import Measurements
 from jlrs._measurements.realified import is_paired
 from jlrs._model.parameters import Parameters
@@ -51,7 +50,7 @@ class Population(eqx.Module):
 
     def basis(self) -> Directions:
         """Of the horizontal space at the truth, each direction in the factor's shape."""
-        return queries.horizontal_basis(self.parameters, self.parameters.theta(self.x))
+        return factor_errors.horizontal_basis(self.parameters, self.parameters.theta(self.x))
 
     def outcomes(self, key: Key, z: PerMeasurement) -> PerMeasurement:
         y = self.loss.sample(key, z, self.noise) if self.sampler is None else self.sampler(key, z)
@@ -101,7 +100,7 @@ def population_of(
     noise = non_negative("noise", loss._dispersion**0.5 if noise is None else noise, x.dtype)
     found = Population(x, resolved, loss, noise, sampler and as_pytree(sampler), covariates, parameters, n)
     found = cast_floats(found, x.dtype)
-    if loss._for_a_start is not loss and sampler is None and concrete(found):
+    if loss._needs_positive_z and sampler is None and concrete(found):
         predictor, y = found.draw(jax.random.key(0))
         require("The mean count of measurement", predictor(x), y == y, "use a design that keeps z positive")
     return found

@@ -14,9 +14,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import ArrayLike
 
 from jlrs._batching import budget
-from jlrs._checks import require_memory
+from jlrs._memory import require_memory
 from jlrs._studies.experiment import Experiment
-from jlrs._tracing import platform, precise
+from jlrs._tracing import platform, precise, zeros_of
 
 Results = dict[str, np.ndarray]
 _CALL_REPLICATES, _CALL_NUMBERS = 128, 2**23  # the most that one call on a CPU works through
@@ -44,7 +44,7 @@ def _rounds(experiment: Experiment, numbers: jax.Array, last: jax.Array) -> dict
     run = jax.jit(_chunk)
     if len(numbers) == 1:
         return run(experiment, jnp.minimum(numbers[0], last - 1))
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, experiment, numbers[0]))
+    blank = zeros_of(jax.eval_shape(run, experiment, numbers[0]))
 
     def one(chunk: jax.Array) -> dict[str, jax.Array]:
         return jax.lax.cond(

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from jlrs import _reports, _status
+from jlrs._checks import confidence_level
 from jlrs._estimator import parts
-from jlrs._estimator.inputs import confidence
 from jlrs._inference.results import TestResult
 from jlrs._measurements import Entries
 from jlrs._measurements.realified import Realified
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
 
 LEVEL = 0.95  # that of the limits which a study keeps
+
+
+def _fewest_to_test(coordinates: int) -> int:
+    """How many replicates must converge for the tests against theory."""
+    return max(20, 2 * coordinates)
 
 
 def _stats() -> ModuleType:
@@ -42,7 +47,7 @@ def _error(values: np.ndarray) -> np.ndarray:
         return np.sqrt(_mean((values - _mean(values)) ** 2) / (len(values) - 1))
 
 
-class Study:
+class Study(_reports.ShownAsSummary):
     """Replicates of a fit. Statistics are over those that converged; `counts` says how many did.
 
     Attributes:
@@ -56,11 +61,9 @@ class Study:
     def __init__(self, experiment: Experiment, results: Results, rerun: Callable[[float], Results]) -> None:
         self._experiment, self.n, self._rerun = experiment, experiment.population.n, rerun
         self._by_level = {LEVEL: results} if "lower" in results else None
-        self.errors, self.estimates, self.stderrs = (
-            results["errors"],
-            results["estimates"],
-            results["stderrs"],
-        )
+        self.errors = results["errors"]
+        self.estimates = results["estimates"]
+        self.stderrs = results["stderrs"]
         self.status, self.steps = _status.Status(results["status"]), results["steps"]
         self.doubtful, self._freedom = results["doubtful"], results["freedom"]
         self.converged = results["status"] == _status.CONVERGED
@@ -96,7 +99,7 @@ class Study:
 
         A profile's have no formula, so at a level other than 0.95 they take another run of the replicates.
         """
-        level = float(confidence(level, float))
+        level = float(confidence_level(level, float))
         if self._by_level is not None:
             if level not in self._by_level:
                 self._by_level[level] = self._rerun(level)
@@ -180,13 +183,13 @@ class Study:
 
     def ellipsoid_coverage(self, level: float = 0.95) -> float:
         """The share of errors inside the ellipsoid to which N(0, inverse of H*) gives that probability."""
-        radius = _stats().chi2.ppf(confidence(level, float), self.errors.shape[1])
+        radius = _stats().chi2.ppf(confidence_level(level, float), self.errors.shape[1])
         return float(_mean(np.sum(self.whitened() ** 2, axis=1) <= radius))
 
     def _enough(self) -> np.ndarray:
         if not self._regular:
             raise ValueError("This test needs a design that determines the factor, and some noise.")
-        if self.converged.sum() < (least := max(20, 2 * self.errors.shape[1])):
+        if self.converged.sum() < (least := _fewest_to_test(self.errors.shape[1])):
             raise ValueError(
                 f"This test needs {least} converged replicates, and there are {self.converged.sum()}."
             )
@@ -224,10 +227,8 @@ class Study:
             np.arange(len(self.truth)) % 2 == 1 if parts.is_complex(self._experiment.target()) else None
         )
         if isinstance(targets, Realified) and isinstance(targets.X, Entries):
-            imaginary, targets = (
-                np.asarray(targets.X.rows) >= targets.shape[0],
-                cast(Entries, targets._cells()),
-            )
+            imaginary = np.asarray(targets.X.rows) >= targets.shape[0]
+            targets = cast(Entries, targets._cells())
         if imaginary is not None:
             columns = {"part": np.where(imaginary, "imaginary", "real")} | columns
         index = _reports.Cells(targets.rows, targets.cols, None) if isinstance(targets, Entries) else None
@@ -247,7 +248,7 @@ class Study:
         }
         if not self._regular:
             facts["checks against theory"] = "none, as H* is infinite or singular"
-        elif self.converged.sum() >= max(20, 2 * size):
+        elif self.converged.sum() >= _fewest_to_test(size):
             facts[f"{100 * level:g}% ellipsoid covers"] = f"{self.ellipsoid_coverage(level):.3f}"
             facts["covariance test"] = f"p = {self.covariance_test().pvalue:.3g}"
             facts["normality test"] = f"p = {self.normality_test().pvalue:.3g}"
@@ -256,9 +257,3 @@ class Study:
                     f"averaged, with a relative error of {error / np.linalg.norm(self.information):.1e}"
                 )
         return _reports.Report.of("Replicate study", facts, self.to_frame(level))
-
-    def __repr__(self) -> str:
-        return self.summary()
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()

@@ -17,7 +17,8 @@ from jlrs._checks import warn
 from jlrs._inference.robust import Cluster
 from jlrs._measurements import Measurements
 from jlrs._studies import designs
-from jlrs._studies.simulate import Job, job_for, progress_bar, simulate
+from jlrs._studies.job import Job, job_for, of_the_job, progress_bar
+from jlrs._studies.simulate import simulate
 from jlrs._studies.study import Study
 from jlrs._types import Numbers, Path, Seed
 from jlrs.losses import Loss
@@ -70,7 +71,7 @@ def _file_name(cell: dict[str, Hashable]) -> str:
     return (re.sub(r"[^\w.,=+-]", "_", ",".join(parts)) or "study") + ".jlrs"
 
 
-class Sweep:
+class Sweep(_reports.ShownAsSummary):
     """Studies on a grid.
 
     Attributes:
@@ -127,12 +128,6 @@ class Sweep:
         }
         return _reports.Report.of("Sweep, with means over the targets", facts, pd.DataFrame(lines))
 
-    def __repr__(self) -> str:
-        return self.summary()
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
-
 
 def _rehearse(jobs: dict[str, Job]) -> None:
     """Find now whatever a later cell would refuse, such as a method that does not suit its prior."""
@@ -175,7 +170,7 @@ def sweep(
         )
     given = inspect.signature(simulate).bind(theta, design, replicates=replicates, key=key, **arguments)
     given.apply_defaults()
-    fixed = {name: value for name, value in given.arguments.items() if name not in ("out", "progress")}
+    fixed = of_the_job(given.arguments)
     values = {name: list(value) for name, value in arguments.items() if _is_axis(name, value)}
     axes = {name: list(_labels(name, each)) for name, each in values.items()}
     cells, jobs = list(itertools.product(*axes.values())), {}
@@ -184,7 +179,7 @@ def sweep(
         jobs[name] = job_for(**(fixed | dict(zip(axes, settings, strict=True))))
     _rehearse(jobs)
 
-    folder = None if out is None else pathlib.Path(out)
+    folder = None if out is None else pathlib.Path(out).expanduser()
     if folder is not None:
         if folder.is_file() or not folder.parent.is_dir():
             raise ValueError(

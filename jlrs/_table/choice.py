@@ -11,7 +11,7 @@ import numpy as np
 
 from jlrs._frames import Values
 from jlrs._spelling import warn_of_variants
-from jlrs._table.columns import Column, Count, Measure, Ordered, Outcomes, Unordered, outcomes_of
+from jlrs._table.columns import Column, Counts, Measure, Ordered, Outcomes, Unordered, outcomes_of
 from jlrs.losses import Logistic, Loss, LossLike, Ordinal, _resolve
 
 Losses: TypeAlias = Mapping[Hashable, LossLike | None]
@@ -60,13 +60,13 @@ def _column(values: Values, counts: Mapping[Hashable, int], given: LossLike) -> 
         raise ValueError(
             f"A table learns the thresholds or the noise of column {values.name!r}: leave them out."
         )
-    if loss._for_a_start is not loss:
+    if loss._needs_positive_z:
         raise ValueError(
             f"In a table z can be negative, which the {loss.name} loss of column {values.name!r} forbids."
         )
     if isinstance(loss, Ordinal | Logistic):
         return _in_order(values, counts, getattr(loss, "levels", 2))
-    return Measure.of(values, loss) if loss.estimates_dispersion else Count(values.name, loss)
+    return Measure.of(values, loss) if loss.estimates_dispersion else Counts(values.name, loss)
 
 
 def _distinct_first(column: Unordered, values: Values, others: Outcomes) -> Unordered:
@@ -79,9 +79,8 @@ def _distinct_first(column: Unordered, values: Values, others: Outcomes) -> Unor
     while len(left) > 2:
         own, rest = counts[left, None], counts[left].sum() - counts[left, None]
         gaps = sums[left] / own - (sums[left].sum(axis=0) - sums[left]) / rest
-        order.append(
-            left.pop(np.argmax(np.sum(gaps**2 - 1 / own - 1 / rest, axis=1).round(9)))
-        )  # less its noise
+        # Each squared gap counts without its noise.
+        order.append(left.pop(np.argmax(np.sum(gaps**2 - 1 / own - 1 / rest, axis=1).round(9))))
     return dataclasses.replace(column, levels=tuple(column.levels[j] for j in order + left))
 
 

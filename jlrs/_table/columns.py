@@ -111,7 +111,7 @@ class Measure(Column):
 
 
 @dataclasses.dataclass(frozen=True)
-class Count(Column):
+class Counts(Column):
     """Numbers as they are, under a loss with a mean and a sampler of its own."""
 
     loss: Loss
@@ -128,9 +128,8 @@ class Count(Column):
         return y[None]
 
     def _trials(self) -> float:
-        return (
-            float(self.loss.trials) if isinstance(self.loss, Binomial) else 1.0
-        )  # its mean is that of one trial
+        # Its mean is that of one trial.
+        return float(self.loss.trials) if isinstance(self.loss, Binomial) else 1.0
 
     def start(self, y: np.ndarray) -> tuple[Loss, float]:
         grid = np.linspace(-30, 30, 601)

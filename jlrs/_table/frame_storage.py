@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from jlrs._archive import Json
-from jlrs._estimator.storage import decoded, encoded
 from jlrs._frames import Frame
+from jlrs._label_codec import decoded, encoded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,6 +64,9 @@ def contents(frame: Frame) -> tuple[Json, dict[str, np.ndarray]]:
     for name, axis in (("index", table.index), ("labels", table.columns)):
         levels = [_describe(axis.get_level_values(j), f"{name}/{j}", arrays) for j in range(axis.nlevels)]
         layout[name] = {"levels": levels, "names": encoded(tuple(axis.names))}
+    if frame.array is not None:
+        unlabelled = [name for name in frame.array.dims if name not in frame.array.indexes]
+        layout["xarray"] = encoded((frame.array.name, frame.array.dims, tuple(unlabelled)))
     return layout, arrays
 
 
@@ -85,4 +88,9 @@ def rebuilt(layout: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Frame:
     table.index, table.columns = axis("index"), axis("labels")
     if isinstance(table.index, pd.DatetimeIndex):
         table.index.freq = layout["frequency"]
+    if "xarray" in layout:
+        import xarray as xr
+
+        name, dims, unlabelled = cast(tuple[Any, ...], decoded(layout["xarray"]))
+        return Frame(xr.DataArray(table, dims=dims, name=name).drop_vars(unlabelled))
     return Frame(table.to_numpy() if layout["library"] == "numpy" else table)

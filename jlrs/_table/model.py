@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jlrs._checks import require_memory
+from jlrs._checks import generator
 from jlrs._estimator.fitting import fit
 from jlrs._estimator.result import Fit
-from jlrs._inference.row_posterior import of_whole_rows
+from jlrs._inference.row_posterior import kept_columns, of_whole_rows
 from jlrs._measurements import Entries
+from jlrs._memory import require_memory
 from jlrs._model.posterior import Posterior
 from jlrs._padding import capacity
 from jlrs._table.by_column import ByColumn
@@ -33,9 +34,8 @@ _BATCH = 256  # rows
 _NEW_SIZE = 0.3  # of an added factor, beside the noise
 _STEPS, _STEPS_A_DRAW = 50, 20  # of EM; the weakest factors never quite settle, and gain nothing by it
 _ROWS_TO_EASE = 10  # for each factor, that add the prior's variance once more in a draw
-_GRID = (
-    2.0**16
-)  # steps to a standard deviation, so that rounding error in other units cannot alter the sweeps
+# Steps to a standard deviation, so that rounding error in other units cannot alter the sweeps.
+_GRID = 2.0**16
 _slopes = compiled_quickly()(Posterior.slopes)
 
 
@@ -68,22 +68,15 @@ def _data_of(found: Fit) -> Data:
 
 def _columns_of(found: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each variable's loadings on scores of unit variance and its effect, and the deviations of the scores."""
-    posterior, k = _posterior_of(found), int(found.effective_rank)
-    embedding = posterior.parameters.split(np.asarray(posterior.estimate.x))[0]  # type: ignore[arg-type]
-    columns, deviations = (
-        np.asarray(embedding)[posterior.problem.X.shape[0] :],
-        np.sqrt(np.asarray(posterior.prior.variances)[0, :k]),
-    )
-    return columns[:, :k] * deviations, columns[:, -1], deviations
+    columns, effects, deviations = kept_columns(_posterior_of(found))
+    return columns * deviations, effects, deviations
 
 
 def _refined(found: Fit, offsets: np.ndarray, rank: int | None) -> Refinement:
     """From the fit, with more factors along the leading directions of its residuals."""
-    (loadings, effects, _), data, posterior = (
-        _columns_of(found),
-        jax.device_get(_data_of(found)),
-        _posterior_of(found),
-    )
+    loadings, effects, _ = _columns_of(found)
+    data = jax.device_get(_data_of(found))
+    posterior = _posterior_of(found)
     measured, k = np.any(data.seen, axis=1), loadings.shape[1]
     width = min(len(offsets), max(_REFINED_RANK, k) if rank is None else rank)
     slopes = np.reshape(np.asarray(_slopes(posterior)), data.y.shape)
@@ -123,10 +116,8 @@ class Model:
     def of(cls, columns: Sequence[Column], y: Outcomes, rank: int | None, progress: bool | None) -> "Model":
         losses, levels = starts(columns, y := np.round(y * _GRID) / _GRID)
         (variables, rows), blank = _layout(y, losses), max(_FEWEST_VARIABLES - len(y), 0)
-        shape, places = (
-            (capacity(max(len(rows), _FEWEST_ROWS)), blank + len(y)),
-            blank + np.argsort(variables),
-        )
+        shape = (capacity(max(len(rows), _FEWEST_ROWS)), blank + len(y))
+        places = blank + np.argsort(variables)
         what = f"A table of {len(rows):,} rows and {len(y):,} variables"
         require_memory(
             what, 8 * shape[0] * (50 * shape[1] + 12 * _REFINED_RANK**2), "fit a sample of the rows"
@@ -168,10 +159,8 @@ class Model:
 
     def covariances(self) -> Float[np.ndarray, "variables rank rank"]:
         """Of each variable's loadings; zero if the fit did not converge."""
-        found, scale = (
-            np.asarray(jax.device_put(self.fit).row_covariance(cols=self.places)),
-            _columns_of(self.fit)[2],
-        )
+        found = np.asarray(jax.device_put(self.fit).row_covariance(cols=self.places))
+        scale = _columns_of(self.fit)[2]
         return np.nan_to_num(found[:, : len(scale), : len(scale)], posinf=0) * np.outer(scale, scale)
 
     def _batches(self, y: Outcomes) -> Iterator[Data]:
@@ -193,17 +182,14 @@ class Model:
 
     def predictions(self, y: Outcomes) -> tuple[Outcomes, Outcomes]:
         """The mean and the variance of z, likewise."""
-        z, variances = np.concatenate([predict(self.refinement, data) for data in self._batches(y)], axis=2)[
-            :, self.places, : y.shape[1]
-        ]
+        found = np.concatenate([predict(self.refinement, data) for data in self._batches(y)], axis=2)
+        z, variances = found[:, self.places, : y.shape[1]]
         return z, variances
 
     def draw(self, key: Key) -> tuple[Outcomes, ByColumn]:
         """z in the fitted rows, in the order of `row_places`, and the loss that adds its noise."""
         data, (for_weights, for_scores) = _data_of(self.fit), jax.random.split(key)
-        weights = np.random.default_rng(jax.random.key_data(for_weights).tolist()).exponential(
-            size=data.y.shape[1]
-        )
+        weights = generator(for_weights).exponential(size=data.y.shape[1])
         weights /= weights[: len(self.row_places)].mean()
         # Shrinkage helps a fill, but biases a regression on the draws. So it eases as far as the rows can bear.
         factors = max(np.any(self.refinement.loadings, axis=0).sum(), 1)

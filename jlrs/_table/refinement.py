@@ -91,10 +91,8 @@ class Refinement(eqx.Module):
 
     def _column_step(self, data: Data, weights: Float[Array, " rows"], scores: Scores) -> "Refinement":
         slopes, curvatures = (each * weights for each in self._derivatives(data, scores))
-        features, now = (
-            jnp.pad(scores.means, ((0, 0), (0, 1)), constant_values=1),
-            jnp.column_stack([self.loadings, self.levels]),
-        )
+        features = jnp.pad(scores.means, ((0, 0), (0, 1)), constant_values=1)
+        now = jnp.column_stack([self.loadings, self.levels])
         spread = jnp.pad(from_triangles(curvatures @ scores.covariances), ((0, 0), (0, 1), (0, 1)))
         information = from_triangles(curvatures @ outer_triangles(features)) + spread
         prior = jnp.append(

@@ -10,23 +10,23 @@ from jlrs import _archive
 from jlrs._archive import Json
 from jlrs._estimator import storage as fits
 from jlrs._estimator.result import Fit
-from jlrs._estimator.storage import decoded, encoded
 from jlrs._frames import Frame
+from jlrs._label_codec import decoded, encoded
 from jlrs._table import frame_storage
 from jlrs._table.by_column import ByColumn
-from jlrs._table.columns import Column, Count, Measure, Ordered, Unordered, outcomes_of
+from jlrs._table.columns import Column, Counts, Measure, Ordered, Unordered, outcomes_of
 from jlrs._table.model import Model, loss_for, starts
 from jlrs._table.refinement import Refinement
 from jlrs._tracing import replace
 from jlrs._types import Path
 
-_KINDS: dict[str, type[Column]] = {kind.kind: kind for kind in (Measure, Count, Ordered, Unordered)}
+_KINDS: dict[str, type[Column]] = {kind.kind: kind for kind in (Measure, Counts, Ordered, Unordered)}
 _REFINED = ("offsets", "levels", "loadings", "variance", "least_variance", "used")
 
 
 def _describe(column: Column) -> Json:
     fields = {name: encoded(value) for name, value in vars(column).items() if name != "loss"}
-    if isinstance(column, Measure | Count):
+    if isinstance(column, Measure | Counts):
         name, arrays = fits.describe_loss(column.loss)
         if name is None:
             raise ValueError(f"Column {column.name!r} has a loss of your own, and code is not stored.")
@@ -61,7 +61,7 @@ def save(
     frame: Frame, columns: Sequence[Column], carried: Mapping[Hashable, str], model: Model, path: Path
 ) -> None:
     """`Table.save`."""
-    fit, of_fit = fits.contents(jax.device_put(model.fit._solution), model.fit._metadata, None)
+    fit, of_fit = jax.device_put(model.fit)._contents()
     layout, cells = frame_storage.contents(frame)
     header: dict[str, Json] = {
         "frame": layout,

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jlrs import _reports
-from jlrs._checks import one_of, random_key, require_memory, warn, whole
-from jlrs._estimator.inputs import confidence
+from jlrs._checks import confidence_level, generator, one_of, random_key, warn, whole
 from jlrs._frames import Frame, FrameLike, Values
 from jlrs._inference.doubts import FEWEST, Doubt
 from jlrs._inference.results import Interval
+from jlrs._memory import require_memory
 from jlrs._status import Status
 from jlrs._table import rotation as rotations
 from jlrs._table import storage
@@ -24,7 +24,7 @@ from jlrs._tracing import in_float64
 from jlrs._types import Key, Path, Seed
 
 
-class Table:
+class Table(_reports.ShownAsSummary):
     """A fitted data frame. Every row has scores on a few factors, and every column loadings on them."""
 
     def __init__(
@@ -113,13 +113,10 @@ class Table:
             for column, part in self._with_variables():
                 if (gaps := ~values[column.name].seen).any():
                     # In the model's own order, so that the frame's changes no draw.
-                    rng = np.random.default_rng(
-                        [*jax.random.key_data(key).tolist(), model.places[part.start]]
-                    )
+                    rng = generator(key, model.places[part.start])
                     order, back = np.unique(model.row_places[gaps], return_inverse=True)
-                    fills[column.name] = column.draw(z[part, order], model.fitted(part.start, loss), rng)[
-                        back
-                    ]
+                    drawn = column.draw(z[part, order], model.fitted(part.start, loss), rng)
+                    fills[column.name] = drawn[back]
             return filled(given, values, fills)
 
         return [frame(jax.random.fold_in(random_key(key), number)) for number in range(count)]
@@ -137,15 +134,13 @@ class Table:
     def _interval(
         self, estimate: np.ndarray, stderr: np.ndarray, level: float, axis: str, names: Sequence[Hashable]
     ) -> Interval:
-        level, k = float(confidence(level, float)), self.effective_rank
+        level, k = float(confidence_level(level, float)), self.effective_rank
         stderr = stderr if self.converged else np.full_like(stderr, np.inf)
         half = NormalDist().inv_cdf((1 + level) / 2) * stderr
         index = _reports.Grid((axis, "factor"), (tuple(names), tuple(range(1, k + 1))))
         doubts = Doubt.FEW_MEASUREMENTS.where(len(self._frame) < 2 * FEWEST * k)
-        arrays = jax.tree.map(
-            np.asarray, (estimate, stderr, estimate - half, estimate + half, level, np.inf, doubts)
-        )
-        return Interval(*arrays, index, "posterior", "model", True)  # type: ignore[call-arg]
+        values = estimate, stderr, estimate - half, estimate + half
+        return Interval._of(values, level, index, "posterior", doubts=doubts, approximate=True)
 
     def _turn(self, rotation: str | None) -> rotations.Turn:
         one_of("rotation", rotation, rotations.ROTATIONS)
@@ -193,10 +188,8 @@ class Table:
 
         values, lines = self._frame.columns(), {}
         for column, part in self._with_variables():
-            fitted, levels = (
-                self._model.fitted(part.start, self._model.loss),
-                getattr(column, "levels", ()),
-            )
+            fitted = self._model.fitted(part.start, self._model.loss)
+            levels = getattr(column, "levels", ())
             loss = "categorical" if len(column.variables) > 1 else fitted.loss.name
             noise = f"{abs(column.scale) * fitted.variance**0.5:.3g}" if isinstance(column, Measure) else ""
             lines[column.name] = (f"{loss}, {len(levels)} levels" if len(levels) > 2 else loss, noise)
@@ -220,12 +213,6 @@ class Table:
     def save(self, path: Path) -> None:
         """Write the fit and its frame to one file, which `jlrs.load` reads."""
         storage.save(self._frame, self._columns, self._carried, self._model, path)
-
-    def __repr__(self) -> str:
-        return self.summary()
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
 
 
 @in_float64

@@ -105,6 +105,11 @@ class Loss(eqx.Module):
         return self._built_in
 
     @property
+    def _needs_positive_z(self) -> bool:
+        """Whether it is defined only there, as on the identity link of a count."""
+        return False
+
+    @property
     def _for_a_start(self) -> "Loss":
         """The loss that finds a first column: another, if this one's slopes at z = 0 show no way."""
         return self

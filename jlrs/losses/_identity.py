@@ -45,6 +45,10 @@ class IdentityPoisson(Poisson):
         return True
 
     @property
+    def _needs_positive_z(self) -> bool:
+        return True
+
+    @property
     def _for_a_start(self) -> Loss:
         return Gaussian()
 

@@ -30,9 +30,8 @@ class Ordinal(Loss):
     Its mean is the expected level.
     """
 
-    _odds: tuple[
-        Array, ...
-    ]  # exp(thresholds), one by one: an array would pass for one with a value for each outcome
+    # exp(thresholds), one by one: an array would pass for one with a value for each outcome.
+    _odds: tuple[Array, ...]
     adaptive: bool = eqx.field(static=True)
     _centred: bool = eqx.field(static=True)
     likelihood = True
@@ -122,10 +121,8 @@ class Ordinal(Loss):
         """After a Newton step on the expected loss, cut short so that the thresholds keep their order."""
         levels, cuts = jnp.arange(self.levels, dtype=z.dtype), self.thresholds
         unseen = _UNSEEN * (weights @ (y[:, None] == levels) == 0)
-        z, y = (
-            jnp.append(z, jnp.full_like(levels, jnp.nan_to_num(mean_over(weights, z)))),
-            jnp.append(y, levels),
-        )
+        z = jnp.append(z, jnp.full_like(levels, jnp.nan_to_num(mean_over(weights, z))))
+        y = jnp.append(y, levels)
         (below, above), members = self._around(y), jnp.append(weights, unseen) * (y == levels[:, None])
 
         def terms(at: Array, _: Array | None = None) -> Array:

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._tracing import zeros_of
+
 T = TypeVar("T")
 
 FITTING_NODES = 7  # exact to degree 13; a fit evaluates them in every sweep
@@ -25,4 +27,4 @@ def expectation(function: Callable[[Array, Array], T], mean: Array, deviation: A
         return jax.tree.map(lambda sofar, value: sofar + node[1] * value, total, values), None
 
     shapes = jax.eval_shape(function, mean, rule[0, 0])
-    return lax.scan(add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), jnp.asarray(rule))[0]
+    return lax.scan(add, zeros_of(shapes), jnp.asarray(rule))[0]

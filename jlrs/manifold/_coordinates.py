@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._checks import require_memory
 from jlrs._linalg import norm, ratio
+from jlrs._memory import require_memory
 from jlrs._tracing import compiled
 from jlrs._types import Count, Directions, Factor, Flat, Numbers
 from jlrs.manifold._geometry import (

@@ -82,9 +82,8 @@ class Hermitian(Structure):
     def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
         factor = unstacked(theta)
         turn = eigh(factor.conj().T @ factor)[1][:, ::-1]
-        theta = stacked(
-            factor @ (turn / _on_the_circle(jnp.diagonal(turn)))
-        )  # a canonical factor stays as it is
+        # A canonical factor stays as it is.
+        theta = stacked(factor @ (turn / _on_the_circle(jnp.diagonal(turn))))
         return theta, jnp.sum(theta**2, axis=0)
 
     def oriented(self, theta: Factor) -> Factor:

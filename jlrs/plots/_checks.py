@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
+from jlrs._checks import require_one_fit
+from jlrs._complex import in_parts
 from jlrs._estimator.result import Fit
 from jlrs.losses import Binomial
 from jlrs.plots._axes import COLOURS, GREY, axes, legend
@@ -46,18 +48,9 @@ def _binned(ax: "Axes", x: Float[np.ndarray, " n"], y: Float[np.ndarray, " n"], 
     return np.stack([centres, spreads])
 
 
-def _one_fit(fit: Fit) -> None:
-    if fit.steps.ndim:
-        raise ValueError("A plot shows one fit: take fit i with jax.tree.map(lambda a: a[i], fits).")
-
-
-def _real(values: np.ndarray) -> np.ndarray:
+def _real(values: Array) -> np.ndarray:
     """Complex values part by part, as their residuals are."""
-    return (
-        np.ravel(np.stack([values.real, values.imag], -1))
-        if np.iscomplexobj(values)
-        else np.asarray(values, float)
-    )
+    return np.asarray(in_parts(values) if np.iscomplexobj(values) else values, float)
 
 
 def _title(what: str, fit: Fit) -> str:
@@ -79,10 +72,10 @@ def _without_far_points(ax: "Axes", y: Float[np.ndarray, " n"], expected: Float[
 
 def residuals(fit: Fit, ax: "Axes | None" = None) -> "Axes":
     """`Fit.residuals` against the fitted z. If the model holds, each bin has a mean of 0 and a spread near 1."""
-    _one_fit(fit)
+    require_one_fit(fit.steps, "A plot shows")
     ax = axes(ax, xlabel="fitted z", ylabel="standardised residual", title=_title("Residuals", fit))
-    values = _real(np.asarray(fit.residuals()))
-    centres, spreads = _binned(ax, _real(np.asarray(fit.predict())), values, "residual")
+    values = _real(fit.residuals())
+    centres, spreads = _binned(ax, _real(fit.predict()), values, "residual")
     ax.plot(
         centres, spreads, "s--", markersize=3, linewidth=1, color=COLOURS[1], label="their standard deviation"
     )
@@ -100,20 +93,18 @@ def outcomes(fit: Fit, ax: "Axes | None" = None) -> "Axes":
 
     They are the outcomes that were fitted, so a fit with many parameters flatters itself.
     """
-    _one_fit(fit)
+    require_one_fit(fit.steps, "A plot shows")
     try:
         fitted, has_mean = fit.predict(scale="response"), True
     except (NotImplementedError, ValueError):
         fitted, has_mean = fit.predict(), False
-    y, name = _real(np.asarray(fit.y)), "outcome"
+    y, name = _real(fit.y), "outcome"
     if isinstance(fit.loss, Binomial):  # its mean is that of one trial
-        y, name = (
-            y / np.where((trials := np.asarray(fit.loss.trials)) > 0, trials, np.nan),
-            "share of successes",
-        )
+        y = y / np.where((trials := np.asarray(fit.loss.trials)) > 0, trials, np.nan)
+        name = "share of successes"
     ax = axes(ax, xlabel="fitted mean" if has_mean else "fitted z", ylabel=name, title=_title("Fit", fit))
-    used = np.isfinite(_real(np.asarray(fit.residuals())) + y)
-    x, y = _real(np.asarray(fitted))[used], y[used]
+    used = np.isfinite(_real(fit.residuals()) + y)
+    x, y = _real(fitted)[used], y[used]
     centres = _binned(ax, x, y, name)[0]
     if has_mean:
         ax.axline((centres[0], centres[0]), slope=1, color=GREY, linewidth=0.8, zorder=1)

@@ -8,7 +8,6 @@ import numpy as np
 
 from jlrs._checks import one_of
 from jlrs._estimator.minimize import Minimum
-from jlrs._estimator.queries import factor_rows
 from jlrs._estimator.result import Fit
 from jlrs._estimator.selection import RankSelection
 from jlrs._frames import shape_of
@@ -62,10 +61,8 @@ def convergence(
 
 def rank_selection(selection: RankSelection, ax: "Axes | None" = None) -> "Axes":
     """The held-out loss of each rank from `select_rank`, with its error beside the best, and the BIC."""
-    table, ax = (
-        selection.table,
-        axes(ax, xlabel="rank", ylabel="held-out loss", title=f"chosen: {selection.rank}"),
-    )
+    table = selection.table
+    ax = axes(ax, xlabel="rank", ylabel="held-out loss", title=f"chosen: {selection.rank}")
     ranks = list(map(str, table["rank"]))
     ax.errorbar(ranks, table.held_out_loss, table.stderr, marker="o", capsize=3)
     other = ax.twinx()
@@ -96,11 +93,9 @@ def embedding(
     if len(kept) <= max(coordinates):
         raise ValueError(f"The factor has {len(kept)} columns, so coordinates={coordinates} cannot be drawn.")
     pair, table, found = kept[list(coordinates)], fit.to_frame(), fit.row_ellipses(rows, cols)
-    labels = table["name"].to_numpy()[factor_rows(fit._solution, fit._metadata, rows, cols).selector]
-    centres, covariances = (
-        np.asarray(found.centres)[:, pair],
-        np.asarray(found.covariances)[:, pair][:, :, pair],
-    )
+    labels = table["name"].to_numpy()[fit._factor_rows(rows, cols)]
+    centres = np.asarray(found.centres)[:, pair]
+    covariances = np.asarray(found.covariances)[:, pair][:, :, pair]
     height, width = (len(side) for side in fit.factors)
     if groups is not None and len(table) == len(centres) == height + width:
         groups = _for_both_sides(groups, labels[:height], labels[height:])
@@ -108,10 +103,8 @@ def embedding(
         groups = by_label(groups, labels)
     title = f"Factors, with {100 * level:g}% ellipses"
     ax = axes(ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=title)
-    colours, named = (
-        draw_points(ax, centres, groups, min(5, 80 / len(centres) ** 0.5)),
-        outermost(centres, names),
-    )
+    colours = draw_points(ax, centres, groups, min(5, 80 / len(centres) ** 0.5))
+    named = outermost(centres, names)
     for row in range(len(centres)) if ellipses else named:
         if np.isfinite(covariances[row]).all():
             outline, inside = ellipse(centres[row], covariances[row], level), 0.08 * (row in named)

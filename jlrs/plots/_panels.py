@@ -108,9 +108,8 @@ def placebos(panel: Panel, ax: "Axes | None" = None) -> "Axes":
 
     if not len(found := panel.placebos):
         raise ValueError("The panel has too few units that are never treated for a placebo.")
-    estimate = (
-        panel.to_frame().query("treated").gap.mean()
-    )  # which has no need of enough placebos for a level
+    # Unlike `effect`, this needs no number of placebos.
+    estimate = panel.to_frame().query("treated").gap.mean()
     title = f"{np.sum(np.abs(found) >= abs(estimate))} of {len(found)} placebos are as far from 0"
     ax = axes(ax, xlabel=f"mean effect on {panel.columns.outcome}", ylabel="placebos", title=title)
     ax.hist(found, max(10, round(2 * len(found) ** 0.5)), color="0.7", edgecolor="white", label="placebos")

@@ -23,13 +23,16 @@ _ANGLES = np.radians([30, -30, 150, -150, 0, 180, 90, -90, 60, -60, 120, -120])
 
 
 def by_label(groups: GroupsLike | None, labels: Iterable[Hashable]) -> GroupsLike | None:
-    """The points' groups, from a dict or a series that names them all. Anything else goes by position."""
+    """The points' groups, from a dict or a series that names them. Anything else goes by position."""
     import pandas as pd
 
-    named, wanted = pd.Series(groups) if isinstance(groups, Mapping) else groups, list(labels)
-    if isinstance(named, pd.Series) and named.index.is_unique and set(wanted) <= set(named.index):
-        return named.loc[wanted]
-    return named
+    wanted = list(labels)
+    if isinstance(groups, pd.Series) and groups.index.is_unique:
+        found = pd.Index(wanted, tupleize_cols=False).isin(groups.index)
+        # Whole numbers may be a frame's line numbers, some of which happen to be labels too.
+        if found.all() or (found.any() and groups.index.dtype.kind not in "iu"):
+            return groups.reindex(wanted)
+    return [groups.get(label) for label in wanted] if isinstance(groups, Mapping) else groups
 
 
 def draw_points(ax: "Axes", centres: Points, groups: GroupsLike | None, size: float) -> list[str]:
@@ -37,7 +40,7 @@ def draw_points(ax: "Axes", centres: Points, groups: GroupsLike | None, size: fl
     if groups is None:
         ax.plot(*centres.T, "o", markersize=size, markeredgewidth=0, color=COLOURS[0])
         return [COLOURS[0]] * len(centres)
-    levels, codes, _ = _frames.factor(groups)
+    levels, codes, _ = _frames.categories(groups)
     if len(codes) != len(centres):
         raise ValueError(f"groups has {len(codes)} values, but there are {len(centres)} points.")
     colours = {code: COLOURS[place % len(COLOURS)] for place, code in enumerate(np.unique(codes[codes >= 0]))}

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jlrs._checks import require_memory
+from jlrs._memory import require_memory
 from jlrs._model.objective import Point, QuotientObjective
 from jlrs._padding import trim
 from jlrs._progress import note_step

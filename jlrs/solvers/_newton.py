@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs._blocks import sweep_inverse
-from jlrs._checks import require_memory
 from jlrs._lapack import cholesky, cholesky_solve
 from jlrs._linalg import conjugate_gradients, eps, ratio, root
+from jlrs._memory import require_memory
 from jlrs._model.gauge import HorizontalProjection
 from jlrs._model.objective import Curvature, Metric, Point, QuotientObjective
 from jlrs._model.parameters import Invariances, Parameters

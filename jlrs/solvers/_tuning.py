@@ -30,10 +30,8 @@ def positive(name: str, value: Numbers | None) -> Scalar | None:
 
 def extreme_curvatures(objective: QuotientObjective, point: Point) -> tuple[Array, Array]:
     """Lanczos estimates of the least positive and the greatest Gauss-Newton curvature off the gauge."""
-    multiply, horizontal = (
-        objective.curvature(point, CAUTION).operator(0.0),
-        off_span(objective.gauge(point.x)),
-    )
+    multiply = objective.curvature(point, CAUTION).operator(0.0)
+    horizontal = off_span(objective.gauge(point.x))
     start = horizontal(probe(point.x.shape, point.x.dtype))
     middle = start @ multiply(start) / (start @ start)
 

@@ -229,11 +229,9 @@ def counterexamples() -> Iterator[Claim]:
     # With every X all ones and a constant factor, each statistic is a multiple of one normal mean.
     d, delta, case = 12, 0.05, "all-ones X, d = 12"
     c = Constants(d, 1, 100, 1.0, 1.0, sigma_curvature=1.0)
-    printed, repaired, mean = (
-        printed_bounds(c, delta),
-        repaired_bounds(c, delta),
-        normal.isf(delta / 8) / c.n**0.5,
-    )
+    printed = printed_bounds(c, delta)
+    repaired = repaired_bounds(c, delta)
+    mean = normal.isf(delta / 8) / c.n**0.5
     J = norm(2 * np.ones((d, d)) @ np.full(d, d**-0.5))
     for number, size in ((11, norm(np.ones((d, d)))), (12, J), (13, J**2)):
         yield Claim(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jlrs._estimator.inputs import confidence
+from jlrs._checks import confidence_level
 from jlrs._measurements import Measurements
 from jlrs._types import Numbers
 from jlrs.losses import LossLike
@@ -174,7 +174,7 @@ def theorem7(constants: Constants, delta: float = 0.05, *, repaired: bool = Fals
     The repaired sample size is where the bound on the Hessian's least eigenvalue turns positive, and the
     design condition holds. Both versions are far too pessimistic to plan a study by.
     """
-    confidence(delta, np.float64)
+    confidence_level(delta, np.float64)
     if repaired:
         c, bounds = constants, repaired_bounds(constants, delta)
         ideal, least = c.mu_0 * c.lambda_0 * c.sigma_min**2, bounds[15]

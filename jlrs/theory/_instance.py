@@ -30,12 +30,10 @@ class Instance:
             raise ValueError(
                 f"theta must have shape (d, k) with d = {X.shape[0]}, and d can be at most {_LARGEST}."
             )
-        self.X, self.y, self.loss, self.n = (
-            cast_floats(X, float),
-            problem.observations.y,
-            problem.likelihood.loss,
-            len(X),
-        )
+        self.X = cast_floats(X, float)
+        self.y = problem.observations.y
+        self.loss = problem.likelihood.loss
+        self.n = len(X)
         (self.d, self.k), self.sigma = self.theta.shape, np.linalg.svd(self.theta, compute_uv=False)
         units = jnp.eye(self.d)[:, :, None]
         self.A = np.asarray(jax.vmap(jax.vmap(self.X.apply, (None, 0), 1), (0, None), 1)(units, units))

@@ -44,11 +44,9 @@ class Descent(NamedTuple):
 
 def advance(problem: Problem, now: Descent, tol: Scalar) -> Descent:
     """One more sweep. It is undone if it raised the free energy."""
-    old, first, has_columns = (
-        now.at,
-        now.sweeps == 0,
-        jnp.any(now.at.iterate.live[:, : problem.parameters.rank]),
-    )
+    old = now.at
+    first = now.sweeps == 0
+    has_columns = jnp.any(now.at.iterate.live[:, : problem.parameters.rank])
     momentum = jnp.minimum(now.streak / (now.streak + _BUILD_UP), _MOMENTUM).astype(tol.dtype) * has_columns
     pace = Pace(now.step, momentum * now.change, jnp.any(now.change != 0), now.movement < _NEAR)
     new, accepted, change, movement = sweep(problem, old, pace)

@@ -77,10 +77,8 @@ def expansion(
     if k == 0:
         return Expansion(shift, forward, backward, slots)
     # Sums over each side, plain and by the rows' information: a column that is clear in a few rows must stay.
-    information, member = (
-        problem.row_totals(jnp.abs(h)),
-        for_each_row(parameters, jnp.eye(len(sizes), dtype=bool)).T,
-    )
+    information = problem.row_totals(jnp.abs(h))
+    member = for_each_row(parameters, jnp.eye(len(sizes), dtype=bool)).T
     weights = jnp.stack([member, member * information])
     spreads, squares = from_triangles(weights @ q.triangles), (weights[:, :, None] * q.means.T) @ q.means
     moments = spreads[0] + squares[0]

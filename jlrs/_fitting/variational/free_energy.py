@@ -82,11 +82,9 @@ def in_use(problem: Problem, live: Bool[Array, "sides width"]) -> Bool[Array, "h
 
 def blank(problem: Problem) -> Evaluated:
     """Zeros, with no slot in use."""
-    parameters, y, zero = (
-        problem.parameters,
-        jnp.zeros_like(problem.observations.y),
-        jnp.zeros((), problem.dtype),
-    )
+    parameters = problem.parameters
+    y = jnp.zeros_like(problem.observations.y)
+    zero = jnp.zeros((), problem.dtype)
     blocks = diagonal_triangles(jnp.zeros((parameters.structure.height, parameters.width), problem.dtype))
     by_side = jnp.zeros((len(parameters.structure.sides), parameters.width), problem.dtype)
     iterate = Iterate(jnp.zeros(parameters.size, problem.dtype), blocks, by_side, by_side > 0)

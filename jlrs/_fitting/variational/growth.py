@@ -34,11 +34,9 @@ def _filled(
 
 def with_effects(problem: Problem, at: Evaluated) -> Iterate:
     """The effects, under a prior as wide as the noise: half a Newton step, since rows and columns move at once."""
-    parameters, k, likelihood = (
-        problem.parameters,
-        problem.parameters.rank,
-        problem.with_loss(at.expected.loss).likelihood,
-    )
+    parameters = problem.parameters
+    k = problem.parameters.rank
+    likelihood = problem.with_loss(at.expected.loss).likelihood
     h = likelihood.safe_curvatures(at.z) / at.expected.dispersion
     prior = problem.observations.mean(h)
     guess = -ratio(problem.row_totals(at.expected.slopes), problem.row_totals(h) + prior)

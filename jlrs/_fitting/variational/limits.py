@@ -6,9 +6,9 @@ import numpy as np
 
 from jlrs import _status
 from jlrs._blocks import from_triangles, triangles
-from jlrs._checks import has_memory
 from jlrs._fitting.variational.free_energy import Iterate
 from jlrs._fitting.variational.schedule import Learned, learn
+from jlrs._memory import has_memory
 from jlrs._model.parameters import Parameters
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem

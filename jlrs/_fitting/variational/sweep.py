@@ -64,10 +64,8 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, Scoring,
     scoring = score_effects(
         problem, q, at.variances, at.iterate.assumed, parameters.split(gradient)[0], pace.step * pace.bold
     )
-    prior, product = (
-        for_each_row(parameters, ratio(1.0, at.variances)),
-        hessian.operator(pace.exact.astype(h.dtype)),
-    )
+    prior = for_each_row(parameters, ratio(1.0, at.variances))
+    product = hessian.operator(pace.exact.astype(h.dtype))
 
     def stiffened(v: Flat) -> Flat:
         means = parameters.split(v)[0]
@@ -90,12 +88,10 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, Scoring,
 
 def _proposal(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Iterate, Flat, Scalar]:
     """The next iterate, the change in the means, and how far the effects' variances are from their best."""
-    parameters, X, old, (g, h) = (
-        problem.parameters,
-        cast(Entries, problem.X),
-        at.iterate,
-        at.expected.derivatives,
-    )
+    parameters = problem.parameters
+    X = cast(Entries, problem.X)
+    old = at.iterate
+    g, h = at.expected.derivatives
     direction, scoring, precisions = _newton(problem, at, pace)
     prior = ratio(1.0, scoring.variances)
     precisions += for_each_row(parameters, diagonal_triangles(prior))

@@ -28,10 +28,8 @@ def bounded(problem: Problem, moments: BySide) -> BySide:
         return moments
     k, sizes, most = problem.parameters.rank, side_sizes(problem), (_WIDEST / concordance) ** 2
     # A column's term has the product of its two sides' variances. This is that constraint's multiplier.
-    excess, (a, b) = (
-        jnp.maximum(moments[0, :k] * moments[-1, :k] / most - 1, 0),
-        (1 / sizes[0], 1 / sizes[-1]),
-    )
+    excess = jnp.maximum(moments[0, :k] * moments[-1, :k] / most - 1, 0)
+    a, b = (1 / sizes[0], 1 / sizes[-1])
     multiplier = 2 * excess / (a + b + jnp.sqrt((a + b) ** 2 + 4 * a * b * excess))
     return jnp.hstack([moments[:, :k] / (1 + multiplier / sizes), jnp.minimum(moments[:, k:], most)])
 
@@ -50,11 +48,9 @@ def score_effects(
 
     `pull` is the expected loss's gradient. The score is taken at the means that it would lead to.
     """
-    parameters, sizes, precisions = (
-        problem.parameters,
-        side_sizes(problem),
-        for_each_row(problem.parameters, assumed),
-    )
+    parameters = problem.parameters
+    sizes = side_sizes(problem)
+    precisions = for_each_row(problem.parameters, assumed)
     is_effect = (jnp.arange(parameters.width) >= parameters.rank) & (variances > 0)
     means = q.means - multiplier(q.triangles)(pull + precisions * q.means)
     revealed = (1 - diagonals(q.triangles) * precisions) * problem.measured[:, None]
