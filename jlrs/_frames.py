@@ -108,7 +108,7 @@ def is_numbered(index: "pd.Index") -> bool:
     """Whether it only counts the lines, as an index does that was never set."""
     import pandas as pd
 
-    return isinstance(index, pd.RangeIndex) and index.start == index.step - 1 == 0
+    return index.dtype.kind in "iu" and index.equals(pd.RangeIndex(len(index)))
 
 
 def holds_numbers(values: object) -> bool:
@@ -278,7 +278,7 @@ class Frame:
         import narwhals.stable.v2 as nw
         import pandas as pd
 
-        self.is_matrix, self.array = isinstance(frame, np.ndarray), None
+        self.is_matrix, self.array = isinstance(frame, np.ndarray) and not frame.dtype.names, None
         if is_xarray(frame):
             given = cast("xr.DataArray", frame)
             if not names and np.ndim(given.variable if hasattr(given, "variable") else 0) == 2:

@@ -4,9 +4,9 @@ It is kept beside an object and not in it. So it makes no two pytrees differ, an
 """
 
 import dataclasses
+import itertools
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Int, UInt64
@@ -14,12 +14,15 @@ from jaxtyping import Int, UInt64
 from jlrs._checks import warn
 from jlrs._frames import Axes, axes, is_numbered
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 T = TypeVar("T")
 _REMEMBERED: dict[int, tuple[object, ...]] = {}
 
 
-def remembering(thing: T, *notes: "Axes | Lines | Sides | None") -> T:
-    """The thing, for which `axes_of`, `Lines.of` and `Sides.of` give those notes for as long as it lives."""
+def remembering(thing: T, *notes: "Axes | Lines | None") -> T:
+    """The thing, for which `axes_of` and `Lines.of` give those notes for as long as it lives."""
     if any(notes):
         _REMEMBERED[id(thing)] = notes
         weakref.finalize(thing, _REMEMBERED.pop, id(thing), None)
@@ -33,31 +36,6 @@ def _recalled(kind: type[T], thing: object) -> T | None:
 def axes_of(values: object) -> Axes:
     """Those of a container, or of the one that an object was made from."""
     return values if isinstance(values, Axes) else _recalled(Axes, values) or axes(values)
-
-
-class Sides(NamedTuple):
-    """What a caller calls the matrix's rows and its columns, and whether a pair of them has no order."""
-
-    rows: str | None = None
-    columns: str | None = None
-    unordered: bool = False
-
-    @classmethod
-    def named(cls, names: Sequence[Hashable], unordered: bool = False) -> "Sides":
-        rows, columns = (None if name is None else str(name) for name in names)
-        return cls(rows, columns, unordered)
-
-    @classmethod
-    def of(cls, X: object) -> "Sides":
-        return _recalled(cls, X) or cls()
-
-    def reversed_in(self, names: Sequence[Hashable]) -> bool:
-        """Whether two axes of these names are the columns and then the rows."""
-        first, second, _ = self.named(names)
-        crossed = (first is not None and first == self.columns) or (
-            second is not None and second == self.rows
-        )
-        return crossed and self.rows != self.columns and first != second
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,12 +73,12 @@ class Lines:
         if own is not None and own.labels is not None and self.labels is not None:
             mine = self.labels if whole or self.kept is None else self.labels[self.kept]
             if not np.array_equal(own.labels, mine):
-                reordered = np.array_equal(np.sort(own.labels), np.sort(mine))
+                permuted = np.array_equal(np.sort(own.labels), np.sort(mine))
                 others = length == n and not own.numbered and np.isin(own.labels, self.labels).all()
                 shifted = length == n != len(mine) and np.array_equal(own.labels, self.labels)
-                if reordered or others or shifted:
+                if permuted or others or shifted:
                     what = (
-                        "the same index in different orders" if reordered else "different lines of one frame"
+                        "the same index in different orders" if permuted else "different lines of one frame"
                     )
                     out_of_line(name, "the measurements", what, sure=not own.numbered)
         return self.kept if whole and self.kept is not None and len(self.kept) == n else None
@@ -115,3 +93,21 @@ def out_of_line(first: str, second: str, what: str, sure: bool = True) -> None:
     if sure:
         raise ValueError(message)
     warn(message)
+
+
+def reordered(a: "pd.Index", b: "pd.Index") -> bool:
+    if a.nlevels > 1 and len(set(a.names)) == a.nlevels and set(a.names) == set(b.names):
+        b = cast("pd.MultiIndex", b).reorder_levels(a.names)
+    if len(a) != len(b) or a.nlevels != b.nlevels or a.equals(b):
+        return False
+    return bool(a.isin(b).all() and b.isin(a).all())
+
+
+def same_order(**arguments: object) -> None:
+    """Refuse containers that list the same lines in different orders, since they are paired by position."""
+    indexes = {
+        name: index for name, value in arguments.items() if (index := axes_of(value).index) is not None
+    }
+    for (first, a), (second, b) in itertools.combinations(indexes.items(), 2):
+        if reordered(a, b):
+            out_of_line(first, second, "the same index in different orders")

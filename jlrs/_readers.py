@@ -11,11 +11,11 @@ from jaxtyping import Float, Int
 from jlrs import _frames
 from jlrs._checks import numbers, one_of, require
 from jlrs._frames import Frame, FrameLike
-from jlrs._lines import Lines, Sides, remembering
+from jlrs._lines import Lines, remembering
 from jlrs._measurements import Entries
-from jlrs._measurements.labels import LabelPair
+from jlrs._measurements.labels import LabelPair, Sides
 from jlrs._memory import require_memory
-from jlrs._tracing import concrete, on_device
+from jlrs._tracing import concrete, on_device, replace
 from jlrs._types import Numbers, PerMeasurement
 
 if TYPE_CHECKING:
@@ -68,7 +68,9 @@ def _entries(
     if len(y) == 0:
         raise ValueError("No pair has a value.")
     lines = lines and dataclasses.replace(lines, kept=None if keep.all() else np.flatnonzero(keep))
-    return remembering(Entries(rows, cols, shape, labels), lines, Sides.named(names, symmetric)), y
+    return remembering(
+        replace(Entries(rows, cols, shape, labels), _sides=Sides.named(names, symmetric)), lines
+    ), y
 
 
 def _expect(name: str, value: object, method: str, kind: str) -> None:
@@ -188,4 +190,6 @@ def observed(Y: Numbers) -> tuple[Entries, PerMeasurement]:
     axes, y = _frames.axes(Y), values[rows, cols]
     sides = [range(size) if axis is None else axis for axis, size in zip(axes, values.shape, strict=True)]
     X = Entries(rows, cols, values.shape, None if axes.columns is None else sides)
-    return remembering(X, Sides.named(axes.names)), on_device(y if y.dtype.kind in "fc" else y.astype(float))
+    return replace(X, _sides=Sides.named(axes.names)), on_device(
+        y if y.dtype.kind in "fc" else y.astype(float)
+    )

@@ -20,6 +20,7 @@ LAYERS = [
     {"_lines", "_spelling"},
     {"_blocks", "_reports", "_archive", "_progress", "_coding"},
     {"losses", "_measurements", "manifold"},
+    {"_cell_index"},
     {"_model", "_readers", "_pairing", "_label_codec", "_batching"},
     {"solvers", "_inference"},
     {"_fitting"},

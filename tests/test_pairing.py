@@ -1,5 +1,8 @@
 """Arguments that have a value for each measurement, however they are laid out."""
 
+import pickle
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -71,7 +74,7 @@ def test_new_rows_read_every_frame_by_its_labels():
         return found.new_row(cols, y, weights=weights, covariates=np.zeros(5)).estimate
 
     np.testing.assert_allclose(scores(y.columns[::-1], weights), scores(y.columns, weights.to_numpy()))
-    with pytest.raises(ValueError, match="labelled as the columns"):
+    with pytest.raises(ValueError, match="different columns"):
         scores(["c5", "c1", "c2", "c3", "c4"], weights)
     np.testing.assert_allclose(scores(y.columns, weights[::-1]), scores(y.columns, weights))
 
@@ -218,3 +221,80 @@ def test_a_hermitian_pair_is_conjugated_with_its_order():
     for matrix in (sparse.coo_array(H), sparse.tril(H)):
         X, y = jlrs.from_sparse(matrix, absent="missing", symmetric=True)
         assert len(y) == 3 and np.array_equal(y, H[X.rows, X.cols])
+
+
+def test_unlabelled_measurements_keep_their_order():
+    frame = LONG.sample(frac=1, random_state=0).set_index(["row", "col"])
+    rows, cols = (pd.factorize(frame.index.get_level_values(level))[0] for level in (0, 1))
+    expected = np.polyfit(LONG.x, LONG.value, 1)[0]
+    with pytest.warns(jlrs.FitWarning, match="same positions in different orders"):
+        np.testing.assert_allclose(
+            slope(jlrs.Entries(rows, cols, SHAPE), frame.value, frame.x.to_numpy()), expected
+        )
+    X = jlrs.Entries(LONG.row.to_numpy(), LONG.col.to_numpy(), SHAPE)
+    np.testing.assert_allclose(slope(X, LONG.set_index(["col", "row"]).value, LONG.x.to_numpy()), expected)
+    with pytest.warns(jlrs.FitWarning, match="paired by position"):
+        found = slope(*jlrs.observed(TABLE[::-1]), pd.DataFrame(COVARIATE)[::-1])
+    np.testing.assert_allclose(found, expected)
+
+
+def test_labels_that_nearly_match_are_refused():
+    X, y = jlrs.observed(wide(TABLE).rename(columns="c{}".format))
+    x = wide(COVARIATE).rename(columns="c{}".format)
+    found = jlrs.fit(X, y, 2, covariates=x, **MODEL)
+    for ask in (
+        lambda: slope(X, y, wide(COVARIATE).unstack()),
+        lambda: slope(X, y, x.rename(index={"r3": "R3"})[::-1].stack()),
+        lambda: jlrs.Contrast(
+            found.cells("r0", ["c0", "c1", "c2"]), pd.Series([1, -1, 0], ["c1", "c0", "c3"])
+        ),
+        lambda: found.new_row(x.columns, x[:2].iloc[:, ::-1].rename(columns={"c1": "C1"})),
+        lambda: jlrs.Entries(LONG.row, LONG.col[::-1], SHAPE),
+    ):
+        with pytest.raises(ValueError, match="paired by position"):
+            ask()
+
+
+def test_what_pairs_mean_survives_a_split_and_a_pickle():
+    Y, x = (each[:12] + each[:12].T for each in (TABLE, COVARIATE))
+    X, y = jlrs.from_sparse(sparse.tril(Y), absent="missing", symmetric=True)
+    np.testing.assert_allclose(
+        slope(pickle.loads(pickle.dumps(X))[np.arange(78)], y, np.tril(x)), slope(X, y, x)
+    )
+    with pytest.raises(ValueError, match="mirror image"):
+        slope(X, y, x, weights=1 - np.eye(12, k=1))
+    with pytest.raises(ValueError, match="listed twice"):
+        slope(X, y, pd.DataFrame(np.tril(x)).stack())
+
+
+def test_a_null_value_goes_by_name():
+    found = table_fit(covariates=LONG[["x", "w"]], rank=0, effects=None)
+    oracle = sm.OLS(LONG.value, sm.add_constant(LONG[["x", "w"]])).fit().f_test("x = 0.5, w = 0")
+    np.testing.assert_allclose(
+        found.wald_test("coef", pd.Series({"w": 0, "x": 0.5})).pvalue, oracle.pvalue, rtol=1e-6
+    )
+
+
+def test_traced_covariates_are_coded_and_centred_as_others_are():
+    with jax.enable_x64(False):
+        (X, y), seconds = jlrs.observed(TABLE), 1.7e9 + np.round(100 * LONG.x.to_numpy())
+        line = np.polyfit(seconds - 1.7e9, LONG.value, 1)
+        model = MODEL | {"effects": None}
+        fits = jax.vmap(lambda w: jlrs.fit(X, y, 0, covariates=seconds, weights=w, **model))(
+            jnp.ones((1, 360))
+        )
+        np.testing.assert_allclose(
+            fits.predict(X, covariates=seconds)[0], np.polyval(line, seconds - 1.7e9), atol=1e-4
+        )
+    levels = 1 + (LONG.x > 0)
+    found = table_fit(covariates={"level": levels.astype("category")}, rank=0, effects=None)
+    for form in (lambda q: q, lambda q: {"level": q}):
+        traced = jax.jit(lambda q, form=form: found.predict(covariates=form(q)))(levels.to_numpy())
+        np.testing.assert_allclose(traced, LONG.value.groupby(levels).transform("mean"))
+
+
+def test_a_block_of_new_rows_may_be_square_or_have_stacked_arguments(fit):
+    y, x = wide(TABLE[:12]), wide(COVARIATE[:12])
+    expected = fit.new_row(np.arange(12), TABLE[11], covariates=COVARIATE[11]).estimate
+    for given in (x, x.stack()):
+        np.testing.assert_allclose(fit.new_row(y.columns, y, covariates=given).estimate[11], expected)

@@ -1,8 +1,10 @@
 """A caller's covariates as a matrix of numbers, for a fit and in the same way for its questions."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import TypeAlias, Union, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -13,7 +15,9 @@ from jlrs._checks import finite, numbers
 from jlrs._coding import Term, coded, names_of
 from jlrs._derivatives import constant
 from jlrs._frames import FrameLike, Values
-from jlrs._pairing import Pairing, same_order
+from jlrs._lines import same_order
+from jlrs._measurements.labels import Sides
+from jlrs._pairing import Pairing
 from jlrs._sharding import host_if_whole, sharded
 from jlrs._tracing import concrete
 from jlrs._types import AnyArray, Numbers
@@ -87,8 +91,25 @@ def _column(name: Hashable, given: object, pairing: Pairing) -> Values:
 def _plain(covariates: Numbers, pairing: Pairing) -> AnyArray:
     shape = _frames.shape_of(covariates)
     has_a_row_for_each = len(shape) == 2 and shape[0] == pairing.count  # whatever else it could be
-    lined_up = covariates if has_a_row_for_each else pairing.paired("covariates", covariates)
+    if not has_a_row_for_each:
+        return _as_matrix(numbers("covariates", pairing.paired("covariates", covariates)), pairing.count)
+    kept = pairing.positions("covariates", shape[0], covariates)
+    lined_up = covariates if kept is None else numbers("covariates", covariates)[kept]
     return _as_matrix(numbers("covariates", lined_up), pairing.count)
+
+
+def _traced(terms: Sequence[Term], columns: Iterable[object], pairing: Pairing) -> Array:
+    """`coded`, for columns of numbers of which some are traced. A level that the fit has not seen is NaN."""
+    parts = []
+    for term, given in zip(terms, columns, strict=True):
+        values = jnp.asarray(_plain(cast(Numbers, given), pairing), float)
+        if not all(isinstance(level, Real) for level in term.levels):
+            raise ValueError(
+                f"The covariate {term.name!r} has levels that are no numbers, so it cannot be traced."
+            )
+        found = values == np.array(term.levels, float)
+        parts.append(jnp.where(found.any(1, keepdims=True), found[:, 1:], jnp.nan) if term.levels else values)
+    return jnp.hstack(parts)
 
 
 def learn(covariates: CovariatesLike | None, pairing: Pairing) -> tuple[tuple[Term, ...], AnyArray | None]:
@@ -101,6 +122,9 @@ def learn(covariates: CovariatesLike | None, pairing: Pairing) -> tuple[tuple[Te
             Term(name if isinstance(name, str) and matrix.shape[1] == 1 else f"x{j}")
             for j in range(matrix.shape[1])
         ), matrix
+    if not concrete([given for _, given in found[0]]):
+        terms = tuple(Term(str(name)) for name, _ in found[0])
+        return terms, _traced(terms, (given for _, given in found[0]), pairing)
     columns = [_column(name, given, pairing) for name, given in found[0]]
     terms = tuple(map(Term.of, columns))
     return terms, coded(terms, columns) if terms else None
@@ -109,17 +133,17 @@ def learn(covariates: CovariatesLike | None, pairing: Pairing) -> tuple[tuple[Te
 def apply(terms: Sequence[Term], covariates: CovariatesLike, pairing: Pairing) -> AnyArray:
     """New ones under a fit's coding: by name if both have names, and otherwise by position."""
     count, names = len(names_of(terms)), [term.name for term in terms]
+    shape = _frames.shape_of(covariates)
+    if len(terms) == 1 and pairing.is_matrix(covariates) and len(shape) == 2 and shape[1] not in (1, count):
+        covariates = {names[0]: covariates}  # though it may also have a row for each measurement
     if (found := _unpacked(covariates, pairing)) is None:
         matrix = _plain(cast(Numbers, covariates), pairing)
-        if (
-            all(term.kind == "numbers" for term in terms)
-            or matrix.shape[1] != len(terms)
-            or not concrete(matrix)
-        ):
+        if all(term.kind == "numbers" for term in terms) or matrix.shape[1] != len(terms):
             if matrix.shape[1] != count:
                 raise ValueError(f"covariates has {matrix.shape[1]} columns, but the fit has {len(terms)}.")
             return matrix
-        found = list(zip(names, np.asarray(matrix).T, strict=True)), False
+        found = list(zip(names, host_if_whole(matrix).T, strict=True)), False
+        pairing = Pairing(pairing.count, None, None, None, Sides())  # they are lined up already
     given, named = found
     by_name = {str(name): column for name, column in given}
     if not (missing := [name for name in names if name not in by_name]):
@@ -132,14 +156,24 @@ def apply(terms: Sequence[Term], covariates: CovariatesLike, pairing: Pairing) -
         raise ValueError(f"covariates has no column {missing[0]!r}; its columns are {list(by_name)}.")
     if len(given) != len(terms) or not terms:
         raise ValueError(f"covariates has {len(given)} columns, but the fit has {len(terms)}.")
+    if not concrete([column for _, column in given]):
+        return _traced(terms, (column for _, column in given), pairing)
     return coded(terms, [_column(name, column, pairing) for name, column in given])
 
 
-def origin_of(matrix: AnyArray, used: AnyArray | None, dtype: DTypeLike) -> Float[Array, " covariates"]:
-    """The mean of each covariate that lies far from zero, and 0 for the rest."""
-    xp = np if concrete(matrix, used) and not sharded(matrix, used) else jnp
+def origin_of(matrix: AnyArray, weights: AnyArray | None, dtype: DTypeLike) -> Float[Array, " covariates"]:
+    """The mean of each covariate that lies far from zero, and 0 for the rest. Any nearby value would do."""
+    xp = np if concrete(matrix) and not sharded(matrix, weights) else jnp
     matrix = np.asarray(matrix, float) if xp is np else constant(matrix)
-    where = None if used is None else xp.asarray(used)[:, None]
-    options = {} if where is None else {"where": where}
+    unknown = weights is None or (xp is np and not concrete(weights))
+    options = {} if unknown else {"where": xp.asarray(weights)[:, None] > 0}
     mean, spread = xp.mean(matrix, axis=0, **options), xp.std(matrix, axis=0, **options)
     return xp.where((xp.abs(mean) > _FAR * spread) & (spread > 0), mean, 0).astype(dtype)
+
+
+def centred(matrix: AnyArray, origin: AnyArray) -> AnyArray:
+    """Less the origin, in the caller's precision even where the origin is traced in a lower one."""
+    if concrete(origin) or not isinstance(matrix, np.ndarray):
+        return matrix - host_if_whole(origin)
+    high = matrix.astype(origin.dtype)
+    return jax.lax.optimization_barrier(high - origin) + (matrix - high).astype(origin.dtype)

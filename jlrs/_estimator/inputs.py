@@ -13,9 +13,10 @@ from jlrs import losses
 from jlrs._checks import finite, float_dtype, non_negative, numbers, one_of, require, whole
 from jlrs._coding import Term
 from jlrs._estimator import complex_input
-from jlrs._estimator.covariates import covariate_matrix, learn, origin_of
+from jlrs._estimator.covariates import centred, covariate_matrix, learn, origin_of
 from jlrs._fitting.gradient_start import gradient_start
 from jlrs._linalg import resolution
+from jlrs._lines import same_order
 from jlrs._measurements import Entries, Labels, Measurements
 from jlrs._measurements.realified import is_paired
 from jlrs._measurements.sharded_entries import ShardedEntries
@@ -26,7 +27,7 @@ from jlrs._model.parameters import Parameters
 from jlrs._model.penalty import Penalty, Ridge
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
-from jlrs._pairing import Pairing, same_order
+from jlrs._pairing import Pairing
 from jlrs._sharding import by_lines, host_if_whole, spread
 from jlrs._tracing import as_array, cast_floats, concrete, on_device, replace
 from jlrs._types import AnyArray, Count, Flat, Numbers, Rank, Scalar
@@ -158,10 +159,10 @@ def pose(X: Measurements, y: Numbers, rank: Rank, *, prior: bool = False, **mode
     parameters, weights = problem.parameters, problem.observations.weights
     free = parameters.intercept or not (prior or isinstance(model.get("ridge"), Penalty))
     if matrix is not None and free and parameters.level() is not None:
-        origin = origin_of(matrix, None if weights is None else weights > 0, problem.dtype)
+        origin = origin_of(matrix, weights, problem.dtype)
         if not concrete(origin) or np.any(origin):
             # The origin comes off in the caller's precision, which the problem's covariates have lost.
-            model["covariates"] = matrix - origin
+            model["covariates"] = centred(matrix, origin)
             problem = build_problem(X, rank=rank, **model)
             problem = replace(problem, predictor=replace(problem.predictor, origin=on_device(origin)))
     return Posed(problem, terms, pairing)

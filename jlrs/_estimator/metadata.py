@@ -3,8 +3,9 @@
 import dataclasses
 
 from jlrs._coding import Term, names_of
-from jlrs._lines import Lines, Sides
+from jlrs._lines import Lines
 from jlrs._measurements import Labels
+from jlrs._measurements.labels import Sides
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Metadata:
     penalised: bool  # whether the penalty is, or may be, more than zero
     infinite: tuple[str, ...] = ()  # the coefficients that separate some outcomes
     lines: Lines | None = dataclasses.field(default=None, compare=False)  # so fits to different frames stack
-    sides: Sides = dataclasses.field(default=Sides(), compare=False)
+    sides: Sides = Sides()
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -12,10 +12,10 @@ from jaxtyping import Array
 
 from jlrs._checks import warn
 from jlrs._estimator import complex_input, inputs
-from jlrs._estimator.covariates import CovariatesLike, apply, covariate_matrix
+from jlrs._estimator.covariates import CovariatesLike, apply, centred, covariate_matrix
 from jlrs._estimator.metadata import Metadata
 from jlrs._inference.targets import Target
-from jlrs._lines import Lines, remembering
+from jlrs._lines import Lines, remembering, same_order
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import count_of, is_paired
 from jlrs._memory import require_memory
@@ -23,8 +23,7 @@ from jlrs._model.parameters import Parameters
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._pairing import Pairing, same_order
-from jlrs._sharding import host_if_whole
+from jlrs._pairing import Pairing
 from jlrs._tracing import (
     as_array,
     cast_floats,
@@ -67,7 +66,7 @@ def cells(solution: Solution, metadata: Metadata, rows: Selection, cols: Selecti
     sides = [positions(metadata, axis, labels) for axis, labels in enumerate((rows, cols))]
     down, across = (np.repeat(side, max(map(len, sides))) if len(side) == 1 else side for side in sides)
     X = Entries(down, across, solution.parameters.structure.shape, metadata.labels)
-    return remembering(X, Lines.of(rows) or Lines.of(cols), metadata.sides)
+    return remembering(replace(X, _sides=metadata.sides), Lines.of(rows) or Lines.of(cols))
 
 
 @compiled_quickly()
@@ -98,7 +97,9 @@ def pairing_for(solution: Solution, metadata: Metadata, X: Measurements | None) 
         return dataclasses.replace(Pairing.of(X), labels=metadata.labels, sides=metadata.sides)
     own = solution.problem.X
     cells = own if isinstance(own, Entries) else None
-    return Pairing(count_of(own), cells, metadata.labels, metadata.lines, metadata.sides)
+    # Fits that were stacked, or that share a compiled program, may have left out different lines.
+    lines = metadata.lines if concrete(solution) or (metadata.lines and metadata.lines.kept is None) else None
+    return Pairing(count_of(own), cells, metadata.labels, lines, metadata.sides)
 
 
 def predictor(
@@ -124,9 +125,9 @@ def predictor(
             if covariates is None
             else apply(metadata.terms, covariates, pairing)
         )
-        if fitted.origin is not None:  # taken off in the caller's precision
+        if fitted.origin is not None:
             origin = fitted.origin if result.totals is None else result.totals[:, None] * fitted.origin
-            matrix = matrix - host_if_whole(origin)
+            matrix = centred(matrix, origin)
         result = replace(result, covariates=covariate_matrix(matrix, len(result.X), dtype))
     if offset is not None and is_paired(result.X):
         result = replace(result, offset=complex_input.each_part("offset", offset, count_of(result.X), dtype))

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs import _frames, _reports
+from jlrs._cell_index import Places
 from jlrs._checks import confidence_level, numbers
 from jlrs._coding import Term
 from jlrs._derivatives import refuse_derivatives
@@ -19,11 +20,11 @@ from jlrs._frames import Axes
 from jlrs._inference import row_posterior
 from jlrs._inference.intervals import ends
 from jlrs._inference.results import Interval
-from jlrs._lines import Lines
+from jlrs._lines import Lines, axes_of, same_order
 from jlrs._measurements import Entries, Labels
 from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
-from jlrs._pairing import Pairing, Places, same_order
+from jlrs._pairing import Pairing
 from jlrs._sharding import host_if_whole
 from jlrs._tracing import cast_floats, concrete, on_device, replace
 from jlrs._types import AnyArray, Numbers
@@ -41,6 +42,9 @@ class _InBlock(Pairing):
     stand_ins: Places
 
     def positions(self, name: str, length: int, source: object) -> Places | None:
+        index = axes_of(source).index
+        if index is not None and index.nlevels == 2 and length > self.count:  # a stack of the block
+            return super().positions(name, length, source)
         found = self.columns.positions(name, length, source)
         if found is not None:
             return found[self.stand_ins]
@@ -132,7 +136,8 @@ def score_row(
     if len(places) == 0 and shape == (0,):
         places, y = np.zeros(1, int), [np.nan]
     X = Entries(np.zeros(len(places), int), places, parameters.structure.shape)
-    columns = Pairing(len(X), X, metadata.labels, Lines.of(cols), metadata.sides._replace(unordered=False))
+    labels = metadata.labels and Labels((), metadata.labels[1])  # the row is none of the fit's
+    columns = Pairing(len(X), X, labels, Lines.of(cols), metadata.sides._replace(unordered=False))
     if len(shape) == 1:
         same_order(y=y, weights=weights, **terms._asdict())
     own = _resolve(loss or solution.loss)

@@ -16,8 +16,9 @@ from jlrs._estimator.inputs import build_problem
 from jlrs._estimator.metadata import Metadata
 from jlrs._fitting.variational.free_energy import free_energy_of
 from jlrs._label_codec import decoded, encoded
-from jlrs._lines import Lines, Sides
+from jlrs._lines import Lines
 from jlrs._measurements import Dense, Entries, Labels, Measurements, Packed, Pauli, RankOne
+from jlrs._measurements.labels import Sides
 from jlrs._measurements.realified import Realified
 from jlrs._measurements.sharded_entries import ShardedEntries
 from jlrs._model.observations import Observations

@@ -11,15 +11,18 @@ from jlrs._complex import in_parts
 from jlrs._estimator import parts, queries
 from jlrs._estimator.confidence import analysis_for, as_analysed, resolved, shape_of, under_priors, warn_of
 from jlrs._estimator.metadata import Metadata
-from jlrs._estimator.new_measurements import KnownParts
+from jlrs._estimator.new_measurements import KnownParts, pairing_for
 from jlrs._estimator.queries import TargetLike
 from jlrs._inference import credible, intervals
 from jlrs._inference.contrast import Contrast
 from jlrs._inference.results import TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._linalg import eps
+from jlrs._measurements import Entries
 from jlrs._memory import require_memory
 from jlrs._model.solution import Solution
+from jlrs._pairing import by_name
+from jlrs._reports import Names
 from jlrs._tracing import as_array, concrete
 from jlrs._types import Numbers
 
@@ -50,7 +53,11 @@ def wald_test(
 ) -> TestResult:
     """`Fit.wald_test`."""
     method, covariance = resolved(solution, metadata, method, covariance)
-    function = queries.target(as_analysed(solution, method), metadata, target, terms)[0]
+    function, index = queries.target(as_analysed(solution, method), metadata, target, terms)
+    if isinstance(target, Entries):
+        value = pairing_for(solution, metadata, target).paired("value", value)
+    elif isinstance(index, Names):
+        value = by_name("value", value, index.names)
     x = solution.estimate.x
     shape, value = shape_of(function, x), finite("value", value, x.dtype, real=not parts.is_complex(function))
     given = parts.joined_shape(function, shape)

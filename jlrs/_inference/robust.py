@@ -59,7 +59,8 @@ class Cluster(eqx.Module):
         # Counted from 1, so that a gap is 0, as it is in a triangle that was left out.
         codes = cast(Array, pairing.paired("groups", host_if_whole(self.codes) + 1, self)) - 1
         if codes.shape != (pairing.count,):
-            raise ValueError(f"groups has {codes.size} labels, but there are {pairing.count} measurements.")
+            held = f"{len(codes)} labels" if codes.ndim == 1 else f"shape {codes.shape}"
+            raise ValueError(f"groups has {held}, but there are {pairing.count} measurements.")
         if not concrete(codes):
             return replace(self, codes=codes)
         if codes.min() < 0:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jlrs._checks import numbers, require, whole
 from jlrs._fusion import LARGE, unfused
 from jlrs._linalg import row_dot
-from jlrs._lines import Lines, remembering
+from jlrs._lines import Lines, remembering, same_order
 from jlrs._measurements.base import (
     Measurements,
     Products,
@@ -21,7 +21,7 @@ from jlrs._measurements.base import (
     scramble,
     side_by_side,
 )
-from jlrs._measurements.labels import LabelPair, Labels
+from jlrs._measurements.labels import LabelPair, Labels, Sides
 from jlrs._measurements.segments import MOST_READS, Pattern, cell_products, take, wide_cell_products
 from jlrs._memo import memoised
 from jlrs._padding import capacity, pad
@@ -67,6 +67,7 @@ class Entries(Measurements):
     shape: tuple[int, int] = eqx.field(static=True)
     labels: Labels | None = eqx.field(static=True)
     _pattern: Pattern | None  # an index, which `kernel` checks against rows and cols before it is used
+    _sides: Sides = eqx.field(static=True, default=Sides(), kw_only=True)
     cellwise = True
 
     def __init__(
@@ -75,7 +76,9 @@ class Entries(Measurements):
         if np.shape(shape) != (2,):
             raise ValueError(f"shape must be (number of rows, number of columns), not {shape!r}.")
         self.shape = (whole("shape[0]", shape[0]), whole("shape[1]", shape[1]))
+        same_order(rows=rows, cols=cols)
         remembering(self, Lines.of(rows))
+        self._sides = Sides()
         rows = checked_positions("rows", rows, "row", self.shape[0])
         cols = checked_positions("cols", cols, "column", self.shape[1])
         if rows.shape != cols.shape or rows.size == 0:
@@ -106,7 +109,7 @@ class Entries(Measurements):
             pattern = _pattern_of(rows, cols, self.shape)
         else:  # it came through `jit` or `vmap` beside them, and sorting again would take longer than a fit
             pattern = when(~kept.indexes(rows, cols), lambda _: Pattern(rows, cols, self.shape), kept)
-        return replace(self, labels=None, _pattern=pattern)
+        return replace(self, labels=None, _sides=Sides(), _pattern=pattern)
 
     def _at(self, positions: Positions) -> Measurements:
         if type(self) is not Entries:
@@ -119,7 +122,7 @@ class Entries(Measurements):
         return replace(self, rows=pad(self.rows), cols=pad(self.cols)) if type(self) is Entries else None
 
     def as_target(self, symmetric: bool) -> "Entries":
-        return replace(self, labels=None, _pattern=None)
+        return replace(self, labels=None, _sides=Sides(), _pattern=None)
 
     def _cells(self) -> "Entries":
         return self

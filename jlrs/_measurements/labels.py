@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -69,3 +69,27 @@ class Labels:
 
 
 LabelPair: TypeAlias = Labels | Sequence[Iterable[Hashable]]  # (row labels, column labels)
+
+
+class Sides(NamedTuple):
+    """What a caller calls the matrix's rows and its columns, and whether a pair of them has no order."""
+
+    rows: str | None = None
+    columns: str | None = None
+    unordered: bool = False
+
+    @classmethod
+    def named(cls, names: Sequence[Hashable], unordered: bool = False) -> "Sides":
+        rows, columns = (None if name is None else str(name) for name in names)
+        return cls(rows, columns, unordered)
+
+    def straight_in(self, names: Sequence[Hashable]) -> bool:
+        return self.reversed_in(names[::-1])
+
+    def reversed_in(self, names: Sequence[Hashable]) -> bool:
+        """Whether two axes of these names are the columns and then the rows."""
+        first, second, _ = self.named(names)
+        crossed = (first is not None and first == self.columns) or (
+            second is not None and second == self.rows
+        )
+        return crossed and self.rows != self.columns and first != second

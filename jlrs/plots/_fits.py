@@ -121,9 +121,13 @@ def embedding(
 
 def _for_both_sides(groups: GroupsLike, rows: np.ndarray, columns: np.ndarray) -> GroupsLike | None:
     """If one side of a rectangular matrix has groups, the other has none. Where both could, it is the rows."""
-    if (count := shape_of(groups)[0]) not in (len(rows), len(columns)):
-        return by_label(groups, [*rows, *columns])
     named = set(getattr(groups, "keys", tuple)())  # of a dict or a series
-    of_rows = count == len(rows) and (named == set(rows) or named != set(columns))
+    in_rows, in_columns = len(named & set(rows)), len(named & set(columns))
+    count, apart = shape_of(groups)[0], not set(rows) & set(columns)
+    if apart and (isinstance(groups, Mapping) or named <= {*rows, *columns}) and in_rows + in_columns:
+        return by_label(groups, [*rows, *columns])
+    if count not in (len(rows), len(columns)) and not isinstance(groups, Mapping):
+        return groups
+    of_rows = count != len(columns) or (count == len(rows) and in_rows >= in_columns)
     found = list(np.asarray(by_label(groups, rows if of_rows else columns), object))
     return found + [None] * len(columns) if of_rows else [None] * len(rows) + found
