@@ -86,7 +86,7 @@ class CellIndex:
         return None
 
     def _check_rows_and_columns(self) -> None:
-        """Where the index, or a level of it, is of the matrix's rows or columns, they must be the measurements'."""
+        """Any level that is of the matrix's rows or columns must have those of the measurements."""
         levels = self.levels + [self.index] * (len(self.levels) > 1)
         found = {
             (level, axis): _found(side, labels[self.lines])

@@ -11,6 +11,11 @@ if os.environ.get("JLRS_TEST_OPTIMISED") is None:
     flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other core has a worker of its own
     flags += " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
     os.environ["XLA_FLAGS"] = (os.environ.get("XLA_FLAGS", "") + flags).strip()
+for threads in (
+    "OPENBLAS_NUM_THREADS",
+    "OMP_NUM_THREADS",
+):  # idle ones spin, and take the other worker's core
+    os.environ.setdefault(threads, "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _caches = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _caches.name  # where the command line keeps compiled programs

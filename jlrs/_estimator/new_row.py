@@ -59,6 +59,8 @@ class _Row(NamedTuple):
 
 def _rows(y: Numbers, columns: Pairing) -> Iterator[_Row]:
     """A vector of outcomes is one row. A frame's columns are put in the order of `columns`."""
+    import pandas as pd
+
     block, (index, own), count = numbers("y", y), _frames.axes(y), columns.count
     if block.ndim not in (1, 2) or block.shape[-1] != count:
         raise ValueError(f"y has shape {block.shape}, but there are {count} measurements in each row.")
@@ -67,6 +69,8 @@ def _rows(y: Numbers, columns: Pairing) -> Iterator[_Row]:
     X, order = cast(Entries, columns.cells), np.arange(count)
     named = [columns.labels[1][j] for j in np.asarray(X.cols)] if columns.labels else []
     if block.ndim == 1:
+        if index is not None and not _frames.is_numbered(index) and concrete(X) and columns.lines is None:
+            same_order(cols=Axes(pd.Index(named or np.asarray(X.cols))), y=y)
         block, index, own = block[None], None, None
         order = order if (found := columns.positions("y", count, y)) is None else found
     elif own is not None and own.is_unique and concrete(X):
