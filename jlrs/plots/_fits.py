@@ -62,9 +62,10 @@ def convergence(
 def rank_selection(selection: RankSelection, ax: "Axes | None" = None) -> "Axes":
     """The held-out loss of each rank from `select_rank`, with its error beside the best, and the BIC."""
     table = selection.table
-    ax = axes(ax, xlabel="rank", ylabel="held-out loss", title=f"chosen: {selection.rank}")
+    ax = axes(ax, xlabel="rank", ylabel="held-out loss", title=f"Rank {selection.rank} was chosen")
     ranks = list(map(str, table["rank"]))
     ax.errorbar(ranks, table.held_out_loss, table.stderr, marker="o", capsize=3)
+    ax.yaxis.label.set_color(COLOURS[0])
     other = ax.twinx()
     other.plot(ranks, table.bic, "s--", color=COLOURS[1])
     other.set_ylabel("BIC", color=COLOURS[1])

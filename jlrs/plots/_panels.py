@@ -98,7 +98,7 @@ def event_study(panel: Panel, *, level: float = 0.95, ax: "Axes | None" = None) 
             label=name,
         )
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    legend(ax)
+    legend(ax, "upper left")
     return ax
 
 
