@@ -159,24 +159,13 @@ def startup(dtype):
 
 
 def first_calls(dtype):
-    """Seconds in a fresh process, beside those of the first release, which comes from the repository's history."""
-    here = Path(__file__).resolve().parent
-
-    def wait(name, root):
-        command = [sys.executable, here / "waiting.py", name, dtype.__name__]
-        return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(root)}))
-
-    with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.check_output(["git", "archive", "44579f8", "jlrs"], cwd=here.parent)
-        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-        times = {
-            name: np.median(
-                [[wait(name, root) for root in (here.parent, old)] for _ in range(3)], axis=0
-            ).tolist()
-            for name in ("study", "fit")
-        }
+    """Seconds in a fresh process, compilation included."""
+    command = [sys.executable, Path(__file__).parent / "waiting.py"]
     return {
-        name: {"now": now, "first release": then, "ratio": then / now} for name, (now, then) in times.items()
+        name: float(
+            np.median([float(subprocess.check_output([*command, name, dtype.__name__])) for _ in range(3)])
+        )
+        for name in ("study", "fit")
     }
 
 

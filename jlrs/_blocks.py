@@ -82,11 +82,15 @@ def _eliminate(triangles: Array) -> tuple[Array, Array]:
     (a, b), places = np.triu_indices(size), _places(size)
     # The batch is the last axis, and each column is carried: XLA would work it out again for every cell.
     first = triangles.reshape(-1, len(a)).T
-    least = 100 * eps(first) * jnp.abs(first[np.diag(places)])
+    rounding = eps(first) * jnp.abs(first[np.diag(places)])
 
     def column_of(swept: Array, j: ArrayLike) -> tuple[Array, Array, Array]:
         column = swept.at[jnp.asarray(places)[j]].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        pivot = jnp.where(column[j] > least[j], column[j], 0)
+        # Above the pivot stand its coordinate's coefficients on the earlier ones, which magnify their rounding.
+        inherited = jnp.sum(
+            jnp.where((jnp.arange(size) < j)[:, None], column * (column * rounding), 0), axis=0
+        )
+        pivot = jnp.where(column[j] > 100 * rounding[j] + 4 * inherited, column[j], 0)
         column = jnp.where((jnp.arange(size) == j)[:, None], -1, column)
         return pivot, column, column * ratio(1.0, pivot)
 

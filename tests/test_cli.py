@@ -125,3 +125,9 @@ def test_the_input_is_never_overwritten(command, out, tmp_path, monkeypatch, cap
     (tmp_path / "hard link").hardlink_to(tmp_path / "in.csv")
     assert main([*command, str(tmp_path / "in.csv"), f"--out={out}"]) == 2
     assert "overwrite" in capsys.readouterr().err and (tmp_path / "in.csv").read_bytes() == CLEAN.encode()
+
+
+def test_a_terminal_that_cannot_show_a_label_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert "Türkiye" in fit_text(CLEAN, tmp_path, "--top", "12")
+    assert rb"T\xfcrkiye" in terminal.buffer.getvalue()

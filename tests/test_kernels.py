@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jlrs
@@ -157,9 +157,15 @@ def test_no_square_matrix_is_formed(kind, rng):
 
 
 @given(st.integers(0, 10**6), st.integers(0, 4))
+@example(3732, 3)  # the first three coordinates are nearly dependent
 def test_sweep_gives_a_generalised_inverse(seed, rank):
     rng = np.random.default_rng(seed)
     B = np.linalg.qr(rng.normal(size=(4, 4)))[0][:, :rank]
     scale = 10.0 ** rng.uniform(-6, 6, 4)
     inverse = jax.jit(sweep_inverse)(scale[:, None] * (B @ B.T) * scale) * scale[:, None] * scale
     close(B @ B.T @ inverse @ B @ B.T, B @ B.T, atol=1e-8)
+
+
+def test_sweep_never_inverts_a_pivot_of_rounding_error(rng):
+    B = np.linalg.qr(rng.normal(size=(2000, 4, 4)))[0][..., :3]
+    close((A := B @ B.mT) @ jax.jit(sweep_inverse)(A) @ A, A, atol=1e-4)

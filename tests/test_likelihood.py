@@ -73,9 +73,7 @@ def test_a_weighted_prediction_is_for_a_mean_of_that_many_counts():
 
 def test_a_studys_information_is_an_expectation_over_the_outcomes(rng, monkeypatch):
     fields = ("errors", "estimates", "stderrs", "status", "steps", "freedom", "doubtful")
-    monkeypatch.setattr(
-        "jlrs._studies.simulate.Job._collect", lambda *_: dict.fromkeys(fields, np.zeros(1, int))
-    )
+    monkeypatch.setattr("jlrs._studies.job.Job._collect", lambda *_: dict.fromkeys(fields, np.zeros(1, int)))
     X, A = oracle.design("dense", rng, 2000, (3, 3))
     J = oracle.jacobian(A, THETA) @ np.reshape(jlrs.manifold.horizontal_basis(THETA), (3, 3)).T
     study = jlrs.simulate(THETA, X, loss=Gamma(), replicates=1, key=0)

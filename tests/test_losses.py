@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from scipy import stats
 
+import jlrs
 from jlrs import losses
 
 EXACT = {
@@ -29,3 +31,11 @@ def test_values_and_three_derivatives_match_high_precision(case, dtype, far, rto
         np.testing.assert_allclose(loss.derivative(jnp.asarray(z), dtype(y), order), expected, rtol, tiny)
         np.testing.assert_allclose(jax.vmap(function)(z), expected, rtol, tiny)
         function = jax.grad(function)
+
+
+@pytest.mark.parametrize("mean", [0.05, 3.0, 9.9, 10.1, 400.0])
+def test_poisson_draws_have_the_poisson_distribution(mean):
+    draws = np.asarray(jlrs.losses.Poisson().sample(jax.random.key(0), np.full(40_000, np.log(mean)), 1.0))
+    counts = np.arange(draws.max() + 1)
+    found = np.cumsum(np.bincount(draws.astype(int))) / len(draws)
+    assert np.abs(found - stats.poisson.cdf(counts, mean)).max() < stats.kstwo.isf(1e-3, len(draws))

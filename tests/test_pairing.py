@@ -165,11 +165,18 @@ def test_other_indexes_in_another_order_are_refused(fit):
 
 
 @pytest.mark.parametrize(
-    "half", [np.tril, np.triu, sparse.tril, lambda M: np.where(np.tri(12), M, np.nan), np.array]
+    "half",
+    [
+        np.tril,
+        np.triu,
+        lambda M: sparse.csr_array(np.tril(M)),
+        lambda M: np.where(np.tri(12), M, np.nan),
+        np.array,
+    ],
 )
 def test_either_triangle_serves_pairs_without_an_order(half):
     Y, x = (each[:12] + each[:12].T for each in (TABLE, COVARIATE))
-    X, y = jlrs.from_sparse(sparse.tril(Y), absent="missing", symmetric=True)
+    X, y = jlrs.from_sparse(sparse.coo_array(np.tril(Y)), absent="missing", symmetric=True)
     lower = np.tril_indices(12)
     np.testing.assert_allclose(slope(X, y, half(x)), np.polyfit(x[lower], Y[lower], 1)[0])
     with pytest.raises(ValueError, match="mirror image"):
@@ -218,7 +225,7 @@ def test_new_rows_need_their_arguments_only_where_they_have_outcomes(fit):
 
 def test_a_hermitian_pair_is_conjugated_with_its_order():
     H = np.array([[1, 2 - 1j], [2 + 1j, 3]])
-    for matrix in (sparse.coo_array(H), sparse.tril(H)):
+    for matrix in (sparse.coo_array(H), sparse.coo_array(np.tril(H))):
         X, y = jlrs.from_sparse(matrix, absent="missing", symmetric=True)
         assert len(y) == 3 and np.array_equal(y, H[X.rows, X.cols])
 
@@ -257,7 +264,7 @@ def test_labels_that_nearly_match_are_refused():
 
 def test_what_pairs_mean_survives_a_split_and_a_pickle():
     Y, x = (each[:12] + each[:12].T for each in (TABLE, COVARIATE))
-    X, y = jlrs.from_sparse(sparse.tril(Y), absent="missing", symmetric=True)
+    X, y = jlrs.from_sparse(sparse.coo_array(np.tril(Y)), absent="missing", symmetric=True)
     np.testing.assert_allclose(
         slope(pickle.loads(pickle.dumps(X))[np.arange(78)], y, np.tril(x)), slope(X, y, x)
     )

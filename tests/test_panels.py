@@ -17,7 +17,7 @@ from scipy import stats
 
 import jlrs
 from jlrs._panel import factors
-from jlrs._panel.least_squares import Solver
+from jlrs._panel.least_squares import LeastSquares
 from jlrs._panel.noise import FIRST_GUESS, Noise
 
 COLUMNS = {"unit": "firm", "time": "year", "outcome": "y", "treated": "on"}
@@ -88,7 +88,7 @@ def test_rank_zero_imputes_by_least_squares_whatever_the_design(seed):
 def test_kriging_and_its_precision_match_dense_formulas(rng):
     K = Noise(0.8, 1.0, 0.3, 2.0).covariance(9)
     visible, residuals = rng.random((6, 9)) < 0.7, rng.normal(size=(6, 9))
-    found, wide = Solver(K, visible).krige(residuals).values, K + 1e7
+    found, wide = LeastSquares(K, visible).krige(residuals).values, K + 1e7
     for i, t in np.ndindex(6, 9):
         others = np.flatnonzero(visible[i] & (np.arange(9) != t))
         expected = wide[t, others] @ np.linalg.solve(wide[np.ix_(others, others)], residuals[i, others])

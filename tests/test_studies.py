@@ -58,9 +58,7 @@ def test_the_check_rejects_the_unnormalised_squared_loss():
     ],
 )
 def test_exact_information_agrees_with_the_average_over_draws(design, loss, monkeypatch):
-    monkeypatch.setattr(
-        "jlrs._studies.simulate.Job._collect", lambda *_: dict.fromkeys(FIELDS, np.zeros(1, int))
-    )
+    monkeypatch.setattr("jlrs._studies.job.Job._collect", lambda *_: dict.fromkeys(FIELDS, np.zeros(1, int)))
     exact, averaged = (jlrs.simulate(THETA, design, n=2000, loss=loss, replicates=1, key=0) for _ in "ab")
     assert not exact.information_error.any()
     monkeypatch.setattr(information, "_exact", lambda _: None)

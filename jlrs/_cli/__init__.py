@@ -1,6 +1,7 @@
 """The `jlrs` command. Each subcommand is a module with `configure` and `run`."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -22,6 +23,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     options = parser.parse_args(arguments)
 
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a label that the terminal cannot show must not stop the work
+        sys.stdout.reconfigure(errors="backslashreplace")
     jax.config.update("jax_enable_x64", True)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -49,6 +49,7 @@ CG_STEPS = 1000  # a determined target takes tens
 _SINGLE_ACCURACY = 1e-3  # of a solve, down to which products in float32 suffice
 SAMPLE_ACCURACY = 0.03  # of a solve whose error counts only by its square, or beside a sample's own
 _FULL_SAMPLES, _MATRIX_FREE_SAMPLES = 32, 8  # directions that stand for all; a matrix-free one costs a solve
+_SUM_ROUNDING = 1e-13  # in float64, of a sum of many like terms, whose errors do not cancel
 _EXACT_WORK = 2**28  # parameters times measurements, above which sums over all directions are sampled
 
 
@@ -126,7 +127,8 @@ class Spectral(Factorisation):
     def __init__(self, matrix: Square) -> None:
         scale = unit_scale(jnp.diagonal(fixed := constant(matrix)))
         values, vectors = eigh(scale[:, None] * fixed * scale)
-        self.null = ~(values > 10 * len(values) ** 0.5 * eps(values) * jnp.max(values, initial=0))
+        rounding = max(10 * len(values) ** 0.5 * eps(values), _SUM_ROUNDING)
+        self.null = ~(values > rounding * jnp.max(values, initial=0))
         self.deviations = ratio(1.0, root(jnp.where(self.null, 0, values)))
         self.basis = conjugate_basis(vectors.T * scale, self.deviations, matrix)
         self.robust_root, self.robust_partner, self.variances = None, None, None

@@ -13,6 +13,7 @@ from jlrs._tracing import replace
 from jlrs._types import AnyArray, Numbers
 from jlrs.losses._base import Loss
 from jlrs.losses._links import Canonical, binary, flat_beside_zero, sigmoid, softpluses
+from jlrs.losses._poisson_draws import poisson
 from jlrs.losses._quadrature import FITTING_NODES, expectation
 
 
@@ -59,7 +60,7 @@ class Poisson(Canonical):
         return jnp.exp(z)
 
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
-        return jax.random.poisson(key, jnp.exp(z)).astype(z.dtype)
+        return poisson(key, jnp.exp(z))
 
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         return self.sample(key, z + jnp.log(weights), 1.0) / weights, weights
@@ -153,7 +154,7 @@ class NegativeBinomial(Loss):
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         for_rate, for_count = jax.random.split(key)
         rate = jax.random.gamma(for_rate, 1 / self.dispersion, z.shape, z.dtype) * self.dispersion
-        return jax.random.poisson(for_count, rate * jnp.exp(z)).astype(z.dtype)
+        return poisson(for_count, rate * jnp.exp(z)).astype(z.dtype)
 
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         total = replace(self, dispersion=self.dispersion / weights)

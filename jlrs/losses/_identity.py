@@ -9,6 +9,7 @@ from jlrs._linalg import eps, ratio, resolution
 from jlrs.losses._base import Loss
 from jlrs.losses._counts import Poisson
 from jlrs.losses._gaussian import Gaussian
+from jlrs.losses._poisson_draws import poisson
 
 _LEAST_SHARE = 1e-6  # of a count; no fit leaves a mean so far below it, so only a start meets the parabola
 _NEARLY_NORMAL = 10  # the mean of a count that is as good as one normal measurement
@@ -66,7 +67,7 @@ class IdentityPoisson(Poisson):
         return z
 
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
-        counts = jax.random.poisson(key, jnp.maximum(z, 0)).astype(z.dtype)
+        counts = poisson(key, jnp.maximum(z, 0))
         return jnp.where(z < -10 * _smallest(z), jnp.nan, counts)
 
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
