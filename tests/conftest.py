@@ -11,10 +11,8 @@ if os.environ.get("JLRS_TEST_OPTIMISED") is None:
     flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other core has a worker of its own
     flags += " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
     os.environ["XLA_FLAGS"] = (os.environ.get("XLA_FLAGS", "") + flags).strip()
-for threads in (
-    "OPENBLAS_NUM_THREADS",
-    "OMP_NUM_THREADS",
-):  # idle ones spin, and take the other worker's core
+# Idle threads spin, and take the other worker's core.
+for threads in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.setdefault(threads, "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _caches = tempfile.TemporaryDirectory()
@@ -43,13 +41,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture
-def optimised():
-    """For a test whose simulations take longer than their compilation."""
+def _optimising():
+    """For tests whose simulations take longer than their compilation. Later ones reuse what they compile."""
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+optimised = pytest.fixture(_optimising, name="optimised")
+optimised_module = pytest.fixture(_optimising, name="optimised_module", scope="module")
 
 
 @pytest.fixture

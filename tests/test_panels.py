@@ -20,6 +20,7 @@ from jlrs._panel import factors
 from jlrs._panel.least_squares import LeastSquares
 from jlrs._panel.noise import FIRST_GUESS, Noise
 
+pytestmark = pytest.mark.usefixtures("optimised_module")
 COLUMNS = {"unit": "firm", "time": "year", "outcome": "y", "treated": "on"}
 UNITS, PERIODS = 32, 16
 STORED = Path(__file__).parent / "stored"
@@ -159,8 +160,8 @@ def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
     assert pd.Index(jlrs.load(tmp_path / "p").times).equals(hours)
 
 
-def test_errors_with_factors_are_of_the_right_size(optimised):
-    found = [fitted(simulated(seed, STAGGERED, units=33), refits=12).effect() for seed in range(20)]
+def test_errors_with_factors_are_of_the_right_size():
+    found = [fitted(simulated(seed, STAGGERED), refits=12).effect() for seed in range(20)]
     scores = np.array([stats.norm.ppf(stats.t.cdf((f.estimate - 2) / f.stderr, f.df)) for f in found])
     assert stats.chi2.ppf(0.001, 20) < np.sum(scores**2) < stats.chi2.ppf(0.999, 20)
 

@@ -36,7 +36,7 @@ def numbers(rng, n=250):
     return pd.DataFrame(5 + full * SCALES, columns=[*"abcdef"]), rng.random((n, 6)) < 0.2, scores
 
 
-def test_fills_and_draws_match_the_true_conditional_distribution(rng):
+def test_fills_and_draws_match_the_true_conditional_distribution(rng, optimised):
     excess, covered, loadings, scores = [], [], [], []
     for _ in range(8):
         full, hidden, truth = numbers(rng)
@@ -280,7 +280,7 @@ def test_ordinal_items_of_the_big_five_load_on_their_own_traits(optimised):
 
 
 @pytest.mark.parametrize("kind", ["Imputer", "LowRank"])
-def test_the_estimators_keep_scikit_learns_contract(kind, rng):
+def test_the_estimators_keep_scikit_learns_contract(kind, rng, optimised):
     estimator = getattr(jlrs.sklearn, kind)()
     check_estimator(estimator)
     full, hidden, scores = numbers(rng)
