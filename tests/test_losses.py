@@ -3,10 +3,11 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import jlrs
 from jlrs import losses
+from jlrs.losses import _pinned_logs
 
 EXACT = {
     "logistic 0": (losses.Logistic(), 0, lambda z: mpmath.log1p(mpmath.exp(z))),
@@ -39,3 +40,11 @@ def test_poisson_draws_have_the_poisson_distribution(mean):
     counts = np.arange(draws.max() + 1)
     found = np.cumsum(np.bincount(draws.astype(int))) / len(draws)
     assert np.abs(found - stats.poisson.cdf(counts, mean)).max() < stats.kstwo.isf(1e-3, len(draws))
+
+
+def test_the_pinned_logarithms_are_accurate_in_float32(monkeypatch):
+    monkeypatch.setattr(_pinned_logs, "_NATIVE", False)
+    values, counts = np.geomspace(1e-30, 1e30, 999, dtype="f4"), np.r_[0:500, 99_750:100_250].astype("f4")
+    np.testing.assert_allclose(_pinned_logs.log(values), np.log(values.astype(float)), 3e-7)
+    found = _pinned_logs.log_factorial(jnp.asarray(counts))
+    np.testing.assert_allclose(found, special.gammaln(counts + 1.0), 1e-6, 2e-6)

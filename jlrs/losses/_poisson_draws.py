@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float32
 
 from jlrs._types import Key
+from jlrs.losses._pinned_logs import log, log_factorial
 
 _LARGE = 10  # the mean from which Hörmann's constants hold
 _STAND_IN = 1e5  # for the smaller means, whose proposals still decide how many rounds there are
@@ -37,7 +38,7 @@ def _transformed_rejection(key: Key, means: Float32[Array, "*shape"]) -> Float32
         u, v = (jax.random.uniform(each, means.shape, means.dtype) for each in own)
         margin = 0.5 - jnp.abs(u - 0.5)
         counts = jnp.floor((2 * a / margin + b) * (u - 0.5) + means + 0.43)
-        log_chance = counts * jnp.log(means) - means - lax.lgamma(counts + 1)
+        log_chance = counts * log(means) - means - log_factorial(counts)
         below = jnp.log(v * height / (a / margin**2 + b)) <= log_chance
         possible = (counts >= 0) & ((margin >= 0.013) | (v <= margin))
         return key, jnp.where(((margin >= 0.07) & (v <= squeeze)) | (possible & below), counts, state[1])
