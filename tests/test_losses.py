@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-import jlrs
 from jlrs import losses
 from jlrs.losses import _pinned_logs
 
@@ -36,7 +35,7 @@ def test_values_and_three_derivatives_match_high_precision(case, dtype, far, rto
 
 @pytest.mark.parametrize("mean", [0.05, 3.0, 9.9, 10.1, 400.0])
 def test_poisson_draws_have_the_poisson_distribution(mean):
-    draws = np.asarray(jlrs.losses.Poisson().sample(jax.random.key(0), np.full(40_000, np.log(mean)), 1.0))
+    draws = np.asarray(losses.Poisson().sample(jax.random.key(0), np.full(40_000, np.log(mean)), 1.0))
     counts = np.arange(draws.max() + 1)
     found = np.cumsum(np.bincount(draws.astype(int))) / len(draws)
     assert np.abs(found - stats.poisson.cdf(counts, mean)).max() < stats.kstwo.isf(1e-3, len(draws))

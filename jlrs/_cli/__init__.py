@@ -23,9 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     options = parser.parse_args(arguments)
 
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a label that the terminal cannot show must not stop the work
+    # A label that the terminal cannot show must not stop the work.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     jax.config.update("jax_enable_x64", True)
     if jax.config.values["jax_compilation_cache_dir"] is None:
