@@ -28,6 +28,8 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+# Without workers, pytest's warning filters have imported JAX before the variables above were set.
+jax.config.update("jax_disable_most_optimizations", "JAX_DISABLE_MOST_OPTIMIZATIONS" in os.environ)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # source locations only slow the compiler
 gc.set_threshold(100_000)  # tracing makes many short-lived objects
 hypothesis.settings.register_profile(
@@ -41,16 +43,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-def _optimising():
+@pytest.fixture
+def optimised():
     """For tests whose simulations take longer than their compilation. Later ones reuse what they compile."""
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
-
-
-optimised = pytest.fixture(_optimising, name="optimised")
-optimised_module = pytest.fixture(_optimising, name="optimised_module", scope="module")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from grids import long
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -239,9 +240,9 @@ def test_mirrored_copies_are_pointed_out():
 MODELS = [
     ((1, 5), 1, np.float64, {"structure": "rectangular"}),
     ((5, 4), 2, np.float32, {"structure": "rectangular", "intercept": True}),
-    ((5, 4), 1, np.float64, {"structure": "rectangular", "effects": "both", "loss": "poisson"}),
-    ((4, 4), 4, np.float32, {"structure": "psd", "loss": "logistic"}),
-    ((5, 5), (1, 1), np.float64, {"structure": "indefinite", "loss": "huber"}),
+    long((5, 4), 1, np.float64, {"structure": "rectangular", "effects": "both", "loss": "poisson"}),
+    long((4, 4), 4, np.float32, {"structure": "psd", "loss": "logistic"}),
+    long((5, 5), (1, 1), np.float64, {"structure": "indefinite", "loss": "huber"}),
 ]
 
 

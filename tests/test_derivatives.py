@@ -85,6 +85,7 @@ def test_every_input_of_a_fit_and_of_its_limits(structure, loss, rng):
     check(answers, 5, ["forward" if structure == "indefinite" else "reverse"])
 
 
+@pytest.mark.long
 def test_rectangular_entries_with_effects_and_a_ridge(rng):
     L, R = oracle.factor(rng, 7, [2.5, 2]), oracle.factor(rng, 7, [2.5, 2])
     X, A = oracle.design("entries", rng, 150, (7, 7))
@@ -124,6 +125,7 @@ def test_the_solver_and_the_start_do_not_matter(solver, rng):
     assert not in_start.any()
 
 
+@pytest.mark.long
 def test_orthonormal_columns_under_vmap_and_inside_a_scan(rng):
     A, z, _, _ = sensing(rng, values=(1.0, 1.0))
     X, directions = jlrs.Dense(A), rng.normal(size=(2, len(z)))
@@ -143,6 +145,7 @@ def test_orthonormal_columns_under_vmap_and_inside_a_scan(rng):
 
 
 @pytest.mark.parametrize("loss", ["huber", "negative_binomial"])
+@pytest.mark.long
 def test_a_loss_that_estimates_its_own_parameter(loss, rng):
     A, z, _, _ = sensing(rng, n=121)
     y = (
@@ -161,6 +164,7 @@ def test_a_loss_that_estimates_its_own_parameter(loss, rng):
     check(answers, 1, ["reverse"])
 
 
+@pytest.mark.long
 def test_a_large_sparse_fit_whose_weights_are_all_alike(rng):
     """It takes the matrix-free path, and the kernel's shortcut for equal weights."""
     L, R = rng.normal(size=(2, 420, 2))
@@ -176,6 +180,7 @@ def test_a_large_sparse_fit_whose_weights_are_all_alike(rng):
     check(answers, 1, ["reverse"])
 
 
+@pytest.mark.long
 def test_arrays_that_a_function_closes_over(rng):
     S, dS = rng.normal(size=(2, 4, 4))
     S = S @ S.T
@@ -201,6 +206,7 @@ def test_arrays_that_a_function_closes_over(rng):
     check(trace, 1, ["reverse"])
 
 
+@pytest.mark.long
 def test_what_the_data_leave_free_has_no_derivative_and_spoils_no_other(rng):
     L, R = rng.normal(size=(2, 7, 2))
     rows, cols = np.nonzero(
@@ -223,6 +229,7 @@ def test_what_the_data_leave_free_has_no_derivative_and_spoils_no_other(rng):
         assert np.isnan(jax.grad(lambda ridge: answers([0.0], ridge)[0, 0])(0.0))
 
 
+@pytest.mark.long
 def test_a_failed_fit_has_no_derivative_and_spoils_no_other_member(rng):
     A, z, _, _ = sensing(rng)
     X, y = jlrs.Dense(A), oracle.outcomes("gaussian", rng, z)

@@ -88,6 +88,7 @@ def test_a_gpus_qr_is_that_of_numpy_and_a_cpu_keeps_its_guard(rng, monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.long
 def test_a_chunk_shrinks_to_its_budget_and_no_key_depends_on_it(monkeypatch):
     held, measure = [], runner.bytes_held
     monkeypatch.setattr(runner, "bytes_held", lambda program: held.append(measure(program)) or held[-1])

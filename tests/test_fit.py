@@ -6,6 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import statsmodels.api as sm
+from grids import covering, long
 
 import jlrs
 from jlrs._inference import intervals
@@ -21,8 +22,7 @@ def example(kind, loss, rng, d=5, n=1500):
     return theta, X, A, oracle.outcomes(loss, rng, oracle.measure(A, theta @ theta.T))
 
 
-@pytest.mark.parametrize("kind", ["dense", "entries", "rank_one"])
-@pytest.mark.parametrize("loss", oracle.LOSSES)
+@pytest.mark.parametrize(("kind", "loss"), covering(["dense", "entries", "rank_one"], oracle.LOSSES))
 def test_estimates_and_wald_errors_match_numpy(kind, loss, rng):
     truth, X, A, y = example(kind, loss, rng)
     fit, theta = jlrs.fit(X, y, 2, loss=loss), oracle.minimiser(A, y, loss, truth)
@@ -155,6 +155,7 @@ def test_phase_retrieval(rng):
     assert jlrs.manifold.distance(jlrs.fit(jlrs.RankOne(a), (a @ x)[:, 0] ** 2, 1).factor, x) < 1e-8
 
 
+@pytest.mark.long
 def test_auto_ridge_is_near_the_best_on_new_data_where_no_ridge_runs_off(rng):
     theta = rng.normal(size=(50, 3)) * 0.9
     rows, cols = np.triu_indices(50, 1)
@@ -172,13 +173,12 @@ def test_auto_ridge_is_near_the_best_on_new_data_where_no_ridge_runs_off(rng):
     assert np.isinf(fit.interval(jnp.trace).stderr)
 
 
+@pytest.mark.parametrize("count", [50, long(1000)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-8), (np.float32, 1e-3)])
-def test_a_thousand_vmapped_problems_equal_the_single_fits_and_compile_once(
-    dtype, tolerance, rng, compilations
-):
+def test_vmapped_problems_equal_the_single_fits_and_compile_once(dtype, tolerance, count, rng, compilations):
     theta = oracle.factor(rng, 4, [1.5, 1.1])
-    A = rng.normal(size=(1000, 120, 4, 4)).astype(dtype)
-    y = (np.einsum("rnij,ij->rn", A, theta @ theta.T) + rng.normal(size=(1000, 120))).astype(dtype)
+    A = rng.normal(size=(count, 120, 4, 4)).astype(dtype)
+    y = (np.einsum("rnij,ij->rn", A, theta @ theta.T) + rng.normal(size=(count, 120))).astype(dtype)
 
     def one(A, y):
         interval = jlrs.fit(jlrs.Dense(A), y, 2).interval(jnp.trace)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from grids import long
 from scipy import stats
 
 import jlrs
@@ -25,7 +26,7 @@ class Gamma(jlrs.losses.Loss):
         return jnp.exp(z) * jax.random.gamma(key, 5.0, z.shape, z.dtype) / 5
 
 
-@pytest.mark.parametrize("loss", ["poisson", Gamma()], ids=["poisson", "own"])
+@pytest.mark.parametrize("loss", ["poisson", long(Gamma())], ids=["poisson", "own"])
 def test_a_weighted_bootstrap_has_walds_standard_error(loss, rng):
     X, A = oracle.design("dense", rng, 300, (3, 3))
     mean = np.exp(1 + oracle.measure(A, THETA @ THETA.T))
@@ -47,7 +48,9 @@ class KnownNoise(jlrs.losses.Loss):
 
 
 @pytest.mark.filterwarnings("ignore:The outcomes are overdispersed:jlrs.FitWarning")
-@pytest.mark.parametrize("loss", ["poisson", "logistic", KnownNoise()], ids=["poisson", "logistic", "own"])
+@pytest.mark.parametrize(
+    "loss", [long("poisson"), "logistic", long(KnownNoise())], ids=["poisson", "logistic", "own"]
+)
 def test_heavy_weights_on_rare_outcomes_separate_no_row_of_a_bootstrap(loss):
     rows, cols = np.divmod(np.arange(120), 60)
     y = cols < np.array([1, 20])[rows]  # at a weight of 1, a third of the draws of row 0 would be all zeros

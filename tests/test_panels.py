@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
+from grids import long
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib import pyplot
@@ -20,7 +21,6 @@ from jlrs._panel import factors
 from jlrs._panel.least_squares import LeastSquares
 from jlrs._panel.noise import FIRST_GUESS, Noise
 
-pytestmark = pytest.mark.usefixtures("optimised_module")
 COLUMNS = {"unit": "firm", "time": "year", "outcome": "y", "treated": "on"}
 UNITS, PERIODS = 32, 16
 STORED = Path(__file__).parent / "stored"
@@ -111,7 +111,7 @@ def test_factors_remove_the_bias_of_selection(staggered):
     assert fitted(simulated(0, STAGGERED), rank=0).effect().estimate > 3.5
 
 
-@pytest.mark.parametrize("onsets", [[11], [9, 11, 12], STAGGERED], ids=len)
+@pytest.mark.parametrize("onsets", [[11], long([9, 11, 12]), long(STAGGERED)], ids=len)
 def test_intervals_cover_serially_correlated_errors(onsets):
     """Without factors, where refits are quick. benchmarks/panels.py has them."""
     found = [fitted(simulated(seed, onsets, 0.0), rank=0, refits=40).effect(level=0.8) for seed in range(120)]
@@ -120,6 +120,7 @@ def test_intervals_cover_serially_correlated_errors(onsets):
 
 
 @pytest.mark.parametrize("trouble", ["a long absence", "five times the noise"])
+@pytest.mark.long
 def test_intervals_cover_for_an_unusual_treated_unit(trouble):
     covered = []
     for rng in map(np.random.default_rng, range(100)):
@@ -160,7 +161,8 @@ def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
     assert pd.Index(jlrs.load(tmp_path / "p").times).equals(hours)
 
 
-def test_errors_with_factors_are_of_the_right_size():
+@pytest.mark.long
+def test_errors_with_factors_are_of_the_right_size(optimised):
     found = [fitted(simulated(seed, STAGGERED), refits=12).effect() for seed in range(20)]
     scores = np.array([stats.norm.ppf(stats.t.cdf((f.estimate - 2) / f.stderr, f.df)) for f in found])
     assert stats.chi2.ppf(0.001, 20) < np.sum(scores**2) < stats.chi2.ppf(0.999, 20)

@@ -51,6 +51,7 @@ def test_intervals_cover_when_the_truth_is_redrawn():
     assert np.all(rates > 0.95 - 3 * errors) and rates[0] < 0.975 + 3 * errors[0]
 
 
+@pytest.mark.long
 def test_small_effects_are_covered_where_their_variance_is_learned_as_zero():
     (X, _, x, _), covered, vanished = table(0), [], 0
     for seed in range(100):

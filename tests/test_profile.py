@@ -97,6 +97,7 @@ def test_a_limit_has_a_derivative_in_what_its_target_closes_over(rng):
     close(slope, value / 2, 1e-5)
 
 
+@pytest.mark.long
 def test_derivatives_of_the_limits(rng):
     (X, y), dy = small_diagonal(rng), rng.normal(size=400)
 

@@ -59,6 +59,7 @@ def test_a_model_with_no_parameters_predicts_its_offset(rng):
     assert fit.interval(jnp.sum).upper == 0
 
 
+@pytest.mark.long
 def test_pure_noise_has_rank_zero_and_a_saturated_fit_is_never_chosen():
     for seed in range(2):
         rng = np.random.default_rng(seed)

@@ -22,6 +22,7 @@ def band(structure, seed):
 
 @pytest.mark.filterwarnings("ignore:Not converged:jlrs.FitWarning")
 @pytest.mark.parametrize("structure, allowed", [("psd", 0), ("rectangular", 1)])
+@pytest.mark.long
 def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, allowed, optimised):
     misses = 0
     for seed in range(1000, 1012):

@@ -5,6 +5,7 @@ import optax
 import oracle
 import pytest
 import scipy.optimize
+from grids import covering
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,6 +96,7 @@ def test_explicit_parameters_are_honoured_exactly(rng):
         jlrs.fit(jlrs.Dense(A), y, 2, solver=FGD(1.0), init=U0)
 
 
+@pytest.mark.long
 def test_untuned_afgd_beats_fgd_and_is_near_its_tuned_best(rng):
     theta, A, y = noiseless(rng, [5, 2, 1])
     X, (least, most) = jlrs.Dense(A), spectrum(A, theta)
@@ -120,8 +122,7 @@ SOLVERS = {
 }
 
 
-@pytest.mark.parametrize("loss", oracle.LOSSES)
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("solver", "loss"), covering(SOLVERS, oracle.LOSSES))
 def test_every_solver_reaches_the_minimiser_under_jit_and_vmap(solver, loss, rng):
     truth = oracle.factor(rng, 4, [1.5, 1.1])
     X, A = oracle.design("dense", rng, 600, (4, 4))

@@ -6,6 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import statsmodels.api as sm
+from grids import covering, long, only
 
 import jlrs
 from jlrs._tracing import replace
@@ -32,17 +33,17 @@ def full_jacobian(structure, A, L, R, covariates):
     return np.hstack([part.reshape(len(A), -1) for part in parts])
 
 
-@pytest.mark.parametrize("structure", CASES)
-@pytest.mark.parametrize(
-    ("kind", "loss", "linear"),
-    [
-        ("entries", "gaussian", False),
-        ("entries", "poisson", True),
-        ("dense", "logistic", True),
-        ("rank_one", "gaussian", False),
-    ],
-)
-def test_errors_match_a_pseudo_inverse_in_any_gauge(structure, kind, loss, linear, rng):
+MODELS = [
+    ("entries", "gaussian", False),
+    ("entries", "poisson", True),
+    ("dense", "logistic", True),
+    ("rank_one", "gaussian", False),
+]
+
+
+@pytest.mark.parametrize(("model", "structure"), covering(MODELS, CASES), ids=str)
+def test_errors_match_a_pseudo_inverse_in_any_gauge(model, structure, rng):
+    kind, loss, linear = model
     (shape, rank), (L, R), n = CASES[structure], truth(structure, rng), 2500
     X, A = oracle.design(kind, rng, n, shape)
     covariates = rng.normal(size=(n, 2)) if linear else None
@@ -79,8 +80,9 @@ def test_errors_match_a_pseudo_inverse_in_any_gauge(structure, kind, loss, linea
     close(other.interval(X, covariates=covariates, method="wald").stderr, expected, 1e-6)
 
 
-@pytest.mark.parametrize("structure", CASES)
-@pytest.mark.parametrize("linear", [False, True])
+@pytest.mark.parametrize(
+    ("structure", "linear"), only([("rectangular", True), ("indefinite", False)], CASES, [False, True])
+)
 def test_simulated_intervals_cover(structure, linear, rng):
     (shape, rank), (L, R) = CASES[structure], truth(structure, rng)
     model = {"rank": rank, "structure": structure}
@@ -142,21 +144,23 @@ def test_negative_binomial_matches_statsmodels_and_poisson_warns(rng):
         jlrs.fit(X, y, 1, loss="poisson", intercept=True)
 
 
-def test_select_rank_finds_a_planted_rank(rng, optimised):
+@pytest.mark.parametrize("count", [10, long(50)])
+def test_select_rank_finds_a_planted_rank(count, rng, optimised):
     """The smallest singular value is 2.5 times the noise's spectral edge."""
     rows, cols = np.nonzero(rng.random((16, 14)) < 0.9)
     X, edge, found = jlrs.Entries(rows, cols, (16, 14)), (16**0.5 + 14**0.5) / 0.9**0.5, []
-    for _ in range(50):
+    for _ in range(count):
         M = oracle.factor(rng, 16, [4 * edge, 2.5 * edge]) @ oracle.factor(rng, 14, [1, 1]).T
         selection = jlrs.select_rank(
             X, M[rows, cols] + rng.normal(size=len(rows)), range(1, 5), structure="rectangular"
         )
         found.append([selection.rank, selection.table["rank"][selection.table.bic.idxmin()]])
     print("found by cv and bic:", np.sum(np.array(found) == 2, axis=0))
-    assert np.all(np.sum(np.array(found) == 2, axis=0) >= 45)
+    assert np.all(np.sum(np.array(found) == 2, axis=0) >= 0.9 * count)
     assert len(jlrs.plots.rank_selection(selection).lines[0].get_ydata()) == 4
 
 
+@pytest.mark.long
 def test_new_row_intervals_cover_and_need_the_columns_own_error(rng):
     A, B, new = oracle.factor(rng, 6, [2.5, 2]), oracle.factor(rng, 8, [2.5, 2]), np.array([2.0, -1.5])
     rows, cols = np.divmod(np.arange(48), 8)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from grids import only
 
 import jlrs
 from jlrs._cli import main
@@ -15,8 +16,9 @@ THETA = oracle.factor(np.random.default_rng(1), 3, [1.0, 0.8])
 ALPHA = 1e-3  # the level of each test below
 
 
-@pytest.mark.parametrize("design", ["gaussian", "uneven_entries"])
-@pytest.mark.parametrize("loss", oracle.LOSSES)
+@pytest.mark.parametrize(
+    ("loss", "design"), only([("logistic", "gaussian")], oracle.LOSSES, ["gaussian", "uneven_entries"])
+)
 def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss, design, optimised):
     small, large = (
         jlrs.simulate(THETA, design, n=n, loss=loss, noise=0.5, replicates=400, key=n, method="wald", chunk=1)
@@ -32,6 +34,7 @@ def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss,
     assert abs(np.log(small.distance / large.distance) - np.log(2)) < 4 * error
 
 
+@pytest.mark.long
 def test_the_check_rejects_the_unnormalised_squared_loss():
     study = jlrs.simulate(
         THETA,

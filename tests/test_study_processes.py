@@ -45,11 +45,13 @@ def finish(process):
     return int(devices), float(total)
 
 
+@pytest.mark.long
 def test_four_devices_agree_with_one(tmp_path):
     assert finish(launch(tmp_path / "study", 50, devices=4))[0] == 4
     np.testing.assert_allclose(simulate(50, out=tmp_path / "study").errors, simulate(50).errors, atol=1e-9)
 
 
+@pytest.mark.long
 def test_two_hosts_agree_with_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

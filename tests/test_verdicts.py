@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from grids import covering, long
 
 import jlrs
 
@@ -25,7 +26,7 @@ def test_whatever_the_step_limit_only_a_minimiser_is_converged(loss):
             assert fit.status == "max_steps" or np.allclose(fit.matrix(), best.matrix(), 0, 1e-7)
 
 
-@pytest.mark.parametrize("structure, rank", [("rectangular", 2), ("psd", 2), ("indefinite", (1, 1))])
+@pytest.mark.parametrize("structure, rank", [("rectangular", 2), long("psd", 2), long("indefinite", (1, 1))])
 def test_a_factor_exists_for_every_ridge_below_the_spectral_norm(structure, rank):
     shape = (60, 300) if structure == "rectangular" else (300, 300)
     for seed in range(3):
@@ -103,8 +104,7 @@ def test_a_peak_of_the_loss_is_no_minimiser(rng):
     assert jlrs.fit(X, y, 1, loss=lambda z, y: (z * z - y) ** 2).status == "stalled"
 
 
-@pytest.mark.parametrize("link", ["logit", "probit"])
-@pytest.mark.parametrize("kind", ["dummy", "contrast"])
+@pytest.mark.parametrize(("link", "kind"), covering(["logit", "probit"], ["dummy", "contrast"]))
 def test_a_covariate_that_separates_some_outcomes_shows_in_a_loss_of_ones_own(link, kind, rng):
     def loss(z, y):
         return (
