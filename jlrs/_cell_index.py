@@ -13,6 +13,7 @@ from jaxtyping import Int
 from jlrs._lines import out_of_line
 from jlrs._measurements import Entries
 from jlrs._measurements.labels import Labels, Sides
+from jlrs._spelling import spelling
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,6 +30,15 @@ def _as_index(labels: Sequence[Hashable]) -> "pd.Index":
 def _found(side: "pd.Index", labels: "pd.Index") -> Places:
     """Each label's place on a side, or -1."""
     return side.get_indexer(labels.to_flat_index()) if side.is_unique else np.full(len(labels), -1)
+
+
+def found_by_spelling(side: "pd.Index", labels: "pd.Index") -> Places:
+    """`_found`, but if none is there as it stands, "2007" finds 2007 and "A" finds "a"."""
+    places = _found(side, labels)
+    if (places >= 0).any() or "string" not in (side.inferred_type, labels.inferred_type):
+        return places
+    codes, distinct = labels.to_flat_index().factorize(use_na_sentinel=False)
+    return _found(*(_as_index(list(map(spelling, each))) for each in (side, distinct)))[codes]
 
 
 class CellIndex:
@@ -89,7 +99,7 @@ class CellIndex:
         """Any level that is of the matrix's rows or columns must have those of the measurements."""
         levels = self.levels + [self.index] * (len(self.levels) > 1)
         found = {
-            (level, axis): _found(side, labels[self.lines])
+            (level, axis): found_by_spelling(side, labels[self.lines])
             for level, labels in enumerate(levels)
             for axis, side in enumerate(self.labels)
         }

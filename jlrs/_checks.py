@@ -80,10 +80,13 @@ def numbers(name: str, values: Numbers, *, real: bool = True) -> AnyArray:
         )
     else:
         try:
+            if isinstance(values, list | tuple) and np.ma.MaskedArray in set(map(type, values)):
+                values = np.ma.array(values)
             if isinstance(values, np.ma.MaskedArray):
                 values = np.where(np.ma.getmaskarray(values), np.nan, numbers(name, values.data, real=False))
             if _frames.is_typed(values) or (array := np.asarray(values)).dtype.kind not in "biufc":
                 array = _from_columns(values)
+            array = _frames.native(np.asarray(array))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers ({error}).") from None
     if real and array.dtype.kind == "c":

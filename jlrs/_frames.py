@@ -44,40 +44,61 @@ def is_frame(thing: object) -> bool:
 def is_series(thing: object) -> bool:
     from narwhals.dependencies import is_into_series
 
-    return not isinstance(thing, np.ndarray) and is_into_series(thing)
+    if is_xarray(thing):  # one of plain numbers is an array like any other
+        return len(shape_of(thing)) == 1 and not holds_numbers(thing)
+    return _is_arrow_array(thing) or (not isinstance(thing, np.ndarray) and is_into_series(thing))
+
+
+def _is_arrow_array(thing: object) -> bool:
+    return hasattr(thing, "__arrow_c_array__") and hasattr(thing, "type")
 
 
 def is_xarray(thing: object) -> bool:
     return type(thing).__module__.startswith("xarray.")
 
 
+def native(array: np.ndarray) -> np.ndarray:
+    """In this machine's byte order, which a FITS file's is not, and in no more than double precision."""
+    dtype = {np.longdouble: float, np.clongdouble: complex}.get(
+        array.dtype.type, array.dtype.newbyteorder("=")
+    )
+    return array.astype(dtype, copy=False)
+
+
+def _stored_index(frame: object) -> list[str]:
+    """The columns in which pandas left its index, in an Arrow table or a Parquet file."""
+    names = getattr(frame.schema, "names", ()) if hasattr(type(frame), "schema") else ()  # type: ignore[attr-defined]
+    return [name for name in (names() if callable(names) else names) if name.startswith("__index_level_")]
+
+
 def shape_of(values: object) -> tuple[int, ...]:
     """Without reading the values, where the container knows it. That of a ragged list is its length."""
     if hasattr(values, "shape"):
-        return tuple(values.shape)
+        stored = len(_stored_index(values))
+        return (values.shape[0], values.shape[1] - stored) if stored else tuple(values.shape)
     if isinstance(values, list | tuple):
         return (len(values), *(shape_of(values[0]) if values else ()))
     return (len(values),) if isinstance(values, Sized) and not isinstance(values, str) else ()
 
 
 def is_typed(values: object) -> bool:
-    """Whether it is a frame with dates or categories, whose storage NumPy might take for their values."""
+    """Whether it is a frame with dates, categories or a stored index, which NumPy might take for values."""
     if hasattr(values, "iloc"):
         return getattr(values, "ndim", 1) == 2 and any(
             dtype == "category" for dtype in cast("pd.DataFrame", values).dtypes
         )
     if not (hasattr(type(values), "schema") and is_frame(values)):
         return False
-    return any(dtype.is_temporal() for dtype in Frame(cast(FrameLike, values)).wrapped().schema.values())
+    dtypes = Frame(cast(FrameLike, values)).wrapped().schema.values()
+    return bool(_stored_index(values)) or any(dtype.is_temporal() for dtype in dtypes)
 
 
 def items(frame: object) -> list[tuple[Hashable, object]]:
     """A frame's columns with their names, which pandas allows to repeat."""
     if hasattr(frame, "iloc"):
         return list(cast("pd.DataFrame", frame).items())
-    return [
-        (series.name, series.to_native()) for series in Frame(cast(FrameLike, frame)).wrapped().iter_columns()
-    ]
+    columns = Frame(cast(FrameLike, frame)).wrapped().drop(_stored_index(frame))
+    return [(series.name, series.to_native()) for series in columns.iter_columns()]
 
 
 class Axes(NamedTuple):
@@ -101,7 +122,9 @@ def axes(values: object) -> Axes:
         return Axes()
     import pandas as pd
 
-    return Axes(None, pd.Index([name for name, _ in items(values)]))
+    levels = [Frame(cast(FrameLike, values))[name].to_list() for name in _stored_index(values)]
+    index = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else pd.Index(levels[0]) if levels else None
+    return Axes(index, pd.Index([name for name, _ in items(values)]))
 
 
 def is_numbered(index: "pd.Index") -> bool:
@@ -113,10 +136,10 @@ def is_numbered(index: "pd.Index") -> bool:
 
 def holds_numbers(values: object) -> bool:
     """Whether NumPy reads it as the numbers that it holds."""
-    if hasattr(values, "categories") or is_typed(values):
+    dtype = getattr(values, "dtype", None)
+    if hasattr(dtype, "categories") or is_typed(values):
         return False
     try:
-        dtype = getattr(values, "dtype", None)
         return (dtype if isinstance(dtype, np.dtype) else np.asarray(values).dtype).kind in "biufc"
     except ValueError:  # ragged, which `numbers` will say
         return True
@@ -174,13 +197,27 @@ def _wrapped(series: object) -> "nw.Series":
     import narwhals.stable.v2 as nw
     import pandas as pd
 
-    return nw.from_native(series if is_series(series) else pd.Series(_vector(series)), series_only=True)  # type: ignore[call-overload]
+    if _is_arrow_array(series):
+        import pyarrow as pa
+
+        series = pa.chunked_array([series])
+    elif is_xarray(series):
+        series = cast("xr.DataArray", series).to_pandas()
+    elif not is_series(series):
+        series = pd.Series(_vector(series))
+    if isinstance(series, pd.Series) and isinstance(series.dtype, np.dtype) and series.dtype.kind in "iufc":
+        series = pd.Series(native(series.to_numpy()), name=series.name)
+    return nw.from_native(series, series_only=True)  # type: ignore[call-overload]
 
 
 def _categories(series: "nw.Series") -> tuple[tuple[Hashable, ...], bool]:
     """The levels that the column's type lists, and whether they are ordered."""
     import narwhals.stable.v2 as nw
 
+    if series.dtype == nw.Categorical and hasattr(
+        getattr(series.to_native(), "dtype", None), "pyarrow_dtype"
+    ):
+        series = _wrapped(series.to_arrow())  # narwhals takes it for one of pandas' own
     if isinstance(series.dtype, nw.Enum):
         return tuple(series.dtype.categories), True
     if series.dtype == nw.Categorical and not series.implementation.is_polars():
@@ -215,6 +252,8 @@ def read(column: object) -> Values:
         return Values(name, "ordered" if ordered else "text", values, seen, order)
     if dtype.is_temporal():
         return Values(name, "durations" if dtype == nw.Duration else "dates or times", values, seen)
+    if seen.any() and all(hasattr(value, "start_time") for value in values[seen]):  # pandas' periods
+        values[seen] = [value.start_time for value in values[seen]]
     if (sort := sort_of_objects(values[seen])) == "numbers":
         parts = np.where(seen, values, np.nan).astype(complex)
         return (

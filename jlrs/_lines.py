@@ -46,6 +46,7 @@ class Lines:
     kept: Int[np.ndarray, " n"] | None = None
     labels: UInt64[np.ndarray, " total"] | None = None
     numbered: bool = False  # whether the labels count from 0, which may only mean that they were reset
+    integers: bool = False  # whether they could be a longer frame's line numbers
 
     @classmethod
     def of(cls, values: object) -> "Lines | None":
@@ -58,7 +59,7 @@ class Lines:
             labels = pd.util.hash_pandas_object(index, index=False).to_numpy()
         except (TypeError, ValueError):  # labels of mixed kinds
             return cls(len(index))
-        return cls(len(index), None, labels, is_numbered(index))
+        return cls(len(index), None, labels, is_numbered(index), index.dtype.kind in "iu")
 
     def vouch_for(self, own: "Lines | None") -> bool:
         """Whether an argument has this index, with or without the lines that were left out."""
@@ -81,6 +82,10 @@ class Lines:
                         "the same index in different orders" if permuted else "different lines of one frame"
                     )
                     out_of_line(name, "the measurements", what, sure=not own.numbered)
+                elif length == len(mine) and not own.numbered and (own.integers or not self.numbered):
+                    # Two filters of one frame agree on some lines. A lag, or an index that was reset, need not.
+                    filtered = not self.numbered and bool(np.any(own.labels == mine))
+                    out_of_line(name, "the measurements", "different lines", sure=filtered)
         return self.kept if whole and self.kept is not None and len(self.kept) == n else None
 
 

@@ -90,7 +90,8 @@ class Pairing:
     def beside(self, y: object) -> "Pairing":
         """If the measurements have no lines of their own, they take those of outcomes that are in their order."""
         shape = _frames.shape_of(y)
-        if self.lines or shape != (self.count,) or self.positions("y", shape[0], y) is not None:
+        one_each = shape in ((self.count,), (self.count, 1))
+        if self.lines or not one_each or self.positions("y", shape[0], y) is not None:
             return self
         return dataclasses.replace(self, lines=Lines.of(y))
 

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jlrs import _frames
-from jlrs._checks import numbers, one_of, require
-from jlrs._frames import Frame, FrameLike
+from jlrs._checks import numbers, one_of, require, warn
+from jlrs._frames import Categories, Frame, FrameLike
 from jlrs._lines import Lines, remembering
 from jlrs._measurements import Entries
 from jlrs._measurements.labels import LabelPair, Sides
@@ -23,6 +23,18 @@ if TYPE_CHECKING:
     from scipy import sparse
 
 Data: TypeAlias = tuple[Entries, Float[np.ndarray, " n"]]
+_ROUNDING = 8  # units in the last place, by which two ways to compute one value may differ
+
+
+def _mirrored_copies(cells: Int[np.ndarray, " listed"], y: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """Which values from below the diagonal were also listed above it, exactly or but for rounding."""
+    import pandas as pd
+
+    triples = pd.MultiIndex.from_arrays([cells, y.real, y.imag])
+    above = pd.Series(y[~below], cells[~below])
+    mirrored = above[~above.index.duplicated()].reindex(cells).to_numpy()
+    rounding = _ROUNDING * np.finfo(y.dtype).eps * (np.abs(y) + pd.Series(np.abs(y)).median())
+    return below & (triples.isin(triples[~below]) | (np.abs(y - mirrored) <= rounding))
 
 
 def _entries(
@@ -46,14 +58,11 @@ def _entries(
     require("value", y, ~np.isinf(y), "mark a missing value with NaN")
     keep = ~np.isnan(y)
     if symmetric:
-        import pandas as pd
-
         if shape[0] != shape[1]:
             raise ValueError(f"symmetric=True needs a square matrix, not shape {shape}.")
         below, rows, cols = rows > cols, np.minimum(rows, cols), np.maximum(rows, cols)
         y = np.where(below, y.conj(), y)
-        triples = pd.MultiIndex.from_arrays([rows, cols, y.real, y.imag])
-        keep &= ~(below & triples.isin(triples[~below]))  # a mirrored copy is the same measurement
+        keep &= ~_mirrored_copies(rows.astype(np.int64) * shape[1] + cols, y, below)
     parts = [(rows[keep], cols[keep], y[keep])]
     if absent == "zero":
         require_memory(
@@ -80,6 +89,18 @@ def _expect(name: str, value: object, method: str, kind: str) -> None:
         )
 
 
+def _warn_of_unused(sides: list[Categories], names: tuple[str, str], shared: bool) -> None:
+    """A categorical keeps its levels when its lines are filtered out, and each would come back as zeros."""
+    for name, side in zip(names[: 2 - shared], sides, strict=False):
+        used = np.concatenate([each.codes for each in sides]) if shared else side.codes
+        if len(unused := np.flatnonzero(np.bincount(used, minlength=len(side.levels)) == 0)):
+            warn(
+                f"Column {name!r} has {len(unused):,} categories with no line, such as "
+                f"{side.levels[unused[0]]!r}, and all their pairs count as zeros. If they were filtered out, "
+                "remove the unused categories."
+            )
+
+
 def from_frame(
     frame: FrameLike,
     row: str = "row",
@@ -96,7 +117,7 @@ def from_frame(
     Whatever else is taken from the frame for a fit to this X loses the same lines.
 
     Args:
-        row, col: the columns that hold the labels, which are sorted.
+        row, col: the columns that hold the labels, which are sorted. A pandas category keeps all its levels.
         value: the column of outcomes, or None for an edge list, in which every listed pair is 1.
         absent: "zero" or "missing": what a pair with no line means. It has no default.
         symmetric: whether rows and columns are the same things and a pair has no order. A pair listed in
@@ -117,6 +138,8 @@ def from_frame(
             raise ValueError(
                 f"The label in column {name!r} is missing at {table.index[np.argmin(side.codes)]}."
             )
+    if absent == "zero":
+        _warn_of_unused(sides, (row, col), symmetric or diagonal is False)
     (rows, cols), labels = (side.codes for side in sides), [side.levels for side in sides]
     values = np.ones(len(table)) if value is None else table[value].to_native()
     shape, lines = (len(labels[0]), len(labels[1])), Lines.of(table.native) or Lines(len(table))

@@ -6,11 +6,16 @@ from collections.abc import Hashable, Iterable
 from jlrs._checks import warn
 
 
+def spelling(label: Hashable) -> str:
+    """The label as text, without its case, extra spaces, closing punctuation or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(" .,;:")
+
+
 def warn_of_variants(what: str, labels: Iterable[Hashable]) -> None:
-    """They differ in case, spaces, closing punctuation or Unicode form; or one is the other as text."""
+    """Of those that have the same `spelling`."""
     labels, first, pairs = list(labels), dict[str, Hashable](), []
     for label in labels if any(isinstance(label, str) for label in labels) else ():
-        key = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(" .,;:")
+        key = spelling(label)
         if first.setdefault(key, label) != label:
             pairs.append(f"{first[key]!r} and {label!r}")
     if pairs:

@@ -64,6 +64,31 @@ def test_other_lines_of_the_frame_are_refused():
         jlrs.fit(*jlrs.observed(TABLE), 0, covariates={"a": LONG.x, "b": LONG.w[::-1]}, **MODEL)
 
 
+def test_lines_that_another_filter_or_split_left_are_pointed_out():
+    X, y = read(some := LONG.drop(index=3))
+    with pytest.raises(ValueError, match="different lines"):
+        slope(X, y, LONG.x.drop(index=300))
+    for first in (LONG[:180], LONG[::2]):
+        with pytest.warns(jlrs.FitWarning, match="different lines"):
+            slope(*read(first), LONG.x.drop(index=first.index))
+    # An index that was reset, or that became columns, says nothing.
+    expected, dated = np.polyfit(some.x, some.value, 1)[0], some.set_axis(pd.date_range("2020", periods=359))
+    np.testing.assert_allclose(slope(X, y, some.x.reset_index(drop=True)), expected)
+    np.testing.assert_allclose(slope(*read(dated.reset_index()), dated.x), expected)
+
+
+def test_new_rows_find_their_columns_however_a_file_spelled_them():
+    found, years = table_fit(LONG.assign(col=2000 + LONG.col)), list(range(2000, 2012))
+    y, zeros = pd.DataFrame(TABLE[:1], columns=years), {"covariates": np.zeros(12)}
+    backwards, expected = y.iloc[:, ::-1].rename(columns=str), found.new_row(years, y, **zeros).estimate
+    for frame in (backwards, pl.from_pandas(backwards)):
+        np.testing.assert_allclose(found.new_row(years, frame, **zeros).estimate, expected)
+    with pytest.raises(ValueError, match="different orders"):
+        found.new_row(years, backwards.iloc[0], **zeros)
+    with pytest.raises(ValueError, match="no column 2000"):
+        found.new_row(years, backwards.add_prefix("y"), **zeros)
+
+
 def test_new_rows_read_every_frame_by_its_labels():
     found = table_fit(LONG.assign(col=LONG.col.map("c{}".format)))
     y, weights = (

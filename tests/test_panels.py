@@ -152,6 +152,15 @@ def test_text_times_are_in_order_or_refused():
         with pytest.raises(ValueError, match="order is unclear"):
             fitted(frame.assign(year=numbers.map(form.format)), rank=0)
 
+    def written(form):
+        return pd.Series([form.format(2000 + t // 12, 1 + t % 12) for t in 1 + steps])
+
+    for form in ("{}.{}", "{}.{:02}"):
+        assert fitted(frame.assign(year=written(form)), rank=0).times == tuple(written(form)[:PERIODS])
+    for form in ("{1}.{0}", "{1:02}.{0}", "{1:02}.01"):
+        with pytest.raises(ValueError, match="order is unclear"):
+            fitted(frame.assign(year=written(form)), rank=0)
+
 
 def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
     hours = pd.date_range("2021-11-06 22:00", periods=PERIODS, freq="h", tz="America/New_York")

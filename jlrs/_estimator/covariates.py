@@ -14,8 +14,8 @@ from jlrs import _frames
 from jlrs._checks import finite, numbers
 from jlrs._coding import Term, coded, names_of
 from jlrs._derivatives import constant
-from jlrs._frames import FrameLike, Values
-from jlrs._lines import same_order
+from jlrs._frames import Axes, FrameLike, Values
+from jlrs._lines import remembering, same_order
 from jlrs._measurements.labels import Sides
 from jlrs._pairing import Pairing
 from jlrs._sharding import host_if_whole, sharded
@@ -58,7 +58,10 @@ def _unpacked(covariates: object, pairing: Pairing) -> tuple[list[tuple[Hashable
         plain = len(shape) > 2 or _frames.holds_numbers(covariates)
         return None if plain else ([("x0", covariates)], False)
     if _frames.is_frame(covariates):
-        return _frames.items(covariates), True
+        columns = _frames.items(covariates)
+        if not hasattr(covariates, "iloc") and (index := _frames.axes(covariates).index) is not None:
+            columns = [(name, remembering(column, Axes(index))) for name, column in columns]
+        return columns, True
     if _frames.is_series(covariates):
         name = getattr(covariates, "name", None)
         return [(name or "x0", covariates)], bool(name)

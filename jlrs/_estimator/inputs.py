@@ -55,6 +55,7 @@ def measurements(X: object, name: str = "X") -> Measurements:
 def each(name: str, values: Numbers, n: int, dtype: DTypeLike, *, scalar: bool = True) -> Array:
     """One finite number for each of n measurements. If `scalar`, one number may stand for all."""
     array = finite(name, values, dtype)
+    array = array[:, 0] if array.shape == (n, 1) else array  # as a frame of one column is
     if array.shape != (n,) and not (scalar and array.ndim == 0):
         mend = "for a batch of problems use jax.vmap" if array.ndim > 1 else "give one value for each"
         raise ValueError(f"{name} has shape {array.shape}, but there are {n} measurements: {mend}.")
@@ -254,6 +255,9 @@ def start_from(init: Init | None, problem: Problem) -> Flat | None:
         cast(tuple[Numbers, ...], init) if isinstance(init, tuple) and not structure.symmetric else (init,)
     )
     checked = [finite("init", side, dtype, real=structure.parts == 1) for side in sides]
+    pair = [(size, parameters.rank) for size in structure.shape]
+    if len(checked) != 1 and (given := [side.shape for side in checked]) != pair:
+        raise ValueError(f"init has shapes {given}, but M = A @ B.T needs {pair}.")
     theta = checked[0] if len(checked) == 1 else jnp.concatenate(checked)
     if theta.shape != (shape := (structure.natural_height, parameters.rank)):
         raise ValueError(f"init has shape {theta.shape}, but the factor has shape {shape}.")

@@ -37,21 +37,32 @@ def _plain_entries(solution: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return np.asarray(X.rows)[used], np.asarray(X.cols)[used], (y * weights**0.5)[used], used
 
 
+def _with_a_mirror_image(rows: np.ndarray, cols: np.ndarray, size: int) -> np.ndarray:
+    """The places of the entries off the diagonal whose mirror image is measured too."""
+    if not (np.any(rows < cols) and np.any(rows > cols)):
+        return np.zeros(0, int)
+    import pandas as pd
+
+    pairs = np.minimum(rows, cols).astype(np.int64) * size + np.maximum(rows, cols)
+    ordered = np.sort(2 * pairs + (rows > cols))
+    both = ordered[:-1][(np.diff(ordered) == 1) & (ordered[:-1] % 2 == 0)] // 2
+    return np.flatnonzero(pd.Index(pairs).isin(both))
+
+
 def asymmetric(solution: Solution, metadata: Metadata) -> Iterator[str]:
     """Cells that differ from their mirror images by noise would differ as much in a pattern with random signs."""
     if not solution.parameters.structure.symmetric or (found := _plain_entries(solution)) is None:
         return
-    rows, cols, _, used = found
-    if min(np.sum(rows < cols), np.sum(rows > cols)) < _FEWEST:
+    (rows, cols, _, used), size = found, solution.parameters.structure.shape[0]
+    if len(paired := _with_a_mirror_image(rows, cols, size)) < 2 * _FEWEST:
         return
     from scipy import sparse
 
-    size, rng = solution.parameters.structure.shape[0], np.random.default_rng(0)
+    rows, cols, rng = rows[paired], cols[paired], np.random.default_rng(0)
+    slopes = np.asarray(_slopes(solution.padded()), float)[np.flatnonzero(used)[paired]]
     counts = sparse.csr_array((np.ones(len(rows)), (rows, cols)), (size, size))
-    means = sparse.csr_array(
-        (np.asarray(_slopes(solution.padded()), float)[: len(used)][used], (rows, cols)), (size, size)
-    ) * counts.power(-1.0)
-    gaps = sparse.triu((means - means.T) * counts.sign() * counts.T.sign(), 1).tocsr()
+    means = sparse.csr_array((slopes, (rows, cols)), (size, size)) * counts.power(-1.0)
+    gaps = sparse.triu(means - means.T, 1).tocsr()
     if gaps.count_nonzero() < _FEWEST:
         return
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs import _frames, _reports
-from jlrs._cell_index import Places
+from jlrs._cell_index import Places, found_by_spelling
 from jlrs._checks import confidence_level, numbers
 from jlrs._coding import Term
 from jlrs._derivatives import refuse_derivatives
@@ -75,10 +75,18 @@ def _rows(y: Numbers, columns: Pairing) -> Iterator[_Row]:
         order = order if (found := columns.positions("y", count, y)) is None else found
     elif own is not None and own.is_unique and concrete(X):
         wanted = named or np.asarray(X.cols).tolist()
-        if set(own) == set(wanted):
-            order = own.get_indexer(wanted)
+        found, numbered = (
+            found_by_spelling(own, pd.Index(wanted, tupleize_cols=False)),
+            _frames.is_numbered(own),
+        )
+        if len(set(found) - {-1}) == count:
+            order = found
         else:
             columns.positions("y", count, Axes(own))
+            if named and not numbered and (found < 0).any():
+                raise ValueError(
+                    f"y has no column {wanted[np.argmin(found)]!r}: give it the data's labels, or pass an array."
+                )
     labels = Labels(() if index is None else tuple(index), tuple(named if own is None else own))
     for i, outcomes in enumerate(block[:, order]):
         seen = ~np.isnan(outcomes) if concrete(outcomes) else np.ones(count, bool)

@@ -44,9 +44,9 @@ class Cluster(eqx.Module):
         import pandas as pd
 
         remembering(self, axes_of(groups))
-        given = (
-            np.array(groups.tolist(), object) if isinstance(groups, np.ma.MaskedArray) else np.asarray(groups)
-        )
+        listed = groups.tolist() if isinstance(groups, np.ma.MaskedArray) else groups
+        if (given := np.asarray(listed)).dtype.kind in "US":  # NumPy would spell out a NaN among text
+            given = np.array(listed, object)
         codes, labels = pd.factorize(given.ravel())
         if len(labels) < 2:
             raise ValueError(

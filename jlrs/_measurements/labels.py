@@ -46,8 +46,11 @@ class Labels:
         """Where the labels stand on an axis (0 for rows). A label is never read as a position."""
         side, name = ((self.rows, "row"), (self.columns, "column"))[axis]
         index = {label: position for position, label in enumerate(side)}
+        wanted = list(map(plain, wanted))
+        if bool in set(map(type, wanted)) and bool not in set(map(type, side)):  # True would find the label 1
+            raise ValueError(f"The {name}s are True or False, as a mask is: pass the labels that it selects.")
         try:
-            return np.array([index[plain(label)] for label in wanted], np.int32)
+            return np.array([index[label] for label in wanted], np.int32)
         except KeyError as error:
             examples = ", ".join(map(repr, side[:3]))
             raise ValueError(f"No {name} has the label {error.args[0]!r}; they start {examples}.") from None

@@ -8,11 +8,22 @@ import numpy as np
 from jlrs._frames import Categories
 
 
+def _are_decimals(texts: list[str]) -> bool:
+    """Whether they are plain numbers, and no dates such as 012000, 01.02, 3.2000 or 2000.10."""
+    if not all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in texts):
+        return False
+    if any(re.match(r"0\d{4}|0\d+\.", text) for text in texts):
+        return False
+    fractions = [text.partition(".")[2] for text in texts]
+    months_first = all(re.fullmatch(r"(19|20)\d\d", fraction) for fraction in fractions)
+    # Decimals of uneven length, such as quarters, would have one that no month or week is numbered.
+    counts = all(re.fullmatch(r"[1-9]|[1-4]\d|5[0-3]", fraction) for fraction in fractions)
+    return not (months_first or (counts and len(set(map(len, fractions))) > 1))
+
+
 def _as_numbers(texts: list[str]) -> Sequence[object] | None:
     """What puts times that are text in order, if they show it: "10" follows "9", but "Feb" could be anything."""
-    if all(re.fullmatch(r"-?\d+\.\d+|-?\d+", text) for text in texts) and not any(
-        re.match(r"0\d{4}", t) for t in texts
-    ):
+    if _are_decimals(texts):
         return list(map(float, texts))
     if len({re.sub(r"\d+", "0", text) for text in texts}) > 1:
         return None
