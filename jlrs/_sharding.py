@@ -76,6 +76,10 @@ def outside_any_mesh(function: F) -> F:
 
 def by_lines(tree: PyTree[Array]) -> NamedSharding | None:
     """How the first sharded array splits its first axis; None if there is none."""
+    if any(not concrete(leaf) and any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(tree)):
+        raise ValueError(
+            "The measurements are traced, and split over a mesh with Explicit axes: call this outside jit."
+        )
     first = next(filter(_split, jax.tree.leaves(tree)), None)
     if first is None:
         return None

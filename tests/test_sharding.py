@@ -6,10 +6,14 @@ import socket
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import sharded_process
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+import jlrs
 
 
 def launch(*arguments, devices):
@@ -42,3 +46,10 @@ def test_two_hosts_agree_with_one():
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     check([launch("ridge", port, process, devices=1) for process in (0, 1)], 0.5)
+
+
+def test_explicit_axes_under_jit_are_refused_by_name():
+    lines = NamedSharding(AbstractMesh((2,), ("lines",), (AxisType.Explicit,)), PartitionSpec("lines"))
+    A, y = (jax.ShapeDtypeStruct(shape, float, sharding=lines) for shape in ((40, 3, 3), (40,)))
+    with pytest.raises(ValueError, match="Explicit axes: call this outside jit"):
+        jax.jit(lambda A, y: jlrs.fit(jlrs.Dense(A), y, 1)).trace(A, y)
