@@ -214,9 +214,8 @@ def _categories(series: "nw.Series") -> tuple[tuple[Hashable, ...], bool]:
     """The levels that the column's type lists, and whether they are ordered."""
     import narwhals.stable.v2 as nw
 
-    if series.dtype == nw.Categorical and hasattr(
-        getattr(series.to_native(), "dtype", None), "pyarrow_dtype"
-    ):
+    in_arrow = hasattr(getattr(series.to_native(), "dtype", None), "pyarrow_dtype")
+    if in_arrow and series.dtype == nw.Categorical:
         series = _wrapped(series.to_arrow())  # narwhals takes it for one of pandas' own
     if isinstance(series.dtype, nw.Enum):
         return tuple(series.dtype.categories), True

@@ -4,6 +4,7 @@ It is kept beside an object and not in it. So it makes no two pytrees differ, an
 """
 
 import dataclasses
+import functools
 import itertools
 import weakref
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -71,22 +72,36 @@ class Lines:
     def positions(self, name: str, length: int, own: "Lines | None", n: int) -> Int[np.ndarray, " n"] | None:
         """Which of an argument's lines belong to the n measurements, if it also has those that were left out."""
         whole = length == self.total != n
-        if own is not None and own.labels is not None and self.labels is not None:
-            mine = self.labels if whole or self.kept is None else self.labels[self.kept]
-            if not np.array_equal(own.labels, mine):
-                permuted = np.array_equal(np.sort(own.labels), np.sort(mine))
-                others = length == n and not own.numbered and np.isin(own.labels, self.labels).all()
-                shifted = length == n != len(mine) and np.array_equal(own.labels, self.labels)
-                if permuted or others or shifted:
-                    what = (
-                        "the same index in different orders" if permuted else "different lines of one frame"
-                    )
-                    out_of_line(name, "the measurements", what, sure=not own.numbered)
-                elif length == len(mine) and not own.numbered and (own.integers or not self.numbered):
-                    # Two filters of one frame agree on some lines. A lag, or an index that was reset, need not.
-                    filtered = not self.numbered and bool(np.any(own.labels == mine))
-                    out_of_line(name, "the measurements", "different lines", sure=filtered)
+        if own is not None:
+            self._compare(name, own, whole, length == n)
         return self.kept if whole and self.kept is not None and len(self.kept) == n else None
+
+    def _compare(self, name: str, own: "Lines", whole: bool, one_each: bool) -> None:
+        """Refuse an index that shows other lines than these, or warn if it may only have been reset or lagged."""
+        if own.labels is None or self.labels is None:
+            return
+        mine = self.labels if whole or self.kept is None else self.labels[self.kept]
+        if np.array_equal(own.labels, mine):
+            return
+        object_to, alike = (
+            functools.partial(out_of_line, name, "the measurements"),
+            len(own.labels) == len(mine),
+        )
+        if np.array_equal(np.sort(own.labels), np.sort(mine)):
+            object_to("the same index in different orders", not own.numbered)
+        elif one_each and not alike and np.array_equal(own.labels, self.labels):
+            object_to("different lines of one frame", not own.numbered)
+        elif own.numbered or (_repeats(own.labels) and not _repeats(self.labels)):
+            return  # it was reset, or is of something other than lines
+        elif one_each and np.isin(own.labels, self.labels).all():
+            object_to("different lines of one frame", True)
+        elif alike and (own.integers or not self.numbered):
+            # Two filters of one frame agree on some lines, and a lag on none.
+            object_to("different lines", not self.numbered and bool(np.any(own.labels == mine)))
+
+
+def _repeats(labels: UInt64[np.ndarray, " total"]) -> bool:
+    return bool(np.any(np.diff(np.sort(labels)) == 0))
 
 
 def out_of_line(first: str, second: str, what: str, sure: bool = True) -> None:

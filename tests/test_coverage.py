@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grids import long
 
 import jlrs
 
+pytestmark = pytest.mark.long
 
-@pytest.mark.long
+
 def test_the_default_covers_the_trace_where_wald_does_not(rng, optimised):
     theta = oracle.factor(rng, 20, [1.3, 1.1])
     default, wald = (
@@ -32,7 +32,7 @@ NOISES = {
 }
 
 
-@pytest.mark.parametrize("noise", [long("unequal"), "clustered", long("heavy")])
+@pytest.mark.parametrize("noise", NOISES)
 def test_robust_intervals_cover(noise, rng):
     theta, A = oracle.factor(rng, 4, [1.2, 1.0]), rng.normal(size=(600, 4, 4))
     X = jlrs.Dense(A / 2 + A[GROUPS] if noise == "clustered" else A)
@@ -48,7 +48,6 @@ def test_robust_intervals_cover(noise, rng):
         assert model < 0.95 - oracle.band(0.95, 400)
 
 
-@pytest.mark.long
 def test_simultaneous_intervals_hold_together(rng, optimised):
     theta = oracle.factor(rng, 4, [1.2, 1.0])
     (X, A), M = oracle.design("dense", rng, 700, (4, 4)), theta @ theta.T

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from grids import long
 
 import jlrs
 from jlrs import solvers
@@ -58,7 +59,7 @@ def limits(interval):
     return jnp.append(interval.lower, interval.upper)
 
 
-@pytest.mark.parametrize(("structure", "loss"), [("psd", "poisson"), ("indefinite", "gaussian")])
+@pytest.mark.parametrize(("structure", "loss"), [("psd", "poisson"), long("indefinite", "gaussian")])
 def test_every_input_of_a_fit_and_of_its_limits(structure, loss, rng):
     A, z, rank, _ = sensing(rng, structure)
     y, (dA, C), (dy, dw, do, c, dc) = (

@@ -35,6 +35,7 @@ def test_estimates_and_wald_errors_match_numpy(kind, loss, rng):
     close(interval.upper - interval.lower, 2 * 1.6448536269514722 * interval.stderr)
 
 
+@pytest.mark.long
 def test_sparse_entries_by_conjugate_gradients_match_numpy_with_either_inverse(rng):
     truth = rng.normal(size=(90, 2))
     X, A = oracle.design("sparse", rng, 2000, (90, 90))

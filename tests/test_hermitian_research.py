@@ -131,6 +131,7 @@ def test_a_study_covers_a_fidelity_and_the_purity_and_resumes(rng, tmp_path, opt
         jlrs.simulate(theta, X, targets=targets, **settings | {"trace": None})
 
 
+@pytest.mark.long
 def test_a_study_of_complex64_entries_has_each_free_part_as_a_target(rng):
     theta = oracle.state(rng, 3, [1.0]).astype(np.complex64)
     study = jlrs.simulate(theta, "entries", n=100, noise=0.05, replicates=400, key=0)

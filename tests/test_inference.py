@@ -97,6 +97,7 @@ def test_matrix_free_inference_agrees_with_direct(rng):
     assert np.all(np.abs(sampled.estimate - exact.estimate) < 0.05 * exact.stderr)
 
 
+@pytest.mark.long
 def test_many_entries_of_a_large_fit_are_approximated_within_a_percent(rng):
     A, B = rng.normal(size=(2, 450, 2))
     rows, cols = np.nonzero(rng.random((450, 450)) < 0.2 * (np.arange(450) > 0)[:, None])

@@ -75,6 +75,7 @@ def test_lines_that_another_filter_or_split_left_are_pointed_out():
     expected, dated = np.polyfit(some.x, some.value, 1)[0], some.set_axis(pd.date_range("2020", periods=359))
     np.testing.assert_allclose(slope(X, y, some.x.reset_index(drop=True)), expected)
     np.testing.assert_allclose(slope(*read(dated.reset_index()), dated.x), expected)
+    np.testing.assert_allclose(slope(X, y, some.set_index("row").x), expected)
 
 
 def test_new_rows_find_their_columns_however_a_file_spelled_them():

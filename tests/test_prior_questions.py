@@ -142,6 +142,7 @@ def test_a_row_with_no_data_gets_the_prior_and_a_new_row_uses_it(fit):
     close(again.stderr[:4] ** 2, np.diag(fit.row_covariance(4)[0]), 0.1)
 
 
+@pytest.mark.long
 def test_conformal_intervals_cover_at_any_level_where_the_model_is_wrong():
     """Noise with heavy tails, at a level where the normal interval covers far too much."""
     covered = []

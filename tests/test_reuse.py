@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from grids import long
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,7 +24,7 @@ def test_a_capacity_is_its_own_and_wastes_little(count):
     assert count <= room == capacity(room) <= max(count * 17 / 16, min(count * 3 / 2, count + 255))
 
 
-@pytest.mark.parametrize("kind", ["entries", "sparse", "dense", "rank_one"])
+@pytest.mark.parametrize("kind", [long("entries"), "sparse", "dense", long("rank_one")])
 def test_a_slightly_different_size_compiles_nothing(kind, rng, compilations):
     d = 4 if kind in ("dense", "rank_one") else 20 if kind == "entries" else 70
     theta = rng.normal(size=(d, 1))

@@ -32,6 +32,7 @@ def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, 
     assert misses <= allowed
 
 
+@pytest.mark.long
 def test_a_seam_is_found_where_outliers_hide_it():
     for seed in range(1000, 1020):
         X, y, truth = band("psd", seed)
@@ -56,6 +57,7 @@ def test_the_search_runs_under_vmap_and_in_float32():
         assert np.linalg.norm(M - truth @ truth.T) < 0.3 * np.linalg.norm(truth @ truth.T)  # a miss is near 1
 
 
+@pytest.mark.long
 def test_the_karate_club_ends_at_the_best_minimum_for_its_dispersion(rng):
     X, y = jlrs.datasets.karate(counts=True)
     model = {"structure": "indefinite", "intercept": True, "ridge": 2.0}

@@ -77,7 +77,7 @@ def test_separation_shows_in_a_loss_of_ones_own():
     assert jlrs.fit(X, y, 1, loss=probit).status == "diverged"
 
 
-@pytest.mark.parametrize("large", ["effects", "offset"])
+@pytest.mark.parametrize("large", ["effects", long("offset")])
 def test_float32_finds_a_factor_beside_large_linear_terms(large, rng):
     rows, cols = np.divmod(rng.permutation(3600)[:2000], 60)
     M = rng.normal(size=(60, 2)) @ rng.normal(size=(2, 60))

@@ -75,15 +75,12 @@ def _rows(y: Numbers, columns: Pairing) -> Iterator[_Row]:
         order = order if (found := columns.positions("y", count, y)) is None else found
     elif own is not None and own.is_unique and concrete(X):
         wanted = named or np.asarray(X.cols).tolist()
-        found, numbered = (
-            found_by_spelling(own, pd.Index(wanted, tupleize_cols=False)),
-            _frames.is_numbered(own),
-        )
+        found = found_by_spelling(own, pd.Index(wanted, tupleize_cols=False))
         if len(set(found) - {-1}) == count:
             order = found
         else:
             columns.positions("y", count, Axes(own))
-            if named and not numbered and (found < 0).any():
+            if named and not _frames.is_numbered(own) and (found < 0).any():
                 raise ValueError(
                     f"y has no column {wanted[np.argmin(found)]!r}: give it the data's labels, or pass an array."
                 )
