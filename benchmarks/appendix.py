@@ -13,7 +13,7 @@ import optax
 from matplotlib import pyplot
 
 import jlrs
-from jlrs._estimator.inputs import build_problem
+from jlrs._api.inputs import read_problem
 from jlrs._measurements import Packed
 from jlrs.solvers import AFGD, AGD, FGD, Newton, Optax
 from jlrs.solvers._tuning import extreme_curvatures
@@ -76,7 +76,7 @@ def slope(objective):
 
 @jax.jit
 def curvatures(X, theta, y):
-    problem = build_problem(X, y, theta.shape[1])
+    problem = read_problem(X, y, theta.shape[1])[0]
     return extreme_curvatures(problem, problem.evaluate(theta.ravel()))
 
 

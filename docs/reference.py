@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import jlrs
-from jlrs._estimator.minimize import Minimum
-from jlrs._estimator.selection import RankSelection
+from jlrs._api.minimize import Minimum
+from jlrs._api.selection import RankSelection
 from jlrs._inference.certificate import Certificate
 from jlrs._inference.results import Ellipses, TestResult
 from jlrs._model.prior import Prior

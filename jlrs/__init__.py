@@ -4,20 +4,20 @@ import importlib
 from types import ModuleType
 
 from jlrs import datasets, losses, manifold, plots, solvers, theory
-from jlrs._checks import FitWarning
-from jlrs._estimator.fitting import fit
-from jlrs._estimator.minimize import minimize
-from jlrs._estimator.objective import objective
-from jlrs._estimator.result import Fit
-from jlrs._estimator.selection import select_rank
+from jlrs._api.fitting import fit
+from jlrs._api.minimize import minimize
+from jlrs._api.objective import objective
+from jlrs._api.readers import from_frame, from_networkx, from_sparse, observed
+from jlrs._api.result import Fit
+from jlrs._api.selection import select_rank
+from jlrs._data.checks import FitWarning
 from jlrs._inference.contrast import Contrast
 from jlrs._inference.results import Interval
 from jlrs._inference.robust import Cluster
-from jlrs._loading import load
+from jlrs._io.loading import load
 from jlrs._measurements import Dense, Entries, Measurements, Pauli, RankOne
+from jlrs._model.statuses import Status
 from jlrs._panel.panel import Panel, fit_panel
-from jlrs._readers import from_frame, from_networkx, from_sparse, observed
-from jlrs._status import Status
 from jlrs._studies.plan import Plan, plan
 from jlrs._studies.simulate import simulate
 from jlrs._studies.study import Study

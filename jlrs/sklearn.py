@@ -18,8 +18,8 @@ from sklearn.base import (
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jlrs._checks import one_of
-from jlrs._frames import Frame, FrameLike
+from jlrs._data.checks import one_of
+from jlrs._data.frames import Frame, FrameLike
 from jlrs._table.choice import Losses
 from jlrs._table.filling import filled
 from jlrs._table.rotation import ROTATIONS
@@ -50,7 +50,7 @@ class _OfTable(TransformerMixin, BaseEstimator):
     def _fit(self, X: FrameLike) -> FrameLike:
         X, losses = self._checked(X, True), dict(self.losses or {})
         # Every feature was chosen as one, so no column of numbers is an identifier.
-        numeric = [name for name, values in Frame(X).columns().items() if values.sort == "numbers"]
+        numeric = [name for name, values in Frame(X).columns().items() if values.kind == "numbers"]
         if not self._mixed and hasattr(self, "feature_names_in_"):
             places: dict[Hashable, int] = {name: j for j, name in enumerate(self.feature_names_in_)}
             if unknown := [name for name in losses if name not in places]:
@@ -85,7 +85,7 @@ class Imputer(OneToOneFeatureMixin, _OfTable):
         self._constants = {
             name: columns[name].values[columns[name].seen][0] if reason == "constant" else 0.0
             for name, reason in self.table_.carried.items()
-            if reason == "constant" or (reason == "empty" and columns[name].sort == "numbers")
+            if reason == "constant" or (reason == "empty" and columns[name].kind == "numbers")
         }
         return self
 

@@ -192,11 +192,11 @@ def test_memory_grows_with_the_entries_and_factors():
 
 def test_what_cannot_fit_is_refused_with_its_size():
     fit, d = fitted(Y), 10**7
-    parameters = jlrs._tracing.replace(
-        fit._parameters, structure=jlrs._tracing.replace(fit._parameters.structure, shape=(d, d))
+    parameters = jlrs._jax.tracing.replace(
+        fit._parameters, structure=jlrs._jax.tracing.replace(fit._parameters.structure, shape=(d, d))
     )
     with pytest.raises(ValueError, match=r"needs about [\d,]+ GB.*as measurements"):
-        jlrs._estimator.queries.function_for(parameters, None, jnp.trace, np.float64)
+        jlrs._api.queries.function_for(parameters, None, jnp.trace, np.float64)
     with pytest.raises(ValueError, match=r"needs about [\d,]+ GB.*coordinates"):
         jlrs.manifold.horizontal_basis(np.ones((10**6, 1)))
     with pytest.warns(jlrs.FitWarning):

@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from scipy import stats
 
 import jlrs
-from jlrs._estimator import draws
+from jlrs._api import draws
 
 close = np.testing.assert_allclose
 

@@ -10,8 +10,8 @@ import oracle
 import pytest
 
 import jlrs
-from jlrs import _lapack
-from jlrs._batching import batch_size
+from jlrs._engines.batching import batch_size
+from jlrs._linalg import lapack
 from jlrs._studies import runner
 
 
@@ -73,16 +73,13 @@ def test_a_gpus_qr_is_that_of_numpy_and_a_cpu_keeps_its_guard(rng, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     A = rng.normal(size=(3, 6, 3))
     A[1, :, 2], A[2, :, 2] = 0, A[2, :, 0]
-    traced = jax.jit(jax.vmap(_lapack.qr)).trace(A)
+    traced = jax.jit(jax.vmap(lapack.qr)).trace(A)
     Q, R = traced.lower().compile()(A)
     np.testing.assert_allclose(Q @ R, A, atol=1e-12)
     np.testing.assert_allclose(np.abs(Q[:2, :, :2]), np.abs(np.linalg.qr(A[:2, :, :2])[0]), atol=1e-12)
     for platform, shape in (("cpu", "3x3"), ("cuda", "3x3x3")):
         text = (
-            jax.jit(jax.vmap(_lapack.cholesky))
-            .trace(A[:, :3])
-            .lower(lowering_platforms=(platform,))
-            .as_text()
+            jax.jit(jax.vmap(lapack.cholesky)).trace(A[:, :3]).lower(lowering_platforms=(platform,)).as_text()
         )
         assert re.search(rf"(potrf|stablehlo.cholesky).*tensor<{shape}xf64>", text)
     jax.clear_caches()

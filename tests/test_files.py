@@ -12,7 +12,7 @@ import pytest
 from study_process import SETTINGS, THETA
 
 import jlrs
-from jlrs import _archive
+from jlrs._io import archive
 
 STORED, close = Path(__file__).parent / "stored", np.testing.assert_allclose
 
@@ -37,7 +37,7 @@ def test_a_version_1_fit_opens_whole():
 
 
 def test_a_version_1_checkpoint_resumes(tmp_path):
-    stored = _archive.read(shutil.copy(STORED / "study-1.jlrs", tmp_path), "study")[1]["errors"]
+    stored = archive.read(shutil.copy(STORED / "study-1.jlrs", tmp_path), "study")[1]["errors"]
     resumed, fresh = (
         jlrs.simulate(THETA, "gaussian", replicates=12, out=out, **SETTINGS)
         for out in (tmp_path / "study-1.jlrs", None)
@@ -89,7 +89,7 @@ def test_bad_files_get_a_clear_error(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="is a jlrs study file"):
         jlrs.load(STORED / "study-1.jlrs")
     with monkeypatch.context() as patch:
-        patch.setitem(_archive.VERSIONS, "fit", 99)
+        patch.setitem(archive.VERSIONS, "fit", 99)
         jlrs.load(STORED / "fit-1.jlrs").save(path)
     with pytest.raises(ValueError, match="version 99, newer"):
         jlrs.load(path)

@@ -249,11 +249,11 @@ def test_saving_keeps_permissions_and_links(fit, tmp_path):
 
 def test_a_flipped_bit_in_the_directory_is_refused_or_harmless(fit, tmp_path):
     fit.save(path := tmp_path / "fit.jlrs")
-    whole, expected = path.read_bytes(), jlrs._archive.read(path, "fit")
+    whole, expected = path.read_bytes(), jlrs._io.archive.read(path, "fit")
     for place in range(whole.index(b"PK\x01\x02"), len(whole)):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
         try:
-            found = jlrs._archive.read(path, "fit")
+            found = jlrs._io.archive.read(path, "fit")
         except ValueError as error:
             assert "damaged" in str(error)
         else:

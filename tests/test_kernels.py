@@ -9,9 +9,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jlrs
-from jlrs._blocks import sweep_inverse
-from jlrs._estimator.inputs import build_problem
-from jlrs._lapack import qr
+from jlrs._api.inputs import read_problem
+from jlrs._linalg.blocks import sweep_inverse
+from jlrs._linalg.lapack import qr
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.preconditioner import Preconditioner
 
@@ -25,7 +25,7 @@ def test_three_derivatives_match_the_closed_forms(kind, loss, rng):
     X, A = oracle.design(kind, rng, n, (d, d))
     theta, v, w = rng.normal(size=(3, d, 2)) / 2
     y = oracle.outcomes(loss, rng, np.zeros(n))
-    problem = build_problem(X, y, 2, loss=loss)
+    problem = read_problem(X, y, 2, loss=loss)[0]
 
     S = A + A.transpose(0, 2, 1)
     J, (_, l1, l2, l3) = S @ theta, oracle.LOSSES[loss](oracle.measure(A, theta @ theta.T), y)
@@ -122,9 +122,9 @@ def test_tall_qr_is_orthonormal_and_exact_however_dependent_the_columns(weakest,
 def test_the_preconditioner_is_positive_and_exact_along_the_factor(structure, rank, rng):
     rows, cols = np.nonzero((rng.random((9, 9)) < 0.8) & ~np.eye(9, dtype=bool))
     weights = rng.random(len(rows))
-    problem = build_problem(
+    problem = read_problem(
         jlrs.Entries(rows, cols, (9, 9)), rows, rank, structure=structure, weights=weights
-    )
+    )[0]
     x = rng.normal(size=problem.parameters.size)
 
     @jax.jit

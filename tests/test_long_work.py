@@ -10,7 +10,7 @@ import oracle
 import pytest
 
 import jlrs
-from jlrs._fitting import stages
+from jlrs._engines.minimiser import stages
 
 THETA = np.array([[1.0], [-0.5], [0.3]])
 

@@ -10,9 +10,9 @@ from prior_cases import COUNT, EVERY, NONE, SHAPE, fitted, gibbs, table
 from scipy import stats
 
 import jlrs
-from jlrs import _archive
+from jlrs._api import draws
 from jlrs._cli import main
-from jlrs._estimator import draws
+from jlrs._io import archive
 
 STORED, close = Path(__file__).parent / "stored", np.testing.assert_allclose
 BLOCKS = np.stack([np.arange(600) < 200, np.arange(600) % 20 == 3, np.arange(600) == 47]) / [[200], [30], [1]]
@@ -184,14 +184,14 @@ def test_what_it_cannot_answer_says_why(fit, ask, message):
 def test_a_saved_fit_gives_the_same_answers(fit, tmp_path):
     fit.save(tmp_path / "fit")
     loaded = jlrs.load(tmp_path / "fit", loss="gaussian")
-    assert _archive.read(tmp_path / "fit", "fit")[0]["version"] == 2 and "2 of at most 4" in repr(loaded)
+    assert archive.read(tmp_path / "fit", "fit")[0]["version"] == 2 and "2 of at most 4" in repr(loaded)
     close(loaded.interval(EVERY, **NONE).upper, fit.interval(EVERY, **NONE).upper, 1e-12)
     with pytest.raises(ValueError, match="objective differs"):
         jlrs.load(tmp_path / "fit", loss=jlrs.losses.Huber(0.1))
 
 
 def test_files_of_both_versions_open():
-    assert _archive.read(STORED / "fit-1.jlrs", "fit")[0]["version"] == 1
+    assert archive.read(STORED / "fit-1.jlrs", "fit")[0]["version"] == 1
     assert jlrs.load(STORED / "fit-1.jlrs").prior is None
     fit, expected = jlrs.load(STORED / "fit-2.jlrs"), json.loads((STORED / "fit-2.json").read_text())
     found = fit.interval(EVERY, **NONE)

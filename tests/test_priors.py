@@ -11,7 +11,7 @@ from prior_cases import COUNT, EVERY, MODEL, NONE, SHAPE, fitted, table
 from scipy import special, stats
 
 import jlrs
-from jlrs._fitting.variational.free_energy import cost_at_the_edge
+from jlrs._engines.variational.free_energy import cost_at_the_edge
 
 close = np.testing.assert_allclose
 ROUNDING = 1e-8  # of a free energy

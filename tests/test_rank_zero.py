@@ -95,7 +95,7 @@ def test_the_automatic_ridge_ends_at_rank_zero_only_without_signal(rng):
 
 
 def test_the_automatic_ridge_reports_folds_that_failed(rng, monkeypatch):
-    monkeypatch.setattr("jlrs._fitting.cross_validation._STEPS", -19)  # one step for each fold
+    monkeypatch.setattr("jlrs._engines.minimiser.cross_validation._STEPS", -19)  # one step for each fold
     with pytest.warns(jlrs.FitWarning, match="5 of 5 folds did not converge"):
         jlrs.fit(TABLE, rng.normal(size=30)[ROWS] + rng.normal(size=180), 2, ridge="auto", **TWO_WAY)
 

@@ -7,7 +7,7 @@ import pytest
 import release_cases as cases
 
 import jlrs
-from jlrs import _archive
+from jlrs._io import archive
 
 
 def same(found, expected, tolerance):
@@ -43,7 +43,7 @@ def test_a_seeded_study_draws_the_same_data_and_its_checkpoint_resumes(name, tmp
     same(cases.study_answers(cases.study(name)), expected, 1e-4)
     if name in cases.CHECKPOINTS:
         out = shutil.copy(cases.STORED / f"study-{name}.jlrs", tmp_path)
-        stored = _archive.read(out, "study")[1]["errors"]
+        stored = archive.read(out, "study")[1]["errors"]
         resumed = cases.study(name, out=out)
         assert len(stored) == 4 and np.array_equal(resumed.errors[:4], stored)
         same(cases.study_answers(resumed), expected, 1e-4)

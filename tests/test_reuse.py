@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import jlrs
 from jlrs._inference import factorisation
+from jlrs._jax.padding import capacity
 from jlrs._model.predictor import Predictor
-from jlrs._padding import capacity
 
 close = np.testing.assert_allclose
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jlrs
-from jlrs._estimator.inputs import build_problem
+from jlrs._api.inputs import read_problem
 from jlrs.solvers import AFGD, AGD, FGD, GradientStart, Newton, Optax, project_aligned
 
 close = np.testing.assert_allclose
@@ -53,7 +53,7 @@ def test_projection_meets_the_optimality_condition(seed, pull):
 
 
 def afgd_sequences(solver, A, y, U0, steps):
-    problem = build_problem(jlrs.Dense(A), y, U0.shape[1])
+    problem = read_problem(jlrs.Dense(A), y, U0.shape[1])[0]
     point = problem.evaluate(jnp.ravel(U0))
     state, advance = solver.init(problem, point), jax.jit(solver.step.__func__)
     for _ in range(steps):

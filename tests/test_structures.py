@@ -9,7 +9,7 @@ import statsmodels.api as sm
 from grids import covering, long, only
 
 import jlrs
-from jlrs._tracing import replace
+from jlrs._jax.tracing import replace
 
 close = np.testing.assert_allclose
 CASES = {"psd": ((6, 6), 2), "rectangular": ((6, 5), 2), "indefinite": ((6, 6), (1, 1))}

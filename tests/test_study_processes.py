@@ -14,9 +14,9 @@ import study_process
 from study_process import SETTINGS, THETA
 
 import jlrs
-from jlrs import _archive
-from jlrs._studies.checkpoint import Checkpoint, settings_of
-from jlrs._tracing import replace
+from jlrs._io import archive
+from jlrs._io.checkpoints import Checkpoint, settings_of
+from jlrs._jax.tracing import replace
 from jlrs.solvers import Optax
 
 
@@ -67,7 +67,7 @@ def test_a_killed_study_resumes_to_the_same_result(tmp_path):
         time.sleep(0.005)
     process.kill()
     process.communicate()
-    assert 0 < len(_archive.read(out, "study")[1]["status"]) < 1500
+    assert 0 < len(archive.read(out, "study")[1]["status"]) < 1500
     np.testing.assert_allclose(simulate(1500, out=out).errors, simulate(1500).errors, atol=1e-9)
 
 

@@ -7,8 +7,9 @@ from typing import cast
 import numpy as np
 
 import jlrs
-from jlrs._cli import csv_files
-from jlrs._memory import require_memory
+from jlrs._cli import files
+from jlrs._data.csv_files import read_long
+from jlrs._jax.memory import require_memory
 from jlrs.datasets import ModelOptions
 from jlrs.losses._arguments import _NAMED
 from jlrs.manifold._names import STRUCTURES
@@ -22,7 +23,8 @@ def _ridge(text: str) -> float | str:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "data", help=f"{', '.join(_BUNDLED)}, or a CSV file with one line for each measurement"
+        "data",
+        help=f"{', '.join(_BUNDLED)}, or a CSV file with one line for each measurement; - for standard input",
     )
     model = parser.add_argument_group("model", "A bundled data set has its own defaults.")
     model.add_argument(
@@ -50,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for name, meaning in (("row", "row labels"), ("col", "column labels"), ("value", "outcomes")):
         table.add_argument(f"--{name}", default=name, help=f"the column of {meaning} ({name})")
-    csv_files.add_arguments(table)
+    files.add_arguments(table)
     output = parser.add_argument_group("output")
     output.add_argument("--level", type=float, default=0.95, help="the confidence level (0.95)")
     output.add_argument("--top", type=int, default=10, help="how many pairs to print (10)")
@@ -65,13 +67,12 @@ def _load(options: argparse.Namespace) -> tuple[jlrs.Entries, np.ndarray, ModelO
     if options.data in _BUNDLED:
         data = getattr(jlrs.datasets, options.data)()
         return data.X, data.y, data.defaults | given
-    if not Path(options.data).expanduser().is_file():
+    if options.data != "-" and not Path(options.data).expanduser().exists():
         raise ValueError(f"{options.data} is neither a file nor one of {', '.join(_BUNDLED)}.")
-    csv_files.check_paths(options)
     if options.absent is None:
         raise ValueError("Say what a pair with no line means: --absent zero or --absent missing.")
     model: ModelOptions = {"structure": "rectangular", "intercept": True, "ridge": "auto", **given}
-    table = csv_files.read(options, [options.row, options.col], [options.value])
+    table = read_long(*files.source(options), options.row, options.col, options.value)
     symmetric = STRUCTURES[model["structure"]].symmetric
     X, y = jlrs.from_frame(
         table, options.row, options.col, options.value, absent=options.absent, symmetric=symmetric
@@ -113,7 +114,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"\nStrongest pairs, on the scale of z\n{interval}")
     if options.out:
         table = fit.interval(written, level=options.level).to_frame()
-        csv_files.write(
-            table.assign(**{name: table[name].map(csv_files.as_text) for name in ("row", "col")}), options.out
+        files.write(
+            table.assign(**{name: table[name].map(files.as_text) for name in ("row", "col")}), options.out
         )
     return 0 if fit.converged else 1

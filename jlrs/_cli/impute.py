@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import jlrs
-from jlrs._cli import csv_files, wide_files
+from jlrs._cli import files
+from jlrs._data.csv_files import NUMBER, read_wide
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", help="a CSV file with a header; a gap is empty, NA, N/A, NaN or null")
+    parser.add_argument(
+        "data", help="a CSV file with a header, or - for standard input; a gap is empty, NA, N/A, NaN or null"
+    )
     parser.add_argument("--out", required=True, help="the CSV file to write")
     parser.add_argument("--rank", type=int, help="the most factors to keep (learned)")
     parser.add_argument(
@@ -23,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar=("COLUMN", "LOSS"),
         help="gaussian, huber, logistic, ordinal, categorical, poisson or negative_binomial; none leaves it out",
     )
-    csv_files.add_arguments(table := parser.add_argument_group("CSV input"))
+    files.add_arguments(table := parser.add_argument_group("CSV input"))
     table.add_argument("--missing", nargs="+", metavar="TEXT", help="what marks a gap, besides an empty cell")
 
 
@@ -36,20 +39,19 @@ def _as_written(fills: "pd.Series", text: "pd.Series", known: "pd.Series", decim
 
 
 def run(options: argparse.Namespace) -> int:
-    csv_files.check_paths(options)
     losses = {name: None if loss == "none" else loss for name, loss in options.loss}
     words = [name for name, loss in losses.items() if loss in (None, "categorical")]
-    text, frame, dates, sep = wide_files.read(options, words)
+    text, frame, dates, written = read_wide(*files.source(options), words, options.missing)
     table = jlrs.fit_table(frame, options.rank, losses=dict.fromkeys(dates) | losses, progress=True)
     print(table.summary())
     filled = cast("pd.DataFrame", table.impute())
     for name, column in frame.items():
         if (gaps := column.isna() & filled[name].notna()).any():
-            text.loc[gaps, name] = _as_written(filled.loc[gaps, name], text[name], column, options.decimal)
-    csv_files.write(
-        text.map(lambda cell: cell if wide_files.NUMBER.fullmatch(cell) else csv_files.as_text(cell)),
+            text.loc[gaps, name] = _as_written(filled.loc[gaps, name], text[name], column, written.point)
+    files.write(
+        text.map(lambda cell: cell if NUMBER.fullmatch(cell) else files.as_text(cell)),
         options.out,
-        sep,
+        written.sep or ",",
     )
     print(
         f"\nFilled {frame.isna().sum().sum() - filled.isna().sum().sum():,} gaps, and wrote {Path(options.out)}."

@@ -4,14 +4,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jlrs._blocks import from_triangles, outer_triangles, sweep_inverse
-from jlrs._derivatives import constant
 from jlrs._inference.targets import Target
-from jlrs._linalg import eps, probe
+from jlrs._jax.derivatives import constant
+from jlrs._jax.tracing import compiled, when
+from jlrs._jax.types import MeasurementMask, PerMeasurement
+from jlrs._linalg.arithmetic import eps, probe
+from jlrs._linalg.blocks import from_triangles, outer_triangles, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.solution import Solution
-from jlrs._tracing import compiled, when
-from jlrs._types import MeasurementMask, PerMeasurement
 
 
 @compiled()

@@ -10,12 +10,12 @@ from jlrs._inference.doubts import diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
 from jlrs._inference.nuisance import nuisance_directions
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
-from jlrs._linalg import ratio
-from jlrs._memo import memoised
+from jlrs._jax.memo import memoised
+from jlrs._jax.padding import pad
+from jlrs._jax.tracing import compiled_quickly, replace
+from jlrs._jax.types import Count, Directions, Flat, PerMeasurement, RowMask, Scalar
+from jlrs._linalg.arithmetic import ratio
 from jlrs._model.solution import Solution
-from jlrs._padding import pad
-from jlrs._tracing import compiled_quickly, replace
-from jlrs._types import Count, Directions, Flat, PerMeasurement, RowMask, Scalar
 
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
 _SMALL_BEND = 1 / 8  # of its reach, up to which a bend in z counts in full; at twice that it does not count

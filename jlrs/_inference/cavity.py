@@ -6,17 +6,19 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlrs._blocks import from_triangles, sweep_inverse, triangles
 from jlrs._inference.factorisation import CG_STEPS, Spectral
 from jlrs._inference.joint import Joint
-from jlrs._linalg import conjugate_gradients, eps, map_in_batches, ratio, sum_in_batches
+from jlrs._jax.driver import map_in_batches, sum_in_batches
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import Blocks, Directions, Flat, MeasurementMask, PerMeasurement, Scalar
+from jlrs._linalg.arithmetic import eps, ratio
+from jlrs._linalg.blocks import from_triangles, sweep_inverse, triangles
+from jlrs._linalg.krylov import conjugate_gradients
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.prior import for_each_row
-from jlrs._tracing import replace
-from jlrs._types import Blocks, Directions, Flat, MeasurementMask, PerMeasurement, Scalar
 
 
 def row_covariances(posterior: Posterior, h: PerMeasurement) -> tuple[Blocks, Scalar]:

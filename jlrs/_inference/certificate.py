@@ -4,15 +4,17 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs import _reports, _status
-from jlrs._blocks import off_span
-from jlrs._linalg import eps, extreme_eigenvalues, norm, ratio, resolution
+from jlrs._display import reports
+from jlrs._jax.tracing import compiled, concrete
+from jlrs._jax.types import Scalar
+from jlrs._linalg.arithmetic import eps, norm, ratio, resolution
+from jlrs._linalg.blocks import off_span
+from jlrs._linalg.krylov import extreme_eigenvalues
+from jlrs._model import statuses
 from jlrs._model.objective import Point
 from jlrs._model.penalty import Ridge
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
-from jlrs._tracing import compiled, concrete
-from jlrs._types import Scalar
 
 _EXACT_SIZE = 3000  # above this, eigenvalues are Lanczos estimates and prove nothing
 
@@ -47,7 +49,7 @@ class Certificate(eqx.Module):
             "least curvature of a new column": f"{float(self.dual_eigenvalue):.4g}",
             "global minimiser": "certified" if self.globally_optimal else "not certified",
         }
-        return _reports.Report.of("Certificate", facts)
+        return reports.Report.of("Certificate", facts)
 
 
 def _has_bounds(problem: Problem) -> bool:
@@ -108,8 +110,10 @@ def certify(solution: Solution) -> Certificate:
     signs = set(structure.signs) or {1, 1 if structure.orthogonal else -1}
     dual = problem.penalty.as_ridge() + jnp.min(jnp.array([ends[sign < 0] * sign for sign in signs]))
     if structure.constrained:
-        dual += jnp.mean(problem.resistance(point) - problem.parameters.theta(problem.prior(x)))
-    critical = (status == _status.CONVERGED) | (status == _status.COLLAPSED)
+        dual += jnp.mean(
+            problem.empty_component_curvature(point) - problem.parameters.theta(problem.prior(x))
+        )
+    critical = (status == statuses.CONVERGED) | (status == statuses.COLLAPSED)
     rounding = (
         10
         * resolution(x.dtype)

@@ -3,14 +3,13 @@
 import equinox as eqx
 from jaxtyping import Array, Float
 
-from jlrs import _reports
-from jlrs._checks import finite
-from jlrs._frames import Axes, axes
+from jlrs._data.checks import finite
+from jlrs._data.frames import axes
+from jlrs._display import reports
+from jlrs._jax.tracing import on_device
+from jlrs._jax.types import Flat, Numbers, PerTarget
 from jlrs._measurements import Measurements
 from jlrs._model.predictor import Predictor
-from jlrs._pairing import Pairing
-from jlrs._tracing import on_device
-from jlrs._types import Flat, Numbers, PerTarget
 
 
 class Contrast(eqx.Module):
@@ -25,7 +24,7 @@ class Contrast(eqx.Module):
 
     cells: Measurements
     weights: Float[Array, "*contrasts n"]
-    _names: _reports.Names | None
+    _names: reports.Names | None
 
     def __init__(self, cells: Measurements, weights: Numbers) -> None:
         if not isinstance(cells, Measurements):
@@ -39,9 +38,9 @@ class Contrast(eqx.Module):
                 f"the {len(cells)} cells."
             )
         names, columns = axes(weights) if matrix.ndim == 2 else (None, axes(weights).index)
-        order = Pairing.of(cells).positions("weights", len(cells), Axes(columns))
+        order = cells._layout().places("weights", len(cells), columns)
         self.cells, self.weights = cells, on_device(matrix if order is None else matrix[..., order])
-        self._names = None if names is None else _reports.Names(tuple(names))
+        self._names = None if names is None else reports.Names(tuple(names))
 
 
 class Combination(eqx.Module):

@@ -7,23 +7,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jlrs._blocks import block_cholesky
 from jlrs._inference import quantiles, readings
 from jlrs._inference.cavity import Cavity
 from jlrs._inference.contrast import Combination
 from jlrs._inference.doubts import Doubt, lacks_likelihood
 from jlrs._inference.factorisation import Factorisation, Spectral
-from jlrs._inference.intervals import Estimates, blind, inflated
+from jlrs._inference.intervals import Estimates, has_bad_input, inflated
 from jlrs._inference.joint import Joint
 from jlrs._inference.readings import Reading
 from jlrs._inference.targets import OfMatrix, Spectrum, Target, workspace
-from jlrs._linalg import map_in_batches, negligible, probe, root, row_dot
+from jlrs._jax.driver import map_in_batches
+from jlrs._jax.memo import memoised
+from jlrs._jax.tracing import compiled, compiled_quickly, replace
+from jlrs._jax.types import Count, Covariances, Flag, Key, PerTarget, Positions, Scalar
+from jlrs._linalg.arithmetic import negligible, probe, root, row_dot
+from jlrs._linalg.blocks import block_cholesky
 from jlrs._measurements import Entries
-from jlrs._memo import memoised
 from jlrs._model.posterior import Posterior, noise_edge
 from jlrs._model.predictor import Predictor
-from jlrs._tracing import compiled, compiled_quickly, replace
-from jlrs._types import Count, Covariances, Flag, Key, PerTarget, Positions, Scalar
 
 _FEWEST_RESIDUALS = 20  # degrees of freedom, with which a normal 95% interval covers 93.6%
 _CROWDED = 0.2  # a leverage on both sides; one correction for each then falls short
@@ -51,7 +52,7 @@ def _noise_is_unclear(posterior: Posterior) -> Flag:
 @memoised(most=8)
 @compiled_quickly()
 def _uncertainty(posterior: Posterior) -> Uncertainty:
-    posterior = posterior.cautious()
+    posterior = posterior.with_variance_floor()
     joint, parameters = Joint(posterior), posterior.parameters
     room = (parameters.rank > 0) & (posterior.estimate.effective_rank < min(parameters.structure.shape))
     # Huber's loss is scaled here to the variance of its slope, and so needs no sandwich.
@@ -140,7 +141,7 @@ def estimates(
         variance = found[0][:, 0, 0] + spread + readings.cell_variances(reading)
     if isinstance(target, Spectrum):
         value = jnp.where(negligible(jnp.abs(value), jnp.max(jnp.abs(value))), 0, value)
-    value = jnp.where(blind(target), jnp.nan, value)
+    value = jnp.where(has_bad_input(target), jnp.nan, value)
     stderr = jnp.where(determined & _known(posterior, target, value, variance), root(variance), jnp.inf)
     doubts = shared.doubts | Doubt.CROWDED.where((shared.cavity.leverage > _CROWDED) & local)
     return Estimates(value, stderr, quantiles.sidak(1 - level, count) if simultaneous else 1 - level, doubts)

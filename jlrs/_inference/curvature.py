@@ -6,7 +6,6 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array
 
-from jlrs._derivatives import branch, constant
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
 from jlrs._inference.targets import (
@@ -18,12 +17,14 @@ from jlrs._inference.targets import (
     is_entries,
     workspace,
 )
-from jlrs._linalg import probe, ratio, root, sum_in_batches
+from jlrs._jax.derivatives import branch, constant
+from jlrs._jax.driver import sum_in_batches
+from jlrs._jax.types import Directions, Flag, Flat, Operator, PerTarget, Scalar
+from jlrs._linalg.arithmetic import probe, ratio, root
 from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._types import Directions, Flag, Flat, Operator, PerTarget, Scalar
 
 # Curvatures are in standard errors, of the target and of the parameters alike.
 _HARMLESS = 0.25  # a shift that costs a 95% interval under one point of coverage

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jlrs._checks import warn
+from jlrs._data.checks import warn
 from jlrs._inference.targets import HorizontalChange
-from jlrs._linalg import ratio, resolution, sum_in_batches
+from jlrs._jax.driver import sum_in_batches
+from jlrs._jax.types import AnyArray, Count, Directions, Flag, Scalar
+from jlrs._linalg.arithmetic import ratio, resolution
 from jlrs._model.objective import Point
 from jlrs._model.solution import Solution
-from jlrs._types import AnyArray, Count, Directions, Flag, Scalar
 from jlrs.losses import Poisson
 
 FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
@@ -24,7 +25,7 @@ class Doubt(enum.Enum):
     """Each has the bit of its position."""
 
     FEW_MEASUREMENTS = "there are too few measurements for each parameter"
-    WEAK_COLUMN = "the smallest singular value is within the noise, as when the rank is too high"
+    WEAK_COMPONENT = "the smallest singular value is within the noise, as when the rank is too high"
     NO_LIKELIHOOD = (
         'the loss is no normalised likelihood, so model-based errors may be wrong: pass covariance="sandwich"'
     )
@@ -106,7 +107,9 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     loss = solution.loss
     n = problem.observations.size()
     free = n - estimate.df
-    few = (n if robust else jnp.sum(problem.observations.used() * loss._worth(estimate.z))) < FEWEST * free
+    few = (
+        n if robust else jnp.sum(problem.observations.used() * loss._effective_count(estimate.z))
+    ) < FEWEST * free
     if loss.concordance:  # a logistic or count loss, which bends on a scale of 1
         few |= (n <= 2 * FEWEST * free) | (free > _LOOSEST * jnp.sum(solution.information_weights()))
     change = HorizontalChange(solution, parameters.theta)
@@ -118,7 +121,7 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     unsound = lacks_likelihood(solution) & (not robust)
     return (
         Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)
-        | Doubt.WEAK_COLUMN.where(noisy)
+        | Doubt.WEAK_COMPONENT.where(noisy)
         | Doubt.NO_LIKELIHOOD.where(unsound)
         | Doubt.OVERDISPERSED.where(
             isinstance(loss, Poisson) and not robust and beyond_chance(estimate.score_ratio, estimate.df)

@@ -8,31 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jlrs._derivatives import constant, without_derivative_in
 from jlrs._inference.ambiguity import without_mirror_ambiguity
 from jlrs._inference.robust import Scores
-from jlrs._lapack import eigh, one_at_a_time
-from jlrs._linalg import (
-    AT_ONCE,
-    conjugate_basis,
-    conjugate_gradients,
-    eps,
-    map_in_batches,
-    probe,
-    ratio,
-    resolution,
-    root,
-    sum_in_batches,
-)
-from jlrs._measurements.single_precision import SinglePrecision
-from jlrs._memo import memoised
-from jlrs._model.information import Information
-from jlrs._model.objective import Metric
-from jlrs._model.preconditioner import Preconditioner
-from jlrs._model.predictor import Predictor
-from jlrs._model.solution import Solution
-from jlrs._tracing import compiled_quickly, replace
-from jlrs._types import (
+from jlrs._jax.derivatives import constant, without_derivative_in
+from jlrs._jax.driver import AT_ONCE, map_in_batches, sum_in_batches
+from jlrs._jax.memo import memoised
+from jlrs._jax.tracing import compiled_quickly, replace
+from jlrs._jax.types import (
     Count,
     Covariances,
     Determined,
@@ -43,6 +25,15 @@ from jlrs._types import (
     PerMeasurement,
     Square,
 )
+from jlrs._linalg.arithmetic import conjugate_basis, eps, probe, ratio, resolution, root
+from jlrs._linalg.krylov import conjugate_gradients
+from jlrs._linalg.lapack import eigh, one_at_a_time
+from jlrs._measurements.single_precision import SinglePrecision
+from jlrs._model.information import Information
+from jlrs._model.objective import Metric
+from jlrs._model.preconditioner import Preconditioner
+from jlrs._model.predictor import Predictor
+from jlrs._model.solution import Solution
 
 DIRECT_SIZE = 1500  # parameters; an eigendecomposition of this size takes about a second
 CG_STEPS = 1000  # a determined target takes tens

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jlrs._blocks import sweep_inverse
-from jlrs._derivatives import constant, without_derivative
 from jlrs._inference import curvature, local, quantiles
 from jlrs._inference.ambiguity import sign_free
 from jlrs._inference.analysis import Analysis
@@ -16,13 +14,16 @@ from jlrs._inference.doubts import Doubt, reasons
 from jlrs._inference.factorisation import Factorisation, Iterative, factorise
 from jlrs._inference.results import TestResult
 from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
-from jlrs._lapack import eigh
-from jlrs._linalg import conjugate_basis, eps, map_in_batches, negligible, probe, ratio, root
+from jlrs._jax.derivatives import constant, without_derivative
+from jlrs._jax.driver import map_in_batches
+from jlrs._jax.tracing import compiled, eager
+from jlrs._jax.types import Count, Covariances, Determined, Flag, Key, Operator, PerTarget, Scalar
+from jlrs._linalg.arithmetic import conjugate_basis, eps, negligible, probe, ratio, root
+from jlrs._linalg.blocks import sweep_inverse
+from jlrs._linalg.lapack import eigh
 from jlrs._measurements import Entries
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._tracing import compiled, compiled_quickly, eager
-from jlrs._types import Count, Covariances, Determined, Flag, Key, Operator, PerTarget, Scalar
 
 _MOST_LOADINGS = 2**22  # targets times parameters, up to which their maximum is simulated within seconds
 _ABSORBED = 25  # the inflation of a variance, by a standard error five times as large
@@ -61,10 +62,10 @@ def _rests_on_one_cluster(solution: Solution, analysis: Analysis, target: Target
     return jnp.abs(own) > eps(x) ** 0.5 * jnp.abs(rest)
 
 
-def blind(target: Target) -> Flag:
+def has_bad_input(target: Target) -> Flag:
     """Whether the target holds bad input that could not be refused because it was traced."""
     if isinstance(target, Combination):
-        return blind(target.predictor) | ~jnp.all(jnp.isfinite(target.weights))
+        return has_bad_input(target.predictor) | ~jnp.all(jnp.isfinite(target.weights))
     return ~jnp.asarray(target.X.valid() if isinstance(target, Predictor) else True)
 
 
@@ -162,7 +163,7 @@ def _estimates(
     stderr = root(_finish(solution, analysis, target, *found)).ravel()
     if analysis.nested is not None:
         doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(_rests_on_one_cluster(solution, analysis, target)))
-    unknown = blind(target)
+    unknown = has_bad_input(target)
     stderr = jnp.where(unknown | _rests_on_no_data(solution, target), jnp.inf, stderr)
     estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, stderr))
     if simultaneous:
@@ -194,15 +195,6 @@ def estimates(
     found = _estimates(*arguments, True, False)  # the solves are compiled only if the check fails
     failed = Doubt.APPROXIMATION.value in reasons(found.doubts) and local.has_fallback(found.stderr.size)
     return _estimates(*arguments, False, True) if failed else found
-
-
-@compiled_quickly()
-def ends(estimate: PerTarget, stderr: PerTarget, tail: Scalar, df: Scalar) -> tuple[PerTarget, PerTarget]:
-    """The lower and upper ends: the whole line where the standard error is infinite."""
-    half = jnp.where(jnp.isinf(stderr), 0, stderr) * quantiles.critical(tail, df)
-    return jnp.where(jnp.isinf(stderr), -jnp.inf, estimate - half), jnp.where(
-        jnp.isinf(stderr), jnp.inf, estimate + half
-    )
 
 
 @compiled()

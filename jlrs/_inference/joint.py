@@ -10,15 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jlrs._blocks import block_cholesky, diagonal_triangles, from_triangles, sweep_inverse
 from jlrs._inference.factorisation import CG_STEPS, SAMPLE_ACCURACY, Iterative, Spectral, unit_scale
-from jlrs._linalg import conjugate_gradients, map_in_batches, probe, ratio, row_dot
+from jlrs._jax.driver import map_in_batches
+from jlrs._jax.types import Blocks, Flat, Key, Operator, PerMeasurement, Scalar
+from jlrs._linalg.arithmetic import probe, ratio, row_dot
+from jlrs._linalg.blocks import block_cholesky, diagonal_triangles, from_triangles, sweep_inverse
+from jlrs._linalg.krylov import conjugate_gradients
 from jlrs._measurements import Entries
 from jlrs._model.information import Hessian
 from jlrs._model.objective import Metric
 from jlrs._model.posterior import Posterior
 from jlrs._model.prior import for_each_row
-from jlrs._types import Blocks, Flat, Key, Operator, PerMeasurement, Scalar
 
 _DEFINITE = 1e-4  # CG meets any negative curvature before it has solved for a generic vector to this accuracy
 _SHARES = np.cos(np.pi * np.array([1, 3, 5]) / 12) ** 2

@@ -9,13 +9,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._blocks import from_triangles, outer_triangles, sweep_inverse
-from jlrs._derivatives import branch, constant
 from jlrs._inference.factorisation import Iterative
-from jlrs._linalg import eps, probe, ratio, root
+from jlrs._jax.derivatives import branch, constant
+from jlrs._jax.types import Count, Covariances, Determined, Flag, Operator
+from jlrs._linalg.arithmetic import eps, probe, ratio, root
+from jlrs._linalg.blocks import from_triangles, outer_triangles, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.preconditioner import Preconditioner
-from jlrs._types import Count, Covariances, Determined, Flag, Operator
 
 MANY = 24  # with fewer targets, exact solves are about as quick
 _CHECKED = 6  # targets, spread from the least variance to the greatest

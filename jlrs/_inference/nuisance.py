@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from jlrs._derivatives import constant
 from jlrs._inference.factorisation import Factorisation
-from jlrs._lapack import eigh
-from jlrs._linalg import conjugate_basis, eps, ratio, root
+from jlrs._jax.derivatives import constant
+from jlrs._jax.types import Directions
+from jlrs._linalg.arithmetic import conjugate_basis, eps, ratio, root
+from jlrs._linalg.lapack import eigh
 from jlrs._model.solution import Solution
-from jlrs._types import Directions
 
 
 def nuisance_directions(solution: Solution, factorisation: Factorisation) -> Directions | None:

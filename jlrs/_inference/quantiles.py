@@ -6,9 +6,11 @@ from jax import lax
 from jax.scipy.special import betainc, gammaincc, ndtr, ndtri
 from jaxtyping import Array, Float
 
-from jlrs._derivatives import constant, without_derivative_in
-from jlrs._linalg import map_in_batches, probe, ratio
-from jlrs._types import Count, Scalar
+from jlrs._jax.derivatives import constant, without_derivative_in
+from jlrs._jax.driver import map_in_batches
+from jlrs._jax.tracing import compiled_quickly
+from jlrs._jax.types import Count, PerTarget, Scalar
+from jlrs._linalg.arithmetic import probe, ratio
 
 _NORMAL_DRAWS = 8000  # a 95% quantile of the maximum to about 1%
 _FEWEST_BEYOND = 40  # draws in the tail, below which its quantile is too noisy to use
@@ -58,3 +60,12 @@ def p_value(statistic: Array, df: Array, residual_df: Scalar) -> Array:
     nu = without_derivative_in(jnp.minimum(residual_df, 1e5), True)
     fisher = betainc(constant(nu) / 2, df / 2, nu / (nu + statistic))
     return jnp.where(residual_df < 1e5, fisher, gammaincc(df / 2, statistic / 2))
+
+
+@compiled_quickly()
+def ends(estimate: PerTarget, stderr: PerTarget, tail: Scalar, df: Scalar) -> tuple[PerTarget, PerTarget]:
+    """The lower and upper ends: the whole line where the standard error is infinite."""
+    half = jnp.where(jnp.isinf(stderr), 0, stderr) * critical(tail, df)
+    return jnp.where(jnp.isinf(stderr), -jnp.inf, estimate - half), jnp.where(
+        jnp.isinf(stderr), jnp.inf, estimate + half
+    )

@@ -12,15 +12,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlrs._blocks import block_cholesky, off_span
 from jlrs._inference.contrast import Combination
 from jlrs._inference.targets import OfMatrix, Spectrum, Target
-from jlrs._linalg import map_in_batches, root, row_dot
+from jlrs._jax.driver import map_in_batches
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import Flat, Key, Operator, PerTarget, Scalar
+from jlrs._linalg.arithmetic import root, row_dot
+from jlrs._linalg.blocks import block_cholesky, off_span
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.predictor import Predictor
-from jlrs._tracing import replace
-from jlrs._types import Flat, Key, Operator, PerTarget, Scalar
 
 _UNFOUND = 3  # columns that share the edge's variance in a draw, so that an entry's is not far from normal
 

@@ -1,16 +1,19 @@
 """What inference returns."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jlrs import _reports
+from jlrs._display import reports
 from jlrs._inference.doubts import reasons
-from jlrs._tracing import concrete, on_device
-from jlrs._types import AnyArray, Count, Scalar
+from jlrs._inference.quantiles import ends
+from jlrs._jax.sharding import host_if_whole
+from jlrs._jax.tracing import concrete, on_device, replace
+from jlrs._jax.types import AnyArray, Count, Scalar
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,31 +39,13 @@ class Interval(eqx.Module):
     level: Array
     df: Array
     _doubts: Array
-    _index: _reports.Index
+    _index: reports.Index
     method: str = eqx.field(static=True)
     covariance: str = eqx.field(static=True)
     approximate: bool = eqx.field(static=True)
 
-    @classmethod
-    def _of(
-        cls,
-        values: Sequence[AnyArray],
-        level: ArrayLike,
-        index: _reports.Index,
-        method: str,
-        *,
-        df: ArrayLike = np.inf,
-        doubts: ArrayLike = 0,
-        covariance: str = "model",
-        approximate: bool = False,
-    ) -> "Interval":
-        """From the estimate, its standard error and the two ends. NumPy arrays stay what they are."""
-        convert = np.asarray if isinstance(values[0], np.ndarray) else on_device
-        dtype = values[0].dtype
-        estimate, stderr, lower, upper, level, df, doubts = cast(
-            tuple[Array, ...], (*values, convert(level, dtype), convert(df, dtype), convert(doubts, np.int32))
-        )
-        return cls(estimate, stderr, lower, upper, level, df, doubts, index, method, covariance, approximate)
+    def _with_values(self, estimate: Array, stderr: Array, lower: Array, upper: Array) -> "Interval":
+        return replace(self, estimate=estimate, stderr=stderr, lower=lower, upper=upper)
 
     @property
     def doubtful(self) -> Array:
@@ -75,9 +60,9 @@ class Interval(eqx.Module):
     def to_frame(self) -> "pd.DataFrame":
         """One row for each value, with its labels or positions."""
         columns = {name: getattr(self, name) for name in ("estimate", "stderr", "lower", "upper")}
-        return _reports.frame(columns, self._index)
+        return reports.frame(columns, self._index)
 
-    def _report(self) -> _reports.Report:
+    def _report(self) -> reports.Report:
         kind = ", ".join(
             [
                 self.method,
@@ -86,7 +71,7 @@ class Interval(eqx.Module):
             ]
         )
         title = f"{100 * float(np.max(self.level)):g}% intervals ({kind})"
-        return _reports.Report.of(
+        return reports.Report.of(
             title, {}, self.to_frame(), *(f"In doubt: {reason}." for reason in self.doubts)
         )
 
@@ -95,6 +80,30 @@ class Interval(eqx.Module):
 
     def _repr_html_(self) -> str:
         return self._report()._repr_html_()
+
+
+def interval_of(
+    estimate: AnyArray,
+    stderr: AnyArray,
+    level: ArrayLike,
+    index: reports.Index,
+    method: str,
+    *,
+    limits: Sequence[AnyArray] | None = None,
+    df: ArrayLike = np.inf,
+    doubts: ArrayLike = 0,
+    covariance: str = "model",
+    approximate: bool = False,
+) -> Interval:
+    """The one builder of an `Interval`. The limits are normal ones unless given. NumPy arrays stay so."""
+    convert = np.asarray if isinstance(estimate, np.ndarray) else on_device
+    level, df, doubts = convert(level, estimate.dtype), convert(df, estimate.dtype), convert(doubts, np.int32)
+    if limits is None and convert is np.asarray:
+        half = NormalDist().inv_cdf((1 + float(level)) / 2) * stderr
+        limits = estimate - half, estimate + half
+    lower, upper = limits or ends(estimate, stderr, 1 - host_if_whole(level), df)
+    arrays = cast(tuple[Array, ...], (estimate, stderr, lower, upper, level, df, doubts))
+    return Interval(*arrays[:7], index, method, covariance, approximate)  # type: ignore[call-arg]
 
 
 class TestResult(NamedTuple):

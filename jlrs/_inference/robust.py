@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import cast
 
 import equinox as eqx
 import jax
@@ -10,16 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._frames import shape_of
-from jlrs._linalg import map_in_batches, ratio, root, sum_in_batches
-from jlrs._lines import axes_of, remembering
+from jlrs._data.columns import categories
+from jlrs._data.frames import Axes, axes, cells_of, shape_of
+from jlrs._data.layout import Layout
+from jlrs._jax.driver import map_in_batches, sum_in_batches
+from jlrs._jax.sharding import host_if_whole
+from jlrs._jax.tracing import OnHost, concrete, on_device, replace
+from jlrs._jax.types import (
+    AnyArray,
+    Directions,
+    Flat,
+    PerMeasurement,
+    Positions,
+    RowMask,
+    Square,
+    SupportsArray,
+)
+from jlrs._linalg.arithmetic import ratio, root
 from jlrs._model.information import Information
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._pairing import Pairing
-from jlrs._sharding import host_if_whole
-from jlrs._tracing import concrete, on_device, replace
-from jlrs._types import AnyArray, Directions, Flat, PerMeasurement, Positions, RowMask, Square, SupportsArray
 
 
 class Cluster(eqx.Module):
@@ -32,10 +41,12 @@ class Cluster(eqx.Module):
 
     codes: Positions
     slots: int = eqx.field(static=True)
+    _axes: OnHost[Axes] = eqx.field(default=OnHost(), kw_only=True, repr=False)
 
     def __init__(self, groups: Sequence[str | int] | AnyArray | SupportsArray) -> None:
         if len(shape := shape_of(groups)) not in (1, 2):
             raise ValueError(f"groups must hold one label for each measurement, not shape {shape}.")
+        self._axes = OnHost(axes(groups))
         if not concrete(groups):
             traced = jnp.asarray(groups)
             self.codes = jnp.unique(traced, return_inverse=True, size=traced.size)[1].reshape(shape)
@@ -43,29 +54,27 @@ class Cluster(eqx.Module):
             return
         import pandas as pd
 
-        remembering(self, axes_of(groups))
-        listed = groups.tolist() if isinstance(groups, np.ma.MaskedArray) else groups
-        if (given := np.asarray(listed)).dtype.kind in "US":  # NumPy would spell out a NaN among text
-            given = np.array(listed, object)
-        codes, labels = pd.factorize(given.ravel())
-        if len(labels) < 2:
+        found = categories(groups if len(shape) == 1 else cells_of(groups, *np.indices(shape).reshape(2, -1)))
+        codes, used = pd.factorize(np.where(found.codes < 0, np.nan, found.codes))
+        if len(used) < 2:
             raise ValueError(
                 "groups has one label only: a cluster covariance needs two or more, and better 30."
             )
-        self.codes, self.slots = on_device(codes.reshape(shape), jnp.int32), len(labels)
+        self.codes, self.slots = on_device(codes.reshape(shape), jnp.int32), len(used)
 
-    def _for(self, pairing: Pairing) -> "Cluster":
+    def _aligned(self, layout: Layout) -> "Cluster":
         """With one label for each of the measurements."""
         # Counted from 1, so that a gap is 0, as it is in a triangle that was left out.
-        codes = cast(Array, pairing.paired("groups", host_if_whole(self.codes) + 1, self)) - 1
-        if codes.shape != (pairing.count,):
+        codes = layout.aligned("groups", host_if_whole(self.codes) + 1, self._axes.value) - 1
+        codes = codes[:, 0] if codes.shape == (layout.count, 1) else codes
+        if codes.shape != (layout.count,):
             held = f"{len(codes)} labels" if codes.ndim == 1 else f"shape {codes.shape}"
-            raise ValueError(f"groups has {held}, but there are {pairing.count} measurements.")
+            raise ValueError(f"groups has {held}, but there are {layout.count} measurements.")
         if not concrete(codes):
             return replace(self, codes=codes)
         if codes.min() < 0:
             raise ValueError(f"groups[{np.argmin(codes)}] is missing: every measurement needs a group.")
-        return self if np.array_equal(codes, self.codes) else Cluster(codes)
+        return replace(self, _axes=OnHost()) if np.array_equal(codes, self.codes) else Cluster(codes)
 
     def _sums(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.codes, self.slots)

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jlrs._blocks import sweep_inverse
 from jlrs._inference.contrast import Combination
-from jlrs._linalg import eps, probe, root
+from jlrs._jax.types import AnyArray, Flat, RowMask
+from jlrs._linalg.arithmetic import eps, probe, root
+from jlrs._linalg.blocks import sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.preconditioner import HIGHEST_RANK
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
-from jlrs._types import AnyArray, Flat, RowMask
 from jlrs.manifold._geometry import adjoint
 from jlrs.manifold._names import STRUCTURES
 

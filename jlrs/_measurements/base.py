@@ -10,17 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jlrs._checks import numbers, require
-from jlrs._lapack import one_at_a_time
-from jlrs._linalg import map_in_batches, probe, sum_in_batches
-from jlrs._sharding import host_if_whole, outside_any_mesh
-from jlrs._tracing import as_pytree, concrete
-from jlrs._types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Right, Square
+from jlrs._data.alignment import Source
+from jlrs._data.checks import numbers, require
+from jlrs._data.labels import Labels
+from jlrs._data.layout import Layout
+from jlrs._jax.driver import map_in_batches, sum_in_batches
+from jlrs._jax.sharding import host_if_whole, outside_any_mesh
+from jlrs._jax.tracing import OnHost, as_pytree, concrete, replace
+from jlrs._jax.types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Right, Square
+from jlrs._linalg.arithmetic import probe
+from jlrs._linalg.lapack import one_at_a_time
 
 if TYPE_CHECKING:
     from jlrs._measurements.entries import Entries
 
-Products: TypeAlias = Callable[[Left, Right], Pair]
+from jlrs._jax.types import Products
+
 Indices: TypeAlias = Numbers | slice
 Pushforward: TypeAlias = Callable[[Flat], Pair]
 
@@ -102,12 +107,37 @@ class Measurements(eqx.Module):
     @outside_any_mesh
     def __getitem__(self, indices: Indices) -> "Measurements":
         """Some of the measurements, by positions, a slice or a mask."""
-        return self._at(chosen("indices", indices, len(self)))
+        positions = chosen("indices", indices, len(self))
+        found, source = self._at(positions), self._known()
+        if source is None or type(found) is Subset:
+            return found
+        lines = (
+            source.lines.at(np.asarray(positions) % len(self))
+            if source.lines and concrete(positions)
+            else None
+        )
+        return replace(found, _source=OnHost(source._replace(lines=lines)))
 
     __iter__ = None  # or NumPy would read measurements as nested lists without end
 
     def _at(self, positions: Positions) -> "Measurements":
         return Subset(self, positions)
+
+    def _is_complex(self) -> bool:
+        """Whether they are known to need a Hermitian matrix."""
+        return False
+
+    def _known(self) -> Source | None:
+        """The labels of the containers that these were made from, until a transformation drops them."""
+        return getattr(self, "_source", OnHost()).value
+
+    def _layout(self) -> Layout:
+        """What arguments are aligned with."""
+        return Layout(len(self), (self._known() or Source()).lines)
+
+    def _for_labels(self, labels: Labels) -> "Measurements":
+        """As measurements of a matrix with these labels, if they name its rows and columns themselves."""
+        return self
 
     def kernel(self, symmetric: bool) -> "Measurements":
         """The same measurements in the form that fits fastest. `symmetric` promises that M is."""

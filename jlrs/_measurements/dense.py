@@ -11,23 +11,24 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._blocks import from_triangles
-from jlrs._checks import finite
+from jlrs._data.alignment import Lines, Source
+from jlrs._data.checks import finite
+from jlrs._data.labels import Labels
+from jlrs._jax.memo import memoised
+from jlrs._jax.padding import pad
+from jlrs._jax.sharding import sharded
+from jlrs._jax.tracing import OnHost, compiled, concrete, on_device, platform, replace
+from jlrs._jax.types import Count, Left, Numbers, PerMeasurement, Positions, Products, Right
+from jlrs._linalg.blocks import from_triangles
 from jlrs._measurements.base import (
     LARGEST_COPY,
     Measurements,
-    Products,
     pick,
     products,
     side_by_side,
     to_single,
     unit_of,
 )
-from jlrs._memo import memoised
-from jlrs._padding import pad
-from jlrs._sharding import sharded
-from jlrs._tracing import compiled, concrete, on_device, platform, replace
-from jlrs._types import Count, Left, Numbers, PerMeasurement, Positions, Right
 
 _RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
 _BLOCK = 32  # matrices that are packed at a time, which stay in the cache while they are transposed
@@ -186,9 +187,12 @@ class Dense(_Explicit):
     """
 
     A: Float[Array, "n rows columns"]
+    _source: OnHost[Source] = eqx.field(default=OnHost(), kw_only=True, repr=False)
     axes = "nq"
 
     def __init__(self, A: Numbers) -> None:
+        named = getattr(A, "indexes", {})  # of an xarray
+        self._source = OnHost(Source(Lines.of(A), *map(named.get, getattr(A, "dims", ())[1:3])))
         A = finite("A", A, real=False)
         if A.ndim < 3 or 0 in A.shape:
             raise ValueError(f"A must have shape (n, d1, d2), not {A.shape}; for one matrix C pass C[None].")
@@ -207,6 +211,13 @@ class Dense(_Explicit):
 
     def _at(self, positions: Positions) -> Measurements:
         return replace(self, A=pick(self.A, positions, -3)) if type(self) is Dense else super()._at(positions)
+
+    def _is_complex(self) -> bool:
+        return jnp.iscomplexobj(self.A)
+
+    def _for_labels(self, labels: Labels) -> Measurements:
+        found = (self._known() or Source()).places(labels)
+        return self if found is None else replace(self, A=self.A[..., found[0][:, None], found[1]])
 
     def _padded(self) -> Measurements | None:
         known = type(self) is Dense and self.A.size <= LARGEST_COPY

@@ -8,26 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs._checks import numbers, require, whole
-from jlrs._fusion import LARGE, unfused
-from jlrs._linalg import row_dot
-from jlrs._lines import Lines, remembering, same_order
-from jlrs._measurements.base import (
-    Measurements,
-    Products,
-    Pushforward,
-    pick,
-    products,
-    scramble,
-    side_by_side,
-)
-from jlrs._measurements.labels import LabelPair, Labels, Sides
-from jlrs._measurements.segments import MOST_READS, Pattern, cell_products, take, wide_cell_products
-from jlrs._memo import memoised
-from jlrs._padding import capacity, pad
-from jlrs._sharding import host_if_whole, sharded
-from jlrs._tracing import concrete, on_device, replace, when
-from jlrs._types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Right
+from jlrs._data.alignment import Source
+from jlrs._data.checks import numbers, require, whole
+from jlrs._data.labels import LabelPair, Labels, Sides
+from jlrs._data.layout import Cells, Layout, in_order_of
+from jlrs._jax.fusion import LARGE, unfused
+from jlrs._jax.memo import memoised
+from jlrs._jax.padding import capacity, pad
+from jlrs._jax.sharding import host_if_whole, sharded
+from jlrs._jax.tracing import OnHost, concrete, on_device, replace, when
+from jlrs._jax.types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
+from jlrs._linalg.arithmetic import row_dot
+from jlrs._linalg.segments import MOST_READS, Pattern, cell_products, take, wide_cell_products
+from jlrs._measurements.base import Measurements, Pushforward, pick, products, scramble, side_by_side
 
 
 def checked_positions(name: str, values: Numbers, axis: str, size: int) -> AnyArray:
@@ -68,6 +61,7 @@ class Entries(Measurements):
     labels: Labels | None = eqx.field(static=True)
     _pattern: Pattern | None  # an index, which `kernel` checks against rows and cols before it is used
     _sides: Sides = eqx.field(static=True, default=Sides(), kw_only=True)
+    _source: OnHost[Source] = eqx.field(default=OnHost(), kw_only=True, repr=False)
     cellwise = True
 
     def __init__(
@@ -76,11 +70,11 @@ class Entries(Measurements):
         if np.shape(shape) != (2,):
             raise ValueError(f"shape must be (number of rows, number of columns), not {shape!r}.")
         self.shape = (whole("shape[0]", shape[0]), whole("shape[1]", shape[1]))
-        same_order(rows=rows, cols=cols)
-        remembering(self, Lines.of(rows))
-        self._sides = Sides()
+        order, lines = in_order_of(rows, "cols", cols)
+        self._sides, self._source = Sides(), OnHost(Source(lines))
         rows = checked_positions("rows", rows, "row", self.shape[0])
         cols = checked_positions("cols", cols, "column", self.shape[1])
+        cols = cols if order is None else cols[order]
         if rows.shape != cols.shape or rows.size == 0:
             raise ValueError(f"rows and cols need the same, non-zero length: {rows.shape} and {cols.shape}.")
         self.rows, self.cols = on_device(rows), on_device(cols)
@@ -97,6 +91,17 @@ class Entries(Measurements):
     def _mostly_observed(self) -> bool:
         """Whether matrix products over a mask beat gathers. The mask is at most 4 times the data's size."""
         return 4 * capacity(len(self)) >= self.shape[0] * self.shape[1]
+
+    def _layout(self) -> Layout:
+        cells = Cells(self.rows, self.cols, self.shape)
+        return Layout(len(self), super()._layout().lines, cells, self.labels, self._sides)
+
+    def _for_labels(self, labels: Labels) -> "Entries":
+        if self.labels not in (None, labels):
+            raise ValueError(
+                "X has other labels than the fitted data: ask for its cells with fit.cells(rows, cols)."
+            )
+        return self
 
     def _grouped(self) -> Pattern:
         return Pattern(self.rows, self.cols, self.shape) if self._pattern is None else self._pattern

@@ -15,13 +15,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jlrs._fusion import unfused
-from jlrs._linalg import map_in_batches
-from jlrs._measurements.base import Measurements, Products, pick, scramble, side_by_side
-from jlrs._measurements.segments import take
-from jlrs._padding import pad
-from jlrs._tracing import on_device, replace
-from jlrs._types import Left, PerMeasurement, Positions, Right
+from jlrs._jax.driver import map_in_batches
+from jlrs._jax.fusion import unfused
+from jlrs._jax.padding import pad
+from jlrs._jax.tracing import concrete, on_device, replace
+from jlrs._jax.types import Left, PerMeasurement, Positions, Products, Right
+from jlrs._linalg.segments import take
+from jlrs._measurements.base import Measurements, pick, scramble, side_by_side
 
 _MOST_QUBITS = 30  # the masks are 32-bit integers
 _LARGEST_TABLE = 2**24  # numbers: 12 qubits
@@ -111,6 +111,9 @@ class Pauli(Measurements):
     def _imaginary(self) -> np.ndarray:
         """Which concrete strings have an odd number of Y's, and so see nothing of a real matrix."""
         return np.bitwise_count(np.asarray(self._flips) & np.asarray(self._phases)) % 2 == 1
+
+    def _is_complex(self) -> bool:
+        return concrete(self) and bool(self._imaginary().any())
 
     def kernel(self, symmetric: bool) -> Measurements:
         if not symmetric:

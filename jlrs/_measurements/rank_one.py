@@ -1,15 +1,20 @@
 """Rank-one measurements."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jlrs._checks import finite
-from jlrs._linalg import row_dot
-from jlrs._measurements.base import LARGEST_COPY, Measurements, Products, pick
-from jlrs._padding import pad
-from jlrs._tracing import on_device
-from jlrs._types import Left, Numbers, Pair, PerMeasurement, Positions, Right
+from jlrs._data.alignment import Source
+from jlrs._data.checks import finite
+from jlrs._data.frames import axes
+from jlrs._data.labels import Labels
+from jlrs._data.layout import in_order_of
+from jlrs._jax.padding import pad
+from jlrs._jax.tracing import OnHost, on_device, replace
+from jlrs._jax.types import Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
+from jlrs._linalg.arithmetic import row_dot
+from jlrs._measurements.base import LARGEST_COPY, Measurements, pick
 
 
 class RankOne(Measurements):
@@ -21,10 +26,14 @@ class RankOne(Measurements):
 
     a: Float[Array, "n rows"]
     b: Float[Array, "n columns"] | None
+    _source: OnHost[Source] = eqx.field(default=OnHost(), kw_only=True, repr=False)
 
     def __init__(self, a: Numbers, b: Numbers | None = None) -> None:
+        source = Source(None, axes(a).columns, axes(a if b is None else b).columns)
+        order, lines = in_order_of(a, "b", b)
+        self._source = OnHost(source._replace(lines=lines))
         self.a = on_device(finite("a", a, real=False))
-        self.b = None if b is None else on_device(finite("b", b, real=False))
+        self.b = None if b is None else on_device(finite("b", b, real=False)[... if order is None else order])
         for name, vectors in (("a", self.a), ("b", self._right)):
             if vectors.ndim < 2 or 0 in vectors.shape:
                 raise ValueError(f"{name} must have shape (n, d), one vector a row, not {vectors.shape}.")
@@ -47,6 +56,14 @@ class RankOne(Measurements):
         if type(self) is not RankOne:
             return super()._at(positions)
         return jax.tree.map(lambda vectors: pick(vectors, positions, -2), self)
+
+    def _is_complex(self) -> bool:
+        return jnp.iscomplexobj(self.a) or jnp.iscomplexobj(self._right)
+
+    def _for_labels(self, labels: Labels) -> Measurements:
+        if (found := (self._known() or Source()).places(labels)) is None:
+            return self
+        return replace(self, a=self.a[..., found[0]], b=self._right[..., found[1]])
 
     def _padded(self) -> Measurements | None:
         known = type(self) is RankOne and self.a.size + self._right.size <= LARGEST_COPY

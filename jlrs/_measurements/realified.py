@@ -8,15 +8,15 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._complex import times_i, unstacked
-from jlrs._measurements.base import Measurements, Products
+from jlrs._jax.sharding import host_if_whole
+from jlrs._jax.tracing import concrete, replace
+from jlrs._jax.types import AnyArray, Left, Pair, PerMeasurement, Positions, Products, Right
+from jlrs._linalg.complex import times_i, unstacked
+from jlrs._measurements.base import Measurements
 from jlrs._measurements.dense import Dense
 from jlrs._measurements.entries import Entries
 from jlrs._measurements.pauli import Pauli
 from jlrs._measurements.rank_one import RankOne
-from jlrs._sharding import host_if_whole
-from jlrs._tracing import concrete, replace
-from jlrs._types import AnyArray, Left, Pair, PerMeasurement, Positions, Right
 
 
 class Realified(Measurements):

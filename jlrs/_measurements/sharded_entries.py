@@ -10,12 +10,11 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from jlrs._measurements.base import Products
+from jlrs._jax.memo import memoised
+from jlrs._jax.tracing import compiled, replace
+from jlrs._jax.types import Left, PerMeasurement, Positions, Products, Right
+from jlrs._linalg.segments import Pattern
 from jlrs._measurements.entries import Entries
-from jlrs._measurements.segments import Pattern
-from jlrs._memo import memoised
-from jlrs._tracing import compiled, replace
-from jlrs._types import Left, PerMeasurement, Positions, Right
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jlrs._measurements.base import Measurements, Products, to_single, unit_of
-from jlrs._types import Left, Pair, PerMeasurement, Right, Scalar
+from jlrs._jax.types import Left, Pair, PerMeasurement, Products, Right, Scalar
+from jlrs._measurements.base import Measurements, to_single, unit_of
 
 
 class SinglePrecision(eqx.Module):

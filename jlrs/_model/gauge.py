@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs._blocks import sweep_inverse
+from jlrs._jax.types import Flat
+from jlrs._linalg.blocks import sweep_inverse
 from jlrs._model.objective import Metric
 from jlrs._model.parameters import Invariances, Parameters
-from jlrs._types import Flat
 
 
 class HorizontalProjection(eqx.Module):

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from jlrs._blocks import from_triangles, outer_triangles
-from jlrs._measurements.base import Products, products
+from jlrs._jax.tracing import when
+from jlrs._jax.types import Flat, Operator, PerMeasurement, Products, Square
+from jlrs._linalg.blocks import from_triangles, outer_triangles
+from jlrs._measurements.base import products
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.objective import Curvature, Metric
 from jlrs._model.predictor import Predictor
-from jlrs._tracing import when
-from jlrs._types import Flat, Operator, PerMeasurement, Square
 
 
 class Information:

@@ -4,11 +4,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jlrs._linalg import eps, ratio, root
+from jlrs._jax.padding import pad
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
+from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._model.observations import Observations
-from jlrs._padding import pad
-from jlrs._tracing import replace
-from jlrs._types import Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
 from jlrs.losses import Loss
 
 

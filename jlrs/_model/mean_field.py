@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs._blocks import diagonals, from_triangles, outer_triangles, triangles
+from jlrs._jax.types import Blocks, Embedding, Flat, PerMeasurement, PerRow, Triangles
+from jlrs._linalg.blocks import diagonals, from_triangles, outer_triangles, triangles
 from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
-from jlrs._types import Blocks, Embedding, Flat, PerMeasurement, PerRow, Triangles
 
 
 class MeanField(eqx.Module):

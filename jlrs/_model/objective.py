@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jlrs._blocks import off_span, sweep_inverse
-from jlrs._linalg import conjugate_gradients, resolution, root, row_dot
+from jlrs._jax.tracing import when
+from jlrs._jax.types import Directions, Factor, Flag, Flat, Operator, Scalar, Square
+from jlrs._linalg.arithmetic import resolution, root, row_dot
+from jlrs._linalg.blocks import off_span, sweep_inverse
+from jlrs._linalg.krylov import conjugate_gradients
 from jlrs._model.parameters import Invariances, Parameters
-from jlrs._tracing import when
-from jlrs._types import Directions, Factor, Flag, Flat, Operator, Scalar, Square
 
 ROUNDINGS = 8  # rounding units in a sum of losses: a few for each term, and a few for the pairwise sum
 CAUTION = 0.01  # enough of the safe curvature to keep a flat loss from giving an infinite step

@@ -5,10 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jlrs._linalg import ratio
-from jlrs._padding import capacity, pad
-from jlrs._tracing import replace
-from jlrs._types import Count, Flag, PerMeasurement, Scalar
+from jlrs._jax.padding import capacity, pad
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import Count, Flag, PerMeasurement, Scalar
+from jlrs._linalg.arithmetic import ratio
 
 
 class Observations(eqx.Module):

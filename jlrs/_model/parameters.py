@@ -9,9 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jlrs._linalg import ratio
-from jlrs._memory import require_memory
-from jlrs._types import (
+from jlrs._jax.memory import require_memory
+from jlrs._jax.types import (
     Coefficients,
     Count,
     Directions,
@@ -24,6 +23,7 @@ from jlrs._types import (
     Right,
     RowMask,
 )
+from jlrs._linalg.arithmetic import ratio
 from jlrs.manifold._coordinates import Complement
 from jlrs.manifold._structures import Structure
 

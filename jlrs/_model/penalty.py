@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlrs._jax.types import Factor, Flag, Flat, Scalar
 from jlrs._model.parameters import Invariances, Parameters
-from jlrs._types import Factor, Flag, Flat, Scalar
 
 
 class Penalty(eqx.Module):

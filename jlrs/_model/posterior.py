@@ -4,16 +4,16 @@ from typing import cast
 
 import jax.numpy as jnp
 
-from jlrs._blocks import triangles
-from jlrs._linalg import ratio, root
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import Blocks, PerMeasurement, Scalar
+from jlrs._linalg.arithmetic import ratio, root
+from jlrs._linalg.blocks import triangles
 from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.predictor import Predictor
 from jlrs._model.prior import NormalPenalty, for_each_row, for_each_side
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
-from jlrs._tracing import replace
-from jlrs._types import Blocks, PerMeasurement, Scalar
 
 _DETECTED = 2  # standard errors, at which a variance stands clear of zero
 
@@ -48,7 +48,7 @@ class Posterior(Solution):
     def information_weights(self) -> PerMeasurement:
         return jnp.maximum(self._expected()[2], 0)
 
-    def cautious(self) -> "Posterior":
+    def with_variance_floor(self) -> "Posterior":
         """With no effect's variance below the least that the data could tell from zero, for use in intervals.
 
         The learned one is often zero when the true one is merely small, and intervals would then have no width.

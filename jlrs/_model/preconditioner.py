@@ -4,10 +4,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs._blocks import sweep_inverse
+from jlrs._jax.types import Factor, Flat
+from jlrs._linalg.blocks import sweep_inverse
 from jlrs._model.objective import Metric
 from jlrs._model.parameters import Parameters
-from jlrs._types import Factor, Flat
 
 HIGHEST_RANK = 10  # above it, a system of rank^2 unknowns costs more than the iteration that it saves
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jlrs._jax.padding import pad
+from jlrs._jax.sharding import sharded
+from jlrs._jax.types import Directions, Flat, MeasurementMask, PerMeasurement, Positions, RowMask, Scalar
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
-from jlrs._padding import pad
-from jlrs._sharding import sharded
-from jlrs._types import Directions, Flat, MeasurementMask, PerMeasurement, Positions, RowMask, Scalar
 
 
 class Predictor(eqx.Module):

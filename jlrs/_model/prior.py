@@ -4,9 +4,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlrs._jax.types import BySide, Factor, PerComponent, Scalar
 from jlrs._model.parameters import Parameters
 from jlrs._model.penalty import Penalty
-from jlrs._types import BySide, Factor, PerColumn, Scalar
 
 
 class Prior(eqx.Module):
@@ -19,7 +19,7 @@ class Prior(eqx.Module):
         noise: of an outcome of weight 1, where the loss estimates it; else 1.
     """
 
-    factor: PerColumn
+    factor: PerComponent
     row_effects: Scalar
     column_effects: Scalar
     noise: Scalar

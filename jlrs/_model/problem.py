@@ -5,9 +5,13 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from jlrs._blocks import sweep_inverse
-from jlrs._derivatives import branch
-from jlrs._linalg import eps, probe, ratio, root
+from jlrs._jax.derivatives import branch
+from jlrs._jax.padding import capacity
+from jlrs._jax.sharding import sharded
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import Count, Factor, Flag, Flat, PerComponent, PerMeasurement, PerRow, RowMask, Scalar
+from jlrs._linalg.arithmetic import eps, probe, ratio, root
+from jlrs._linalg.blocks import sweep_inverse
 from jlrs._measurements import Measurements
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.information import Hessian, Information
@@ -17,10 +21,6 @@ from jlrs._model.observations import Observations
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.penalty import Penalty
 from jlrs._model.predictor import Predictor
-from jlrs._padding import capacity
-from jlrs._sharding import sharded
-from jlrs._tracing import replace
-from jlrs._types import Count, Factor, Flag, Flat, PerColumn, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs.losses import Loss
 from jlrs.manifold._structures import Structure
 
@@ -110,7 +110,7 @@ class Problem(QuotientObjective):
         """The penalty's curvature: the prior precision of each parameter."""
         return self.penalty.curvature(self.parameters, x)
 
-    def resistance(self, point: Point) -> Factor:
+    def empty_component_curvature(self, point: Point) -> Factor:
         """The curvature that the penalty and any constraint give each coordinate of an empty column."""
         parameters, structure = self.parameters, self.parameters.structure
         prior = parameters.theta(self.prior(point.x))
@@ -141,7 +141,7 @@ class Problem(QuotientObjective):
             else self.canonical(x)[0]
         )
 
-    def canonical(self, x: Flat) -> tuple[Flat, PerColumn]:
+    def canonical(self, x: Flat) -> tuple[Flat, PerComponent]:
         """The parameters with the same z that are centred and balanced as far as the penalty allows,
         and the size of each column's part of M."""
         parameters, structure = self.parameters, self.parameters.structure

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jlrs._derivatives import constant, implicit
-from jlrs._linalg import conjugate_gradients, eps, probe, resolution, root
+from jlrs._jax.derivatives import constant, implicit
+from jlrs._jax.types import Directions, Flat, Operator
+from jlrs._linalg.arithmetic import eps, probe, resolution, root
+from jlrs._linalg.krylov import conjugate_gradients
 from jlrs._model.gauge import HorizontalProjection
 from jlrs._model.objective import Metric, QuotientObjective
-from jlrs._types import Directions, Flat, Operator
 
 _STEPS = 2000  # of CG; a determined direction takes tens
 _PROBES = 3  # of the null space, so that no value escapes them all by chance

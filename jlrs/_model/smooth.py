@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._linalg import eps, norm, ratio, root
+from jlrs._jax.types import Flat, Operator, Square
+from jlrs._linalg.arithmetic import eps, norm, ratio, root
 from jlrs._model.objective import ROUNDINGS, Curvature, Metric, Norms, Point, QuotientObjective
 from jlrs._model.parameters import Parameters
-from jlrs._types import Flat, Operator, Square
 
 
 class Smooth(QuotientObjective):

@@ -6,15 +6,15 @@ from typing import Self
 import equinox as eqx
 import numpy as np
 
-from jlrs import _status
-from jlrs._memo import memoised
+from jlrs._jax.memo import memoised
+from jlrs._jax.padding import pad
+from jlrs._jax.tracing import eager, on_device, replace
+from jlrs._jax.types import Count, Flag, Flat, PerMeasurement, PerRow, Scalar
+from jlrs._model import statuses
 from jlrs._model.parameters import Parameters
 from jlrs._model.penalty import Ridge
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
-from jlrs._padding import pad
-from jlrs._tracing import eager, on_device, replace
-from jlrs._types import Count, Flag, Flat, PerMeasurement, PerRow, Scalar
 from jlrs.losses import Loss
 
 
@@ -48,7 +48,7 @@ class Solution(eqx.Module):
 
     @property
     def converged(self) -> Flag:
-        return self.estimate.status == _status.CONVERGED
+        return self.estimate.status == statuses.CONVERGED
 
     @property
     def dispersion(self) -> Scalar:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float, Int
 
-from jlrs._checks import warn
-from jlrs._memory import require_memory
+from jlrs._data.checks import warn
+from jlrs._jax.memory import require_memory
 from jlrs._panel.design import Design, Grid, Groups
 from jlrs._panel.effects import Effects
 from jlrs._panel.factors import batch_for

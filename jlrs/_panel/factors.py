@@ -12,13 +12,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlrs._batching import batch_size
-from jlrs._estimator.fitting import fit
-from jlrs._fitting.variational.limits import numbers_held_with_priors
+from jlrs._api.fitting import fit
+from jlrs._engines.batching import batch_size
+from jlrs._engines.variational.limits import numbers_held_with_priors
+from jlrs._jax.tracing import compiled, on_device
 from jlrs._measurements import Entries
 from jlrs._panel.design import Grid, Mask
 from jlrs._panel.least_squares import Covariance, PerUnit
-from jlrs._tracing import compiled, on_device
 
 Factors: TypeAlias = Float[np.ndarray, "periods rank"]
 _TOLERANCE = 0.02  # posterior standard deviations in a sweep: far less than refits differ by

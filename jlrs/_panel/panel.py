@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
-from jlrs import _reports
-from jlrs._checks import confidence_level, generator, one_of, warn, whole
-from jlrs._frames import FrameLike
+from jlrs._data.checks import confidence_level, generator, one_of, warn, whole
+from jlrs._data.frames import FrameLike
+from jlrs._display import reports
+from jlrs._display.progress import status_line
 from jlrs._inference.doubts import MOST_FAILURES, Doubt, announce
-from jlrs._inference.results import Interval
-from jlrs._panel import reading, storage
+from jlrs._inference.results import Interval, interval_of
+from jlrs._io import panels
+from jlrs._jax.tracing import in_float64
+from jlrs._jax.types import Path, Seed
+from jlrs._panel import reading
 from jlrs._panel.analysis import LIMITS, Analysis, analyse
 from jlrs._panel.design import GROUPINGS
 from jlrs._panel.effects import Effects, fewest_placebos
 from jlrs._panel.reading import Columns, Data
-from jlrs._progress import status_line
-from jlrs._tracing import in_float64
-from jlrs._types import Path, Seed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +32,7 @@ _NO_WIDTH = 1e-6  # of the outcomes' standard deviation: rounding error, with a 
 _NO_CHECK = "it takes two periods before treatment, noise in the outcomes, and a refit that converges"
 
 
-class Panel(_reports.ShownAsSummary):
+class Panel(reports.ShownAsSummary):
     """A fitted panel: what the treated units would have done untreated, and how far that may be off."""
 
     def __init__(self, data: Data, analysis: Analysis) -> None:
@@ -119,11 +120,11 @@ class Panel(_reports.ShownAsSummary):
         spread = np.std(self._data.outcomes[self._data.design.seen])
         doubts |= Doubt.NO_SPREAD.where(np.any(half <= _NO_WIDTH * spread))
         labels = {"time": self._data.times, "unit": self._data.units}.get(str(by))
-        index = _reports.Names(tuple(labels[key] if labels else key for key in keys), by) if by else None
+        index = reports.Names(tuple(labels[key] if labels else key for key in keys), by) if by else None
         arrays = (estimate, np.where(np.isinf(half), np.inf, stderr), estimate - half, estimate + half, df)
-        *values, df = (np.asarray(each if by else each[0]) for each in arrays)
+        estimate, stderr, *limits, df = (np.asarray(each if by else each[0]) for each in arrays)
         method = " and ".join(sorted({"bootstrap" if each else "placebo" for each in resampled}))
-        return Interval._of(values, level, index, method, df=df, doubts=doubts)
+        return interval_of(estimate, stderr, level, index, method, limits=limits, df=df, doubts=doubts)
 
     def _asked(self, effects: Effects, by: str | None, level: float, doubted: bool) -> Interval:
         one_of("by", by, GROUPINGS)
@@ -184,7 +185,7 @@ class Panel(_reports.ShownAsSummary):
             f"{found.lower:.4g} to {found.upper:.4g})"
         )
 
-    def summary(self, level: float = 0.95) -> _reports.Report:
+    def summary(self, level: float = 0.95) -> reports.Report:
         """The effect, where its error comes from, and how the fit and its check went."""
         data, analysis, level = self._data, self._analysis, float(confidence_level(level, float))
         design, effects, held, noise = data.design, analysis.effects, analysis.held_out, analysis.noise
@@ -221,13 +222,11 @@ class Panel(_reports.ShownAsSummary):
             if found
             else [self._too_few_controls(effects, None, level)]
         )
-        return _reports.Report.of(
-            f"Effect of {data.columns.treated} on {data.columns.outcome}", facts, *notes
-        )
+        return reports.Report.of(f"Effect of {data.columns.treated} on {data.columns.outcome}", facts, *notes)
 
     def save(self, path: Path) -> None:
         """Write the panel, with its data and its refits' errors, to one file, which `jlrs.load` reads."""
-        storage.save(self._data, self._analysis, path)
+        panels.save(self._data, self._analysis, path)
 
 
 @in_float64
@@ -276,4 +275,4 @@ def fit_panel(
 
 
 def rebuilt(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Panel:
-    return Panel(*storage.rebuilt(header, arrays))
+    return Panel(*panels.rebuilt(header, arrays))

@@ -7,13 +7,14 @@ from typing import NamedTuple, SupportsIndex, cast
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jlrs import _frames
-from jlrs._coding import Term, coded, names_of
-from jlrs._frames import Categories, Frame, FrameLike, Values
-from jlrs._memory import require_memory
+from jlrs._data.columns import Categories, Values, categories
+from jlrs._data.columns import read as read_column
+from jlrs._data.covariates import Term, coded, names_of
+from jlrs._data.frames import Frame, FrameLike
+from jlrs._data.labels import warn_of_variants
+from jlrs._data.times import in_time_order
+from jlrs._jax.memory import require_memory
 from jlrs._panel.design import Design, Grid, comparable
-from jlrs._panel.times import in_time_order
-from jlrs._spelling import warn_of_variants
 
 
 class Columns(NamedTuple):
@@ -92,12 +93,12 @@ def _named(columns: Columns, covariates: Hashable | Iterable[Hashable] | None) -
 
 
 def _outcome_and_status(table: Frame, columns: Columns) -> tuple[Values, Values]:
-    outcome, status = _frames.read(table[columns.outcome]), _frames.read(table[columns.treated])
-    if outcome.sort not in ("numbers", "booleans"):
-        raise ValueError(f"The outcome {columns.outcome!r} holds {outcome.sort}: convert it to numbers.")
-    if status.sort not in ("numbers", "booleans") and not set(status.values[status.seen]) <= {0, 1}:
+    outcome, status = read_column(table[columns.outcome]), read_column(table[columns.treated])
+    if outcome.kind not in ("numbers", "booleans"):
+        raise ValueError(f"The outcome {columns.outcome!r} holds {outcome.kind}: convert it to numbers.")
+    if status.kind not in ("numbers", "booleans") and not set(status.values[status.seen]) <= {0, 1}:
         raise ValueError(
-            f"The treatment {columns.treated!r} holds {status.sort}: convert it to 0 and 1, or to booleans."
+            f"The treatment {columns.treated!r} holds {status.kind}: convert it to 0 and 1, or to booleans."
         )
     if not outcome.seen.any():
         raise ValueError(f"No line has a value of the outcome {columns.outcome!r}.")
@@ -108,7 +109,7 @@ def _unit_and_time(
     table: Frame, columns: Columns, lines: Bool[np.ndarray, " lines"]
 ) -> tuple[Categories, Categories]:
     """The given lines must have both."""
-    unit, time = (_frames.categories(table[name]) for name in columns[:2])
+    unit, time = (categories(table[name]) for name in columns[:2])
     for name, labels, other, others in (
         (columns.unit, unit, columns.time, time),
         (columns.time, time, columns.unit, unit),
@@ -137,8 +138,7 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
     times, cols = _in_use(calendar, lines[dated])
     shape = len(units), len(times)
 
-    given = [_frames.read(table[name]) for name in extra]
-    given = [each._replace(values=each.values[lines], seen=each.seen[lines]) for each in given]
+    given = [read_column(table[name]).at(lines) for name in extra]
     terms = list(map(Term.of, given))
     count = len(names_of(terms))
     what = f"A panel of {shape[0]:,} units by {shape[1]:,} periods"

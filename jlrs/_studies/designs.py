@@ -11,14 +11,14 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jlrs._checks import finite, one_of, require, whole
-from jlrs._estimator.complex_input import for_structure
+from jlrs._data.checks import finite, one_of, require, whole
+from jlrs._jax.sharding import host_if_whole
+from jlrs._jax.tracing import as_pytree, cast_floats, concrete
+from jlrs._jax.types import AnyArray, Key, Numbers
 from jlrs._measurements import Dense, Entries, Measurements, Packed, RankOne
 from jlrs._measurements.realified import count_of
-from jlrs._sharding import host_if_whole
+from jlrs._model.assembly import for_structure
 from jlrs._studies.normals import normals
-from jlrs._tracing import as_pytree, cast_floats, concrete
-from jlrs._types import AnyArray, Key, Numbers
 from jlrs.manifold._structures import Structure
 
 Curvature: TypeAlias = Callable[[np.ndarray], np.ndarray]

@@ -9,20 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._batching import numbers_held
-from jlrs._complex import in_parts
-from jlrs._estimator import parts, queries
-from jlrs._estimator.fitting import fit
-from jlrs._estimator.queries import TargetLike
-from jlrs._estimator.result import Fit
-from jlrs._fitting.variational.limits import numbers_held_with_priors
+from jlrs._api import queries
+from jlrs._api.fitting import fit
+from jlrs._api.queries import TargetLike
+from jlrs._api.result import Fit
+from jlrs._engines.batching import numbers_held
+from jlrs._engines.variational.limits import numbers_held_with_priors
+from jlrs._inference import parts
+from jlrs._inference.contrast import Contrast
 from jlrs._inference.doubts import within_tolerance
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import Target
+from jlrs._jax.types import Directions, Factor, Flat, PerTarget, Rank, Scalar
+from jlrs._linalg.complex import in_parts
+from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
 from jlrs._studies.designs import Fixed
 from jlrs._studies.population import Population
-from jlrs._types import Directions, Factor, Flat, PerTarget, Rank, Scalar
 from jlrs.solvers import Solver
 
 
@@ -120,6 +123,9 @@ class Experiment(eqx.Module):
             method=self.method,
             covariance=self.cluster or self.covariance,
             key=jax.random.split(key, 3)[2],
+            covariates=0
+            if parameters.covariates and isinstance(self.targets, Measurements | Contrast)
+            else None,
         )
         limits = {
             "lower": self._comparable(interval.lower.ravel(), -jnp.inf),

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jlrs._jax.types import AnyArray, Key
 from jlrs._measurements import Measurements, Pauli, RankOne
 from jlrs._measurements.realified import Realified
 from jlrs._studies import designs
 from jlrs._studies.designs import Curvature, Design
 from jlrs._studies.normals import normals
-from jlrs._types import AnyArray, Key
 from jlrs.manifold._structures import Rectangular, Structure
 
 _MOST_LISTED = 2**20  # Pauli strings, above which the information is averaged over draws

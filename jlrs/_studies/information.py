@@ -9,16 +9,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._linalg import eps
-from jlrs._memory import require_memory
+from jlrs._jax.memory import require_memory
+from jlrs._jax.tracing import compiled, precise
+from jlrs._jax.types import Flat, Key, PerMeasurement, Square
+from jlrs._linalg.arithmetic import eps
 from jlrs._model.information import Information
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
 from jlrs._model.predictor import Predictor
 from jlrs._studies.designs import Fixed
 from jlrs._studies.population import Population
-from jlrs._tracing import compiled, precise
-from jlrs._types import Flat, Key, PerMeasurement, Square
 from jlrs.losses import Huber
 
 _DRAWS = 500_000  # measurements, which give H* to a few parts in a thousand

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jlrs._batching import batch_size
-from jlrs._checks import non_negative, random_key, whole
-from jlrs._estimator.complex_input import for_structure
-from jlrs._estimator.queries import Named, TargetLike
-from jlrs._fitting.variational.limits import FIRST_LIMIT
+from jlrs._api.queries import Named, TargetLike
+from jlrs._data.checks import non_negative, random_key, whole
+from jlrs._engines.batching import batch_size
+from jlrs._engines.variational.limits import FIRST_LIMIT
 from jlrs._inference.robust import Cluster
-from jlrs._linalg import resolution
+from jlrs._io.checkpoints import Checkpoint, settings_of
+from jlrs._jax.memory import require_memory
+from jlrs._jax.tracing import as_pytree, cast_floats, on_device, replace
+from jlrs._jax.types import Path, Rank, Seed
+from jlrs._linalg.arithmetic import resolution
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import Realified
-from jlrs._memory import require_memory
-from jlrs._studies.checkpoint import Checkpoint, settings_of
+from jlrs._model.assembly import for_structure
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.population import Population, population_of
 from jlrs._studies.runner import Results, chunks
 from jlrs._studies.study import LEVEL, Study
-from jlrs._tracing import as_pytree, cast_floats, on_device, replace
-from jlrs._types import Path, Rank, Seed
 from jlrs.solvers import Solver
 
 if TYPE_CHECKING:
@@ -137,6 +137,8 @@ def job_for(
         tol = max(resolution(dtype), 1e-7)
     fitted = kind if prior is None else kind.with_rank(min(max(FIRST_LIMIT, 2 * kind.rank), *kind.shape))
     fitted = fitted if fit_rank is None else kind.checked(kind.shape, fit_rank)
+    if isinstance(covariance, Cluster) and isinstance(design := truth["design"], Measurements):
+        covariance = covariance._aligned(design._layout())
     strength = non_negative("ridge", 0 if isinstance(ridge, str) else ridge, dtype)
     experiment = Experiment(
         population=population,

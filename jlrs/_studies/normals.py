@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._tracing import platform
+from jlrs._jax.tracing import platform
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 # The coefficients of Giles's single-precision approximation to the inverse error function.

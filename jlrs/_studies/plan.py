@@ -11,20 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs import _status
-from jlrs._checks import confidence_level, finite, numbers, require, warn
-from jlrs._complex import from_parts
-from jlrs._derivatives import without_derivative
-from jlrs._estimator import confidence as intervals
-from jlrs._estimator import parts, queries
-from jlrs._estimator.queries import TargetLike
-from jlrs._inference import curvature
+from jlrs._api import confidence as intervals
+from jlrs._api import queries
+from jlrs._api.queries import TargetLike
+from jlrs._data.checks import confidence_level, finite, require, warn
+from jlrs._data.covariates import containers
+from jlrs._data.frames import shape_of
+from jlrs._inference import curvature, parts
 from jlrs._inference.analysis import analyse
 from jlrs._inference.doubts import FEWEST
 from jlrs._inference.factorisation import Factorisation, Spectral
 from jlrs._inference.intervals import covariances
 from jlrs._inference.targets import Spectrum, Target, workspace
-from jlrs._linalg import eps, ratio, root
+from jlrs._jax.derivatives import without_derivative
+from jlrs._jax.tracing import compiled, compiled_quickly, concrete, eager, replace
+from jlrs._jax.types import AnyArray, Flat, Numbers, PerTarget, Square
+from jlrs._linalg.arithmetic import eps, ratio, root
+from jlrs._linalg.complex import from_parts
+from jlrs._model import statuses
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
 from jlrs._model.penalty import Ridge
@@ -34,8 +38,6 @@ from jlrs._model.solution import Estimate, Solution
 from jlrs._studies import designs, information
 from jlrs._studies.population import Population, Sampler, population_of
 from jlrs._studies.truth import Effects
-from jlrs._tracing import compiled, compiled_quickly, concrete, eager, replace
-from jlrs._types import AnyArray, Flat, Numbers, PerTarget, Square
 from jlrs.losses import Gaussian, LossLike, _resolve
 
 _AT_ONCE = 4000  # measurements of a named design that are drawn together for an average
@@ -49,7 +51,7 @@ def _at_the_truth(predictor: Predictor, likelihood: Likelihood, x: Flat) -> Solu
     z, one, rank = predictor(x), jnp.ones((), x.dtype), predictor.parameters.rank
     likelihood = replace(likelihood, observations=replace(likelihood.observations, y=z))
     problem = Problem(predictor, likelihood, Ridge(0 * one))
-    counts, status = problem.count_rows(), jnp.int32(_status.CONVERGED)
+    counts, status = problem.count_rows(), jnp.int32(statuses.CONVERGED)
     estimate = Estimate(x, z, one, jnp.int32(0), status, jnp.int32(rank), 0 * counts, one * jnp.inf, one)
     return Solution(replace(problem, counts=counts), estimate)
 
@@ -282,8 +284,9 @@ def plan(
     For a likelihood, `stderr` has derivatives in the arrays of fixed measurements and in sampling rates.
     """
     loss = _resolve(loss)
-    held = jax.tree.leaves((None if covariates is None else numbers("covariates", covariates), loss))
-    n = next((len(each) for each in held if np.ndim(each)), None) if n is None else n
+    held = [*containers(covariates), *jax.tree.leaves(loss)]
+    if n is None and not designs.fixes_n(design):
+        n = next((shape[0] for shape in map(shape_of, held) if shape), None)
     free = n is None and not designs.fixes_n(design)
     population = population_of(
         theta,

@@ -9,17 +9,20 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs import losses
-from jlrs._checks import non_negative, require
-from jlrs._estimator import complex_input, factor_errors
-from jlrs._estimator.covariates import covariate_matrix
+from jlrs._api import factor_errors
+from jlrs._data import covariates as coding
+from jlrs._data.checks import non_negative, require
+from jlrs._data.frames import axes
+from jlrs._data.layout import Layout
+from jlrs._jax.tracing import as_pytree, cast_floats, concrete
+from jlrs._jax.types import Directions, Flat, Key, Numbers, PerMeasurement, Scalar
 from jlrs._measurements import Measurements
 from jlrs._measurements.realified import is_paired
+from jlrs._model import assembly
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 from jlrs._studies import designs, hermitian_designs
 from jlrs._studies.truth import Effects, true_factor, true_parameters
-from jlrs._tracing import as_pytree, cast_floats, concrete
-from jlrs._types import Directions, Flat, Key, Numbers, PerMeasurement, Scalar
 from jlrs.losses import Loss, LossLike
 
 Sampler: TypeAlias = Callable[[Key, PerMeasurement], PerMeasurement]
@@ -38,7 +41,7 @@ class Population(eqx.Module):
     n: int = eqx.field(static=True)
 
     def predictor(self, X: Measurements) -> Predictor:
-        X = complex_input.for_structure(self.parameters.structure, X)
+        X = assembly.for_structure(self.parameters.structure, X)
         return Predictor(cast_floats(X, self.x.dtype), self.parameters, self.covariates)
 
     def support(self) -> tuple[Predictor, PerMeasurement] | None:
@@ -60,7 +63,7 @@ class Population(eqx.Module):
         """The measurements and outcomes of one data set."""
         for_design, for_outcomes = jax.random.split(key)
         structure = self.parameters.structure
-        X = complex_input.for_structure(structure, self.design.draw(for_design))
+        X = assembly.for_structure(structure, self.design.draw(for_design))
         predictor = self.predictor(X.kernel(structure.symmetric))
         return predictor, self.outcomes(for_outcomes, predictor(self.x))
 
@@ -86,17 +89,25 @@ def population_of(
     trace: float | None,
 ) -> Population:
     """From the arguments of `simulate`, checked."""
-    kind, theta = true_factor(theta, structure, rank, trace)
+    own = design._layout() if isinstance(design, Measurements) else None
+    sides = theta if isinstance(theta, tuple) else (theta, theta)
+    labels = (own and own.labels) or [
+        None if (rows := axes(side).index) is None else tuple(rows) for side in sides[:2]
+    ]
+    kind, theta = true_factor(theta, structure, rank, trace, own and own.labels)
     if kind.parts == 1 and isinstance(design, str) and design == "pauli":
         raise ValueError('design="pauli" measures a complex matrix: pass structure="hermitian".')
     resolved, n = designs.resolve(
         design, n, kind, theta.dtype, (designs if kind.parts == 1 else hermitian_designs).NAMED
     )
-    covariates, loss = covariate_matrix(covariates, n, theta.dtype), losses._resolve(loss)
-    X = jax.eval_shape(lambda key: complex_input.for_structure(kind, resolved.draw(key)), jax.random.key(0))
+    layout = (own or Layout(n)).beside(None, *coding.containers(covariates))
+    (terms, matrix), loss = coding.learn(covariates, layout), losses._resolve(loss)._aligned(layout)
+    covariates = None if matrix is None else assembly.regressors(matrix, None, theta.dtype)
+    names = coding.names_of(terms) if any(term.name != f"x{j}" for j, term in enumerate(terms)) else None
+    X = jax.eval_shape(lambda key: assembly.for_structure(kind, resolved.draw(key)), jax.random.key(0))
     if is_paired(X):
-        complex_input.check_model(loss, intercept is not None or covariates is not None)
-    parameters, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef)
+        assembly.check_complex_entries(loss, intercept is not None or covariates is not None)
+    parameters, x = true_parameters(kind, theta, X, intercept, effects, covariates, coef, (*labels, names))
     noise = non_negative("noise", loss._dispersion**0.5 if noise is None else noise, x.dtype)
     found = Population(x, resolved, loss, noise, sampler and as_pytree(sampler), covariates, parameters, n)
     found = cast_floats(found, x.dtype)

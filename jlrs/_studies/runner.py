@@ -13,10 +13,10 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import ArrayLike
 
-from jlrs._batching import budget
-from jlrs._memory import require_memory
+from jlrs._engines.batching import budget
+from jlrs._jax.memory import require_memory
+from jlrs._jax.tracing import platform, precise, zeros_of
 from jlrs._studies.experiment import Experiment
-from jlrs._tracing import platform, precise, zeros_of
 
 Results = dict[str, np.ndarray]
 _CALL_REPLICATES, _CALL_NUMBERS = 128, 2**23  # the most that one call on a CPU works through

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from jlrs._checks import warn
-from jlrs._estimator.queries import TargetLike
+from jlrs._api.queries import TargetLike
+from jlrs._data.checks import warn
 from jlrs._inference.robust import Cluster
+from jlrs._jax.types import Numbers, Path, Rank, Seed
 from jlrs._studies import designs
 from jlrs._studies.job import job_for, of_the_job, progress_bar
 from jlrs._studies.population import Sampler
 from jlrs._studies.study import Study
 from jlrs._studies.truth import Effects
-from jlrs._types import Numbers, Path, Rank, Seed
 from jlrs.losses import LossLike
 from jlrs.solvers import Solver
 

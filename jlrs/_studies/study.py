@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from jlrs import _reports, _status
-from jlrs._checks import confidence_level
-from jlrs._estimator import parts
+from jlrs._data.checks import confidence_level
+from jlrs._display import reports
+from jlrs._inference import parts
 from jlrs._inference.results import TestResult
+from jlrs._jax.tracing import precise
 from jlrs._measurements import Entries
 from jlrs._measurements.realified import Realified
+from jlrs._model import statuses
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.information import horizontal, moments
 from jlrs._studies.runner import Results
-from jlrs._tracing import precise
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,7 +48,7 @@ def _error(values: np.ndarray) -> np.ndarray:
         return np.sqrt(_mean((values - _mean(values)) ** 2) / (len(values) - 1))
 
 
-class Study(_reports.ShownAsSummary):
+class Study(reports.ShownAsSummary):
     """Replicates of a fit. Statistics are over those that converged; `counts` says how many did.
 
     Attributes:
@@ -64,9 +65,9 @@ class Study(_reports.ShownAsSummary):
         self.errors = results["errors"]
         self.estimates = results["estimates"]
         self.stderrs = results["stderrs"]
-        self.status, self.steps = _status.Status(results["status"]), results["steps"]
+        self.status, self.steps = statuses.Status(results["status"]), results["steps"]
         self.doubtful, self._freedom = results["doubtful"], results["freedom"]
-        self.converged = results["status"] == _status.CONVERGED
+        self.converged = results["status"] == statuses.CONVERGED
 
     @functools.cached_property
     def truth(self) -> np.ndarray:
@@ -231,10 +232,10 @@ class Study(_reports.ShownAsSummary):
             targets = cast(Entries, targets._cells())
         if imaginary is not None:
             columns = {"part": np.where(imaginary, "imaginary", "real")} | columns
-        index = _reports.Cells(targets.rows, targets.cols, None) if isinstance(targets, Entries) else None
-        return _reports.frame(columns, index)
+        index = reports.Cells(targets.rows, targets.cols, None) if isinstance(targets, Entries) else None
+        return reports.frame(columns, index)
 
-    def summary(self, level: float = 0.95) -> _reports.Report:
+    def summary(self, level: float = 0.95) -> reports.Report:
         """The counts by status, the checks against theory, and the table of targets."""
         structure, size = self._experiment.parameters.structure, self.errors.shape[1]
         facts = {
@@ -256,4 +257,4 @@ class Study(_reports.ShownAsSummary):
                 facts["H*"] = (
                     f"averaged, with a relative error of {error / np.linalg.norm(self.information):.1e}"
                 )
-        return _reports.Report.of("Replicate study", facts, self.to_frame(level))
+        return reports.Report.of("Replicate study", facts, self.to_frame(level))

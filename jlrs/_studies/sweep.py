@@ -12,15 +12,15 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jlrs import _reports
-from jlrs._checks import warn
+from jlrs._data.checks import warn
+from jlrs._display import reports
 from jlrs._inference.robust import Cluster
+from jlrs._jax.types import Numbers, Path, Seed
 from jlrs._measurements import Measurements
 from jlrs._studies import designs
 from jlrs._studies.job import Job, job_for, of_the_job, progress_bar
 from jlrs._studies.simulate import simulate
 from jlrs._studies.study import Study
-from jlrs._types import Numbers, Path, Seed
 from jlrs.losses import Loss
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def _file_name(cell: dict[str, Hashable]) -> str:
     return (re.sub(r"[^\w.,=+-]", "_", ",".join(parts)) or "study") + ".jlrs"
 
 
-class Sweep(_reports.ShownAsSummary):
+class Sweep(reports.ShownAsSummary):
     """Studies on a grid.
 
     Attributes:
@@ -104,7 +104,7 @@ class Sweep(_reports.ShownAsSummary):
             )
         return pd.concat(parts, ignore_index=True)
 
-    def summary(self, level: float = 0.95) -> _reports.Report:
+    def summary(self, level: float = 0.95) -> reports.Report:
         """One line for each cell, with means over the targets."""
         import pandas as pd
 
@@ -126,7 +126,7 @@ class Sweep(_reports.ShownAsSummary):
             "targets": len(study.truth),
             "level": level,
         }
-        return _reports.Report.of("Sweep, with means over the targets", facts, pd.DataFrame(lines))
+        return reports.Report.of("Sweep, with means over the targets", facts, pd.DataFrame(lines))
 
 
 def _rehearse(jobs: dict[str, Job]) -> None:

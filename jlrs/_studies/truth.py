@@ -1,6 +1,6 @@
 """The true parameters of a study, from the arguments of `simulate`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TypeAlias, cast
 
 import jax.numpy as jnp
@@ -8,13 +8,15 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jlrs._checks import finite, numbers, require
-from jlrs._estimator.inputs import parameters_for
-from jlrs._linalg import eps
+from jlrs._data.alignment import by_label, factor_sides
+from jlrs._data.checks import finite, require
+from jlrs._data.labels import Labels
+from jlrs._jax.tracing import concrete, precise
+from jlrs._jax.types import Numbers, Rank
+from jlrs._linalg.arithmetic import eps
 from jlrs._measurements import Measurements
+from jlrs._model.assembly import parameters_for
 from jlrs._model.parameters import Parameters
-from jlrs._tracing import concrete, precise
-from jlrs._types import Numbers, Rank
 from jlrs.manifold._names import structure_named
 from jlrs.manifold._structures import Structure
 
@@ -22,13 +24,15 @@ Effects: TypeAlias = Numbers | tuple[Numbers | None, Numbers | None]
 
 
 def true_factor(
-    theta: Numbers | tuple[Numbers, Numbers], structure: str | None, rank: Rank | None, trace: float | None
+    theta: Numbers | tuple[Numbers, Numbers],
+    structure: str | None,
+    rank: Rank | None,
+    trace: float | None,
+    labels: Labels | None,
 ) -> tuple[Structure, Array]:
     """The structure and the stacked factor."""
-    pair = isinstance(theta, tuple) and len(theta) == 2 and numbers("theta", theta[0], real=False).ndim == 2
-    sides = [
-        finite("theta", side, real=False) for side in cast(Sequence[Numbers], theta if pair else [theta])
-    ]
+    sides = [finite("theta", side, real=False) for side in factor_sides("theta", theta, labels, True, False)]
+    pair = len(sides) == 2
     for side in sides:
         if (
             side.ndim != 2
@@ -77,8 +81,12 @@ def true_parameters(
     effects: Effects | None,
     covariates: Array | None,
     coef: Numbers | None,
+    labels: Sequence[Sequence[Hashable] | None],
 ) -> tuple[Parameters, Array]:
-    """The parameters, and the flat truth in the form that a fit would give it."""
+    """The parameters, and the flat truth in the form that a fit would give it.
+
+    The labels are those of the rows, the columns and the coefficients.
+    """
     dtype, names = theta.dtype, None
     if effects is not None:
         sides = list(cast(Sequence[Numbers | None], [effects] if structure.symmetric else effects))
@@ -88,13 +96,14 @@ def true_parameters(
             )
         names = "columns" if sides[0] is None else "rows" if sides[-1] is None else "both"
         vectors = [
-            _vector("effects", side, size, dtype) for side, size in zip(sides, structure.shape, strict=False)
+            _vector("effects", by_label("effects", side, own), size, dtype)
+            for side, size, own in zip(sides, structure.shape, labels, strict=False)
         ]
         theta = jnp.column_stack([theta, jnp.concatenate(vectors)])
     parameters = parameters_for(structure, X, intercept is not None, names, covariates)
     linear = [
         _vector("intercept", intercept, int(parameters.intercept), dtype),
-        _vector("coef", coef, parameters.covariates, dtype),
+        _vector("coef", by_label("coef", coef, labels[2]), parameters.covariates, dtype),
     ]
     x = parameters.centred(parameters.join(theta, jnp.concatenate(linear)), jnp.ones(len(theta), bool))
     return parameters, x if structure.orthogonal else parameters.with_theta(

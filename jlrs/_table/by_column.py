@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs._linalg import ratio
-from jlrs._tracing import replace
-from jlrs._types import PerMeasurement
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import PerMeasurement
+from jlrs._linalg.arithmetic import ratio
 from jlrs.losses import Loss
 
 T = TypeVar("T")

@@ -3,14 +3,14 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import TypeAlias
 
 import jax
 import numpy as np
 
-from jlrs._frames import Values
-from jlrs._spelling import warn_of_variants
+from jlrs._data.columns import Values
+from jlrs._data.labels import warn_of_variants
 from jlrs._table.columns import Column, Counts, Measure, Ordered, Outcomes, Unordered, outcomes_of
 from jlrs.losses import Logistic, Loss, LossLike, Ordinal, _resolve
 
@@ -23,18 +23,18 @@ _DEFAULTS = {"numbers": "gaussian", "booleans": "logistic", "ordered": "ordinal"
 def _why_not(values: Values, counts: Mapping[Hashable, int]) -> str | None:
     """What keeps a column of two or more values out of the model, unless a loss is given for it."""
     seen = int(values.seen.sum())
-    if values.sort == "text" and (len(counts) > _MOST_LEVELS or (len(counts) > 2 and 2 * len(counts) > seen)):
+    if values.kind == "text" and (len(counts) > _MOST_LEVELS or (len(counts) > 2 and 2 * len(counts) > seen)):
         return "identifiers or free text"
-    if values.sort == "numbers" and len(counts) == seen:
+    if values.kind == "numbers" and len(counts) == seen:
         steps = np.diff(np.sort(values.values[values.seen]))
         serial = values.seen.all() and seen >= _FEWEST_SERIALS and np.allclose(steps, steps[0], 1e-6, 0)
-        if serial or re.search(r"(^|[_ .])(id|ID|Id)$|[a-z](Id|ID)$|^__index_level_", str(values.name)):
+        if serial or re.search(r"(^|[_ .])(id|ID|Id)$|[a-z](Id|ID)$", str(values.name)):
             return "identifiers"
     return None
 
 
 def _in_order(values: Values, counts: Mapping[Hashable, int], most: int | None) -> Ordered:
-    if values.sort == "text" and len(counts) > 2:
+    if values.kind == "text" and len(counts) > 2:
         raise ValueError(
             f"Column {values.name!r} has no order of its own: make it an ordered category, or number its levels."
         )
@@ -42,13 +42,13 @@ def _in_order(values: Values, counts: Mapping[Hashable, int], most: int | None) 
         raise ValueError(
             f"Column {values.name!r} has {len(counts)} different values, but its loss has {most} levels."
         )
-    order = values.order if values.sort == "ordered" else ()
+    order = values.order if values.kind == "ordered" else ()
     levels = [level for level in order if level in counts] or sorted(counts)  # type: ignore[type-var]
     return Ordered(values.name, tuple(levels))
 
 
 def _column(values: Values, counts: Mapping[Hashable, int], given: LossLike) -> Column:
-    warn_of_variants(f"levels of {values.name!r}", counts if values.sort == "text" else ())
+    warn_of_variants(f"levels of {values.name!r}", counts if values.kind == "text" else ())
     if given == "categorical":
         return Unordered(values.name, tuple(sorted(counts, key=lambda level: (-counts[level], str(level)))))
     if given == "ordinal":
@@ -85,7 +85,7 @@ def _distinct_first(column: Unordered, values: Values, others: Outcomes) -> Unor
 
 
 def choose(
-    columns: Mapping[Hashable, Values], losses: Losses | None
+    columns: Mapping[Hashable, Values], losses: Losses | None, index: Collection[Hashable]
 ) -> tuple[list[Column], dict[Hashable, str]]:
     """The columns to model, and why each of the others is only carried along."""
     if not isinstance(losses := {} if losses is None else losses, Mapping):
@@ -94,16 +94,18 @@ def choose(
         raise ValueError(f"losses names {unknown[0]!r}, but the columns are {list(columns)}.")
     modelled, carried = [], {}
     for name, values in columns.items():
-        counts = collections.Counter(values.values[values.seen].tolist() if values.sort in _DEFAULTS else ())
-        given = losses.get(name, _DEFAULTS.get(values.sort))
-        if values.sort not in _DEFAULTS and given is not None:
+        counts = collections.Counter(values.values[values.seen].tolist() if values.kind in _DEFAULTS else ())
+        given = losses.get(name, _DEFAULTS.get(values.kind))
+        if values.kind not in _DEFAULTS and given is not None:
             raise ValueError(
-                f"Column {name!r} holds {values.sort}, which no loss takes: convert it to numbers."
+                f"Column {name!r} holds {values.kind}, which no loss takes: convert it to numbers."
             )
-        if not values.seen.any() or len(counts) == 1:
+        if name in index and name not in losses:
+            carried[name] = "an index"
+        elif not values.seen.any() or len(counts) == 1:
             carried[name] = "constant" if counts else "empty"
         elif given is None:
-            carried[name] = "left out" if name in losses else values.sort
+            carried[name] = "left out" if name in losses else values.kind
         elif name not in losses and (reason := _why_not(values, counts)):
             carried[name] = reason
         else:

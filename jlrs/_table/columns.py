@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jlrs._checks import warn
-from jlrs._frames import Values
+from jlrs._data.checks import warn
+from jlrs._data.columns import Values
 from jlrs.losses import Binomial, Logistic, Loss, Ordinal
 
 Outcomes = Float[np.ndarray, "variables rows"]  # NaN in the gaps
@@ -67,8 +67,8 @@ class Column(abc.ABC):
 
 
 def _numbers(values: Values) -> np.ndarray:
-    if values.sort not in ("numbers", "booleans") and values.seen.any():
-        raise ValueError(f"Column {values.name!r} holds {values.sort}, but its loss needs numbers.")
+    if values.kind not in ("numbers", "booleans") and values.seen.any():
+        raise ValueError(f"Column {values.name!r} holds {values.kind}, but its loss needs numbers.")
     y = np.where(values.seen, values.values, np.nan).astype(float)
     if np.isinf(y).any():
         raise ValueError(
@@ -151,7 +151,7 @@ class _Levels(Column):
         """NaN for a gap, and for a level that the fit never saw."""
         codes, y = {level: code for code, level in enumerate(self.levels)}, np.full(len(values.seen), np.nan)
         if len(values.values) == 0 and values.seen.any():
-            raise ValueError(f"Column {self.name!r} holds {values.sort}, but it was fitted as levels.")
+            raise ValueError(f"Column {self.name!r} holds {values.kind}, but it was fitted as levels.")
         y[values.seen] = [codes.get(each, np.nan) for each in values.values[np.flatnonzero(values.seen)]]
         if (new := values.seen & np.isnan(y)).any():
             warn(

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from jlrs._frames import Frame, FrameLike, Values, sort_of_objects
+from jlrs._data.columns import Values, kind_of_objects
+from jlrs._data.frames import Frame, FrameLike
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
@@ -40,7 +41,7 @@ def _written(series: "nw.Series", values: Values, fills: np.ndarray) -> "nw.Seri
     import narwhals.stable.v2 as nw
 
     gaps, dtype = np.flatnonzero(~values.seen), series.dtype
-    numeric = values.sort == "numbers" and sort_of_objects(fills) == "numbers"
+    numeric = values.kind == "numbers" and kind_of_objects(fills) == "numbers"
     if (
         numeric
         and dtype.is_integer()

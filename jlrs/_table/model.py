@@ -8,19 +8,19 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jlrs._checks import generator
-from jlrs._estimator.fitting import fit
-from jlrs._estimator.result import Fit
-from jlrs._inference.row_posterior import kept_columns, of_whole_rows
+from jlrs._api.fitting import fit
+from jlrs._api.result import Fit
+from jlrs._data.checks import generator
+from jlrs._inference.new_row import kept_components, of_whole_rows
+from jlrs._jax.memory import require_memory
+from jlrs._jax.padding import capacity
+from jlrs._jax.tracing import compiled_quickly, on_device, replace
+from jlrs._jax.types import Key
 from jlrs._measurements import Entries
-from jlrs._memory import require_memory
 from jlrs._model.posterior import Posterior
-from jlrs._padding import capacity
 from jlrs._table.by_column import ByColumn
 from jlrs._table.columns import Column, Fitted, Outcomes
 from jlrs._table.refinement import Data, Refinement, predict, refine
-from jlrs._tracing import compiled_quickly, on_device, replace
-from jlrs._types import Key
 from jlrs.losses import Gaussian, Loss
 
 # A variable's effect is its level plus this, so that the prior which the effects learn is too wide to matter.
@@ -68,7 +68,7 @@ def _data_of(found: Fit) -> Data:
 
 def _columns_of(found: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each variable's loadings on scores of unit variance and its effect, and the deviations of the scores."""
-    columns, effects, deviations = kept_columns(_posterior_of(found))
+    columns, effects, deviations = kept_components(_posterior_of(found))
     return columns * deviations, effects, deviations
 
 

@@ -14,7 +14,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._blocks import (
+from jlrs._jax.tracing import compiled, replace
+from jlrs._jax.types import Count, Key, Scalar, Triangles
+from jlrs._linalg.arithmetic import ratio, root, row_dot
+from jlrs._linalg.blocks import (
     block_cholesky,
     diagonal_triangles,
     from_triangles,
@@ -24,10 +27,7 @@ from jlrs._blocks import (
     sweep_inverse,
     triangles,
 )
-from jlrs._linalg import ratio, root, row_dot
 from jlrs._table.by_column import ByColumn
-from jlrs._tracing import compiled, replace
-from jlrs._types import Count, Key, Scalar, Triangles
 
 Grid = Float[Array, "variables rows"]
 _LEVEL_PRECISION = 0.1  # of a level about that of the observed values: it only keeps a separated one finite
@@ -71,7 +71,7 @@ class Refinement(eqx.Module):
         sure = self.loss.safe_curvature(z.ravel(), data.y.ravel()).reshape(z.shape) * data.seen
         return slopes, jnp.where(variance > 1e-12, jnp.maximum(curvatures, 0), sure)
 
-    def _cautious(self, steps: Array) -> Array:
+    def _clipped(self, steps: Array) -> Array:
         """No longer than 1, unless every loss is a parabola."""
         return steps if self.loss.is_normal else steps / jnp.max(jnp.abs(steps), 1, keepdims=True, initial=1)
 
@@ -80,7 +80,7 @@ class Refinement(eqx.Module):
         prior = diagonal_triangles(jnp.ones_like(self.loadings[0]))
         covariances = inverse_and_log_determinant(curvatures.T @ outer_triangles(self.loadings) + prior)[0]
         step = multiplier(covariances)(slopes.T @ self.loadings + scores.means)
-        return Scores(scores.means - self._cautious(step), covariances)
+        return Scores(scores.means - self._clipped(step), covariances)
 
     def scores(self, data: Data) -> Scores:
         zeros = jnp.zeros((data.y.shape[1], self.loadings.shape[1]))
@@ -101,7 +101,7 @@ class Refinement(eqx.Module):
         )
         covariances = sweep_inverse(information + jnp.diag(prior))
         gradient = slopes @ features + row_dot(spread, now[:, None]) + prior * now
-        new = now - self._cautious(row_dot(covariances, gradient[:, None]))
+        new = now - self._clipped(row_dot(covariances, gradient[:, None]))
         squares = (new**2 + jnp.diagonal(covariances, axis1=1, axis2=2))[:, :-1]
         counts = data.seen @ weights
         live = (counts > 0)[:, None] & jnp.any(self.loadings != 0, axis=0)

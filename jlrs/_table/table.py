@@ -1,30 +1,30 @@
 """`fit_table`, and its result."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from statistics import NormalDist
 from typing import Any, overload
 
 import jax
 import numpy as np
 
-from jlrs import _reports
-from jlrs._checks import confidence_level, generator, one_of, random_key, warn, whole
-from jlrs._frames import Frame, FrameLike, Values
+from jlrs._data.checks import confidence_level, generator, one_of, random_key, warn, whole
+from jlrs._data.columns import Values
+from jlrs._data.frames import Frame, FrameLike, index_columns
+from jlrs._display import reports
 from jlrs._inference.doubts import FEWEST, Doubt
-from jlrs._inference.results import Interval
-from jlrs._memory import require_memory
-from jlrs._status import Status
+from jlrs._inference.results import Interval, interval_of
+from jlrs._io import tables
+from jlrs._jax.memory import require_memory
+from jlrs._jax.tracing import in_float64
+from jlrs._jax.types import Key, Path, Seed
+from jlrs._model.statuses import Status
 from jlrs._table import rotation as rotations
-from jlrs._table import storage
 from jlrs._table.choice import Losses, choose
 from jlrs._table.columns import Column, Measure, Outcomes, outcomes_of
 from jlrs._table.filling import filled
 from jlrs._table.model import Model
-from jlrs._tracing import in_float64
-from jlrs._types import Key, Path, Seed
 
 
-class Table(_reports.ShownAsSummary):
+class Table(reports.ShownAsSummary):
     """A fitted data frame. Every row has scores on a few factors, and every column loadings on them."""
 
     def __init__(
@@ -136,11 +136,9 @@ class Table(_reports.ShownAsSummary):
     ) -> Interval:
         level, k = float(confidence_level(level, float)), self.effective_rank
         stderr = stderr if self.converged else np.full_like(stderr, np.inf)
-        half = NormalDist().inv_cdf((1 + level) / 2) * stderr
-        index = _reports.Grid((axis, "factor"), (tuple(names), tuple(range(1, k + 1))))
+        index = reports.Grid((axis, "factor"), (tuple(names), tuple(range(1, k + 1))))
         doubts = Doubt.FEW_MEASUREMENTS.where(len(self._frame) < 2 * FEWEST * k)
-        values = estimate, stderr, estimate - half, estimate + half
-        return Interval._of(values, level, index, "posterior", doubts=doubts, approximate=True)
+        return interval_of(estimate, stderr, level, index, "posterior", doubts=doubts, approximate=True)
 
     def _turn(self, rotation: str | None) -> rotations.Turn:
         one_of("rotation", rotation, rotations.ROTATIONS)
@@ -182,7 +180,7 @@ class Table(_reports.ShownAsSummary):
         stderr = np.sqrt(np.sum(turn * (covariances @ turn), axis=1))
         return self._interval(means @ turn, stderr, level, "row", given.index)
 
-    def summary(self) -> _reports.Report:
+    def summary(self) -> reports.Report:
         """What was chosen for each column, and how the fit went."""
         import pandas as pd
 
@@ -205,14 +203,14 @@ class Table(_reports.ShownAsSummary):
             "status": f"{self.status.name} after {int(self._model.fit.steps)} sweeps",
         }
         carried = ", ".join(f"{name!r} ({reason})" for name, reason in self._carried.items())
-        return _reports.Report.of(
+        return reports.Report.of(
             "Fitted table", facts, table, *[f"Carried through unchanged: {carried}."] * bool(carried)
         )
 
     @in_float64
     def save(self, path: Path) -> None:
         """Write the fit and its frame to one file, which `jlrs.load` reads."""
-        storage.save(self._frame, self._columns, self._carried, self._model, path)
+        tables.save(self._frame, self._columns, self._carried, self._model, path)
 
 
 @in_float64
@@ -233,11 +231,11 @@ def fit_table(
         progress: as in `fit`.
     """
     given = Frame(frame)
-    columns, carried = choose(values := given.columns(), losses)
+    columns, carried = choose(values := given.columns(), losses, index_columns(given.native))
     limit = None if rank is None else whole("rank", rank, 0)
     return Table(given, columns, carried, Model.of(columns, outcomes_of(columns, values), limit, progress))
 
 
 @in_float64
 def rebuilt(header: dict[str, Any], arrays: dict[str, np.ndarray], path: Path) -> Table:
-    return Table(*storage.rebuilt(header, arrays, path))
+    return Table(*tables.rebuilt(header, arrays, path))

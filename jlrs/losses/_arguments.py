@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs._checks import one_of
-from jlrs._derivatives import lifted
-from jlrs._tracing import as_pytree
+from jlrs._data.checks import one_of
+from jlrs._jax.derivatives import lifted
+from jlrs._jax.tracing import as_pytree
 from jlrs.losses._base import Loss
 from jlrs.losses._binomial import Binomial, Logistic
 from jlrs.losses._counts import NegativeBinomial, Poisson

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._linalg import ratio, resolution, root
-from jlrs._types import AnyArray
+from jlrs._data.layout import Layout
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import AnyArray
+from jlrs._linalg.arithmetic import ratio, resolution, root
 from jlrs.losses._quadrature import FITTING_NODES, PREDICTING_NODES, expectation
 
 
@@ -89,6 +91,13 @@ class Loss(eqx.Module):
         """Whether all of the code is known, as it is not for a subclass or a function."""
         return type(self).__module__.startswith(f"{__package__}.")
 
+    def _aligned(self, layout: Layout) -> "Loss":
+        """With any built-in parameter that it has for each line or cell taken at the measurements."""
+        name = next((name for name in ("trials", "dispersion", "delta") if hasattr(self, name)), None)
+        if name is None or (own := getattr(self, "_axes", None)) is None:
+            return self
+        return replace(self, **{name: layout.aligned(name, getattr(self, name), own.value)})
+
     @property
     def _has_noise(self) -> bool:
         """Whether an outcome is z plus noise, whose variance is estimated or given."""
@@ -118,7 +127,7 @@ class Loss(eqx.Module):
         """How far z can move before the information is quite another; None if nothing limits that."""
         return None
 
-    def _worth(self, z: Array) -> Array | float:
+    def _effective_count(self, z: Array) -> Array | float:
         """For how many measurements each can stand, in making an estimate normal."""
         return 1.0
 

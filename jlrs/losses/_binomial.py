@@ -1,14 +1,15 @@
 """Losses for successes and failures."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._checks import FINITE, float_dtype, numbers, require
-from jlrs._linalg import eps
-from jlrs._lines import axes_of, remembering
-from jlrs._tracing import as_array
-from jlrs._types import AnyArray, Numbers
+from jlrs._data.checks import FINITE, float_dtype, numbers, require
+from jlrs._data.frames import Axes, axes
+from jlrs._jax.tracing import OnHost, as_array
+from jlrs._jax.types import AnyArray, Numbers
+from jlrs._linalg.arithmetic import eps
 from jlrs.losses._links import Canonical, binary, sigmoid
 
 
@@ -49,10 +50,11 @@ class Binomial(Canonical):
     """
 
     trials: Array
+    _axes: OnHost[Axes] = eqx.field(default=OnHost(), kw_only=True, repr=False)
     outcomes = "numbers of successes, from 0 to the number of trials"
 
     def __init__(self, trials: Numbers) -> None:
-        remembering(self, axes_of(trials))
+        self._axes = OnHost(axes(trials))
         given = numbers("trials", trials)
         gap = (given != given) & (given.ndim > 0)  # it may stand where there is no outcome either
         require("trials", given, gap | (given != jnp.inf), FINITE)

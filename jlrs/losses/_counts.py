@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._checks import finite, one_of, require
-from jlrs._linalg import ratio, root
-from jlrs._tracing import replace
-from jlrs._types import AnyArray, Numbers
+from jlrs._data.checks import finite, one_of, require
+from jlrs._data.frames import Axes, axes
+from jlrs._jax.tracing import OnHost, replace
+from jlrs._jax.types import AnyArray, Numbers
+from jlrs._linalg.arithmetic import ratio, root
 from jlrs.losses._base import Loss
-from jlrs.losses._links import Canonical, binary, flat_beside_zero, sigmoid, softpluses
-from jlrs.losses._poisson_draws import poisson
+from jlrs.losses._links import Canonical, binary, flat_beside_zero, poisson, sigmoid, softpluses
 from jlrs.losses._quadrature import FITTING_NODES, expectation
 
 
@@ -88,12 +88,13 @@ class NegativeBinomial(Loss):
 
     dispersion: Array
     adaptive: bool = eqx.field(static=True)
+    _axes: OnHost[Axes] = eqx.field(default=OnHost(), kw_only=True, repr=False)
     outcomes = Poisson.outcomes
     likelihood = True
     concordance = 1.0
 
     def __init__(self, dispersion: Numbers | None = None) -> None:
-        self.adaptive = dispersion is None
+        self.adaptive, self._axes = dispersion is None, OnHost(axes(dispersion))
         self.dispersion = finite("dispersion", 1.0 if dispersion is None else dispersion)
         require("dispersion", self.dispersion, self.dispersion > 0, "it must be positive")
 

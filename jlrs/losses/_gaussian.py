@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._checks import finite, require
-from jlrs._linalg import eps, ratio
-from jlrs._tracing import replace
-from jlrs._types import AnyArray, Numbers
+from jlrs._data.checks import finite, require
+from jlrs._data.frames import Axes, axes
+from jlrs._jax.tracing import OnHost, replace
+from jlrs._jax.types import AnyArray, Numbers
+from jlrs._linalg.arithmetic import eps, ratio
 from jlrs.losses._base import Loss, mean_over
 
 
@@ -97,11 +98,12 @@ class Huber(Gaussian):
 
     delta: Array
     adaptive: bool = eqx.field(static=True)
+    _axes: OnHost[Axes] = eqx.field(default=OnHost(), kw_only=True, repr=False)
     likelihood = False
     concordance = None
 
     def __init__(self, delta: Numbers | None = None) -> None:
-        self.adaptive = delta is None
+        self.adaptive, self._axes = delta is None, OnHost(axes(delta))
         self.delta = finite("delta", 1.345 if delta is None else delta)
         require("delta", self.delta, self.delta > 0, "it must be positive")
 

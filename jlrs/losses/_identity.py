@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._checks import one_of
-from jlrs._linalg import eps, ratio, resolution
+from jlrs._data.checks import one_of
+from jlrs._linalg.arithmetic import eps, ratio, resolution
 from jlrs.losses._base import Loss
 from jlrs.losses._counts import Poisson
 from jlrs.losses._gaussian import Gaussian
-from jlrs.losses._poisson_draws import poisson
+from jlrs.losses._links import poisson
 
 _LEAST_SHARE = 1e-6  # of a count; no fit leaves a mean so far below it, so only a start meets the parabola
 _NEARLY_NORMAL = 10  # the mean of a count that is as good as one normal measurement
@@ -76,7 +76,7 @@ class IdentityPoisson(Poisson):
     def _reach(self, z: Array) -> Array:
         return z
 
-    def _worth(self, z: Array) -> Array:
+    def _effective_count(self, z: Array) -> Array:
         return jnp.maximum(z / _NEARLY_NORMAL, 1)
 
     def _score_weights(self, z: Array) -> Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jlrs._linalg import resolution
+from jlrs._linalg.arithmetic import resolution
 from jlrs.losses._base import Loss
 
 
@@ -54,6 +54,12 @@ def sigmoid(z: Array) -> Array:
 def binary(z: Array, successes: ArrayLike, failures: ArrayLike) -> Array:
     up, down = softpluses(jnp.asarray(z, jnp.result_type(z, 1.0)))
     return successes * down + failures * up
+
+
+def poisson(key: Array, means: Array) -> Array:
+    """Counts in the means' dtype. One whose mean is not finite is that mean."""
+    finite = jnp.isfinite(means := jax.lax.stop_gradient(means))
+    return jnp.where(finite, jax.random.poisson(key, jnp.where(finite, means, 0)).astype(means.dtype), means)
 
 
 def flat_beside_zero(loss: Loss, z: Array, y: Array) -> Array:

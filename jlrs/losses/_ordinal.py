@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jlrs._blocks import sweep_inverse
-from jlrs._checks import finite, require, whole
-from jlrs._linalg import ratio, root
-from jlrs._sharding import host_if_whole
-from jlrs._tracing import replace
-from jlrs._types import AnyArray, Numbers
+from jlrs._data.checks import finite, require, whole
+from jlrs._jax.sharding import host_if_whole
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import AnyArray, Numbers
+from jlrs._linalg.arithmetic import ratio, root
+from jlrs._linalg.blocks import sweep_inverse
 from jlrs.losses._base import Loss, mean_over
 from jlrs.losses._links import flat_beside_zero, sigmoid, softpluses
 from jlrs.losses._quadrature import FITTING_NODES, expectation

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._tracing import zeros_of
+from jlrs._jax.tracing import zeros_of
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._linalg import norm, ratio
-from jlrs._memory import require_memory
-from jlrs._tracing import compiled
-from jlrs._types import Count, Directions, Factor, Flat, Numbers
+from jlrs._jax.memory import require_memory
+from jlrs._jax.tracing import compiled
+from jlrs._jax.types import Count, Directions, Factor, Flat, Numbers
+from jlrs._linalg.arithmetic import norm, ratio
 from jlrs.manifold._geometry import (
     Matrix,
     Tangent,

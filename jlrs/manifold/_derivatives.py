@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs._linalg import extreme_eigenvalues
-from jlrs._tracing import as_pytree, compiled
-from jlrs._types import Factor, Scalar
+from jlrs._jax.tracing import as_pytree, compiled
+from jlrs._jax.types import Factor, Scalar
+from jlrs._linalg.krylov import extreme_eigenvalues
 from jlrs.manifold._coordinates import horizontal_frame
 from jlrs.manifold._geometry import (
     Matrix,

@@ -8,11 +8,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._complex import stacked, unstacked
-from jlrs._lapack import eigh, svd
-from jlrs._linalg import eps, norm, ratio
-from jlrs._tracing import compiled, precise
-from jlrs._types import Factor, Numbers, Scalar
+from jlrs._jax.tracing import compiled, precise
+from jlrs._jax.types import Factor, Numbers, Scalar
+from jlrs._linalg.arithmetic import eps, norm, ratio
+from jlrs._linalg.complex import stacked, unstacked
+from jlrs._linalg.lapack import eigh, svd
 
 Matrix: TypeAlias = Numbers  # of shape (d, k): a JAX or NumPy array, or nested lists
 Tangent: TypeAlias = Float[Array, "height rank"]  # a direction in which a factor can move

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlrs._checks import finite, require
-from jlrs._complex import stacked, times_i, unstacked
-from jlrs._lapack import eigh
-from jlrs._linalg import norm, ratio
-from jlrs._tracing import concrete
-from jlrs._types import Count, Factor, Numbers, PerColumn
+from jlrs._data.checks import finite, require
+from jlrs._jax.tracing import concrete
+from jlrs._jax.types import Count, Factor, Numbers, PerComponent
+from jlrs._linalg.arithmetic import norm, ratio
+from jlrs._linalg.complex import stacked, times_i, unstacked
+from jlrs._linalg.lapack import eigh
 from jlrs.manifold._geometry import align, omega, rotations_of
 from jlrs.manifold._structures import Structure, leading_entries
 
@@ -79,7 +79,7 @@ class Hermitian(Structure):
     def align(self, V: Factor, theta: Factor) -> Factor:
         return stacked(align(unstacked(V), unstacked(theta))) if self.rank else V
 
-    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerComponent]:
         factor = unstacked(theta)
         turn = eigh(factor.conj().T @ factor)[1][:, ::-1]
         # A canonical factor stays as it is.

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._checks import finite, require
-from jlrs._lapack import eigh, svd
-from jlrs._linalg import eps, norm, probe, ratio, root
-from jlrs._tracing import as_pytree, compiled, concrete
-from jlrs._types import Count, Factor, Flag, Key, Numbers, Scalar
+from jlrs._data.checks import finite, require
+from jlrs._jax.tracing import as_pytree, compiled, concrete
+from jlrs._jax.types import Count, Factor, Flag, Key, Numbers, Scalar
+from jlrs._linalg.arithmetic import eps, norm, probe, ratio, root
+from jlrs._linalg.lapack import eigh, svd
 from jlrs.manifold._coordinates import horizontal_basis
 from jlrs.manifold._derivatives import Function, slope, unprojected_derivative
 from jlrs.manifold._geometry import (

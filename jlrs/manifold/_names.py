@@ -1,7 +1,7 @@
 """The structures that can be named and saved."""
 
-from jlrs._checks import one_of
-from jlrs._types import Numbers, Rank
+from jlrs._data.checks import one_of
+from jlrs._jax.types import Numbers, Rank
 from jlrs.manifold._hermitian import Hermitian
 from jlrs.manifold._structures import Indefinite, Psd, Rectangular, Structure
 

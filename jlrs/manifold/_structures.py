@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlrs._checks import whole
-from jlrs._lapack import eigh, qr, svd
-from jlrs._linalg import eps, ratio, root
-from jlrs._types import Count, Factor, Numbers, Pair, PerColumn, Rank, Scalar
+from jlrs._data.checks import whole
+from jlrs._jax.types import Count, Factor, Numbers, Pair, PerComponent, Rank, Scalar
+from jlrs._linalg.arithmetic import eps, ratio, root
+from jlrs._linalg.lapack import eigh, qr, svd
 from jlrs.manifold._geometry import align, omega, skew_basis, two_sided_sylvester
 
 Rows = TypeVar("Rows", Array, np.ndarray)
@@ -24,7 +24,7 @@ def leading_entries(factor: Array) -> Array:
     return factor[first, jnp.arange(factor.shape[1])]
 
 
-def column_signs(theta: Factor) -> PerColumn:
+def component_signs(theta: Factor) -> PerComponent:
     """What makes the leading entries positive."""
     return jnp.where(leading_entries(theta) < 0, -1, 1).astype(theta.dtype)
 
@@ -127,7 +127,7 @@ class Structure(abc.ABC):
 
     def oriented(self, theta: Factor) -> Factor:
         """The equivalent factor whose leading entries are positive."""
-        return theta * column_signs(theta)
+        return theta * component_signs(theta)
 
     def constrain(self, theta: Factor) -> Factor:
         """The factor that meets the constraint and that theta stands for. It must be smooth and idempotent."""
@@ -186,7 +186,7 @@ class Structure(abc.ABC):
         return align(V, theta) if self.rank else V
 
     @abc.abstractmethod
-    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerComponent]:
         """The equivalent factor of least norm with orthogonal columns, and M's absolute singular values.
 
         Columns of one sign come in order of falling size.
@@ -199,7 +199,7 @@ class Psd(Structure):
     name = "psd"
     orthogonal = True
 
-    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerComponent]:
         theta = theta @ eigh(theta.T @ theta)[1][:, ::-1]
         return theta, jnp.sum(theta**2, axis=0)
 
@@ -237,7 +237,7 @@ class Rectangular(Structure):
         W = two_sided_sylvester(a.T @ a, b.T @ b, a.T @ dA - dB.T @ b)
         return self.join(A @ W, -B @ W.T)
 
-    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerComponent]:
         (left, A), (right, B) = map(qr, self.split(theta))
         U, values, Vt = svd(A @ B.T)
         values = _significant(values)
@@ -272,7 +272,7 @@ class Indefinite(Structure):
         parts = [part for part, size in ((np.s_[:, :p], p), (np.s_[:, p:], q)) if size]
         return jnp.hstack([align(V[part], theta[part]) for part in parts])
 
-    def canonical(self, theta: Factor) -> tuple[Factor, PerColumn]:
+    def canonical(self, theta: Factor) -> tuple[Factor, PerComponent]:
         (p, q), (Q, R) = self.rank_argument, qr(theta)
         values, E = eigh(self.signed(R) @ R.T)
         order = np.r_[p + q - 1 : q - 1 : -1, :q]

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Array, Float
 
-from jlrs._checks import require_one_fit
-from jlrs._complex import in_parts
-from jlrs._estimator.result import Fit
+from jlrs._api.result import Fit
+from jlrs._data.checks import require_one_fit
+from jlrs._linalg.complex import in_parts
 from jlrs.losses import Binomial
 from jlrs.plots._axes import COLOURS, GREY, axes, legend
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jlrs._checks import one_of
-from jlrs._estimator.minimize import Minimum
-from jlrs._estimator.result import Fit
-from jlrs._estimator.selection import RankSelection
-from jlrs._frames import shape_of
+from jlrs._api.minimize import Minimum
+from jlrs._api.result import Fit
+from jlrs._api.selection import RankSelection
+from jlrs._data.checks import one_of
+from jlrs._data.frames import shape_of
 from jlrs.plots._axes import COLOURS, axes, ellipse, legend
 from jlrs.plots._points import GroupsLike, by_label, draw_points, name_points, outermost
 

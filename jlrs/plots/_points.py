@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 import numpy as np
 from jaxtyping import Float, Int
 
-from jlrs import _frames
-from jlrs._types import SupportsArray
+from jlrs._data.alignment import as_index, find, is_numbered, lacking
+from jlrs._data.columns import categories, wrapped
+from jlrs._data.frames import line_labels
+from jlrs._jax.types import SupportsArray
 from jlrs.plots._axes import COLOURS, GREY, legend
 
 if TYPE_CHECKING:
@@ -23,16 +25,16 @@ _ANGLES = np.radians([30, -30, 150, -150, 0, 180, 90, -90, 60, -60, 120, -120])
 
 
 def by_label(groups: GroupsLike | None, labels: Iterable[Hashable]) -> GroupsLike | None:
-    """The points' groups, from a dict or a series that names them. Anything else goes by position."""
-    import pandas as pd
-
-    wanted = list(labels)
-    if isinstance(groups, pd.Series) and groups.index.is_unique:
-        found = pd.Index(wanted, tupleize_cols=False).isin(groups.index)
-        # Whole numbers may be a frame's line numbers, some of which happen to be labels too.
-        if found.all() or (found.any() and groups.index.dtype.kind not in "iu"):
-            return groups.reindex(wanted)
-    return [groups.get(label) for label in wanted] if isinstance(groups, Mapping) else groups
+    """The points' groups, from a dict or a series that names some of them. Anything else goes by position."""
+    wanted, index = as_index(labels), line_labels(groups)
+    if index is None:
+        return [groups.get(label) for label in wanted] if isinstance(groups, Mapping) else groups
+    found = find(index, wanted)
+    if is_numbered(index) and (found < 0).any():
+        return groups
+    if (found < 0).all() or ((found < 0).any() and (not index.is_unique or index.dtype.kind in "iu")):
+        raise lacking("groups", "label", index, wanted, found)
+    return wrapped(groups).to_pandas().reset_index(drop=True).reindex(found)
 
 
 def draw_points(ax: "Axes", centres: Points, groups: GroupsLike | None, size: float) -> list[str]:
@@ -40,7 +42,7 @@ def draw_points(ax: "Axes", centres: Points, groups: GroupsLike | None, size: fl
     if groups is None:
         ax.plot(*centres.T, "o", markersize=size, markeredgewidth=0, color=COLOURS[0])
         return [COLOURS[0]] * len(centres)
-    levels, codes, _ = _frames.categories(groups)
+    levels, codes, _ = categories(groups)
     if len(codes) != len(centres):
         raise ValueError(f"groups has {len(codes)} values, but there are {len(centres)} points.")
     colours = {code: COLOURS[place % len(COLOURS)] for place, code in enumerate(np.unique(codes[codes >= 0]))}

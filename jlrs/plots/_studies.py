@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jlrs._checks import one_of, whole
+from jlrs._data.checks import one_of, whole
 from jlrs._studies.study import Study
 from jlrs._studies.sweep import Sweep
 from jlrs.plots._axes import axes, ellipse, legend

@@ -1,8 +1,8 @@
 """The accelerated factored gradient descent of Zhou, Cao and Gu."""
 
-from jlrs._checks import whole
+from jlrs._data.checks import whole
+from jlrs._jax.types import Flat, Numbers, Scalar
 from jlrs._model.objective import QuotientObjective
-from jlrs._types import Flat, Numbers, Scalar
 from jlrs.manifold import align
 from jlrs.solvers._agd import AGD
 from jlrs.solvers._projection import project_aligned

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jlrs._jax.tracing import select
+from jlrs._jax.types import Flat, Numbers, Scalar
 from jlrs._model.objective import Point, QuotientObjective
-from jlrs._tracing import select
-from jlrs._types import Flat, Numbers, Scalar
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning, descend, positive
 

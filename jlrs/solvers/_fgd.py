@@ -1,7 +1,7 @@
 """Factored gradient descent."""
 
+from jlrs._jax.types import Numbers, Scalar
 from jlrs._model.objective import Point, QuotientObjective
-from jlrs._types import Numbers, Scalar
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning, descend, positive
 

@@ -2,7 +2,7 @@
 
 import equinox as eqx
 
-from jlrs._types import Numbers, Scalar
+from jlrs._jax.types import Numbers, Scalar
 from jlrs.solvers._tuning import positive
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jlrs._memory import require_memory
+from jlrs._display.progress import note_step
+from jlrs._jax.memory import require_memory
+from jlrs._jax.padding import trim
+from jlrs._jax.tracing import as_pytree, concrete, replace
+from jlrs._jax.types import Count, Factor, Scalar
 from jlrs._model.objective import Point, QuotientObjective
-from jlrs._padding import trim
-from jlrs._progress import note_step
-from jlrs._tracing import as_pytree, concrete, replace
-from jlrs._types import Count, Factor, Scalar
 
 Watch: TypeAlias = bool | Callable[[Factor], Array]
 

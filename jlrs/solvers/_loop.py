@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jlrs import _status
+from jlrs._jax.tracing import select, when
+from jlrs._jax.types import Count, Flag, Scalar
+from jlrs._model import statuses
 from jlrs._model.objective import Point, QuotientObjective
-from jlrs._tracing import select, when
-from jlrs._types import Count, Flag, Scalar
 from jlrs.solvers._history import Recorder
 
 _EARLIEST_ESCAPE = 8  # steps; a separated z moves by about 1 in each, and saturates at 11 or more
@@ -71,12 +71,12 @@ class Run(NamedTuple):
 
     @classmethod
     def start(cls, point: Point, recorder: Recorder | None = None) -> "Run":
-        return cls(point, point, jnp.int32(0), jnp.int32(_status.RUNNING), recorder)
+        return cls(point, point, jnp.int32(0), jnp.int32(statuses.RUNNING), recorder)
 
     @property
     def gave_up(self) -> Flag:
         """Whether it ran out of steps, or of steps that help."""
-        return (self.status == _status.MAX_STEPS) | (self.status == _status.STALLED)
+        return (self.status == statuses.MAX_STEPS) | (self.status == statuses.STALLED)
 
     def recorded(self, objective: QuotientObjective) -> "Run":
         return self._replace(
@@ -104,8 +104,8 @@ class Iteration(NamedTuple):
 
 def begin(objective: QuotientObjective, solver: Solver, run: Run, limit: Count) -> Iteration:
     """Set a run going from where it stands."""
-    status = jnp.where(run.steps < limit, _status.RUNNING, _status.MAX_STEPS)
-    status = jnp.where(jnp.isfinite(run.point.value), status, _status.NON_FINITE).astype(jnp.int32)
+    status = jnp.where(run.steps < limit, statuses.RUNNING, statuses.MAX_STEPS)
+    status = jnp.where(jnp.isfinite(run.point.value), status, statuses.NON_FINITE).astype(jnp.int32)
     return Iteration(run._replace(status=status).recorded(objective), solver.init(objective, run.point))
 
 
@@ -129,8 +129,8 @@ def _step(
     converged, escaped = when(close | (run.steps >= _EARLIEST_ESCAPE), inspect, (close, close))
     status = jnp.select(
         [broken, escaped, converged, jnp.asarray(stuck), run.steps + 1 >= limit],
-        [_status.NON_FINITE, _status.DIVERGED, _status.CONVERGED, _status.STALLED, _status.MAX_STEPS],
-        _status.RUNNING,
+        [statuses.NON_FINITE, statuses.DIVERGED, statuses.CONVERGED, statuses.STALLED, statuses.MAX_STEPS],
+        statuses.RUNNING,
     )
     run = Run(point, run.point, run.steps + 1, status.astype(jnp.int32), run.recorder)
     return Iteration(run.recorded(objective), state)
@@ -146,7 +146,7 @@ def iterate(
     """Step until the run stops, or has used a budget of passes over the data. Also gives what is left of that."""
 
     def more(carry: tuple[Iteration, Count | None]) -> Flag:
-        return (carry[0].run.status == _status.RUNNING) & (carry[1] is None or carry[1] > 0)
+        return (carry[0].run.status == statuses.RUNNING) & (carry[1] is None or carry[1] > 0)
 
     def advance(carry: tuple[Iteration, Count | None]) -> tuple[Iteration, Count | None]:
         following, left = _step(objective, solver, carry[0], stopping), carry[1]

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._blocks import sweep_inverse
-from jlrs._lapack import cholesky, cholesky_solve
-from jlrs._linalg import conjugate_gradients, eps, ratio, root
-from jlrs._memory import require_memory
+from jlrs._jax.memory import require_memory
+from jlrs._jax.tracing import platform, when
+from jlrs._jax.types import Count, Directions, Flag, Flat, Scalar
+from jlrs._linalg.arithmetic import eps, ratio, root
+from jlrs._linalg.blocks import sweep_inverse
+from jlrs._linalg.krylov import conjugate_gradients
+from jlrs._linalg.lapack import cholesky, cholesky_solve
 from jlrs._model.gauge import HorizontalProjection
 from jlrs._model.objective import Curvature, Metric, Point, QuotientObjective
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.preconditioner import HIGHEST_RANK, Preconditioner
-from jlrs._tracing import platform, when
-from jlrs._types import Count, Directions, Flag, Flat, Scalar
 from jlrs.solvers._loop import Solver, Step, line_search
 
 _DIRECT_SIZE = 160  # parameters; about where forming the Hessian comes to cost as much as CG does

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from jlrs._jax.types import Factor, Flat, Operator, Scalar
 from jlrs._model.objective import Point
-from jlrs._types import Factor, Flat, Operator, Scalar
 
 
 class Objective(Protocol):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from jlrs._jax.types import Scalar
 from jlrs._model.objective import Point, QuotientObjective
-from jlrs._types import Scalar
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning
 

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jlrs._lapack import eigh, svd
-from jlrs._linalg import eps, ratio
-from jlrs._tracing import compiled
+from jlrs._jax.tracing import compiled
+from jlrs._linalg.arithmetic import eps, ratio
+from jlrs._linalg.lapack import eigh, svd
 from jlrs.manifold._geometry import Matrix, floats
 
 _MOST_STEPS = 1_000_000

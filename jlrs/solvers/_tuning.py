@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jlrs._blocks import off_span
-from jlrs._checks import finite, require
-from jlrs._lapack import eigh
-from jlrs._linalg import eps, probe, ratio, ritz_pairs, root
+from jlrs._data.checks import finite, require
+from jlrs._jax.tracing import when
+from jlrs._jax.types import Flat, Numbers, Scalar
+from jlrs._linalg.arithmetic import eps, probe, ratio, root
+from jlrs._linalg.blocks import off_span
+from jlrs._linalg.krylov import ritz_pairs
+from jlrs._linalg.lapack import eigh
 from jlrs._model.objective import CAUTION, Metric, Point, QuotientObjective
-from jlrs._tracing import when
-from jlrs._types import Flat, Numbers, Scalar
 
 _LANCZOS_STEPS = 24  # enough for the greatest eigenvalue to a few digits, and the least roughly
 _OUTDATED = 0.3  # the relative change in those eigenvalues after which a tuning is measured again

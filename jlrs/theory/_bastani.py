@@ -10,9 +10,9 @@ from jaxtyping import Float
 from numpy.linalg import norm
 
 from jlrs import manifold
-from jlrs._estimator.fitting import fit
+from jlrs._api.fitting import fit
+from jlrs._jax.types import Factor, Scalar
 from jlrs._measurements import Dense
-from jlrs._types import Factor, Scalar
 from jlrs.theory._claim import Claim
 from jlrs.theory._constants import (
     Constants,

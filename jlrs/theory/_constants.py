@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jlrs._checks import confidence_level
+from jlrs._data.checks import confidence_level
+from jlrs._jax.types import Numbers
 from jlrs._measurements import Measurements
-from jlrs._types import Numbers
 from jlrs.losses import LossLike
 from jlrs.theory._instance import Instance
 

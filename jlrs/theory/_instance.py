@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jlrs._checks import finite
-from jlrs._estimator.inputs import build_problem
+from jlrs._api.inputs import read_problem
+from jlrs._data.checks import finite
+from jlrs._jax.tracing import cast_floats
+from jlrs._jax.types import Factor, Numbers, Scalar
 from jlrs._measurements import Measurements
-from jlrs._tracing import cast_floats
-from jlrs._types import Factor, Numbers, Scalar
 from jlrs.losses import LossLike
 from jlrs.manifold import horizontal_basis
 
@@ -25,7 +25,7 @@ class Instance:
 
     def __init__(self, theta: Numbers, X: Measurements, y: Numbers, loss: LossLike) -> None:
         self.theta = np.asarray(finite("theta", theta), float)
-        problem = cast_floats(build_problem(X, y, self.theta.shape[-1], loss), float)
+        problem = cast_floats(read_problem(X, y, self.theta.shape[-1], loss), float)[0]
         if self.theta.shape != (X.shape[0], problem.parameters.rank) or X.shape[0] > _LARGEST:
             raise ValueError(
                 f"theta must have shape (d, k) with d = {X.shape[0]}, and d can be at most {_LARGEST}."

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from jlrs._jax.types import Numbers
 from jlrs._measurements import Measurements
-from jlrs._types import Numbers
 from jlrs.losses import LossLike
 from jlrs.theory import _bastani, _zhou_cao_gu
 from jlrs.theory._instance import Instance

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 from numpy.linalg import norm
 
 from jlrs import manifold
-from jlrs._checks import FitWarning
-from jlrs._estimator.minimize import minimize
-from jlrs._types import Scalar
+from jlrs._api.minimize import minimize
+from jlrs._data.checks import FitWarning
+from jlrs._jax.types import Scalar
 from jlrs.solvers import AFGD, FGD, Solver, project_aligned
 from jlrs.theory._claim import Claim
 from jlrs.theory._instance import HostFactor, Instance

@@ -1,0 +1,237 @@
+"""What a user should be told about a finished fit, in words."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jlrs._api.misfit import asymmetric, unequal_scales
+from jlrs._data.metadata import Metadata
+from jlrs._engines.minimiser.ridge import RidgeChoice
+from jlrs._inference.credible import collinear
+from jlrs._inference.doubts import beyond_chance
+from jlrs._inference.intervals import absorbed
+from jlrs._jax.sharding import host_if_whole, sharded
+from jlrs._jax.tracing import compiled_quickly, concrete
+from jlrs._linalg.arithmetic import eps
+from jlrs._model import statuses
+from jlrs._model.objective import Point
+from jlrs._model.posterior import Posterior
+from jlrs._model.problem import Problem
+from jlrs._model.solution import Solution
+from jlrs._model.statuses import Status
+from jlrs.losses import Binomial, Logistic, Poisson
+
+_SHOWN = 8
+_FEWEST_UNITS = 10_000  # rounding units across the outcomes' range: four digits for the fit to work with
+_WITH_A_PRIOR = {
+    "max_steps": "the sweep limit was reached; raise max_steps, or use a loss that suits the outcomes' spread",
+    "stalled": "no sweep lowers the free energy; loosen tol, use float64, or check that the loss is smooth",
+    "diverged": "no finite estimate exists, because the intercept or a covariate separates the outcomes, and "
+    "those have no prior",
+}
+
+
+def _listed(solution: Solution, metadata: Metadata, rows: np.ndarray, detail: Callable[[int], str]) -> str:
+    """Rows of the embedding as "row 3" or "column 'Chad'", each with a detail."""
+    height, items = solution.parameters.structure.shape[0], []
+    for row in map(int, rows[:_SHOWN]):
+        axis, i = (0, row) if row < height else (1, row - height)
+        label = metadata.labels[axis][i] if metadata.labels else i
+        items.append(f"{('row', 'column')[axis]} {label!r} {detail(row)}")
+    return "; ".join(items) + (f"; and {len(rows) - _SHOWN} more" if len(rows) > _SHOWN else "")
+
+
+def _converged(solution: Solution) -> bool:
+    return int(solution.estimate.status) == statuses.CONVERGED  # on the host, so that nothing is compiled
+
+
+def _range(solution: Solution) -> tuple[float, float, int]:
+    """The least and greatest outcomes and their number: of those with a positive weight, unless there are none."""
+    observations = solution.problem.observations
+    y, weights = host_if_whole(observations.y), observations.weights
+    used = y == y if weights is None or not (weights := host_if_whole(weights)).any() else weights > 0
+    return (
+        float(y.min(where=used, initial=np.inf)),
+        float(y.max(where=used, initial=-np.inf)),
+        int(used.sum()),
+    )
+
+
+def advice(solution: Solution) -> str:
+    """The status in words, with what to try next."""
+    status = Status(solution.estimate.status)
+    if solution.parameters.structure.parts > 1 and status == "collapsed":
+        return "the rank collapsed: the data support fewer directions than were asked for. Lower the rank"
+    return str(
+        (_WITH_A_PRIOR if isinstance(solution, Posterior) else {}).get(str(status.name), status.message)
+    )
+
+
+def _failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    notes = []
+    if not _converged(solution):
+        status = Status(solution.estimate.status)
+        notes.append(f"Not converged ({status.name}): {advice(solution)}.")
+    least, greatest, count = _range(solution)
+    if (notes or isinstance(solution.loss, Logistic)) and count > 1 and least == greatest:
+        mend = ': if unlisted pairs are zeros, pass absent="zero"' * solution.parameters.cellwise
+        notes.append(f"The outcomes are all alike ({least:g}){mend}.")
+    if notes:
+        yield " ".join(notes)
+
+
+_norms = compiled_quickly()(Problem.norms)
+
+
+def _rank_lost_in_rounding(solution: Solution) -> bool:
+    if int(solution.estimate.effective_rank) == solution.parameters.rank or not _converged(solution):
+        return False
+    padded = solution.padded()
+    problem, estimate = padded.problem, padded.estimate
+    norms = _norms(problem, Point(estimate.x, estimate.value, estimate.value, estimate.z))
+    return 0 < float(norms.signal) + float(norms.residual) < _FEWEST_UNITS / 100 * float(norms.rounding)
+
+
+def _rounded(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    y, (least, greatest, _) = solution.problem.observations.y, _range(solution)
+    if solution.loss._has_noise and 0 < greatest - least < _FEWEST_UNITS * eps(y) * abs(least):
+        yield (
+            f"The outcomes vary too little beside their level of {least:.3g} for {y.dtype} to resolve the fit: "
+            f"subtract a constant{', or set jax_enable_x64' * (y.dtype == np.float32)}."
+        )
+    elif y.dtype == np.float32 and solution.loss._has_noise and _rank_lost_in_rounding(solution):
+        yield (
+            "The offset, covariates and effects leave too little of the outcomes for float32 to resolve the "
+            "factor: subtract what is known of them, or set jax_enable_x64."
+        )
+
+
+def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    if isinstance(solution, Posterior):  # a prior determines every row
+        return
+    counts = np.asarray(solution.problem.counts).astype(int)
+    separated = np.asarray(solution.estimate.separated)
+    if separated.any():
+        rows = _listed(
+            solution,
+            metadata,
+            np.flatnonzero(separated),
+            lambda row: "(high)" if separated[row] > 0 else "(low)",
+        )
+        yield f"The effect is infinite, and has no finite interval, where the outcomes are all at one end: {rows}."
+    penalty, parameters = jax.device_get(solution.problem.penalty), solution.parameters
+    unpenalised = bool(penalty.invariances(parameters, solution.problem.dtype).factor)
+    needed = np.maximum((int(solution.estimate.effective_rank) + parameters.has_effect) * unpenalised, 1)
+    lacking = (counts < needed) & parameters.has_parameters & (separated == 0)
+    if len(thin := np.flatnonzero(lacking[: parameters.structure.natural_height])):
+        rows = _listed(
+            solution,
+            metadata,
+            thin,
+            lambda i: f"has {counts[i]} observation{'s' * int(counts[i] != 1)} and needs {needed[i]}",
+        )
+        yield f"Undetermined, so without finite intervals: {rows}."
+
+
+def _overdispersion(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    ratio, df = float(solution.estimate.score_ratio), float(solution.estimate.df)
+    counts = isinstance(solution.loss, Poisson) or (
+        isinstance(solution.loss, Binomial) and np.max(solution.loss.trials) > 1
+    )
+    if counts and _converged(solution) and beyond_chance(ratio, df):
+        mend = 'loss="negative_binomial" or ' * (getattr(solution.loss, "link", None) == "log")
+        mend += 'method="debiased" with ' * isinstance(solution, Posterior)
+        yield (
+            f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {solution.loss.name} "
+            f'model\'s, so its intervals are too narrow. Use {mend}covariance="sandwich".'
+            + " Or the trace that is held does not suit the counts: leave it out."
+            * solution.parameters.structure.constrained
+        )
+
+
+def _understated_noise(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    loss, variance, df = solution.loss, float(solution.estimate.score_ratio), float(solution.estimate.df)
+    given = loss._has_noise and not loss.estimates_dispersion
+    if given and _converged(solution) and beyond_chance(variance / float(solution.dispersion), df):
+        yield (
+            f"The residuals have a standard deviation of {variance**0.5:.3g}, well above the noise of "
+            f"{float(solution.dispersion) ** 0.5:.3g} that was given, so intervals are too narrow: "
+            "leave noise out, or raise the rank."
+        )
+
+
+def _mirrored(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    problem = solution.problem
+    if not (problem.parameters.structure.symmetric and (X := problem.X._cells())):
+        return
+    rows, cols = map(host_if_whole, (X.rows, X.cols))
+    if (rows < cols).sum() != (rows > cols).sum() or not _converged(solution):
+        return
+    xp, dtype = (jnp, problem.dtype) if sharded(rows) else (np, np.dtype(float))
+    weights = 1 if problem.observations.weights is None else host_if_whole(problem.observations.weights)
+    y, z = (weights * xp.asarray(values, dtype) for values in (problem.observations.y, solution.estimate.z))
+    terms = xp.sin(xp.minimum(rows, cols) + 2**0.5 * xp.maximum(rows, cols)) * y * xp.sign(rows - cols)
+    terms = terms[:: problem.parameters.structure.parts]  # a mirror image has the same real part
+    exact = abs(z - y).max() <= 1e-4 * abs(y).max()
+    if not exact and abs(terms.sum()) < max(1e-12, eps(y) / 10) * abs(terms).sum():
+        yield (
+            "Every entry comes with a mirror image of the same value. Copies count as independent measurements, "
+            "which makes intervals too narrow: keep one triangle."
+        )
+
+
+def _absorbed(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    if not (solution.parameters.covariates and _converged(solution)):
+        return
+    first, learned = int(solution.parameters.intercept), isinstance(solution, Posterior)
+    found = np.asarray(collinear(cast(Posterior, solution.padded())) if learned else absorbed(solution))[
+        first:
+    ]
+    if names := ", ".join(
+        repr(name) for name in itertools.compress(metadata.names, found) if name not in metadata.infinite
+    ):
+        yield (
+            f"The other covariates or the intercept can absorb {names}, which has no interval: drop a covariate."
+            if learned
+            else f"The low-rank term or the other terms can absorb {names}, wholly or nearly: the data say little "
+            "about such a coefficient. Drop the covariate, or lower the rank."
+        )
+
+
+def _infinite(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    if metadata.infinite:
+        yield (
+            f"The coefficient of {', '.join(map(repr, metadata.infinite))} is infinite, with no finite interval: "
+            "where it acts, the outcomes are all at one end. The rest is fitted to the other measurements."
+        )
+
+
+def warnings_for(solution: Solution, metadata: Metadata) -> list[str]:
+    """The notes on a fit that deserve a warning."""
+    checks = (
+        _failure,
+        _rounded,
+        _rows,
+        _overdispersion,
+        _understated_noise,
+        _mirrored,
+        _infinite,
+        _absorbed,
+        asymmetric,
+        unequal_scales,
+    )
+    return [note for check in checks for note in check(solution, metadata)]
+
+
+def about_folds(choice: RidgeChoice) -> list[str]:
+    """A note if the ridge was chosen among fits that failed."""
+    if not concrete(choice) or not (failures := int(choice.failures)):
+        return []
+    return [
+        f'At the ridge that ridge="auto" chose, the fits to {failures} of {choice.folds} folds did not converge, '
+        "so the choice may be poor: lower the rank, or give a ridge."
+    ]

@@ -1,0 +1,1 @@
+"""The minimiser of the penalised losses, from its start to its status."""

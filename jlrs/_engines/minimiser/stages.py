@@ -1,0 +1,264 @@
+"""Minimise from any start, in stages that grow the rank and estimate the loss's own parameters.
+
+One spectral start misses weak directions, since the strong ones' sampling noise hides them; they show once the
+strong ones are fitted. So each stage fills some empty components and runs the solver. Zeros are a valid start.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jlrs._engines.minimiser.growth import grow
+from jlrs._engines.minimiser.starts import seeded
+from jlrs._jax.driver import in_slices
+from jlrs._jax.memo import memoised
+from jlrs._jax.tracing import as_array, compiled, compiled_quickly, eager, replace, select, when, zeros_of
+from jlrs._jax.types import ComponentMask, Count, Flag, Flat, Scalar
+from jlrs._linalg.arithmetic import negligible
+from jlrs._measurements.base import LARGEST_COPY
+from jlrs._measurements.single_precision import SinglePrecision
+from jlrs._model import statuses
+from jlrs._model.objective import Point, QuotientObjective
+from jlrs._model.problem import Problem
+from jlrs.losses import Loss
+from jlrs.solvers._history import Recorder
+from jlrs.solvers._loop import Iteration, Run, Solver, Step, Stopping, begin, iterate
+
+_ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
+_ROUGH_STEPS = 15  # by then it is crawling, and the next component will help more
+_REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
+# A loss's estimate depends on the rank, and the rank that a penalty leaves depends on the loss, so the two can
+# chase each other. After this many stages, each change of rank halves the share of a refit that is taken. That
+# closes in on the loss at which the rank changes, until the share is too small to matter.
+_PATIENCE, _LEAST_SHARE = 10, 1 / 32
+_GROWTH_PASSES = 8  # about what opening and closing a stage cost
+_NUMBERS_A_SLICE = 2**30  # what a CPU works through in about half a second
+_FIRST_SLICE = 128  # passes at most, since a user's own loss or measurements may be of any speed
+
+
+class Task(NamedTuple):
+    """What a minimisation is asked for. All are arrays, so that one program serves every use."""
+
+    tol: Scalar
+    limit: Count
+    slack: Scalar  # as in `Stopping`, for the last stage
+    components: ComponentMask  # those that may be filled
+    refit: Flag  # whether the loss's own parameters are estimated
+    finish: Flag  # False stops as soon as the components are filled
+
+    @classmethod
+    def of(cls, problem: Problem, tol: ArrayLike, limit: ArrayLike, slack: float = 0.0) -> "Task":
+        """To use every component and estimate everything."""
+        dtype, components = problem.dtype, np.ones(problem.parameters.rank, bool)
+        numbers = (as_array(tol, dtype), as_array(limit, np.int32), as_array(slack, dtype))
+        return cls(*numbers, as_array(components, bool), as_array(True, bool), as_array(True, bool))
+
+
+class Minimised(NamedTuple):
+    """A run in canonical form, with the loss as estimated and the components that stayed at zero.
+
+    Its status is `CONVERGED` only if the last stage converged and left nothing to be done.
+    """
+
+    run: Run
+    loss: Loss
+    empty: ComponentMask
+
+
+class _Stage(NamedTuple):
+    number: Count
+    fills: Count  # the stages so far that began by filling a component, with no change of loss to cause it
+    rough: Flag
+    stop: Count  # its step limit
+    exhausted: Flag  # whether it began with a thorough look, at a minimiser, that found no component to fill
+    refitted: Flag  # whether it ended by changing the loss
+
+
+class _State(NamedTuple):
+    minimised: Minimised
+    solver_state: PyTree[Array]  # None where stages are never interrupted
+    stage: _Stage
+    share: Scalar  # of a refit that is taken
+    largest: Scalar  # the largest singular value so far, beside which a component counts as zero
+    done: Flag
+
+
+class _Stay(Solver):
+    """For a model with no parameters, whose loss may still have its own."""
+
+    def init(self, objective: QuotientObjective, point: Point) -> None:
+        return None
+
+    def step(self, objective: QuotientObjective, point: Point, state: None, goal: Scalar) -> Step:
+        return Step(point, None, jnp.zeros_like(goal))
+
+
+def _growth_stages(problem: Problem) -> int:
+    """Enough to fill each component twice. One that is still found and lost after that is negligible."""
+    return 2 * problem.parameters.rank + 2
+
+
+def _with_refitted_loss(problem: Problem, point: Point, rank: Count, tol: Scalar) -> tuple[Loss, Flag]:
+    return problem.likelihood.refitted(point.z, problem.residual_df(point.x, point.z, rank), tol)
+
+
+def _part_way(share: Scalar, old: Array, new: Array) -> Array:
+    return jnp.where(share < 1, share * new + (1 - share) * old, new).astype(jnp.result_type(new))
+
+
+def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> _State:
+    x = seeded(problem, x, task.components, task.tol)
+    point, no = problem.evaluate(x), jnp.array(False)
+    if problem.likelihood.adaptive:
+        loss = _with_refitted_loss(problem, point, jnp.int32(0), task.tol)[0]
+        problem = problem.with_loss(select(task.refit, loss, problem.likelihood.loss))
+        point = problem.point(x, point.z)
+    run = Run.start(point, recorder)._replace(status=jnp.int32(statuses.MAX_STEPS))
+    empty = jnp.all(problem.parameters.theta(x) == 0, axis=0)
+    stage = _Stage(jnp.int32(0), jnp.int32(0), no, jnp.int32(0), no, no)
+    return _State(
+        Minimised(run, problem.likelihood.loss, empty),
+        None,
+        stage,
+        jnp.ones_like(point.value),
+        jnp.zeros_like(point.value),
+        task.limit < 0,
+    )
+
+
+def _open(problem: Problem, solver: Solver, task: Task, state: _State) -> _State:
+    """Fill what can be filled, and set the solver going."""
+    (run, loss, empty), parameters, number = state.minimised, problem.parameters, state.stage.number
+    wanted, at_minimiser = empty & task.components, (run.status == statuses.CONVERGED) & ~state.stage.rough
+    # From nothing, the linear terms come first: their residuals are what the factor has to explain.
+    waits = (number == 0) & jnp.all(empty) & parameters.has_linear_terms & jnp.any(wanted)
+    point, filled = run.point, jnp.zeros_like(empty)
+    if parameters.rank:
+        looks = jnp.any(wanted) & ~waits & (state.stage.fills < _growth_stages(problem))
+        point, filled = when(
+            looks, lambda s: grow(problem, s[0], wanted, task.tol, at_minimiser), (point, filled)
+        )
+    rough = waits | (jnp.any(filled) & jnp.any(wanted & ~filled))
+    stop = jnp.where(
+        rough,
+        jnp.minimum(task.limit, run.steps + _ROUGH_STEPS),
+        jnp.where(task.finish, task.limit, run.steps),
+    )
+    exhausted = at_minimiser & ~jnp.any(filled)
+    started, solver_state = begin(problem, solver, run._replace(point=point), stop)
+    # If looking for a component was all that was left to do, the last stage's result stands.
+    started = select(exhausted & ~state.stage.refitted, run, started)
+    largest = jnp.maximum(state.largest, jnp.max(jnp.sum(parameters.theta(point.x) ** 2, axis=0), initial=0))
+    stage = _Stage(
+        number,
+        state.stage.fills + (jnp.any(filled) & ~state.stage.refitted),
+        rough,
+        stop,
+        exhausted,
+        jnp.array(False),
+    )
+    return _State(Minimised(started, loss, empty), solver_state, stage, state.share, largest, state.done)
+
+
+def _close(problem: Problem, task: Task, state: _State) -> _State:
+    """Put the solver's result in canonical form, refit the loss, and see what is left to do."""
+    (run, loss, before), parameters, stage = state.minimised, problem.parameters, state.stage
+    x, strengths = problem.canonical(run.point.x)
+    largest = jnp.maximum(state.largest, jnp.max(strengths, initial=0))
+    empty = negligible(strengths, largest)
+    point = run.point._replace(x=parameters.with_theta(x, jnp.where(empty, 0, parameters.theta(x))))
+    converged, refitted = (run.status == statuses.CONVERGED) & ~stage.rough, jnp.array(False)
+    # A component that stayed empty or collapsed may have a direction to take.
+    unexplored = jnp.any(empty & task.components) & ~(stage.exhausted & jnp.all(empty == before))
+    share = state.share
+    if problem.likelihood.adaptive:
+        chasing = (stage.number - stage.fills > _PATIENCE) & jnp.any(empty != before)
+        share = jnp.where(chasing, share / 2, share)
+        accuracy = jnp.maximum(task.tol**0.75, 10 * task.slack)
+        estimated, refitted = _with_refitted_loss(problem, point, jnp.sum(~empty), accuracy)
+        # A refit that is not followed by a stage would leave x a minimiser of some other loss.
+        allowed = task.refit & (stage.number < _growth_stages(problem) + _REFITS) & (share >= _LEAST_SHARE)
+        moved = jax.tree.map(functools.partial(_part_way, share), loss, estimated)
+        loss, refitted = select(allowed, moved, loss), refitted & allowed
+        point = problem.with_loss(loss).evaluate(point.x)
+    unfinished = stage.rough | (converged & (unexplored | refitted))
+    # At the step limit one more stage may still look for a component, since that takes no step.
+    blocked = (run.status == statuses.NON_FINITE) | ((run.steps >= task.limit) & (stage.rough | refitted))
+    status = jnp.where(
+        unfinished & blocked & (run.status == statuses.CONVERGED), statuses.MAX_STEPS, run.status
+    )
+    minimised = Minimised(run._replace(point=point, status=status), loss, empty)
+    stage = stage._replace(number=stage.number + 1, refitted=refitted)
+    return _State(minimised, state.solver_state, stage, share, largest, ~unfinished | blocked)
+
+
+def _advance(problem: Problem, solver: Solver, task: Task, state: _State, budget: Count | None) -> _State:
+    """Run stages until they are done, or a budget of passes over the data is used."""
+    problem = replace(problem, single=problem.single or SinglePrecision.of(problem.X, problem.dtype))
+
+    def running(state: _State) -> Flag:
+        return state.minimised.run.status == statuses.RUNNING
+
+    def stage(carry: tuple[_State, Count | None]) -> tuple[_State, Count | None]:
+        state, left = carry
+        current = problem.with_loss(state.minimised.loss)
+        opening = functools.partial(_open, current, solver, task)
+        closing = functools.partial(_close, current, task)
+        state = opening(state) if left is None else when(~running(state), opening, state)
+        stopping = Stopping(
+            task.tol, state.stage.stop, jnp.where(state.stage.rough, _ROUGH_SLACK, task.slack)
+        )
+        (run, solver_state), left = iterate(
+            current, solver, Iteration(state.minimised.run, state.solver_state), stopping, left
+        )
+        state = state._replace(minimised=state.minimised._replace(run=run), solver_state=solver_state)
+        if left is None:
+            return closing(state)._replace(solver_state=None), None
+        return when(~running(state), closing, state), left - _GROWTH_PASSES
+
+    return lax.while_loop(lambda c: ~c[0].done & (c[1] is None or c[1] > 0), stage, (state, budget))[0]
+
+
+@compiled()
+def _in_one_go(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None) -> Minimised:
+    return _advance(problem, solver, task, _start(problem, x, task, recorder), None).minimised
+
+
+@compiled_quickly()
+def _resumable_start(
+    problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None
+) -> _State:
+    state = _start(problem, x, task, recorder)
+    shapes = jax.eval_shape(solver.init, problem, state.minimised.run.point)
+    return state._replace(solver_state=zeros_of(shapes))
+
+
+_slice = compiled_quickly()(_advance)
+_single = memoised(most=1)(compiled("dtype")(SinglePrecision.of))
+
+
+def run_stages(
+    problem: Problem,
+    solver: Solver,
+    x: Flat,
+    task: Task,
+    recorder: Recorder | None = None,
+) -> Minimised:
+    """Minimise a prepared problem from x. A negative limit does nothing."""
+    solver = solver if problem.parameters.size else _Stay()
+    arguments = (problem, solver, x, task, recorder)
+    if not eager(arguments):
+        return _in_one_go(*arguments)
+    numbers = (
+        sum(leaf.size for leaf in jax.tree.leaves(problem.X)) + len(problem.X) * problem.parameters.width
+    )
+    large = numbers > LARGEST_COPY and not problem.X.cellwise  # converting it takes as long as several steps
+    sliced = replace(problem, single=_single(problem.X, problem.dtype)) if large else problem
+    advance = functools.partial(_slice, sliced, solver, task)
+    first = min(_NUMBERS_A_SLICE // numbers, _FIRST_SLICE)
+    return in_slices(advance, lambda state: state.done, _resumable_start(*arguments), first).minimised

@@ -1,1 +1,0 @@
-"""`fit` and its result. Users' input is checked here, once."""

@@ -1,1 +1,0 @@
-"""From a problem to its estimate: preparation, stages, search, hyperparameters and one verdict."""

@@ -1,0 +1,1 @@
+"""What jlrs needs of JAX beyond arithmetic: tracing, derivatives, padding, sharding and memory."""

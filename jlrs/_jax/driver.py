@@ -1,0 +1,89 @@
+"""Loops: in batches of modest memory, and driven from Python where they can be, so that Ctrl-C stops them.
+
+A compiled program cannot be interrupted. So an eager call runs its work in short slices, with the loops
+around them in Python. Under `jit` or `vmap` the same loops are compiled, and nothing is sliced.
+"""
+
+import operator
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from jlrs._jax.sharding import sharded
+from jlrs._jax.tracing import zeros_of
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+_SLICE_SECONDS = 0.6  # each call pays for fresh working memory, which can take a twentieth of this
+_GROWTH = 8  # of a slice over the one before, whose time says little of one much longer
+AT_ONCE = 2**22  # numbers that one batch may hold
+_LONGEST = 2**24  # passes, so that a budget stays far inside int32
+
+
+def in_slices(advance: Callable[[S, np.int32], S], done: Callable[[S], ArrayLike], state: S, first: int) -> S:
+    """Call `advance(state, budget)` until it is done, from a budget of `first`, at about 0.6 s a call."""
+    budget = max(first, 1)
+    while True:
+        start = time.perf_counter()
+        state = advance(state, np.int32(budget))
+        if np.asarray(done(state)):
+            return state
+        pace = _SLICE_SECONDS / max(time.perf_counter() - start, _SLICE_SECONDS / _GROWTH)
+        if jax.process_count() == 1:  # several hosts must make the same calls, whatever their clocks say
+            budget = int(np.clip(budget * pace, 1, _LONGEST))
+
+
+def while_loop(more: Callable[[S], Array], body: Callable[[S], S], state: S, eager: bool) -> S:
+    """`lax.while_loop`, in Python for an eager call."""
+    if not eager:
+        return lax.while_loop(more, body, state)
+    while more(state):
+        state = body(state)
+    return state
+
+
+def map_over(function: Callable[[S], T], stacked: S, eager: bool) -> T:
+    """`lax.map`, in Python and on the host for an eager call."""
+    if not eager:
+        return lax.map(function, stacked)
+    if sharded(stacked):
+        count = len(jax.tree.leaves(stacked)[0])
+        found = [function(jax.tree.map(operator.itemgetter(i), stacked)) for i in range(count)]
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *found)
+    leaves, tree = jax.tree.flatten(jax.device_get(stacked))
+    results = [jax.device_get(function(jax.tree.unflatten(tree, item))) for item in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *results)
+
+
+def map_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
+    """`vmap`, in batches small enough that `cost` numbers for each input stay in modest memory."""
+    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
+    if count <= batch:
+        return jax.vmap(function)(inputs)
+    if batch == 1:
+        return lax.map(function, inputs)
+    padded = jax.tree.map(lambda a: jnp.concatenate([a, a[: -count % batch]]), inputs)
+    return jax.tree.map(lambda a: a[:count], lax.map(function, padded, batch_size=batch))
+
+
+def sum_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
+    """The sum of a function over inputs, batched likewise. It must be zero on an input of zeros."""
+    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
+
+    def total(some: S) -> T:
+        return jax.tree.map(lambda a: a.sum(0), jax.vmap(function)(some))
+
+    if count <= batch:
+        return total(inputs)
+    padded = jax.tree.map(lambda a: jnp.concatenate([a, jnp.zeros_like(a[: -count % batch])]), inputs)
+    batches = jax.tree.map(lambda a: a.reshape(-1, batch, *a.shape[1:]), padded)
+    shapes = jax.eval_shape(total, jax.tree.map(lambda a: a[0], batches))
+    zero = zeros_of(shapes)
+    return lax.scan(lambda sums, some: (jax.tree.map(jnp.add, sums, total(some)), None), zero, batches)[0]

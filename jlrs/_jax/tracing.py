@@ -1,0 +1,170 @@
+"""Compilation, and telling concrete values from traced ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike
+
+F = TypeVar("F", bound=Callable[..., object])
+T = TypeVar("T")
+_ALIGNMENT = 64  # bytes
+_SMALL = 2**15  # numbers, on which even an unoptimised fit takes a fraction of a second
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnHost(Generic[T]):
+    """A field that no transformation carries along. So it makes no two pytrees differ, and cannot go stale."""
+
+    value: T | None = None
+
+    def tree_flatten(self) -> tuple[tuple[()], None]:
+        return (), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[()]) -> "OnHost[T]":
+        return cls()
+
+
+def platform() -> str:
+    """Where a program that is traced now is meant to run. It picks among kernels that give the same result."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def precise(function: F) -> F:
+    """Ask for full-precision products: a GPU would otherwise round float32 operands to TF32."""
+
+    @functools.wraps(function)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return cast(F, wrapped)
+
+
+def in_float64(function: F) -> F:
+    """A frame's numbers are doubles, whatever JAX is set to. Only NumPy arrays may come out."""
+
+    @functools.wraps(function)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return cast(F, wrapped)
+
+
+def compiled(*static: str) -> Callable[[F], F]:
+    """`jax.jit` with full-precision products and the named arguments static."""
+
+    def decorate(function: F) -> F:
+        return cast(F, jax.jit(precise(function), static_argnames=static))
+
+    return decorate
+
+
+def compiled_quickly(*static: str) -> Callable[[F], F]:
+    """Like `compiled`, but an eager call on a CPU skips the optimiser if its first argument is small.
+
+    Optimising would take seconds and save microseconds.
+    """
+    options: dict[str, int | str | bool] = {
+        "xla_backend_optimization_level": 0,
+        "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
+    }
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+
+    def decorate(function: F) -> F:
+        full = compiled(*static)(function)
+        quick = jax.jit(precise(function), static_argnames=static, compiler_options=options)
+
+        @functools.wraps(function)
+        def call(*args: object, **kwargs: object) -> object:
+            small = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(args[0])) <= _SMALL
+            # `jit` allows no compiler options below the top.
+            hasty = small and platform() == "cpu" and eager(args, kwargs)
+            return (quick if hasty else full)(*args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
+
+
+def concrete(*trees: object) -> bool:
+    """Whether the values can be read now, as they cannot under `jit` or `vmap`."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def eager(*trees: object) -> bool:
+    """Whether a call on these values runs now. Inside `jit` it does not, however concrete they are."""
+    return concrete(trees, jax.device_put(0))
+
+
+def as_pytree(function: T) -> T:
+    """Make a function an argument that `jit` accepts: arrays it holds as a pytree stay dynamic."""
+    plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(function))
+    return cast(T, jax.tree_util.Partial(function)) if plain else function
+
+
+def zeros_of(shapes: T) -> T:
+    """Zeros for what `jax.eval_shape` gives."""
+    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+
+
+def select(condition: Array, yes: T, no: T) -> T:
+    """`jnp.where` over pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def when(condition: Array, update: Callable[[T], T], value: T) -> T:
+    """`update(value)` if the condition holds. Unlike `cond`, a batch skips it when no member needs it."""
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), update(s[1])), (condition, value))[
+        1
+    ]
+
+
+def as_array(value: ArrayLike | Sequence[float], dtype: DTypeLike) -> Array:
+    """An argument for a compiled program. A host value stays there, since converting it would itself compile."""
+    return value.astype(dtype) if isinstance(value, jax.Array) else cast(Array, np.asarray(value, dtype))
+
+
+def on_device(array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """Like `jnp.asarray`, which compiles a program for each new shape of host array, as this does not."""
+    if isinstance(array, jax.Array):
+        return jnp.asarray(array, dtype)
+    # A CPU device would share the caller's memory. It takes over an aligned copy, and is slow to make its own.
+    given = np.asarray(array, dtype)
+    memory = np.empty(given.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(given.shape, given.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = given
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(copy)
+
+
+def cast_floats(tree: T, dtype: DTypeLike) -> T:
+    """Give every floating-point leaf the dtype, and every complex one that precision."""
+
+    def convert(leaf: Array) -> Array:
+        if jnp.iscomplexobj(leaf):
+            return on_device(leaf, np.result_type(dtype, np.complex64))
+        return on_device(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def replace(module: T, **changes: object) -> T:
+    """A copy of a module with some fields changed, without running its constructor's checks."""
+    copy = object.__new__(type(module))
+    for field in dataclasses.fields(module):  # type: ignore[arg-type]
+        value = changes.pop(field.name) if field.name in changes else getattr(module, field.name)
+        object.__setattr__(copy, field.name, value)
+    if changes:
+        raise TypeError(f"{type(module).__name__} has no field {', '.join(changes)}")
+    return copy

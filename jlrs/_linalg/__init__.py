@@ -1,0 +1,1 @@
+"""Linear algebra that works under `vmap` and `grad`."""

@@ -1,0 +1,134 @@
+"""Many small symmetric matrices. Where speed matters each is packed as its upper triangle, along the last axis."""
+
+import math
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jlrs._jax.fusion import unfused
+from jlrs._jax.types import AnyArray, Operator
+from jlrs._linalg.arithmetic import eps, ratio, root
+
+Either = TypeVar("Either", Array, np.ndarray)
+_WIDEST_MAP = 32  # above it, one matrix that acts on whole triangles costs far more than two products
+
+
+def _size_of(triangles: AnyArray) -> int:
+    return math.isqrt(2 * triangles.shape[-1])
+
+
+def _places(size: int) -> Int[np.ndarray, "size size"]:
+    """Where each cell lies in a triangle."""
+    a, b = np.triu_indices(size)
+    places = np.zeros((size, size), np.int32)
+    places[a, b] = places[b, a] = np.arange(len(a))
+    return places
+
+
+def triangles(matrices: Either) -> Either:
+    """The upper triangle of each matrix."""
+    return matrices[..., *np.triu_indices(matrices.shape[-1])]
+
+
+def from_triangles(triangles: Either) -> Either:
+    """The symmetric matrices that have these upper triangles."""
+    return triangles[..., _places(_size_of(triangles))]
+
+
+def outer_triangles(rows: Either) -> Either:
+    """The triangle of each row's outer product with itself."""
+    a, b = np.triu_indices(rows.shape[-1])
+    return rows[..., a] * rows[..., b]
+
+
+def diagonal_triangles(rows: AnyArray) -> Array:
+    """The triangles of the diagonal matrices that have these diagonals."""
+    a, b = np.triu_indices(rows.shape[-1])
+    return jnp.where(a == b, rows[..., a], 0)
+
+
+def diagonals(triangles: Array) -> Array:
+    return triangles[..., np.diag(_places(_size_of(triangles)))]
+
+
+def congruent(triangles: Array, B: Float[Array, "size size"]) -> Array:
+    """The triangle of `B @ A @ B.T` for each A."""
+    a, b = np.triu_indices(len(B))
+    if len(B) > _WIDEST_MAP:
+        return (B @ from_triangles(triangles) @ B.T)[..., a, b]
+    return triangles @ (B[a][:, a] * B[b][:, b] + (a != b) * B[a][:, b] * B[b][:, a]).T
+
+
+def multiplier(triangles: Array) -> Operator:
+    """The product of each matrix with its own row of an array."""
+    cells, places = triangles.T, _places(_size_of(triangles))  # along the batch, each read is a whole vector
+
+    def products(cells: Array, columns: Array) -> Array:
+        return sum(
+            (cells[place] * column for place, column in zip(places, columns, strict=True)), 0 * columns
+        )
+
+    return lambda rows: unfused(products, cells, rows.T).T
+
+
+def _eliminate(triangles: Array) -> tuple[Array, Array]:
+    """Generalised inverses by the sweep operator, and its pivots: zero for a coordinate that was dropped."""
+    size = _size_of(triangles)
+    if size <= 1:
+        return ratio(1.0, triangles), jnp.maximum(triangles, 0)
+    (a, b), places = np.triu_indices(size), _places(size)
+    # The batch is the last axis, and each column is carried: XLA would work it out again for every cell.
+    first = triangles.reshape(-1, len(a)).T
+    rounding = eps(first) * jnp.abs(first[np.diag(places)])
+
+    def column_of(swept: Array, j: ArrayLike) -> tuple[Array, Array, Array]:
+        column = swept.at[jnp.asarray(places)[j]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        # Above the pivot stand its coordinate's coefficients on the earlier ones, which magnify their rounding.
+        inherited = jnp.sum(
+            jnp.where((jnp.arange(size) < j)[:, None], column * (column * rounding), 0), axis=0
+        )
+        pivot = jnp.where(column[j] > 100 * rounding[j] + 4 * inherited, column[j], 0)
+        column = jnp.where((jnp.arange(size) == j)[:, None], -1, column)
+        return pivot, column, column * ratio(1.0, pivot)
+
+    def sweep(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
+        swept, pivot, column, scaled = state
+        swept = jnp.where(((a == j) | (b == j))[:, None], 0, swept) - scaled[a] * column[b]
+        return (swept, *column_of(swept, jnp.minimum(j + 1, size - 1))), pivot
+
+    start: tuple[Array, ...] = (first, *column_of(first, 0))
+    (swept, *_), pivots = lax.scan(sweep, start, jnp.arange(size))
+    return -swept.T.reshape(triangles.shape), pivots.T.reshape(*triangles.shape[:-1], size)
+
+
+def sweep_inverse(matrices: Array) -> Array:
+    """Generalised inverses of positive semidefinite matrices: dependent coordinates are dropped."""
+    return from_triangles(_eliminate(triangles(matrices))[0])
+
+
+def inverse_and_log_determinant(triangles: Array) -> tuple[Array, Array]:
+    """As triangles. The logarithm is NaN for a matrix that is not clearly positive definite."""
+    inverses, pivots = _eliminate(triangles)
+    return inverses, jnp.sum(jnp.log(jnp.where(pivots > 0, pivots, jnp.nan)), axis=-1)
+
+
+def block_cholesky(matrices: Array) -> Array:
+    """Lower triangular roots of positive semidefinite matrices."""
+    size = matrices.shape[-1]
+    if size == 0:
+        return matrices
+
+    def peel(rest: Array, j: Array) -> tuple[Array, Array]:
+        column = rest[..., j] * (jnp.arange(size) >= j) * ratio(1.0, root(rest[..., j, j, None]))
+        return rest - column[..., :, None] * column[..., None, :], column
+
+    return jnp.moveaxis(lax.scan(peel, matrices, jnp.arange(size))[1], 0, -1)
+
+
+def off_span(directions: Array) -> Operator:
+    """The orthogonal projection away from a few rows, which may be zero or dependent."""
+    overlap = sweep_inverse(directions @ directions.T)
+    return lambda v: v - (overlap @ (directions @ v)) @ directions
