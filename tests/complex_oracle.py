@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import least_squares
 
@@ -86,3 +87,8 @@ class Reference:
         variances = np.sum(G @ (self.covariance if covariance is None else covariance) * G, axis=1)
         real, imaginary = np.sqrt(np.maximum(variances, 0)).reshape(2, *np.shape(target(self.M)))
         return real + 1j * imaginary
+
+
+def several(M):
+    """The purity, whose imaginary part is zero, and two elements."""
+    return jnp.stack([jnp.trace(M @ M), M[0, 1], M[2, 2]])

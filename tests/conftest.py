@@ -38,6 +38,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+# Tracing and compiling take most of the time, and a worker does each once. So the files that fit one kind of model
+# go to one worker.
+OF_ENTRIES = """alignment awkward_input cli contrasts covariates csv errors ordinal panels plots prior_questions priors
+rank_zero reading search silent_faults tables""".split()  # noqa: SIM905
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(str(item.path.stem.removeprefix("test_") in OF_ENTRIES)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
@@ -55,12 +67,6 @@ def optimised():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _release_programs():
-    yield
-    jax.clear_caches()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 import jlrs
+from jlrs._api.inputs import read_problem
 
 _RNG = np.random.default_rng(0)
 SHAPE = (30, 12)
@@ -32,3 +33,12 @@ def table_fit(frame=LONG, covariates=None, rank=2, **options):
 
 def ends(interval):
     return np.array([interval.lower, interval.upper])
+
+
+def problem(X, y, rank=0, **arguments):
+    """What a fit would work on. Nothing is compiled."""
+    return read_problem(X, y, rank, **{"structure": "rectangular"} | arguments)[0]
+
+
+def covariates_of(X, y, covariates, **arguments):
+    return np.asarray(problem(X, y, covariates=covariates, **arguments).predictor.covariates)

@@ -1,5 +1,6 @@
 """Independent NumPy versions of the model, from its closed forms."""
 
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import scipy.optimize
@@ -105,3 +106,14 @@ def stderr(C, theta, V):
 def band(p, count, sigmas=4):
     """The Monte Carlo tolerance of a frequency."""
     return sigmas * np.sqrt(p * (1 - p) / count)
+
+
+def example(rng, loss="gaussian", kind="dense", values=(1.5, 1.1), n=700, noise=0.3):
+    """The truth, X, its matrices and y. Tests share their compiled programs by keeping to this size."""
+    theta = factor(rng, 4, list(values))
+    X, A = design(kind, rng, n, (4, 4))
+    return theta, X, A, outcomes(loss, rng, measure(A, theta @ theta.T), noise)
+
+
+def own_logistic(z, y):
+    return jnp.logaddexp(0, z) - y * z

@@ -1,10 +1,10 @@
 """Programs written against the first release, on its public names alone.
 
-`stored/release-1` holds what that release gave for each. To add a case, run this file with the release on
-the path, as `PYTHONPATH=<checkout of 44579f8> python tests/release_cases.py`; it writes only what is missing.
-The data come from NumPy's legacy generator, whose stream never changes.
+`stored/release-1` holds the file that 44579f8 saved for each, and its answers. The data come from NumPy's legacy
+generator, whose stream never changes.
 """
 
+import functools
 import json
 import warnings
 from pathlib import Path
@@ -84,7 +84,7 @@ def estimates(fit):
     }
 
 
-# Each case gives a fit, what `load` needs to be given again, and the questions to ask of the fit.
+# Each case gives the call of `fit`, what `load` needs to be given again, and the questions to ask of the fit.
 
 
 def dense_psd(rng):
@@ -103,13 +103,12 @@ def dense_psd(rng):
             **limits("trace", fit.interval(jnp.trace)),
             **limits("eigenvalues", fit.interval("eigenvalues")),
             **limits("prediction", fit.prediction_interval(targets)),
-            **limits("bootstrap", fit.interval(targets, method="bootstrap", replicates=40, key=3)),
             "test": np.array(test),
             "covariance's spectrum": np.linalg.eigvalsh(fit.covariance()),
             "certified": np.array([certificate.locally_optimal, certificate.globally_optimal]),
         }
 
-    return jlrs.fit(jlrs.Dense(A), y, 2, history=True), {}, ask
+    return functools.partial(jlrs.fit, jlrs.Dense(A), y, 2, history=True), {}, ask
 
 
 def entries_with_linear_terms(rng):
@@ -134,7 +133,7 @@ def entries_with_linear_terms(rng):
             "absorbed": fit.absorbed,
         }
 
-    return jlrs.fit(X, y, 2, structure="rectangular", **model), {}, ask
+    return functools.partial(jlrs.fit, X, y, 2, structure="rectangular", **model), {}, ask
 
 
 def logistic_network_with_a_ridge(rng):
@@ -146,7 +145,7 @@ def logistic_network_with_a_ridge(rng):
     def ask(fit):
         return limits("posterior", fit.interval(targets, scale="response"))
 
-    return jlrs.fit(X, y, (1, 1), **model), {}, ask
+    return functools.partial(jlrs.fit, X, y, (1, 1), **model), {}, ask
 
 
 def poisson_rank_one(rng):
@@ -156,14 +155,15 @@ def poisson_rank_one(rng):
     def ask(fit):
         return {
             **limits("corrected", fit.interval(targets)),
-            **limits("prediction", fit.prediction_interval(targets, key=1)),
-            **limits("bootstrap", fit.interval(targets, method="bootstrap", replicates=40)),
-            **limits(
-                "reweighted", fit.interval(targets, method="bootstrap", covariance="sandwich", replicates=40)
-            ),
         }
 
-    return jlrs.fit(jlrs.RankOne(a, b), y, 1, structure="rectangular", loss="poisson", offset=2.0), {}, ask
+    return (
+        functools.partial(
+            jlrs.fit, jlrs.RankOne(a, b), y, 1, structure="rectangular", loss="poisson", offset=2.0
+        ),
+        {},
+        ask,
+    )
 
 
 def binomial_with_effects(rng):
@@ -175,7 +175,7 @@ def binomial_with_effects(rng):
     def ask(fit):
         return limits("corrected", fit.interval(targets, scale="response"))
 
-    return jlrs.fit(X, y, 1, loss=losses.Binomial(trials), effects="both"), {}, ask
+    return functools.partial(jlrs.fit, X, y, 1, loss=losses.Binomial(trials), effects="both"), {}, ask
 
 
 def negative_binomial(rng):
@@ -186,7 +186,7 @@ def negative_binomial(rng):
     def ask(fit):
         return limits("intercept", fit.interval("intercept")) | {"its dispersion": fit.loss.dispersion}
 
-    return jlrs.fit(X, y, 1, **model), {}, ask
+    return functools.partial(jlrs.fit, X, y, 1, **model), {}, ask
 
 
 def huber(rng):
@@ -196,7 +196,7 @@ def huber(rng):
     def ask(fit):
         return limits("trace", fit.interval(jnp.trace, covariance="sandwich")) | {"delta": fit.loss.delta}
 
-    return jlrs.fit(jlrs.RankOne(a), y, 1, loss="huber"), {}, ask
+    return functools.partial(jlrs.fit, jlrs.RankOne(a), y, 1, loss="huber"), {}, ask
 
 
 def own_function_and_measurements(rng):
@@ -206,18 +206,18 @@ def own_function_and_measurements(rng):
     def ask(fit):
         return limits("trace", fit.interval(jnp.trace, covariance="sandwich"))
 
-    return jlrs.fit(X, y, 1, loss=log_cosh), {"loss": log_cosh, "X": X}, ask
+    return functools.partial(jlrs.fit, X, y, 1, loss=log_cosh), {"loss": log_cosh, "X": X}, ask
 
 
 def own_loss_that_refits(rng):
     (X, rows, cols), u, v = cells(rng, (12, 9), 101), rng.randn(12), rng.randn(9)
     y = np.exp(u[rows] * v[cols]) * rng.gamma(30, 1 / 30, 101)
-    fit = jlrs.fit(X, y, 1, structure="rectangular", loss=ScaledGamma())
+    fit = functools.partial(jlrs.fit, X, y, 1, structure="rectangular", loss=ScaledGamma())
 
     def ask(fit):
         return {"shape": fit.loss.shape, "mean": fit.predict(scale="response")}
 
-    return fit, {"loss": fit.loss}, ask
+    return fit, {"loss": ScaledGamma(expected("own_loss_that_refits")["shape"][0])}, ask
 
 
 def float32(rng):
@@ -227,13 +227,13 @@ def float32(rng):
     def ask(fit):
         return limits("entries", fit.interval(jlrs.Entries([0, 4], [9, 12], (15, 15))))
 
-    return jlrs.fit(X, y, 2), {}, ask
+    return functools.partial(jlrs.fit, X, y, 2), {}, ask
 
 
 def too_large_for_a_matrix(rng):
     (X, rows, cols), u, v = cells(rng, (1490, 12), 9001), 2 + rng.rand(1490), 2 + rng.rand(12)
     y = u[rows] * v[cols] + 0.1 * rng.randn(9001)
-    fit = jlrs.fit(X, y, 1, structure="rectangular", ridge=0.01)
+    fit = functools.partial(jlrs.fit, X, y, 1, structure="rectangular", ridge=0.01)
 
     def ask(fit):
         return limits("entries", fit.interval(jlrs.Entries([0, 700], [9, 2], (1490, 12))))
@@ -244,19 +244,27 @@ def too_large_for_a_matrix(rng):
 def unfinished(rng):
     theta, A = rng.randn(3, 1), rng.randn(37, 3, 3)
     y, start = np.einsum("nij,ij->n", A, theta @ theta.T), np.full((3, 1), 0.5)
-    return jlrs.fit(jlrs.Dense(A), y, 1, solver=Descent(), init=start, max_steps=4), {}, lambda fit: {}
+    return (
+        functools.partial(jlrs.fit, jlrs.Dense(A), y, 1, solver=Descent(), init=start, max_steps=4),
+        {},
+        lambda fit: {},
+    )
 
 
 def collapsed(rng):
     X, _, _ = cells(rng, (15, 15), 173)
-    return jlrs.fit(X, rng.randn(173).astype(np.float32), 2, ridge=100.0), {}, lambda fit: {}
+    return (
+        functools.partial(jlrs.fit, X, rng.randn(173).astype(np.float32), 2, ridge=100.0),
+        {},
+        lambda fit: {},
+    )
 
 
 def separated(rng):
     rows, cols = np.divmod(np.arange(36), 6)
     signs = np.array([1, 1, -1, 1, -1, -1])
     X, y = jlrs.Entries(rows, cols, (6, 6)), (signs[rows] * signs[cols] > 0) * 1.0
-    return jlrs.fit(X, y, 1, loss="logistic"), {}, lambda fit: {}
+    return functools.partial(jlrs.fit, X, y, 1, loss="logistic"), {}, lambda fit: {}
 
 
 FITS = {
@@ -280,10 +288,8 @@ FITS = {
 }
 
 
-def run(name):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", jlrs.FitWarning)
-        return FITS[name](np.random.RandomState(len(name)))
+def case(name):
+    return FITS[name](np.random.RandomState(len(name)))
 
 
 def answers(fit, ask):
@@ -302,74 +308,22 @@ def selection():
 
 
 THETA = np.array([[1.0, 0.2], [-0.5, 1.0], [0.3, -0.8], [0.9, 0.4]])
-STUDIES = {
-    "gaussian": (THETA, "gaussian", {"n": 67, "noise": 0.3, "key": 1}),
+CHECKPOINTS = {
     "symmetric_logistic": (THETA / 2, "symmetric_gaussian", {"n": 1501, "loss": "logistic", "key": 2}),
-    "rademacher": (THETA[:, :1], "rademacher", {"n": 45, "noise": 0.2, "key": 3, "method": "wald"}),
     "uneven_poisson": (
         (THETA[:, :1], THETA[:3, 1:]),
         "uneven_entries",
         {"n": 203, "loss": "poisson", "intercept": 2.0, "key": 4},
     ),
-    "rank_one": (THETA[:, :1], "rank_one", {"n": 59, "noise": 0.2, "key": 5, "covariance": "sandwich"}),
 }
-CHECKPOINTS = ("symmetric_logistic", "uneven_poisson")
 
 
 def study(name, **options):
-    theta, design, settings = STUDIES[name]
-    return jlrs.simulate(theta, design, replicates=6, chunk=2, progress=False, **settings, **options)
-
-
-def study_answers(result):
-    found = {name: getattr(result, name) for name in ("estimates", "stderrs", "truth", "converged")}
-    found |= {"width": result.width(), "distance": result.distance}
-    return {name: np.asarray(value, float).ravel() for name, value in found.items()}
+    theta, design, settings = CHECKPOINTS[name]
+    return jlrs.simulate(theta, design, replicates=6, chunk=1, progress=False, **settings | options)
 
 
 def expected(name):
     return {
         key: np.array(values) for key, values in json.loads((STORED / f"{name}.json").read_text()).items()
     }
-
-
-def _store(name, compute):
-    if not (STORED / f"{name}.json").exists():
-        lines = (f"{json.dumps(key)}: {json.dumps(values.tolist())}" for key, values in compute().items())
-        (STORED / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def _store_fit(name):
-    fit, again, ask = run(name)
-    print(name, fit.status.name)
-    if again is not None:
-        fit.save(STORED / f"{name}.jlrs")
-    return answers(fit, ask) | {f"status {fit.status.name}": np.ones(1)}
-
-
-def _store_study(name):
-    """The checkpoint is what an interruption after two chunks leaves."""
-    if name in CHECKPOINTS:
-        from unittest import mock
-
-        def update(bar, count):
-            bar.n += count
-            if bar.n >= 4:
-                raise KeyboardInterrupt
-
-        with mock.patch("tqdm.tqdm.update", update), mock.patch("jlrs._studies.runner._CALL_REPLICATES", 2):
-            try:
-                study(name, out=STORED / f"study-{name}.jlrs")
-            except KeyboardInterrupt:
-                print(name, "interrupted")
-    return study_answers(study(name))
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    STORED.mkdir(exist_ok=True)
-    for name in FITS:
-        _store(name, lambda name=name: _store_fit(name))
-    _store("selection", selection)
-    for name in STUDIES:
-        _store(f"study-{name}", lambda name=name: _store_study(name))

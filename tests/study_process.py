@@ -24,5 +24,5 @@ if __name__ == "__main__":
     out, replicates, *cluster = sys.argv[1:]
     if cluster:
         join(*cluster)
-    study = jlrs.simulate(THETA, "gaussian", replicates=int(replicates), out=out, chunk=3, **SETTINGS)
+    study = jlrs.simulate(THETA, "gaussian", replicates=int(replicates), out=out, chunk=1, **SETTINGS)
     print(jax.device_count(), study.errors.sum())

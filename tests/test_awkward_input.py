@@ -13,9 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jlrs
+from jlrs._api.queries import function_for
+from jlrs._jax.tracing import replace
 
 close = np.testing.assert_allclose
 Y = np.outer([1.0, 2, 3, 4], [1, 2, 3])
+SQUARE = np.outer([1.0, 2, 3, 4, 5, 6], [1, 2, 3, 1, 5, 2])
 NOISE = np.random.default_rng(0).normal(size=(6, 6)) / 20
 
 
@@ -24,8 +27,11 @@ def everything(shape):
 
 
 def fitted(matrix, rank=1, warns=None, **options):
+    """A gap has a weight of 0, so that matrices of one shape share their programs."""
+    y = np.ravel(matrix)
+    options = {"structure": "rectangular", "weights": y == y} | options
     with pytest.warns(jlrs.FitWarning, match=warns) if warns else contextlib.nullcontext():
-        return jlrs.fit(*jlrs.observed(matrix), rank, **{"structure": "rectangular"} | options)
+        return jlrs.fit(everything(np.shape(matrix)), np.nan_to_num(y), rank, **options)
 
 
 def stderrs(fit):
@@ -39,13 +45,14 @@ def without(matrix, cells):
     return matrix
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-7), (np.float32, 2e-3)])
 def test_huge_counts(dtype, rtol):
     counts = np.outer([1, 10, 1000], [1, 20, 1000]).astype(dtype)
     close(fitted(counts, 2, loss="poisson").predict(scale="response"), counts.ravel(), rtol)
 
 
-@pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-8), (np.float32, 1e-3)])
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-8), long(np.float32, 1e-3)])
 def test_units(dtype, rtol):
     gap, widths = jlrs.Entries([3], [2], (4, 3)), []
     for c in (1e-8, 1, 1e8):
@@ -64,7 +71,7 @@ def test_empty_column(ridge):
 
 def test_an_empty_row_and_column_meet_with_no_gradient_and_no_interval():
     fit = fitted(without(without(Y + NOISE[:4, :3], np.s_[:, 2]), 3), warns="row 3 has 0.*column 2 has 0")
-    assert np.isinf(stderrs(fit)[3, 2]) and np.isinf(fit.interval(jnp.sum).stderr)
+    assert np.isinf(stderrs(fit)[3, 2]) and np.isinf(fit.interval(jnp.trace).stderr)
 
 
 def test_thin_row(rng):
@@ -75,7 +82,9 @@ def test_thin_row(rng):
     assert list(np.isinf(fit.row_covariance()).any(axis=(1, 2))) == [True] + [False] * 11
 
 
-@pytest.mark.parametrize("model", [{}, {"ridge": 0.1}, {"structure": "psd"}], ids=["flat", "ridge", "sign"])
+@pytest.mark.parametrize(
+    "model", [long({}), long({"ridge": 0.1}), {"structure": "psd"}], ids=["flat", "ridge", "sign"]
+)
 def test_entries_between_unconnected_parts_get_no_interval(model):
     blocks = np.kron(np.eye(2), np.ones((3, 3))) > 0
     fit = fitted(without(np.outer(*[[1, 2, 3, 2, 1, 2]] * 2) + NOISE, ~blocks), **model)
@@ -91,22 +100,25 @@ def test_a_row_that_its_diagonal_pins_only_up_to_a_reflection(rng):
 
 
 def test_all_zero_counts():
-    fit = fitted([[0, 0, 0], [1, 2, 3], [2, 4, 7]], loss="poisson", effects="rows", warns="infinite.*row 0")
-    means = np.reshape(fit.predict(scale="response"), (3, 3))
+    fit = fitted(
+        [[0, 0, 0], [1, 2, 3], [2, 4, 7], [1, 3, 4]], loss="poisson", effects="rows", warns="infinite.*row 0"
+    )
+    means = np.reshape(fit.predict(scale="response"), (4, 3))
     assert fit.converged and means[0].max() < 1e-8
-    close(means[1:].sum(axis=1), [6, 13])
+    close(means[1:].sum(axis=1), [6, 13, 8])
     assert np.isinf(stderrs(fit)[0]).all() and np.isfinite(stderrs(fit)[1:]).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("dtype", [np.float64, long(np.float32)])
 def test_separation(dtype):
-    blocks = np.kron(np.eye(2), np.ones((2, 2))).astype(dtype)
-    fit = fitted(blocks, loss="logistic", warns='no finite estimate exists.*ridge="auto"')
+    blocks = np.kron(np.eye(2), np.ones((3, 3))).astype(dtype)
+    fit = fitted(blocks, loss="logistic", structure="psd", warns='no finite estimate exists.*ridge="auto"')
     assert not fit.converged and np.isinf(stderrs(fit)).all()
 
 
 def test_labels_are_never_positions():
-    fit = fitted(pd.DataFrame(Y + NOISE[:4, :3], ["10", "20", "30", "40"], [2, 1, 0]))
+    frame = pd.DataFrame(Y + NOISE[:4, :3], ["10", "20", "30", "40"], [2, 1, 0])
+    fit = jlrs.fit(*jlrs.observed(frame), 1, structure="rectangular")
     close(fit.predict(fit.cells("20", [0, 2])), np.asarray(fit.matrix())[1, [2, 0]])
     assert fit.interval(fit.cells("20", 0)).to_frame()[["row", "col"]].to_numpy().tolist() == [["20", 0]]
     for row in ("50", 1, 10):
@@ -124,16 +136,15 @@ def test_index_out_of_range(cell, axis):
 
 def test_edges_alone():
     with pytest.warns(jlrs.FitWarning) as caught:
-        fit = jlrs.fit(jlrs.Entries([0, 1, 2], [1, 2, 3], (4, 4)), [1, 1, 1], 1, loss="logistic")
+        fit = fitted(np.where(np.eye(6, k=1), 1, np.nan), structure="psd", loss="logistic")
     assert not fit.converged and 'all alike (1): if unlisted pairs are zeros, pass absent="zero"' in str(
         caught[0].message
     )
 
 
-@pytest.mark.parametrize("rank", [2, 3])
-def test_rank_too_large(rank):
-    fit = fitted(Y, rank)
-    close(fit.matrix(), Y, 1e-9)
+def test_rank_too_large():
+    fit = fitted(SQUARE, 2)
+    close(fit.matrix(), SQUARE, 1e-9)
     assert fit.converged and fit.effective_rank == 1 and "effective rank 1" in fit.summary()
     with pytest.raises(ValueError, match="rank is 5"):
         fitted(Y, 5)
@@ -147,6 +158,7 @@ def test_new_values_compile_nothing_and_keep_nothing(compilations):
     assert not seen and len(jax.live_arrays()) <= alive
 
 
+@pytest.mark.long
 def test_one_bad_member():
     ys = np.array([Y.ravel(), np.where(Y == 6, np.inf, Y).ravel(), 2 * Y.ravel()])
     fits = jax.vmap(lambda y: jlrs.fit(everything((4, 3)), y, 1, structure="rectangular"))(ys)
@@ -155,17 +167,17 @@ def test_one_bad_member():
     assert list(np.isinf(fits.interval(jnp.sum).stderr)) == [False, True, False] and "bad_input" in repr(fits)
 
 
-@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize("x64", [True, long(False)])
 def test_dtypes(x64):
     rows, cols = np.indices((4, 3)).reshape(2, -1)
     frame = pd.DataFrame({"row": rows, "col": cols, "y": Y.ravel()}).convert_dtypes()
     with jax.enable_x64(x64):
         for y in (
-            Y.ravel().astype(np.float32),
+            Y.ravel().astype(float if x64 else np.float32),
             Y.ravel().astype(int),
             list(Y.ravel()),
             frame.y,
-            Y.ravel().astype(np.float16),
+            Y.ravel().astype(np.int8 if x64 else np.float16),
         ):
             fit = jlrs.fit(jlrs.Entries(frame.row, list(cols), (4, 3)), y, 1, structure="rectangular")
             close(fit.matrix(), Y, 100 * np.finfo(fit.factor.dtype).eps)
@@ -174,10 +186,10 @@ def test_dtypes(x64):
 
 
 def test_tied_singular_values():
-    theta = np.array([[1.0, 0], [0, 1], [1, 0], [0, 1]])
+    theta = np.array([[1.0, 0], [0, 1]] * 3)
     fit = fitted(theta @ theta.T, 2, structure="psd")
     assert jlrs.manifold.distance(theta, theta) == 0 and jlrs.manifold.distance(fit.factor, theta) < 1e-9
-    interval = fit.interval(everything((4, 4)))
+    interval = fit.interval(everything((6, 6)))
     assert np.isfinite([interval.lower, interval.upper]).all()
 
 
@@ -190,34 +202,30 @@ def test_memory_grows_with_the_entries_and_factors():
     assert jax.jit(run).lower(index, index, y).compile().memory_analysis().temp_size_in_bytes < 2.5e9
 
 
-def test_what_cannot_fit_is_refused_with_its_size():
+def test_what_cannot_fit_is_refused_with_its_size(monkeypatch):
     fit, d = fitted(Y), 10**7
-    parameters = jlrs._jax.tracing.replace(
-        fit._parameters, structure=jlrs._jax.tracing.replace(fit._parameters.structure, shape=(d, d))
-    )
+    parameters = replace(fit._parameters, structure=replace(fit._parameters.structure, shape=(d, d)))
     with pytest.raises(ValueError, match=r"needs about [\d,]+ GB.*as measurements"):
-        jlrs._api.queries.function_for(parameters, None, jnp.trace, np.float64)
+        function_for(parameters, None, jnp.trace, np.float64)
     with pytest.raises(ValueError, match=r"needs about [\d,]+ GB.*coordinates"):
         jlrs.manifold.horizontal_basis(np.ones((10**6, 1)))
-    with pytest.warns(jlrs.FitWarning):
-        huge = jlrs.fit(
-            jlrs.Entries([0], [0], (10**6, 10**6)), [1.0], 1, max_steps=0, init=np.ones((10**6, 1))
-        )
-    for request in (huge.matrix, huge.covariance):
+    monkeypatch.setattr("jlrs._jax.memory.total_memory", lambda: 100)
+    for request in (fit.matrix, fit.covariance):
         with pytest.raises(ValueError, match=r"needs about [\d,]+ GB"):
             request()
 
 
 def test_shuffled_triples_give_the_same_factors(rng):
-    rows, cols = np.indices((4, 3)).reshape(2, -1)
-    y, order = (Y * [1, -1, 1] + NOISE[:4, :3]).ravel(), rng.permutation(12)
+    rows, cols = np.indices((6, 6)).reshape(2, -1)
+    y, order = (SQUARE * [1, -1, 1, 1, -1, 1] + NOISE).ravel(), rng.permutation(36)
     shuffled = jlrs.fit(
-        jlrs.Entries(rows[order], cols[order], (4, 3)), y[order], 2, structure="rectangular"
+        jlrs.Entries(rows[order], cols[order], (6, 6)), y[order], 2, structure="rectangular"
     ).factor
-    close(shuffled, fitted(y.reshape(4, 3), 2).factor, atol=1e-9)
+    close(shuffled, fitted(y.reshape(6, 6), 2).factor, atol=1e-9)
     assert np.all(shuffled.max(axis=0) == np.abs(shuffled).max(axis=0))
 
 
+@pytest.mark.long
 def test_nothing_is_transformed_in_secret():
     fit = fitted(Y + 100, intercept=True)
     L, R = fit.factors
@@ -226,11 +234,15 @@ def test_nothing_is_transformed_in_secret():
 
 
 def test_known_answer():
-    close(fitted(np.diag([5.0, 3, 1]), 2, structure="psd").matrix(), np.diag([5, 3, 0]), atol=1e-10)
+    close(
+        fitted(np.diag([5.0, 3, 1, 0, 0, 0]), 2, structure="psd").matrix(),
+        np.diag([5, 3, 0, 0, 0, 0]),
+        atol=1e-10,
+    )
 
 
 def test_wrong_structure():
-    assert fitted(-np.eye(3), 2, structure="psd", warns='collapsed.*"indefinite"').status == "collapsed"
+    assert fitted(-np.eye(6), 2, structure="psd", warns='collapsed.*"indefinite"').status == "collapsed"
 
 
 def test_mirrored_copies_are_pointed_out():
@@ -238,9 +250,9 @@ def test_mirrored_copies_are_pointed_out():
 
 
 MODELS = [
-    ((1, 5), 1, np.float64, {"structure": "rectangular"}),
-    ((5, 4), 2, np.float32, {"structure": "rectangular", "intercept": True}),
-    long((5, 4), 1, np.float64, {"structure": "rectangular", "effects": "both", "loss": "poisson"}),
+    ((6, 6), 2, np.float64, {"structure": "rectangular"}),
+    ((4, 3), 1, np.float64, {"structure": "rectangular", "effects": "rows", "loss": "poisson"}),
+    long((1, 5), 1, np.float64, {"structure": "rectangular"}),
     long((4, 4), 4, np.float32, {"structure": "psd", "loss": "logistic"}),
     long((5, 5), (1, 1), np.float64, {"structure": "indefinite", "loss": "huber"}),
 ]
@@ -273,3 +285,12 @@ def test_no_crash_and_no_nan_without_a_status(shape, rank, dtype, model, seed, e
     if model["structure"] == "rectangular":
         assert np.isinf(interval.stderr.reshape(shape)[~observed.any(axis=1)]).all()
     assert fit.converged or np.isinf(interval.stderr).all()
+
+
+@pytest.mark.filterwarnings("ignore:Every entry comes with a mirror:jlrs.FitWarning")
+def test_a_start_at_a_saddle_is_left(rng):
+    Q = np.linalg.qr(rng.normal(size=(6, 6)))[0]
+    X, y = jlrs.Entries(*np.divmod(np.arange(36), 6), (6, 6)), (Q[:, :2] * [4, 1] @ Q[:, :2].T).ravel()
+    fit = jlrs.fit(X, y, 1, init=Q[:, 1:2])
+    assert fit.converged
+    close(fit.matrix(), 4 * np.outer(Q[:, 0], Q[:, 0]), atol=1e-8)

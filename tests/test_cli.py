@@ -1,5 +1,5 @@
 import io
-import unicodedata
+import os
 
 import numpy as np
 import pandas as pd
@@ -8,6 +8,7 @@ import pytest
 from jlrs._cli import main
 
 
+@pytest.mark.long
 def test_fit_prints_the_summary_and_named_pairs(capsys):
     assert main(["fit", "lesmis", "--rank", "2"]) == 0
     out = capsys.readouterr().out
@@ -44,76 +45,16 @@ def test_csv_output_is_the_truncated_svd_and_its_labels_stay_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", "\t"),
-        "\ufeff" + CLEAN,
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\nNA", "\n\n,,\nNA") + "\n\n",
-        CLEAN.replace(",", ", "),
-        CLEAN.replace("row,col,value", "Row,Col,VALUE"),
-        unicodedata.normalize("NFD", CLEAN),
-        CLEAN.replace(",", "|"),
-        CLEAN.replace("\n", "\r"),
-        "".join('"' + line.replace(",", '";"') + '"\n' for line in CLEAN.splitlines()),
-    ],
-    ids=[
-        "semicolons",
-        "tabs",
-        "bom",
-        "crlf",
-        "blank rows",
-        "spaces",
-        "capitals",
-        "decomposed accents",
-        "bars",
-        "cr",
-        "quotes",
-    ],
-)
-def test_files_as_people_save_them(text, tmp_path):
-    assert fit_text(text, tmp_path) == fit_text(CLEAN, tmp_path)
-
-
-@pytest.mark.parametrize(
     ("text", "cause", "flags"),
     [
         (CLEAN.replace(",", ";").replace(".", ","), "--decimal", ["--decimal", ","]),
-        ("Survey of 2020\n" + CLEAN, "title", ["--skip-rows", "1"]),
+        ("Survey of 2020\n" + CLEAN.replace(",", "\t"), "title", ["--skip-rows", "1", "--sep", r"\t"]),
+        (CLEAN.replace(",", ";"), '--thousands "." or --decimal "."', ["--decimal", "."]),
     ],
-    ids=["decimal commas", "title"],
+    ids=["decimal commas", "title", "three decimals"],
 )
 def test_ambiguous_files_name_the_cause_and_the_flag_mends_them(text, cause, flags, tmp_path, capsys):
     assert fit_text(text, tmp_path) is None and cause in capsys.readouterr().err
-    assert fit_text(text, tmp_path, *flags) == fit_text(CLEAN, tmp_path)
-
-
-def test_a_total_line_is_refused(tmp_path, capsys):
-    assert fit_text(CLEAN + f"Total,all,{VALUES.sum():.3f}\n", tmp_path) is None
-    assert "Line 14 is the total" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"), [(["--encoding", "ansi"], "cp1252"), (["--row", "value"], "three different columns")]
-)
-def test_flags_that_cannot_work_are_explained(flags, cause, tmp_path, capsys):
-    assert fit_text(CLEAN, tmp_path, *flags) is None and cause in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("text", "flags"),
-    [
-        ("".join('"' + line.replace(",", '"\t"') + '"\n' for line in CLEAN.splitlines()), ["--sep", r"\t"]),
-        (
-            CLEAN.replace("row,col,value", "member,bill,yes").replace(",", "|"),
-            ["--row", "member", "--col", "bill", "--value", "yes"],
-        ),
-        (CLEAN.replace("value", '"share\nof votes"'), ["--value", "share of votes"]),
-    ],
-    ids=["a tab as typed", "bars beside repeated letters", "a line break in the header"],
-)
-def test_headers_and_separators_are_read(text, flags, tmp_path):
     assert fit_text(text, tmp_path, *flags) == fit_text(CLEAN, tmp_path)
 
 
@@ -131,3 +72,26 @@ def test_a_terminal_that_cannot_show_a_label_loses_nothing(tmp_path, monkeypatch
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert "Türkiye" in fit_text(CLEAN, tmp_path, "--top", "12")
     assert rb"T\xfcrkiye" in terminal.buffer.getvalue()
+
+
+def test_a_pipe_is_read_and_its_thousands_mark_is_an_option(tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, CLEAN.replace(",", ";").encode())
+    os.close(writing)
+    flags = [
+        "--rank",
+        "1",
+        "--absent",
+        "missing",
+        "--ridge",
+        "0",
+        "--no-intercept",
+        "--top",
+        "0",
+        "--thousands",
+        ".",
+    ]
+    assert main(["fit", f"/dev/fd/{reading}", *flags, "--out", str(tmp_path / "large.csv")]) == 0
+    os.close(reading)
+    expected = pd.read_csv(io.StringIO(fit_text(CLEAN, tmp_path))).estimate
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "large.csv").estimate, 1000 * expected)

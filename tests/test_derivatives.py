@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grids import long
 
 import jlrs
 from jlrs import solvers
@@ -59,7 +58,8 @@ def limits(interval):
     return jnp.append(interval.lower, interval.upper)
 
 
-@pytest.mark.parametrize(("structure", "loss"), [("psd", "poisson"), long("indefinite", "gaussian")])
+@pytest.mark.long
+@pytest.mark.parametrize(("structure", "loss"), [("psd", "poisson"), ("indefinite", "gaussian")])
 def test_every_input_of_a_fit_and_of_its_limits(structure, loss, rng):
     A, z, rank, _ = sensing(rng, structure)
     y, (dA, C), (dy, dw, do, c, dc) = (
@@ -86,30 +86,9 @@ def test_every_input_of_a_fit_and_of_its_limits(structure, loss, rng):
     check(answers, 5, ["forward" if structure == "indefinite" else "reverse"])
 
 
-@pytest.mark.long
-def test_rectangular_entries_with_effects_and_a_ridge(rng):
-    L, R = oracle.factor(rng, 7, [2.5, 2]), oracle.factor(rng, 7, [2.5, 2])
-    X, A = oracle.design("entries", rng, 150, (7, 7))
-    y, dy = oracle.outcomes("gaussian", rng, oracle.measure(A, L @ R.T)), rng.normal(size=150)
-
-    def answers(t):
-        fit = jlrs.fit(
-            X, y + t[0] * dy, 2, structure="rectangular", ridge=0.5 + t[1], effects="both", intercept=True
-        )
-        return jnp.hstack(
-            [fit.factor[1], fit.row_effects[0], fit.interval(X[:1], covariance="sandwich").upper]
-        )
-
-    check(answers, 2, ["reverse"])
-
-
-@pytest.mark.parametrize(
-    "solver",
-    [solvers.Newton(False), solvers.FGD(), solvers.AGD(), solvers.AFGD(), solvers.Optax()],
-    ids=lambda s: type(s).__name__,
-)
+@pytest.mark.parametrize("solver", [None, solvers.AGD()], ids=["newton", "agd"])
 def test_the_solver_and_the_start_do_not_matter(solver, rng):
-    A, z, _, _ = sensing(rng)
+    A, z, _, _ = sensing(rng, n=700)
     X, y = jlrs.Dense(A), oracle.outcomes("gaussian", rng, z)
     best = jlrs.fit(X, y, 2)
     theta = np.asarray(best.factor)
@@ -124,25 +103,6 @@ def test_the_solver_and_the_start_do_not_matter(solver, rng):
     in_y, in_start = jax.grad(trace, (0, 1))(y, best.factor)
     agree(in_y, expected, 1e-6)
     assert not in_start.any()
-
-
-@pytest.mark.long
-def test_orthonormal_columns_under_vmap_and_inside_a_scan(rng):
-    A, z, _, _ = sensing(rng, values=(1.0, 1.0))
-    X, directions = jlrs.Dense(A), rng.normal(size=(2, len(z)))
-
-    def upper(t):
-        fit = jlrs.fit(X, z + t @ directions, 2, loss=jlrs.losses.Gaussian(noise=0.3))
-        return fit.interval(jnp.trace).upper + jnp.sum(fit.factor[0] ** 2)
-
-    def scanned(t):
-        return jax.lax.map(lambda scale: upper(scale * t), jnp.ones(1))[0]
-
-    points = np.array([[0, 0], [0.1, -0.2]])
-    for member, point in zip(jax.jit(jax.vmap(jax.hessian(scanned)))(points), points, strict=True):
-        agree(member, differences(upper, point)[1])
-    tied = jax.jacfwd(lambda y: jlrs.fit(X, y, 2).interval("eigenvalues", method="wald").estimate)(z)
-    assert np.isnan(tied).all()
 
 
 @pytest.mark.parametrize("loss", ["huber", "negative_binomial"])
@@ -161,22 +121,6 @@ def test_a_loss_that_estimates_its_own_parameter(loss, rng):
         return jnp.hstack(
             [jnp.trace(fit.matrix()), *jax.tree.leaves(fit.loss), fit.interval(jnp.trace).upper]
         )
-
-    check(answers, 1, ["reverse"])
-
-
-@pytest.mark.long
-def test_a_large_sparse_fit_whose_weights_are_all_alike(rng):
-    """It takes the matrix-free path, and the kernel's shortcut for equal weights."""
-    L, R = rng.normal(size=(2, 420, 2))
-    rows, cols = rng.integers(0, 420, (2, 2**15))
-    X, y = jlrs.Entries(rows, cols, (420, 420)), np.sum(L[rows] * R[cols], 1) + rng.normal(size=2**15)
-    dw = rng.normal(size=2**15)
-
-    def answers(t):
-        fit = jlrs.fit(X, y, 2, structure="rectangular", weights=1 + t[0] * dw)
-        found = fit.interval(X[:1], method="wald")
-        return jnp.hstack([found.estimate, found.stderr])
 
     check(answers, 1, ["reverse"])
 
@@ -207,6 +151,88 @@ def test_arrays_that_a_function_closes_over(rng):
     check(trace, 1, ["reverse"])
 
 
+def test_a_weight_of_zero_has_its_one_sided_derivative(rng):
+    A, z, _, _ = sensing(rng, n=700)
+    X, y, weights = jlrs.Dense(A), oracle.outcomes("gaussian", rng, z), np.r_[0.0, np.ones(len(z) - 1)]
+
+    def answers(weights):
+        fit = jlrs.fit(X, y, 2, weights=weights)
+        return jnp.append(jnp.trace(fit.matrix()), fit.dispersion)
+
+    found = jax.jacrev(answers)(weights)
+    close(found[0, 0], (answers(weights + 1e-6 * (weights == 0)) - answers(weights))[0] / 1e-6, 1e-4)
+    # The degrees of freedom jump as the measurement comes in.
+    assert np.isnan(found[1, 0]) and np.isfinite(found[1, 1:]).all()
+
+
+def test_what_has_no_implicit_derivative_is_refused(rng):
+    (_, X, _, y), entries = oracle.example(rng), oracle.example(rng, kind="entries")[1]
+    refused = {
+        'prior="auto"': lambda y: jlrs.fit(entries, y, prior="auto").objective,
+        'ridge="auto"': lambda y: jlrs.fit(X, y, 2, ridge="auto").objective,
+        "bootstrap": lambda y: jlrs.fit(X, y, 2).interval(jnp.trace, method="bootstrap").upper,
+        "simultaneous": lambda y: jlrs.fit(X, y, 2).interval(jnp.trace, simultaneous=True).upper,
+        "draws": lambda y: jlrs.fit(X, y, 2).draw(jnp.trace, 1)[0],
+    }
+    for words, function in refused.items():
+        with pytest.raises(ValueError, match=f"cannot differentiate.*{words}"):
+            jax.grad(function)(y)
+    history = jax.jacfwd(lambda s: jlrs.fit(X, s * y, 2, history=True).history.objective)(1.0)
+    assert np.isnan(history).all()
+
+
+@pytest.mark.long
+def test_rectangular_entries_with_effects_and_a_ridge(rng):
+    L, R = oracle.factor(rng, 7, [2.5, 2]), oracle.factor(rng, 7, [2.5, 2])
+    X, A = oracle.design("entries", rng, 150, (7, 7))
+    y, dy = oracle.outcomes("gaussian", rng, oracle.measure(A, L @ R.T)), rng.normal(size=150)
+
+    def answers(t):
+        fit = jlrs.fit(
+            X, y + t[0] * dy, 2, structure="rectangular", ridge=0.5 + t[1], effects="both", intercept=True
+        )
+        return jnp.hstack(
+            [fit.factor[1], fit.row_effects[0], fit.interval(X[:1], covariance="sandwich").upper]
+        )
+
+    check(answers, 2, ["reverse"])
+
+
+@pytest.mark.long
+def test_orthonormal_columns_under_vmap_and_inside_a_scan(rng):
+    A, z, _, _ = sensing(rng, values=(1.0, 1.0))
+    X, directions = jlrs.Dense(A), rng.normal(size=(2, len(z)))
+
+    def upper(t):
+        fit = jlrs.fit(X, z + t @ directions, 2, loss=jlrs.losses.Gaussian(noise=0.3))
+        return fit.interval(jnp.trace).upper + jnp.sum(fit.factor[0] ** 2)
+
+    def scanned(t):
+        return jax.lax.map(lambda scale: upper(scale * t), jnp.ones(1))[0]
+
+    points = np.array([[0, 0], [0.1, -0.2]])
+    for member, point in zip(jax.jit(jax.vmap(jax.hessian(scanned)))(points), points, strict=True):
+        agree(member, differences(upper, point)[1])
+    tied = jax.jacfwd(lambda y: jlrs.fit(X, y, 2).interval("eigenvalues", method="wald").estimate)(z)
+    assert np.isnan(tied).all()
+
+
+@pytest.mark.long
+def test_a_large_sparse_fit_whose_weights_are_all_alike(rng):
+    """It takes the matrix-free path, and the kernel's shortcut for equal weights."""
+    L, R = rng.normal(size=(2, 420, 2))
+    rows, cols = rng.integers(0, 420, (2, 2**15))
+    X, y = jlrs.Entries(rows, cols, (420, 420)), np.sum(L[rows] * R[cols], 1) + rng.normal(size=2**15)
+    dw = rng.normal(size=2**15)
+
+    def answers(t):
+        fit = jlrs.fit(X, y, 2, structure="rectangular", weights=1 + t[0] * dw)
+        found = fit.interval(X[:1], method="wald")
+        return jnp.hstack([found.estimate, found.stderr])
+
+    check(answers, 1, ["reverse"])
+
+
 @pytest.mark.long
 def test_what_the_data_leave_free_has_no_derivative_and_spoils_no_other(rng):
     L, R = rng.normal(size=(2, 7, 2))
@@ -232,7 +258,7 @@ def test_what_the_data_leave_free_has_no_derivative_and_spoils_no_other(rng):
 
 @pytest.mark.long
 def test_a_failed_fit_has_no_derivative_and_spoils_no_other_member(rng):
-    A, z, _, _ = sensing(rng)
+    A, z, _, _ = sensing(rng, n=700)
     X, y = jlrs.Dense(A), oracle.outcomes("gaussian", rng, z)
 
     def trace(ridge, steps):
@@ -249,34 +275,3 @@ def test_a_failed_fit_has_no_derivative_and_spoils_no_other_member(rng):
     # An exact fit of lower rank is right, but the least change in the data gives it another column.
     exact = oracle.measure(A, np.ones((4, 4)))
     assert np.isnan(jax.grad(lambda y: jlrs.fit(X, y, 2).predict()[0])(exact)).all()
-
-
-def test_a_weight_of_zero_has_its_one_sided_derivative(rng):
-    A, z, _, _ = sensing(rng)
-    X, y, weights = jlrs.Dense(A), oracle.outcomes("gaussian", rng, z), np.r_[0.0, np.ones(len(z) - 1)]
-
-    def answers(weights):
-        fit = jlrs.fit(X, y, 2, weights=weights)
-        return jnp.append(jnp.trace(fit.matrix()), fit.dispersion)
-
-    found = jax.jacrev(answers)(weights)
-    close(found[0, 0], (answers(weights + 1e-6 * (weights == 0)) - answers(weights))[0] / 1e-6, 1e-4)
-    # The degrees of freedom jump as the measurement comes in.
-    assert np.isnan(found[1, 0]) and np.isfinite(found[1, 1:]).all()
-
-
-def test_what_has_no_implicit_derivative_is_refused(rng):
-    X, A = oracle.design("entries", rng, 60, (4, 4))
-    y = oracle.outcomes("gaussian", rng, oracle.measure(A, np.ones((4, 4))))
-    refused = {
-        'prior="auto"': lambda y: jlrs.fit(X, y, prior="auto").objective,
-        'ridge="auto"': lambda y: jlrs.fit(X, y, 1, ridge="auto").objective,
-        "bootstrap": lambda y: jlrs.fit(X, y, 1).interval(jnp.trace, method="bootstrap").upper,
-        "simultaneous": lambda y: jlrs.fit(X, y, 1).interval(jnp.trace, simultaneous=True).upper,
-        "draws": lambda y: jlrs.fit(X, y, 1).draw(jnp.trace, 1)[0],
-    }
-    for words, function in refused.items():
-        with pytest.raises(ValueError, match=f"cannot differentiate.*{words}"):
-            jax.grad(function)(y)
-    history = jax.jacfwd(lambda s: jlrs.fit(X, s * y, 1, history=True).history.objective)(1.0)
-    assert np.isnan(history).all()

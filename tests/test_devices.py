@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from grids import long
 
 import jlrs
 from jlrs._engines.batching import batch_size
@@ -15,7 +16,7 @@ from jlrs._linalg import lapack
 from jlrs._studies import runner
 
 
-@pytest.mark.parametrize("kind", ["dense", "sparse", "rank_one"])
+@pytest.mark.parametrize("kind", ["sparse", long("dense"), long("rank_one")])
 def test_programs_for_a_gpu_have_full_precision_and_no_callbacks(kind, rng, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     X, _ = oracle.design(kind, rng, 50, (100, 100) if kind == "sparse" else (4, 4))

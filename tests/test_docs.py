@@ -19,6 +19,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     """A text block right after a Python block is its output. docs/architecture.md extends jlrs from outside."""
@@ -32,6 +33,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
         assert not output or printed.split() == output.split()
 
 
+@pytest.mark.long
 def test_commands_run(tmp_path, monkeypatch, rng):
     """The README's own commands install jlrs, so they are left to the scripts in .ci."""
     monkeypatch.chdir(tmp_path)

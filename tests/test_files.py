@@ -1,14 +1,18 @@
 """Saved fits and checkpoints. The files in `stored/` were written by released versions: never rewrite them."""
 
 import json
+import os
 import shutil
+import stat
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pandas as pd
 import pytest
+from grids import long
 from study_process import SETTINGS, THETA
 
 import jlrs
@@ -39,7 +43,7 @@ def test_a_version_1_fit_opens_whole():
 def test_a_version_1_checkpoint_resumes(tmp_path):
     stored = archive.read(shutil.copy(STORED / "study-1.jlrs", tmp_path), "study")[1]["errors"]
     resumed, fresh = (
-        jlrs.simulate(THETA, "gaussian", replicates=12, out=out, **SETTINGS)
+        jlrs.simulate(THETA, "gaussian", replicates=12, out=out, chunk=1, **SETTINGS)
         for out in (tmp_path / "study-1.jlrs", None)
     )
     assert len(stored) == 6 and np.array_equal(resumed.errors[:6], stored)
@@ -48,22 +52,23 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     )  # the design is drawn in float32, and machines round it differently
 
 
-@pytest.mark.parametrize("kind", ["entries", "dense", "rank_one"])
+@pytest.mark.parametrize("kind", ["entries", "dense", long("rank_one")])
 def test_round_trip(kind, rng, tmp_path):
     if kind == "entries":
         fit = jlrs.fit(*labelled(rng), 1, structure="rectangular")
     else:
-        a = rng.normal(size=(60, 3))
-        X = jlrs.RankOne(a) if kind == "rank_one" else jlrs.Dense(a[:, :, None] * a[:, None, :])
-        fit = jlrs.fit(X, rng.binomial(9, 1 / (1 + np.exp(-(a[:, 0] ** 2)))), 1, loss=jlrs.losses.Binomial(9))
+        loss = "logistic" if kind == "dense" else "poisson"
+        _, X, _, y = oracle.example(rng, loss, kind)
+        fit = jlrs.fit(X, y, 2, loss=loss)
     fit.save(tmp_path / "fit")
     loaded = jlrs.load(tmp_path / "fit")
     assert loaded.summary() == fit.summary() and loaded.to_frame().equals(fit.to_frame())
     rounding = 0 if jax.default_backend() == "cpu" else 1e-11  # a GPU scatters in no fixed order
-    np.testing.assert_allclose(loaded.interval(jnp.sum).lower, fit.interval(jnp.sum).lower, rounding)
+    np.testing.assert_allclose(loaded.interval(jnp.trace).lower, fit.interval(jnp.trace).lower, rounding)
     assert [path.name for path in tmp_path.iterdir()] == ["fit"]
 
 
+@pytest.mark.long
 def test_a_users_loss_is_passed_again_and_checked(rng, tmp_path):
     def loss(z, y):
         return (z - y) ** 2
@@ -113,3 +118,26 @@ def test_displays_escape_labels_and_progress_shows_steps(rng, capsys):
     markup = fit.interval(X)._repr_html_()
     assert "&lt;b&gt;x&lt;/b&gt;" in markup and "<b>x" not in markup
     assert "converged" in repr(fit) and "<table>" in fit._repr_html_()
+
+
+def test_saving_keeps_permissions_and_links(tmp_path):
+    fit = jlrs.load(STORED / "fit-1.jlrs")
+    (tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to("real")
+    fit.save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and stat.S_IMODE(os.stat(tmp_path / "real").st_mode) == 0o600
+    assert jlrs.load(tmp_path / "real").objective == fit.objective
+
+
+def test_a_flipped_bit_in_the_directory_is_refused_or_harmless(tmp_path):
+    fit = jlrs.load(STORED / "fit-1.jlrs")
+    fit.save(path := tmp_path / "fit.jlrs")
+    whole, expected = path.read_bytes(), archive.read(path, "fit")
+    for place in range(whole.index(b"PK\x01\x02"), len(whole), 3):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+        try:
+            found = archive.read(path, "fit")
+        except ValueError as error:
+            assert "damaged" in str(error)
+        else:
+            np.testing.assert_equal(found, expected)

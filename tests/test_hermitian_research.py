@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from complex_oracle import normal
+from complex_oracle import normal, several
 from grids import long
 from hypothesis import given
 from hypothesis import strategies as st
@@ -105,6 +105,7 @@ def test_plans_match_the_information_of_every_design(rng):
         close(jlrs.plan(theta, design).information, information_of(z, theta), atol=tolerance)
 
 
+@pytest.mark.long
 def test_a_plan_gives_the_errors_of_a_fit_at_the_truth(rng):
     theta, target = oracle.state(rng, 4, [0.7, 0.3]), lambda M: M[0, :2]
     y, loss = PAULI.apply(theta, theta.conj()), jlrs.losses.Gaussian(noise=0.02)
@@ -115,7 +116,7 @@ def test_a_plan_gives_the_errors_of_a_fit_at_the_truth(rng):
     close(plan.sample_size(target, widths / 10), 6000, atol=1)
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_a_study_covers_a_fidelity_and_the_purity_and_resumes(rng, tmp_path, optimised):
     theta, psi = oracle.state(rng, 8, [0.7, 0.3]), oracle.state(rng, 8, [1.0])[:, 0]
     psi = (psi + theta[:, 0]) / np.linalg.norm(psi + theta[:, 0])
@@ -131,7 +132,7 @@ def test_a_study_covers_a_fidelity_and_the_purity_and_resumes(rng, tmp_path, opt
         jlrs.simulate(theta, X, targets=targets, **settings | {"trace": None})
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_a_study_of_complex64_entries_has_each_free_part_as_a_target(rng):
     theta = oracle.state(rng, 3, [1.0]).astype(np.complex64)
     study = jlrs.simulate(theta, "entries", n=100, noise=0.05, replicates=400, key=0)
@@ -145,13 +146,13 @@ def test_a_study_of_complex64_entries_has_each_free_part_as_a_target(rng):
     close([*study.coverage(), study.ellipsoid_coverage()], 0.95, atol=0.044)  # 4 standard errors
 
 
-@pytest.mark.parametrize("kind", ["pauli", long("entries"), long("counts")])
+@pytest.mark.parametrize("kind", ["pauli", "entries", long("counts")])
 def test_a_saved_fit_is_the_same(kind, rng, tmp_path):
     theta, (rows, cols) = oracle.state(rng, 4, [0.7, 0.3]), rng.integers(0, 4, (2, 60))
     X, options = {
         "pauli": (PAULI, {"trace": 1.0}),
-        "entries": (jlrs.Entries(rows, cols, (4, 4)), {}),
-        "counts": (jlrs.RankOne(10 * normal(rng, 60, 4)), {"loss": jlrs.losses.Poisson(link="identity")}),
+        "entries": (jlrs.Entries(rows, cols, (4, 4)), {"offset": np.zeros(60)}),
+        "counts": (jlrs.RankOne(10 * normal(rng, 48, 4)), {"loss": jlrs.losses.Poisson(link="identity")}),
     }[kind]
     z = X.apply(theta, theta.conj())
     fit = jlrs.fit(
@@ -165,5 +166,7 @@ def test_a_saved_fit_is_the_same(kind, rng, tmp_path):
     loaded = jlrs.load(tmp_path / "fit")
     assert loaded.summary() == fit.summary()
     close(loaded.predict(), fit.predict(), atol=1e-12)
-    close(loaded.interval(fit.cells(0, 1)).upper, fit.interval(fit.cells(0, 1)).upper, atol=1e-12)
+    close(
+        loaded.interval(several, method="wald").upper, fit.interval(several, method="wald").upper, atol=1e-12
+    )
     close(jlrs.load(tmp_path / "fit", X=X).factor, fit.factor)

@@ -7,6 +7,7 @@ import oracle
 import pytest
 import scipy.stats
 import statsmodels.api as sm
+from grids import long
 
 import jlrs
 from jlrs._inference import intervals, quantiles
@@ -16,17 +17,11 @@ from jlrs._model.predictor import Predictor
 close = np.testing.assert_allclose
 
 
-def example(loss, rng, kind="dense", n=800):
-    theta = oracle.factor(rng, 4, [1.5, 1.1])
-    X, A = oracle.design(kind, rng, n, (4, 4))
-    return X, A, oracle.outcomes(loss, rng, oracle.measure(A, theta @ theta.T))
-
-
 @pytest.mark.parametrize(
     ("loss", "kind"), [("gaussian", "entries"), ("logistic", "dense"), ("poisson", "rank_one")]
 )
 def test_the_correction_matches_its_closed_form(loss, kind, rng):
-    X, A, y = example(loss, rng, kind)
+    _, X, A, y = oracle.example(rng, loss, kind)
     fit, C = jlrs.fit(X, y, 2, loss=loss), rng.normal(size=(3, 4, 4))
     theta = np.asarray(fit.factor)
     V, J = oracle.covariance(A, y, loss, theta), oracle.jacobian(A, theta)
@@ -41,11 +36,12 @@ def test_the_correction_matches_its_closed_form(loss, kind, rng):
     quantile = scipy.stats.t.ppf(0.975, len(y) - 7 if loss == "gaussian" else np.inf)
     close(interval.upper - interval.estimate, quantile * oracle.stderr(C, theta, V), 1e-7)
     if loss == "logistic":
-        own = jlrs.fit(X, y, 2, loss=lambda z, y: jnp.logaddexp(0, z) - y * z).interval(jlrs.Dense(C))
+        own = jlrs.fit(X, y, 2, loss=oracle.own_logistic).interval(jlrs.Dense(C))
         close(own.estimate, expected, atol=1e-9)
         assert not own.doubtful
 
 
+@pytest.mark.long
 def test_the_correction_of_a_likelihood_on_another_link(rng):
     """For exponential outcomes with a log link, the mean's logarithm has a bias of -1 / 2n."""
     X, y = jlrs.Dense(np.ones((4000, 1, 1))), rng.exponential(5, 4000)
@@ -60,9 +56,9 @@ def test_students_quantiles(freedom):
         close(found, scipy.stats.t.isf(tail / 2, freedom), 1e-6)
 
 
-@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+@pytest.mark.parametrize("loss", ["gaussian", long("poisson")])
 def test_robust_errors_match_statsmodels(loss, rng):
-    x, groups = rng.normal(size=300), rng.integers(0, 25, 300)
+    x, groups = rng.normal(size=400), rng.integers(0, 25, 400)
     y, design = oracle.outcomes(loss, rng, 0.3 + 0.8 * x), sm.add_constant(x)
     fit = jlrs.fit(jlrs.Dense(x[:, None, None]), y, 1, loss=loss, intercept=True)
     model = sm.OLS(y, design) if loss == "gaussian" else sm.GLM(y, design, sm.families.Poisson())
@@ -80,9 +76,10 @@ def test_robust_errors_match_statsmodels(loss, rng):
         close(fit.interval(jnp.trace, covariance="sandwich").stderr, model.fit(cov_type="HC3").bse[1], 1e-7)
 
 
+@pytest.mark.long
 def test_matrix_free_inference_agrees_with_direct(rng):
-    X, _, y = example("poisson", rng)
-    fit, cluster = jlrs.fit(X, y, 2, loss="poisson"), jlrs.Cluster(np.arange(800) // 4)
+    _, X, _, y = oracle.example(rng, "poisson", "rank_one")
+    fit, cluster = jlrs.fit(X, y, 2, loss="poisson"), jlrs.Cluster(np.arange(700) // 4)
     target = Predictor(jlrs.Dense(rng.normal(size=(3, 4, 4))), fit._parameters)
 
     def both(method):
@@ -95,6 +92,92 @@ def test_matrix_free_inference_agrees_with_direct(rng):
     close(iterative.stderr, exact.stderr, 1e-5)
     exact, sampled = both("corrected")  # its bias and leverages come from random solves
     assert np.all(np.abs(sampled.estimate - exact.estimate) < 0.05 * exact.stderr)
+
+
+def test_tests_spectra_scales_and_ellipses(rng):
+    _, X, A, y = oracle.example(rng, "gaussian")
+    fit, C = jlrs.fit(X, y, 2), rng.normal(size=(3, 4, 4))
+    theta, M = np.asarray(fit.factor), np.asarray(fit.matrix())
+    V, G = oracle.covariance(A, y, "gaussian", theta), oracle.jacobian(C, theta)
+    shift = np.array([0.02, -0.03, 0.01])
+    statistic = shift @ np.linalg.solve(G @ V @ G.T, shift)
+    redundant = jlrs.Dense(np.concatenate([C, C[:1] + C[1:2]]))
+    value = oracle.measure(np.asarray(redundant.A), M) + np.append(shift, -0.01)
+    close(
+        fit.wald_test(redundant, value, method="wald"),
+        [statistic, 3, scipy.stats.chi2.sf(statistic, 3)],
+        1e-6,
+    )
+    small = fit.wald_test(jlrs.Dense(C), value[:3])
+    close(small.pvalue, scipy.stats.f.sf(small.statistic / 3, 3, 693), 1e-6)
+
+    values, vectors = np.linalg.eigh(M)
+    expected = oracle.stderr(np.einsum("ia,ja->aij", vectors, vectors)[:1:-1], theta, V)
+    for name in ("eigenvalues", "singular_values"):
+        interval = fit.interval(name, method="wald")
+        close([interval.estimate, interval.stderr], [values[:1:-1], expected], 1e-7)
+    close(
+        fit.interval("eigenvalues").estimate[0], fit.interval(lambda M: jnp.linalg.eigvalsh(M)[-1]).estimate
+    )
+
+    close(fit.row_ellipses().radius ** 2, -2 * np.log(0.05))
+    assert len(jlrs.plots.embedding(fit, groups=list("aabb")).patches) == 4
+    link, new = fit.interval(X), fit.prediction_interval(X, weights=4.0)
+    close(
+        new.upper - new.estimate, scipy.stats.t.ppf(0.975, 693) * np.sqrt(link.stderr**2 + fit.dispersion / 4)
+    )
+
+
+def test_count_predictions_and_the_response_scale(rng):
+    _, X, _, y = oracle.example(rng, "poisson", "entries", n=20_000)
+    fit, cells = jlrs.fit(X, y, 2, loss="poisson"), jlrs.Entries([0, 1, 2], [0, 3, 2], (4, 4))
+    link, response, new = (
+        fit.interval(cells),
+        fit.interval(cells, scale="response"),
+        fit.prediction_interval(cells),
+    )
+    close([response.lower, response.upper], np.exp([link.lower, link.upper]))
+    close([new.lower, new.upper], scipy.stats.poisson.ppf([[0.025], [0.975]], response.estimate), atol=1)
+    assert np.all(
+        np.diff(scipy.stats.poisson.cdf([new.lower - 1, new.upper], response.estimate), axis=0) > 0.94
+    )
+
+
+@pytest.mark.parametrize("covariance", ["model", long("sandwich")])
+def test_the_bootstrap_agrees_with_the_analytic_errors(covariance, rng):
+    _, X, _, y = oracle.example(rng, "gaussian")
+    fit = jlrs.fit(X, y, 2)
+    drawn, analytic = (
+        fit.interval(jnp.diag, method=m, covariance=covariance) for m in ("bootstrap", "corrected")
+    )
+    close(drawn.stderr, analytic.stderr, 4 / np.sqrt(2 * 400))
+    assert np.all(np.abs(drawn.estimate - analytic.estimate) < 4 * analytic.stderr / np.sqrt(400))
+
+
+@pytest.mark.parametrize(
+    ("rank", "n", "loss", "reason"),
+    [
+        long(3, 700, "gaussian", "rank is too high"),
+        (2, 20, "gaussian", "too few measurements"),
+        (2, 700, "huber", "sandwich"),
+        long(2, 700, lambda z, y: (z - y) ** 2, "sandwich"),
+    ],
+)
+def test_the_diagnostic_warns(rank, n, loss, reason, rng):
+    _, X, _, y = oracle.example(rng)
+    with pytest.warns(jlrs.FitWarning, match=reason):
+        assert (
+            jlrs.fit(
+                X,
+                y,
+                rank,
+                loss=loss,
+                weights=np.arange(700) < n,
+                structure="rectangular" if rank == 3 else "psd",
+            )
+            .interval(jnp.trace)
+            .doubtful
+        )
 
 
 @pytest.mark.long
@@ -111,82 +194,3 @@ def test_many_entries_of_a_large_fit_are_approximated_within_a_percent(rng):
     close(quick.stderr, exact.stderr, 0.01)
     assert np.abs(quick.stderr[1:] / exact.stderr[1:] - 1).max() > 1e-5  # it did not fall back
     close(fit.row_covariance(np.arange(1, 40))[:3], fit.row_covariance([1, 2, 3]), atol=3e-5)
-
-
-def test_tests_spectra_scales_and_ellipses(rng):
-    X, A, y = example("gaussian", rng)
-    fit, C = jlrs.fit(X, y, 2), rng.normal(size=(3, 4, 4))
-    theta, M = np.asarray(fit.factor), np.asarray(fit.matrix())
-    V, G = oracle.covariance(A, y, "gaussian", theta), oracle.jacobian(C, theta)
-    shift = np.array([0.02, -0.03, 0.01])
-    statistic = shift @ np.linalg.solve(G @ V @ G.T, shift)
-    redundant = jlrs.Dense(np.concatenate([C, C[:1] + C[1:2]]))
-    value = oracle.measure(np.asarray(redundant.A), M) + np.append(shift, -0.01)
-    close(
-        fit.wald_test(redundant, value, method="wald"),
-        [statistic, 3, scipy.stats.chi2.sf(statistic, 3)],
-        1e-6,
-    )
-    small = fit.wald_test(jlrs.Dense(C), value[:3])
-    close(small.pvalue, scipy.stats.f.sf(small.statistic / 3, 3, 793), 1e-6)
-
-    values, vectors = np.linalg.eigh(M)
-    expected = oracle.stderr(np.einsum("ia,ja->aij", vectors, vectors)[:1:-1], theta, V)
-    for name in ("eigenvalues", "singular_values"):
-        interval = fit.interval(name, method="wald")
-        close([interval.estimate, interval.stderr], [values[:1:-1], expected], 1e-7)
-    close(
-        fit.interval("eigenvalues").estimate[0], fit.interval(lambda M: jnp.linalg.eigvalsh(M)[-1]).estimate
-    )
-
-    close(fit.row_ellipses().radius ** 2, -2 * np.log(0.05))
-    assert len(jlrs.plots.embedding(fit, groups=list("aabb")).patches) == 4
-    link, new = fit.interval(X), fit.prediction_interval(X, weights=4.0)
-    close(
-        new.upper - new.estimate, scipy.stats.t.ppf(0.975, 793) * np.sqrt(link.stderr**2 + fit.dispersion / 4)
-    )
-
-
-def test_count_predictions_and_the_response_scale(rng):
-    X, _, y = example("poisson", rng, "entries", 20_000)
-    fit, cells = jlrs.fit(X, y, 2, loss="poisson"), jlrs.Entries([0, 1, 2], [0, 3, 2], (4, 4))
-    link, response, new = (
-        fit.interval(cells),
-        fit.interval(cells, scale="response"),
-        fit.prediction_interval(cells),
-    )
-    close([response.lower, response.upper], np.exp([link.lower, link.upper]))
-    close([new.lower, new.upper], scipy.stats.poisson.ppf([[0.025], [0.975]], response.estimate), atol=1)
-    assert np.all(
-        np.diff(scipy.stats.poisson.cdf([new.lower - 1, new.upper], response.estimate), axis=0) > 0.94
-    )
-
-
-@pytest.mark.parametrize("covariance", ["model", "sandwich"])
-def test_the_bootstrap_agrees_with_the_analytic_errors(covariance, rng):
-    X, _, y = example("gaussian", rng)
-    fit = jlrs.fit(X, y, 2)
-    drawn, analytic = (
-        fit.interval(jnp.diag, method=m, covariance=covariance) for m in ("bootstrap", "corrected")
-    )
-    close(drawn.stderr, analytic.stderr, 4 / np.sqrt(2 * 400))
-    assert np.all(np.abs(drawn.estimate - analytic.estimate) < 4 * analytic.stderr / np.sqrt(400))
-
-
-@pytest.mark.parametrize(
-    ("rank", "n", "loss", "reason"),
-    [
-        (3, 800, "gaussian", "rank is too high"),
-        (2, 20, "gaussian", "too few measurements"),
-        (2, 800, "huber", "sandwich"),
-        (2, 800, lambda z, y: (z - y) ** 2, "sandwich"),
-    ],
-)
-def test_the_diagnostic_warns(rank, n, loss, reason, rng):
-    X, _, y = example("gaussian", rng, n=n)
-    with pytest.warns(jlrs.FitWarning, match=reason):
-        assert (
-            jlrs.fit(X, y, rank, loss=loss, structure="rectangular" if rank == 3 else "psd")
-            .interval(jnp.trace)
-            .doubtful
-        )

@@ -18,8 +18,7 @@ from jlrs._model.preconditioner import Preconditioner
 close = np.testing.assert_allclose
 
 
-@pytest.mark.parametrize("kind", oracle.KINDS)
-@pytest.mark.parametrize("loss", oracle.LOSSES)
+@pytest.mark.parametrize(("kind", "loss"), zip(oracle.KINDS, [*oracle.LOSSES, "logistic"], strict=True))
 def test_three_derivatives_match_the_closed_forms(kind, loss, rng):
     d, n = (12, 30) if kind == "sparse" else (5, 40)
     X, A = oracle.design(kind, rng, n, (d, d))
@@ -139,21 +138,13 @@ def test_the_preconditioner_is_positive_and_exact_along_the_factor(structure, ra
     close(P @ H @ x, x, atol=1e-10)
 
 
-@pytest.mark.parametrize("kind", ["entries", "rank_one"])
-def test_no_square_matrix_is_formed(kind, rng):
+@pytest.mark.long
+def test_rank_one_measurements_form_no_square_matrix(rng):
     d = 30_011
-    X = (
-        jlrs.RankOne(rng.normal(size=(9, d)))
-        if kind == "rank_one"
-        else jlrs.Entries(range(9), range(9), (d, d))
-    )
-    target = jlrs.Entries([0], [1], (d, d))
-    program = jax.jit(lambda X, y: jlrs.fit(X, y, 2, intercept=True).interval(target).stderr).lower(
-        X, np.ones(9)
-    )
-    assert f"{d}x2x" in program.as_text()
-    assert f"{d}x{d}x" not in program.as_text()
-    assert str(d * d) not in program.as_text()
+    X, target = jlrs.RankOne(rng.normal(size=(9, d))), jlrs.Entries([0], [1], (d, d))
+    program = jax.jit(lambda X, y: jlrs.fit(X, y, 2, intercept=True).interval(target).stderr)
+    text = program.lower(X, np.ones(9)).as_text()
+    assert f"{d}x2x" in text and f"{d}x{d}x" not in text and str(d * d) not in text
 
 
 @given(st.integers(0, 10**6), st.integers(0, 4))

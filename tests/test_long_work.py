@@ -51,27 +51,25 @@ def test_ctrl_c_stops_the_steps_and_leaves_none_running(task, rng):
 
 
 def test_an_eager_fit_comes_back_to_python_between_slices_and_is_none_the_worse(rng, monkeypatch):
-    X, A = oracle.design("dense", rng, 30, (3, 3))
-    y, calls, original = oracle.measure(A, THETA @ THETA.T) + rng.normal(size=30) / 9, [], stages._slice
-    whole = jlrs.fit(X, y, 1)
+    (_, X, _, y), calls, original = oracle.example(rng), [], stages._slice
+    whole = jlrs.fit(X, y, 2)
 
     def one_step(*arguments):
         calls.append(1)
         return original(*arguments[:-1], np.int32(1))
 
     monkeypatch.setattr(stages, "_slice", one_step)
-    sliced = jlrs.fit(X, y, 1)
+    sliced = jlrs.fit(X, y, 2)
     assert len(calls) >= sliced.steps == whole.steps > 1 and np.array_equal(sliced.factor, whole.factor)
 
 
 def test_work_beyond_any_memory_is_refused_with_its_size(rng):
-    X, A = oracle.design("dense", rng, 30, (3, 3))
-    y = oracle.measure(A, THETA @ THETA.T) + rng.normal(size=30) / 9
+    _, X, _, y = oracle.example(rng)
     wide = jlrs.Entries([0], [0], (10**5, 10**5))
     for call in (
         lambda: jlrs.simulate(rng.normal(size=(60, 2)), "gaussian", n=10**9, replicates=2, key=0),
         lambda: jlrs.simulate(THETA, "gaussian", n=10**6, replicates=10**6, chunk=10**6, key=0),
-        lambda: jlrs.fit(X, y, 1).interval(jnp.trace, method="bootstrap", replicates=10**11),
+        lambda: jlrs.fit(X, y, 2).interval(jnp.trace, method="bootstrap", replicates=10**11),
         lambda: jlrs.fit(wide, [1.0], 10**4),
         lambda: jlrs.fit(wide, [1.0], 5, solver=jlrs.solvers.Newton(direct=True)),
         lambda: jlrs.Entries([0], [0], (10**12, 10**12)),

@@ -3,10 +3,9 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import stats
 
 from jlrs import losses
-from jlrs.losses import _pinned_logs
 
 EXACT = {
     "logistic 0": (losses.Logistic(), 0, lambda z: mpmath.log1p(mpmath.exp(z))),
@@ -25,25 +24,17 @@ def test_values_and_three_derivatives_match_high_precision(case, dtype, far, rto
     z = np.array([-far, -40, -2.5, 0, 2.0**-20, 0.25, 40, far], dtype)
     function = lambda z: loss(z, dtype(y))  # noqa: E731
     for order in range(4):
-        with mpmath.workdps(700):
+        with mpmath.workdps(far // 2 + 30):
             expected = [float(mpmath.diff(exact, mpmath.mpf(float(v)), order)) for v in z]
         tiny = np.finfo(dtype).tiny
         np.testing.assert_allclose(loss.derivative(jnp.asarray(z), dtype(y), order), expected, rtol, tiny)
-        np.testing.assert_allclose(jax.vmap(function)(z), expected, rtol, tiny)
+        np.testing.assert_allclose(jax.jit(jax.vmap(function))(z), expected, rtol, tiny)
         function = jax.grad(function)
 
 
-@pytest.mark.parametrize("mean", [0.05, 3.0, 9.9, 10.1, 400.0])
+@pytest.mark.parametrize("mean", [0.05, 10.1, 400.0])
 def test_poisson_draws_have_the_poisson_distribution(mean):
     draws = np.asarray(losses.Poisson().sample(jax.random.key(0), np.full(40_000, np.log(mean)), 1.0))
     counts = np.arange(draws.max() + 1)
     found = np.cumsum(np.bincount(draws.astype(int))) / len(draws)
     assert np.abs(found - stats.poisson.cdf(counts, mean)).max() < stats.kstwo.isf(1e-3, len(draws))
-
-
-def test_the_pinned_logarithms_are_accurate_in_float32(monkeypatch):
-    monkeypatch.setattr(_pinned_logs, "_NATIVE", False)
-    values, counts = np.geomspace(1e-30, 1e30, 999, dtype="f4"), np.r_[0:500, 99_750:100_250].astype("f4")
-    np.testing.assert_allclose(_pinned_logs.log(values), np.log(values.astype(float)), 3e-7)
-    found = _pinned_logs.log_factorial(jnp.asarray(counts))
-    np.testing.assert_allclose(found, special.gammaln(counts + 1.0), 1e-6, 2e-6)

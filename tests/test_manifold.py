@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from grids import long
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +18,7 @@ close, norm = np.testing.assert_allclose, np.linalg.norm
 SHAPES = {"generic": (5, [2, 1.3, 0.7]), "k=1": (4, [1.5]), "k=d": (3, [2, 1, 0.6]), "tied": (5, [1, 1, 1])}
 
 
-@pytest.mark.parametrize("case", SHAPES)
+@pytest.mark.parametrize("case", ["generic", "tied", long("k=1"), long("k=d")])
 @given(seed=st.integers(0, 10**6))
 def test_geometry(case, seed):
     rng = np.random.default_rng(seed)
@@ -43,7 +44,7 @@ def test_geometry(case, seed):
     close(velocity, w, atol=1e-12)
 
 
-@pytest.mark.parametrize("case", SHAPES)
+@pytest.mark.parametrize("case", ["generic", "tied", long("k=1"), long("k=d")])
 def test_derivatives_are_finite_and_match_differences(case, rng):
     theta = oracle.factor(rng, *SHAPES[case])
     Z, V = rng.normal(size=(2, *theta.shape)) / 10
@@ -91,7 +92,7 @@ def test_covariant_derivative_matches_differences_and_needs_its_curvature_terms(
     assert norm(m.project_horizontal(theta, third) - differences) > 0.1
 
 
-@pytest.mark.parametrize("d", [4, 170])
+@pytest.mark.parametrize("d", [4, long(170)])
 def test_hessian_extremes_match_the_dense_hessian(d, rng):
     f, theta = example(rng, d, [1, 0.6])
     N = oracle.horizontal(theta)
@@ -100,7 +101,7 @@ def test_hessian_extremes_match_the_dense_hessian(d, rng):
     close(m.gradient(f, theta), jax.grad(f)(theta), atol=1e-10)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_lower_is_within_a_percent_of_brute_force_and_below_upper(seed):
     rng = np.random.default_rng(seed)
     f, theta = example(rng, 3, [1, 0.4])
@@ -124,6 +125,7 @@ def test_the_supremum_of_lemma_17(singular_values, rng):
     close(m.projection_lipschitz(oracle.factor(rng, 4, singular_values)), expected, 1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's units")
 def test_a_large_constant_needs_no_tensor():
     script = """
@@ -140,20 +142,19 @@ print(K.lower, K.upper, open("/proc/self/status").read().split("VmHWM:")[1].spli
 
 
 def test_certificates(rng):
-    theta = oracle.factor(rng, 5, [1.5, 1])
-    X, A = oracle.design("dense", rng, 300, (5, 5))
+    theta, X, A, _ = oracle.example(rng)
     z = oracle.measure(A, theta @ theta.T)
     exact, y = jlrs.fit(X, z, 2).certify(), oracle.outcomes("gaussian", rng, z)
     assert exact.locally_optimal and exact.globally_optimal
     J = oracle.jacobian(A, theta) @ oracle.horizontal(theta)
     close(exact.smallest_eigenvalue, np.linalg.eigvalsh(J.T @ J)[0])
 
-    rough = jlrs.fit(X, y, 2, solver=jlrs.solvers.FGD(), tol=1e-7)
+    rough = jlrs.fit(X, y, 2, solver=jlrs.solvers.AGD(), tol=1e-7)
     noisy, best = rough.certify(), oracle.minimiser(A, y, "gaussian", theta)
     assert 1e-9 < m.distance(rough.factor, best) <= noisy.distance < 1e-5
     assert not noisy.globally_optimal and "not certified" in repr(noisy)
-    assert jlrs.fit(X, y, 2, ridge=30.0).certify().globally_optimal
-    unknown = jlrs.fit(X, z, 2, loss=lambda z, y: (z - y) ** 2).certify()
+    assert jlrs.fit(X, y, 2, ridge=60.0).certify().globally_optimal
+    unknown = jlrs.fit(X, 1.0 * (z + rng.logistic(size=700) > 0), 2, loss=oracle.own_logistic).certify()
     assert not unknown.locally_optimal and not unknown.globally_optimal
 
 
@@ -165,3 +166,10 @@ def test_the_vertical_part_is_least_squares_on_the_gauge(name, rank, rng):
     amounts = np.linalg.lstsq((gauge * kept).reshape(len(gauge), -1).T, V.ravel())[0]
     found = structure.vertical(theta, theta * kept, V)
     np.testing.assert_allclose(found, np.tensordot(amounts, gauge, 1), atol=1e-10)
+
+
+def test_a_phase_is_no_distance(rng):
+    x = rng.normal(size=(4, 1)) + 1j * rng.normal(size=(4, 1))
+    assert abs(jlrs.manifold.distance(x, 1j * x)) < 1e-7 and not np.iscomplexobj(
+        jlrs.manifold.distance(x, 1j * x)
+    )

@@ -12,25 +12,21 @@ import pytest
 import jlrs
 
 LAYERS = [
-    {"_types", "_complex", "_frames", "_memory"},
-    {"_tracing"},
-    {"_derivatives", "_sharding", "_fusion"},
-    {"_lapack", "_memo", "_padding", "_driver"},
-    {"_checks", "_status", "_linalg"},
-    {"_lines", "_spelling"},
-    {"_blocks", "_reports", "_archive", "_progress", "_coding"},
+    {"_jax"},
+    {"_linalg", "_display", "_data"},
     {"losses", "_measurements", "manifold"},
-    {"_cell_index"},
-    {"_model", "_readers", "_pairing", "_label_codec", "_batching"},
-    {"solvers", "_inference"},
-    {"_fitting"},
-    {"_estimator"},
+    {"_model"},
+    {"solvers"},
+    {"_engines"},
+    {"_inference"},
+    {"_api"},
     {"_studies", "_table", "_panel", "theory"},
-    {"datasets", "plots", "sklearn", "_loading"},
+    {"_io", "datasets", "plots", "sklearn"},
     {"__init__"},
     {"_cli"},
     {"__main__"},
 ]
+SAVING = ("_api/result.py", "_table/table.py", "_panel/panel.py", "_studies/job.py")  # these call `_io`
 
 
 def test_imports_point_down():
@@ -45,7 +41,16 @@ def test_imports_point_down():
                     parts = parts[1:] if parts[0] == "" else parts
                     if parts[0] == "jlrs":
                         used = parts[1] if parts[1] in level else "__init__"
-                        assert used == home or level[used] < level[home], f"{path} imports {used}"
+                        saves = used == "_io" and path.relative_to(root).as_posix() in SAVING
+                        assert used == home or saves or level[used] < level[home], f"{path} imports {used}"
+
+
+def test_no_helper_lies_loose():
+    assert {path.stem for path in Path(jlrs.__file__).parent.glob("*.py")} == {
+        "__init__",
+        "__main__",
+        "sklearn",
+    }
 
 
 def test_import_leaves_jax_settings_and_heavy_packages_alone():

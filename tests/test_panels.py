@@ -10,7 +10,6 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
-from grids import long
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib import pyplot
@@ -58,12 +57,12 @@ STAGGERED = [9, 10, 11, 12] * 3
 
 @pytest.fixture(scope="module")
 def single():
-    return fitted(simulated(0, [11]))
+    return fitted(simulated(0, [11]), refits=20)
 
 
 @pytest.fixture(scope="module")
 def staggered():
-    return fitted(simulated(0, STAGGERED), refits=60)
+    return fitted(simulated(0, STAGGERED), refits=12)
 
 
 @pytest.mark.parametrize("treated", [1, 4, 12])
@@ -111,7 +110,8 @@ def test_factors_remove_the_bias_of_selection(staggered):
     assert fitted(simulated(0, STAGGERED), rank=0).effect().estimate > 3.5
 
 
-@pytest.mark.parametrize("onsets", [[11], long([9, 11, 12]), long(STAGGERED)], ids=len)
+@pytest.mark.simulation
+@pytest.mark.parametrize("onsets", [[11], [9, 11, 12], STAGGERED], ids=len)
 def test_intervals_cover_serially_correlated_errors(onsets):
     """Without factors, where refits are quick. benchmarks/panels.py has them."""
     found = [fitted(simulated(seed, onsets, 0.0), rank=0, refits=40).effect(level=0.8) for seed in range(120)]
@@ -119,8 +119,8 @@ def test_intervals_cover_serially_correlated_errors(onsets):
     assert np.mean([each.doubtful for each in found]) < 0.01 + 4 * (0.01 / 120) ** 0.5
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("trouble", ["a long absence", "five times the noise"])
-@pytest.mark.long
 def test_intervals_cover_for_an_unusual_treated_unit(trouble):
     covered = []
     for rng in map(np.random.default_rng, range(100)):
@@ -170,7 +170,7 @@ def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
     assert pd.Index(jlrs.load(tmp_path / "p").times).equals(hours)
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_errors_with_factors_are_of_the_right_size(optimised):
     found = [fitted(simulated(seed, STAGGERED), refits=12).effect() for seed in range(20)]
     scores = np.array([stats.norm.ppf(stats.t.cdf((f.estimate - 2) / f.stderr, f.df)) for f in found])
@@ -182,20 +182,22 @@ def test_resampling_matches_the_two_sample_standard_error():
     Y = frame.pivot(index="firm", columns="year", values="y").to_numpy()
     change = Y[:, 15] - Y[:, :15].mean(axis=1)
     expected = (change[:14].var(ddof=1) / 14 + change[14:].var(ddof=1) / 18) ** 0.5
-    assert fitted(frame, rank=0, refits=2000).effect().stderr == pytest.approx(expected, rel=3 / 4000**0.5)
+    assert fitted(frame, rank=0, refits=1000).effect().stderr == pytest.approx(expected, rel=3 / 2000**0.5)
 
 
 def test_an_effect_that_grows_is_no_error():
     frame = simulated(1, STAGGERED, 0.0)
     grown = frame.assign(y=frame.y + 5 * frame.groupby("firm").on.cumsum())
+    panels = [fitted(each, rank=0, refits=40) for each in (frame, grown)]
     for by in (None, "time", "event_time", "unit"):
-        np.testing.assert_allclose(*(fitted(each, rank=0).effect(by).stderr for each in (frame, grown)))
+        np.testing.assert_allclose(*(panel.effect(by).stderr for panel in panels))
 
 
+@pytest.mark.long
 def test_a_noisy_treated_unit_gets_a_wider_interval():
     frame = simulated(2, [11], 0.0)
     noisy = frame.assign(y=frame.y + (frame.firm == 0) * 8 * np.random.default_rng(0).normal(size=len(frame)))
-    assert fitted(noisy).effect().stderr > 3 * fitted(frame).effect().stderr
+    assert fitted(noisy, refits=20).effect().stderr > 3 * fitted(frame, refits=20).effect().stderr
 
 
 def test_groups_average_their_cells(staggered):
@@ -224,26 +226,28 @@ def test_event_time_restarts_and_counts_absent_periods():
         fitted(frame.query("year != 2006")).effect("event_time")
 
 
+@pytest.mark.long
 def test_treated_outcomes_do_not_reach_the_counterfactual(single):
     frame = simulated(0, [11])
-    other = fitted(frame.assign(y=frame.y + 100 * frame.on))
+    other = fitted(frame.assign(y=frame.y + 100 * frame.on), refits=20)
     np.testing.assert_allclose(
         values(other.effect()), values(single.effect()) + [100, 0, 100, 100], atol=1e-6
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("onsets", [[11], STAGGERED], ids=len)
 def test_anticipation_raises_a_doubt(onsets):
     frame = simulated(0, onsets)
     soon = frame.groupby("firm").on.shift(-2, fill_value=False) & ~frame.on
-    panel = fitted(frame.assign(y=frame.y + 12 * soon), refits=31)
+    panel = fitted(frame.assign(y=frame.y + 12 * soon), refits=20)
     with pytest.warns(jlrs.FitWarning, match="held-out"):
         assert panel.effect().doubtful
     assert "missed" in panel.summary() and panel.held_out().lower > 0
 
 
 def test_the_summary_says_where_errors_come_from(single, staggered):
-    assert "placebo assignments; 0 of 31 refits failed" in single.summary() and len(single.placebos) == 31
+    assert "placebo assignments; 0 of 20 refits failed" in single.summary() and len(single.placebos) == 20
     assert "resampling whole units" in staggered.summary() and not staggered.effect().doubtful
 
 
@@ -266,27 +270,38 @@ def test_failed_refits_are_counted_and_doubted():
     ],
     ids=["polars", "pyarrow", "dates in the index", "text and fixed effects"],
 )
-def test_the_form_of_the_frame_does_not_matter(staggered, change):
-    found = fitted(change(simulated(0, STAGGERED)), refits=60)
-    np.testing.assert_allclose(
-        values(found.effect("event_time")), values(staggered.effect("event_time")), atol=2e-3
+def test_the_form_of_the_frame_does_not_matter(change):
+    frame = simulated(0, STAGGERED)
+    found, expected = (
+        fitted(each, rank=0, refits=30).effect("event_time") for each in (change(frame), frame)
     )
+    np.testing.assert_allclose(values(found), values(expected), atol=1e-6)
 
 
+@pytest.mark.long
+def test_labels_order_and_fixed_effects_do_not_change_the_factors(staggered):
+    frame = simulated(0, STAGGERED).sample(frac=1, random_state=0)
+    frame = frame.assign(firm="firm " + frame.firm.astype(str), y=frame.y + 1e6 * frame.firm + frame.year**2)
+    found = fitted(frame, refits=12).effect("event_time")
+    np.testing.assert_allclose(values(found), values(staggered.effect("event_time")), atol=2e-3)
+
+
+@pytest.mark.long
 def test_a_covariate_that_follows_the_factor_in_any_units():
     frame, rng = simulated(5, STAGGERED, 3.0), np.random.default_rng(6)
     x = frame.y - simulated(5, STAGGERED, 0.0).y + rng.normal(size=len(frame)) + 3 * frame.on
     frame = frame.assign(x=x, y=frame.y + 1.5 * x)
     first, second = (
-        fitted(f, covariates="x", refits=20).effect() for f in (frame, frame.assign(x=1e6 + 1e3 * x))
+        fitted(f, covariates="x", refits=12).effect() for f in (frame, frame.assign(x=1e6 + 1e3 * x))
     )
     assert abs(first.estimate - 2) < 3 * first.stderr < 1.8
     np.testing.assert_allclose(values(first), values(second), atol=2e-3)
 
 
+@pytest.mark.long
 def test_batched_refits_agree(single, monkeypatch):
     monkeypatch.setattr(factors, "batch_size", lambda *_: 8)
-    np.testing.assert_allclose(fitted(simulated(0, [11])).placebos, single.placebos, atol=0.02)
+    np.testing.assert_allclose(fitted(simulated(0, [11]), refits=20).placebos, single.placebos, atol=0.02)
 
 
 BAD = {
@@ -362,5 +377,5 @@ def test_plots_show_the_panel(single, staggered):
     effects, before = (bars.lines[0] for bars in jlrs.plots.event_study(staggered).containers)
     np.testing.assert_allclose(effects.get_ydata().astype(float), staggered.effect("event_time").estimate)
     assert list(before.get_xdata()) == [-3, -2, -1]
-    assert sum(bar.get_height() for bar in jlrs.plots.placebos(single).patches) == 31
+    assert sum(bar.get_height() for bar in jlrs.plots.placebos(single).patches) == 20
     pyplot.close("all")

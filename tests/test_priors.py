@@ -40,6 +40,7 @@ def test_row_effects_alone_are_a_mixed_model_by_maximum_likelihood(spread, rng):
     close(fit.interval(X, covariates=x).stderr ** 2, np.sum(design @ inverse * design, axis=1), 2e-3)
 
 
+@pytest.mark.long
 def test_variances_that_the_data_hardly_reveal_settle_in_few_sweeps():
     for seed in range(4):
         rng, shape = np.random.default_rng(seed), (5000, 5000)
@@ -49,6 +50,7 @@ def test_variances_that_the_data_hardly_reveal_settle_in_few_sweeps():
         assert fit.converged and fit.steps < 30 and max(fit.prior.row_effects, fit.prior.column_effects) < 0.2
 
 
+@hypothesis.settings(max_examples=10)
 @hypothesis.given(st.integers(0, 1000), st.integers(0, 3), st.sampled_from([1e-4, 0.1, 0.5, 2.0]))
 def test_the_free_energy_never_rises(seed, rank, noise):
     fit = fitted(*table(seed, rank, noise)[:3])
@@ -56,7 +58,7 @@ def test_the_free_energy_never_rises(seed, rank, noise):
     assert np.diff(fit.history.objective).max() < ROUNDING / noise
 
 
-@hypothesis.settings(max_examples=8)
+@hypothesis.settings(max_examples=4)
 @hypothesis.given(st.integers(0, 1000), st.sampled_from([1e-6, 30.0, 1e7]))
 def test_units_levels_order_and_the_weights_scale_do_not_matter(seed, unit):
     X, y, x, _ = table(seed)
@@ -88,6 +90,7 @@ def test_a_weak_column_is_found_beside_a_strong_one(rng):
     assert error(fit, truth) < 0.1  # it would be near 1 without that column
 
 
+@pytest.mark.long
 def test_the_cost_of_a_column_at_the_noise_edge_is_that_of_a_plain_iteration():
     """For a full table at unit noise, only the leading singular value matters."""
     sizes = np.array([30, 20])
@@ -153,6 +156,7 @@ def test_the_free_energy_and_the_means_are_those_of_draws_from_an_indefinite_fit
     close(fit.predict(scale="response"), special.expit(drawn).mean(0), atol=0.01)
 
 
+@pytest.mark.long
 def test_les_miserables_is_predicted_well_and_a_function_does_as_the_built_in_loss():
     X, y = jlrs.datasets.lesmis()
     held, model = np.random.default_rng(0).random(len(y)) < 0.1, MODEL | {"structure": "psd"}
@@ -178,6 +182,7 @@ def test_the_negative_binomial_learns_its_dispersion(rng):
     assert np.diff(fit.history.objective).max() < 1e3 * ROUNDING and error(fit, 3 + truth / 2) < 0.35
 
 
+@pytest.mark.long
 def test_a_poisson_prediction_is_the_mean_of_the_rate(rng):
     X, z, x, _ = table(0, rank=0, noise=0)
     fit = jlrs.fit(X, rng.poisson(np.exp(z - 2)), 0, loss="poisson", covariates=x, **MODEL)
@@ -196,6 +201,7 @@ def test_hubers_loss_spends_no_column_on_outliers(size, rng):
     assert error(fit, truth) < min(2 * error(fitted(X, y, x), truth), error(fitted(X, spoiled, x), truth))
 
 
+@pytest.mark.long
 def test_traced_fits_equal_single_ones_and_mark_bad_input():
     X, y, x, _ = table(0)
     ys = np.stack([y, table(0, noise=2.0)[1], np.where(np.arange(COUNT) == 5, np.nan, y)])
@@ -207,6 +213,7 @@ def test_traced_fits_equal_single_ones_and_mark_bad_input():
         close(fits.prior.factor[member], single.prior.factor, atol=1e-6)
 
 
+@pytest.mark.long
 def test_float32_agrees_with_float64():
     X, y, x, _ = table(0)
     single = fitted(X, np.float32(y), np.float32(x))

@@ -6,6 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import statsmodels.api as sm
+from grids import long
 from scipy import optimize, stats
 
 import jlrs
@@ -30,10 +31,10 @@ def constrained(objective, target, start, rise):
 
 
 @pytest.mark.parametrize(
-    ("loss", "structure", "ridge"), [("logistic", "psd", 0.0), ("gaussian", "rectangular", 2.0)]
+    ("loss", "structure", "ridge"), [long("logistic", "psd", 0.0), long("gaussian", "rectangular", 2.0)]
 )
 def test_limits_are_those_of_a_constrained_fit(loss, structure, ridge, rng):
-    theta, A = oracle.factor(rng, 4, [1.5, 1.2]), rng.normal(size=(300, 4, 4)) / 2
+    theta, A = oracle.factor(rng, 4, [1.5, 1.2]), rng.normal(size=(700, 4, 4)) / 3
     y = oracle.outcomes(loss, rng, oracle.measure(A, theta @ theta.T), 1.0)
     fit = jlrs.fit(jlrs.Dense(A), y, 2, loss=loss, structure=structure, ridge=ridge)
 
@@ -47,7 +48,7 @@ def test_limits_are_those_of_a_constrained_fit(loss, structure, ridge, rng):
         return np.array([M[0, 1], M[2, 2], np.sum(M**2)])
 
     found = fit.interval(targets, method="profile", level=0.9)
-    quantile = stats.t.ppf(0.95, 300 - 12) if loss == "gaussian" else stats.norm.ppf(0.95)
+    quantile = stats.t.ppf(0.95, 700 - 12) if loss == "gaussian" else stats.norm.ppf(0.95)
     start, rise = np.ravel(fit.factor), float(fit.dispersion) * quantile**2 / 2
     expected = [
         constrained(objective, lambda x, j=j: targets(matrix(x), np)[j], start, rise) for j in range(3)
@@ -59,6 +60,7 @@ def test_limits_are_those_of_a_constrained_fit(loss, structure, ridge, rng):
         fit.interval(targets, method="profile", covariance="sandwich")
 
 
+@pytest.mark.long
 def test_a_linear_model_has_students_limits_and_an_empty_row_has_none(rng):
     """It has enough parameters for matrix-free steps."""
     rows, cols, c = rng.integers(0, 169, 900), rng.integers(0, 3, 900), rng.normal(size=900)
@@ -74,7 +76,7 @@ def test_a_linear_model_has_students_limits_and_an_empty_row_has_none(rng):
 
 
 def small_diagonal(rng):
-    theta, A = oracle.factor(rng, 4, [1.5, 1.2]), rng.normal(size=(400, 4, 4))
+    theta, A = oracle.factor(rng, 4, [1.5, 1.2]), rng.normal(size=(700, 4, 4))
     theta[0] = 0.01
     return jlrs.Dense(A), oracle.outcomes("gaussian", rng, oracle.measure(A, theta @ theta.T), 1.0)
 
@@ -89,6 +91,7 @@ def test_a_small_diagonal_entry_is_doubted_and_its_profile_stops_at_zero(rng):
     assert not found.doubtful and 0 <= found.lower[0] < 1e-5 * found.stderr[0] < found.upper[0] < np.inf
 
 
+@pytest.mark.long
 def test_a_limit_has_a_derivative_in_what_its_target_closes_over(rng):
     fit = jlrs.fit(*small_diagonal(rng), 2)
     value, slope = jax.jvp(
@@ -99,7 +102,7 @@ def test_a_limit_has_a_derivative_in_what_its_target_closes_over(rng):
 
 @pytest.mark.long
 def test_derivatives_of_the_limits(rng):
-    (X, y), dy = small_diagonal(rng), rng.normal(size=400)
+    (X, y), dy = small_diagonal(rng), rng.normal(size=700)
 
     def limits(t):
         found = jlrs.fit(X, y + t * dy, 2).interval(jlrs.Entries([0], [0], (4, 4)), method="profile")
@@ -113,9 +116,9 @@ def test_derivatives_of_the_limits(rng):
 
 def test_a_correction_stays_bounded_beside_a_tie(rng):
     """The expansion gives the top eigenvalue a bias of variance / gap. At a tie it is under a standard error."""
-    A, noise = rng.normal(size=(400, 4, 4)), rng.normal(size=400)
+    A, noise = rng.normal(size=(700, 4, 4)), rng.normal(size=700)
     theta = oracle.factor(rng, 4, [1.0005, 1.0])
-    noise -= A.reshape(400, -1) @ np.linalg.lstsq(A.reshape(400, -1), noise)[0]
+    noise -= A.reshape(700, -1) @ np.linalg.lstsq(A.reshape(700, -1), noise)[0]
     fit = jlrs.fit(jlrs.Dense(A), oracle.measure(A, theta @ theta.T) + noise, 2)
     found = fit.interval("eigenvalues")
     assert np.all(np.abs(found.estimate - 1) < found.stderr)

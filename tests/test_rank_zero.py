@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from grids import long
 
 import jlrs
 
@@ -18,7 +19,7 @@ TABLE, TWO_WAY = (
 )
 
 
-@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+@pytest.mark.parametrize("loss", ["poisson", long("gaussian")])
 def test_effects_and_covariates_alone_are_a_glm(loss, rng, tmp_path):
     w = rng.normal(size=(180, 2))
     z = 2 + rng.normal(size=30)[ROWS] / 3 + rng.normal(size=6)[COLS] / 3 + w @ [0.2, -0.1]
@@ -41,11 +42,11 @@ def test_effects_and_covariates_alone_are_a_glm(loss, rng, tmp_path):
         fit.interval("singular_values")
 
 
-@pytest.mark.parametrize("structure", ["psd", "indefinite"])
-def test_an_intercept_alone_has_students_interval_under_vmap(structure, rng):
+@pytest.mark.long
+def test_an_intercept_alone_has_students_interval_under_vmap(rng):
     X, ys = jlrs.RankOne(rng.normal(size=(12, 3))), rng.normal(size=(3, 12))
     lower = jax.vmap(
-        lambda y: jlrs.fit(X, y, 0, structure=structure, intercept=True).interval("intercept").lower
+        lambda y: jlrs.fit(X, y, 0, structure="indefinite", intercept=True).interval("intercept").lower
     )
     close(lower(ys)[:, 0], [sm.OLS(y, np.ones(12)).fit().conf_int()[0, 0] for y in ys], 1e-7)
 
@@ -59,7 +60,7 @@ def test_a_model_with_no_parameters_predicts_its_offset(rng):
     assert fit.interval(jnp.sum).upper == 0
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_pure_noise_has_rank_zero_and_a_saturated_fit_is_never_chosen():
     for seed in range(2):
         rng = np.random.default_rng(seed)
@@ -74,6 +75,7 @@ def test_pure_noise_has_rank_zero_and_a_saturated_fit_is_never_chosen():
         assert choice.rank == 2 and list(choice.table["rank"]) == list(range(7))
 
 
+@pytest.mark.long
 def test_failed_fits_are_reported_and_passed_over():
     signs = np.array([1, 1, -1, 1, -1, -1, 1, -1, 1, 1, -1, 1])
     rows, cols = np.triu_indices(12)
@@ -84,6 +86,7 @@ def test_failed_fits_are_reported_and_passed_over():
     assert choice.rank == 0 and list(choice.table.status) == ["converged", "diverged"]
 
 
+@pytest.mark.long
 def test_the_automatic_ridge_ends_at_rank_zero_only_without_signal(rng):
     y = rng.normal(size=30)[ROWS] + rng.normal(size=180)
     null, auto = jlrs.fit(TABLE, y, 0, **TWO_WAY), jlrs.fit(TABLE, y, 2, ridge="auto", **TWO_WAY)
@@ -94,6 +97,7 @@ def test_the_automatic_ridge_ends_at_rank_zero_only_without_signal(rng):
     assert jlrs.fit(TABLE, y, 2, ridge="auto", **TWO_WAY).effective_rank >= 1
 
 
+@pytest.mark.long
 def test_the_automatic_ridge_reports_folds_that_failed(rng, monkeypatch):
     monkeypatch.setattr("jlrs._engines.minimiser.cross_validation._STEPS", -19)  # one step for each fold
     with pytest.warns(jlrs.FitWarning, match="5 of 5 folds did not converge"):
@@ -109,6 +113,7 @@ def test_each_rank_chooses_its_ridge_afresh(rng):
     close(after.ridge, alone.ridge)
 
 
+@pytest.mark.long
 def test_a_model_with_no_parameters_estimates_its_loss(rng):
     y = 100 * rng.normal(size=180)
     fit = jlrs.fit(TABLE, y, 0, structure="rectangular", loss="huber")

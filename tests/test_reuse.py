@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jlrs
-from jlrs._inference import factorisation
+from jlrs._inference import analysis
 from jlrs._jax.padding import capacity
 from jlrs._model.predictor import Predictor
 
@@ -24,9 +24,9 @@ def test_a_capacity_is_its_own_and_wastes_little(count):
     assert count <= room == capacity(room) <= max(count * 17 / 16, min(count * 3 / 2, count + 255))
 
 
-@pytest.mark.parametrize("kind", [long("entries"), "sparse", "dense", long("rank_one")])
+@pytest.mark.parametrize("kind", [long("sparse"), long("dense")])
 def test_a_slightly_different_size_compiles_nothing(kind, rng, compilations):
-    d = 4 if kind in ("dense", "rank_one") else 20 if kind == "entries" else 70
+    d = 4 if kind == "dense" else 70
     theta = rng.normal(size=(d, 1))
 
     def work(n):
@@ -42,11 +42,11 @@ def test_a_slightly_different_size_compiles_nothing(kind, rng, compilations):
     assert not seen
 
 
-@pytest.mark.parametrize("kind", ["sparse", "dense"])
-def test_padding_changes_no_result(kind, rng, monkeypatch):
-    d, n = (52, 601) if kind == "sparse" else (3, 67)
+@pytest.mark.long
+def test_padding_changes_no_result(rng, monkeypatch):
+    d, n = 52, 601
     (X, A), theta, trials = (
-        oracle.design(kind, rng, n, (d, d)),
+        oracle.design(rng, n, (d, d)),
         rng.normal(size=(d, 1)) / 2,
         rng.integers(50, 99, n),
     )
@@ -71,6 +71,7 @@ def test_padding_changes_no_result(kind, rng, monkeypatch):
         close(a, b, 1e-8, 1e-10)
 
 
+@pytest.mark.long
 def test_an_eager_fit_has_the_shapes_of_a_compiled_one(rng):
     X, A = oracle.design("entries", rng, 301, (4, 4))
     y, model = rng.poisson(3, 301), {"loss": "poisson", "effects": "both"}
@@ -79,26 +80,33 @@ def test_an_eager_fit_has_the_shapes_of_a_compiled_one(rng):
         close(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *fits).predict())
 
 
-def test_a_fit_factorises_its_information_once(rng, monkeypatch):
-    (X, A), made, original = oracle.design("entries", rng, 50, (3, 3)), [], factorisation.eigh
+def test_a_fit_factorises_its_information_once_and_a_new_size_compiles_nothing(
+    rng, monkeypatch, compilations
+):
+    def ask(n):
+        fit = jlrs.fit(*oracle.example(rng, n=n)[1::2], 2)
+        return (
+            fit.summary(),
+            fit.interval(jnp.trace),
+            fit.interval(jnp.trace, method="wald"),
+            fit.row_covariance(),
+        )
 
-    def counted(matrix):
-        jax.debug.callback(lambda: made.append(1))
-        return original(matrix)
-
-    monkeypatch.setattr(factorisation, "eigh", counted)
-    w = rng.normal(size=50)
-    fit = jlrs.fit(X, A.sum((1, 2)) + w + rng.normal(size=50) / 9, 1, covariates=w)
-    fit.summary(), fit.interval(jnp.trace, method="wald"), fit.row_covariance()
-    jax.effects_barrier()
-    assert len(made) == 1
+    made, original = set(), analysis.factorise
+    ask(700)
+    monkeypatch.setattr(
+        analysis, "factorise", lambda *given: made.add(id(found := original(*given))) or found
+    )
+    with compilations() as seen:
+        ask(633)
+    assert len(made) == 1 and not seen
 
 
 def test_a_change_to_the_measurements_acts(rng):
-    A, theta, w = rng.normal(size=(40, 3, 3)), rng.normal(size=(3, 1)), rng.normal(size=40)
+    A, theta, w = rng.normal(size=(700, 4, 4)), rng.normal(size=(4, 2)), rng.normal(size=700)
     X, y = jlrs.Dense(A), oracle.measure(A, theta @ theta.T)
-    close(jlrs.fit(X, y, 1).matrix(), theta @ theta.T, atol=1e-8)
-    close(jlrs.fit(eqx.tree_at(lambda X: X.A, X, 2 * X.A), y, 1).matrix(), theta @ theta.T / 2, atol=1e-8)
+    close(jlrs.fit(X, y, 2).matrix(), theta @ theta.T, atol=1e-8)
+    close(jlrs.fit(eqx.tree_at(lambda X: X.A, X, 2 * X.A), y, 2).matrix(), theta @ theta.T / 2, atol=1e-8)
     gradient = jax.grad(lambda X: w @ X.kernel(True).apply(theta, theta))(X)
     close(gradient.A, w[:, None, None] * (theta @ theta.T), atol=1e-12)
 

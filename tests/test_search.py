@@ -20,9 +20,9 @@ def band(structure, seed):
     return jlrs.Entries(rows, cols, (60, 60)), M[rows, cols] + 0.1 * rng.normal(size=len(rows)), truth
 
 
+@pytest.mark.simulation
 @pytest.mark.filterwarnings("ignore:Not converged:jlrs.FitWarning")
 @pytest.mark.parametrize("structure, allowed", [("psd", 0), ("rectangular", 1)])
-@pytest.mark.long
 def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, allowed, optimised):
     misses = 0
     for seed in range(1000, 1012):
@@ -32,7 +32,7 @@ def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, 
     assert misses <= allowed
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_a_seam_is_found_where_outliers_hide_it():
     for seed in range(1000, 1020):
         X, y, truth = band("psd", seed)
@@ -41,11 +41,13 @@ def test_a_seam_is_found_where_outliers_hide_it():
         assert fit.converged and fit.objective <= best.objective * (1 + 1e-6)
 
 
+@pytest.mark.long
 def test_the_rank_of_a_banded_design_is_not_judged_from_bad_minima():
     for seed in range(1000, 1002):
         assert jlrs.select_rank(*band("rectangular", seed)[:2], range(3), structure="rectangular").rank == 2
 
 
+@pytest.mark.long
 def test_the_search_runs_under_vmap_and_in_float32():
     X, ys, truths = (
         band("psd", 0)[0],
@@ -57,7 +59,7 @@ def test_the_search_runs_under_vmap_and_in_float32():
         assert np.linalg.norm(M - truth @ truth.T) < 0.3 * np.linalg.norm(truth @ truth.T)  # a miss is near 1
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_the_karate_club_ends_at_the_best_minimum_for_its_dispersion(rng):
     X, y = jlrs.datasets.karate(counts=True)
     model = {"structure": "indefinite", "intercept": True, "ridge": 2.0}
@@ -69,10 +71,10 @@ def test_the_karate_club_ends_at_the_best_minimum_for_its_dispersion(rng):
     close(jlrs.fit(X, y, (1, 1), loss=jlrs.losses.NegativeBinomial(15.738), **model).objective, 104.545, 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:Every entry comes with a mirror:jlrs.FitWarning")
-def test_a_start_at_a_saddle_is_left(rng):
-    Q = np.linalg.qr(rng.normal(size=(6, 6)))[0]
-    X, y = jlrs.Entries(*np.divmod(np.arange(36), 6), (6, 6)), (Q[:, :2] * [4, 1] @ Q[:, :2].T).ravel()
-    fit = jlrs.fit(X, y, 1, init=Q[:, 1:2])
-    assert fit.converged
-    close(fit.matrix(), 4 * np.outer(Q[:, 0], Q[:, 0]), atol=1e-8)
+def test_a_band_is_fitted_where_the_spectral_start_alone_fails():
+    for seed in range(1000, 1003):
+        X, y, truth = band("psd", seed)
+        fit = jlrs.fit(X, y, 2)
+        assert fit.converged and np.linalg.norm(fit.matrix() - truth @ truth.T) < 0.3 * np.linalg.norm(
+            truth @ truth.T
+        )

@@ -36,6 +36,7 @@ def check(processes, share):
     assert all(report == reports[0] for report in reports)
 
 
+@pytest.mark.long
 def test_four_devices_agree_with_one():
     check([launch("dense,prior", devices=4)], 0.25)
 

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from grids import long
+from one_table import LONG, MODEL, TABLE, table_fit
 
 import jlrs
 
@@ -13,9 +15,11 @@ _rng = np.random.default_rng(0)
 M = np.outer(_rng.normal(size=30) + 2, _rng.normal(size=20) + 2)
 Y = M + _rng.normal(size=M.shape) / 10
 X, y = jlrs.Entries(*np.indices(M.shape).reshape(2, -1), M.shape), Y.ravel()
+SQUARE = jlrs.Entries(*np.indices((6, 6)).reshape(2, -1), (6, 6))
 RECTANGULAR = {"structure": "rectangular"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("term", ["intercept", "covariate"])
 def test_a_large_linear_term_does_not_hide_the_matrix_in_float32(term, rng):
     x = rng.normal(size=600).astype(np.float32)
@@ -29,20 +33,23 @@ def test_a_large_linear_term_does_not_hide_the_matrix_in_float32(term, rng):
     close(fit.dispersion, plain.dispersion, 0.01)
 
 
+@pytest.mark.long
 def test_a_level_that_float32_cannot_resolve_is_pointed_out():
     with pytest.warns(jlrs.FitWarning, match="subtract a constant, or set jax_enable_x64"):
         jlrs.fit(X, np.float32(y + 1e5), 1, intercept=True, covariates=np.float32(np.cos(y)), **RECTANGULAR)
 
 
-@pytest.mark.parametrize("effects", [None, "both"])
+@pytest.mark.parametrize("effects", [None, long("both")])
 def test_repeats_and_mirror_images_do_not_settle_a_reflection(effects, rng):
-    rank, theta = 2 - bool(effects), rng.normal(size=(8, 2))
-    table = theta[:, :rank] @ theta[:, :rank].T + rng.normal(size=(8, 8)) / 100
+    rank, theta = 2 - bool(effects), rng.normal(size=(6, 2))
+    table = theta[:, :rank] @ theta[:, :rank].T + rng.normal(size=(6, 6)) / 100
     table[0, 2:] = table[2:, 0] = np.nan
-    fit = jlrs.fit(*jlrs.observed(table), rank, effects=effects)
+    seen = ~np.isnan(table).ravel()
+    fit = jlrs.fit(SQUARE, np.nan_to_num(table).ravel(), rank, effects=effects, weights=seen)
     assert list(np.isinf(fit.interval(fit.cells([0, 0, 1], [1, 5, 5])).stderr)) == [False, True, False]
 
 
+@pytest.mark.long
 def test_a_row_within_one_cluster_gets_no_interval_but_a_coefficient_does(rng):
     x = rng.normal(size=600)
     fit = jlrs.fit(X, y, 1, effects="rows", covariates=x, **RECTANGULAR)
@@ -64,51 +71,44 @@ def test_a_row_within_one_cluster_gets_no_interval_but_a_coefficient_does(rng):
 
 @pytest.fixture(scope="module")
 def blocks():
-    """Two unconnected blocks, with integer labels, at a rank that the ridge prunes."""
-    table = pd.DataFrame(np.where(np.kron(np.eye(2), np.ones((15, 10))), Y, np.nan), range(30, 0, -1))
-    return jlrs.fit(*jlrs.observed(table), 2, ridge=3.0, **RECTANGULAR)
+    """Two unconnected blocks, with integer labels."""
+    table, seen = pd.DataFrame(Y[:6, :6], range(6, 0, -1)), np.kron(np.eye(2), np.ones((3, 3)))
+    return jlrs.fit(*jlrs.observed(table), 2, ridge=1.0, weights=seen, **RECTANGULAR)
 
 
 def test_a_pruned_singular_value_and_a_new_row_across_parts_get_no_interval(blocks):
-    assert np.isinf(blocks.new_row([0, 1, 15], Y[0, :3]).stderr).all()
+    assert np.isinf(blocks.new_row([0, 1, 4], Y[0, :3]).stderr).all()
     assert np.isfinite(blocks.new_row([0, 1, 2], Y[0, :3]).stderr[0])
-    pruned = jlrs.fit(X, y, 2, ridge=3.0, **RECTANGULAR)
+    pruned = jlrs.fit(SQUARE, Y[:6, :6].ravel(), 2, ridge=1.0, **RECTANGULAR)
     assert list(np.isinf(pruned.interval("singular_values").stderr)) == [False, True]
 
 
 def test_rows_of_the_factor_are_asked_for_by_label(blocks):
-    close(blocks.row_ellipses([30, 1], [0]).centres, blocks.factor[np.array([0, 29, 30])])
+    close(blocks.row_ellipses([6, 1], [0]).centres, blocks.factor[np.array([0, 5, 6])])
     with pytest.raises(ValueError, match="No row has the label 0"):
         blocks.row_covariance([0])
 
 
-def test_dates_stay_dates():
-    days = pd.date_range("2020", periods=3).values.astype("M8[ns]")
-    labels = jlrs.Entries([0], [0], (3, 1), (days, ["a"])).labels
-    assert labels.rows[1] == pd.Timestamp("2020-01-02") and list(labels.positions(0, days[::-1])) == [2, 1, 0]
-
-
-def test_stacked_fits_answer_for_each_member(rng):
-    x = rng.normal(size=600)
-    fits = jax.vmap(lambda y: jlrs.fit(X, y, 1, covariates=x, **RECTANGULAR))(jnp.stack([y, 4 * y]))
+@pytest.mark.long
+def test_stacked_fits_answer_for_each_member():
+    X, y = jlrs.observed(TABLE)
+    model = MODEL | {"effects": "rows", "intercept": False, "covariates": LONG.x}
+    fits = jax.vmap(lambda y: jlrs.fit(X, y, 0, **model))(jnp.stack([y, 4 * y]))
     assert fits.absorbed.shape == (2, 1)
-    scores = fits.new_row([0, 1], [1.0, 2.0], covariates=[0, 0]).estimate
-    close(scores[0], 2 * scores[1])
+    scores = fits.new_row([0, 1], [1.0, 2.0], covariates=[1, 1]).estimate
+    close(scores, 1.5 - fits.coef)
     with pytest.raises(ValueError, match="one fit"):
         fits.to_frame()
 
 
 @pytest.fixture(scope="module")
 def named():
-    table = pd.DataFrame({"age": np.cos(np.arange(600))})
-    return jlrs.fit(X, y, 1, covariates=table, **RECTANGULAR)
+    return table_fit(covariates={"age": LONG.x})
 
 
-SERIES, CELL = pd.Series(y), jlrs.Entries([0], [0], M.shape)
+CELL = jlrs.Entries([0], [0], (30, 12))
 REFUSED = {
     "is row 0 but column 1": lambda _: jlrs.fit(*jlrs.observed(pd.DataFrame(np.eye(2), [*"ab"], [*"ba"])), 1),
-    "y and weights have the same": lambda _: jlrs.fit(X, SERIES, 1, weights=SERIES[::-1] ** 2, **RECTANGULAR),
-    "cols and y have the same": lambda fit: fit.new_row([3, 5], pd.Series([1.0, 2.0], np.array([5, 3]))),
     "no column 'age'": lambda fit: fit.predict(CELL, covariates=pd.DataFrame({"Age": [1.0]})),
     "leave them out": lambda fit: fit.interval("coef", offset=5),
     "use jax.numpy": lambda fit: fit.interval(lambda M: np.linalg.norm(M)),

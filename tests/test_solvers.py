@@ -5,7 +5,7 @@ import optax
 import oracle
 import pytest
 import scipy.optimize
-from grids import covering
+from grids import long
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -80,6 +80,7 @@ def test_sequences_stay_in_omega_and_the_lyapunov_function_contracts(rng):
     assert np.all(np.array(values[1:]) <= (1 - alpha) * np.array(values[:-1]))
 
 
+@pytest.mark.long
 def test_explicit_parameters_are_honoured_exactly(rng):
     theta, A, y = noiseless(rng, [2, 1], d=4)
     eta, gamma, U0 = 3e-4, 50.0, theta + 0.1 * rng.normal(size=theta.shape)
@@ -96,7 +97,7 @@ def test_explicit_parameters_are_honoured_exactly(rng):
         jlrs.fit(jlrs.Dense(A), y, 2, solver=FGD(1.0), init=U0)
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_untuned_afgd_beats_fgd_and_is_near_its_tuned_best(rng):
     theta, A, y = noiseless(rng, [5, 2, 1])
     X, (least, most) = jlrs.Dense(A), spectrum(A, theta)
@@ -122,15 +123,26 @@ SOLVERS = {
 }
 
 
-@pytest.mark.parametrize(("solver", "loss"), covering(SOLVERS, oracle.LOSSES))
-def test_every_solver_reaches_the_minimiser_under_jit_and_vmap(solver, loss, rng):
-    truth = oracle.factor(rng, 4, [1.5, 1.1])
-    X, A = oracle.design("dense", rng, 600, (4, 4))
-    ys = np.array([oracle.outcomes(loss, rng, oracle.measure(A, truth @ truth.T)) for _ in range(2)])
-    fits = jax.jit(jax.vmap(lambda y: jlrs.fit(X, y, 2, loss=loss, solver=SOLVERS[solver])))(ys)
+@pytest.mark.parametrize("solver", ["agd", "afgd", "lbfgs", *map(long, ["cg", "fgd", "adam"])])
+def test_every_solver_reaches_the_minimiser(solver, rng):
+    loss = {"afgd": "logistic", "fgd": "logistic"}.get(solver, "gaussian")
+    truth, X, A, y = oracle.example(rng, loss)
+    fit, theta = jlrs.fit(X, y, 2, loss=loss, solver=SOLVERS[solver]), oracle.minimiser(A, y, loss, truth)
+    assert fit.converged
+    close(fit.matrix(), theta @ theta.T, atol=1e-7)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("solver", ["afgd", "lbfgs"])
+def test_solvers_run_under_jit_and_vmap(solver, rng):
+    truth, X, A, _ = oracle.example(rng)
+    ys = np.array([oracle.outcomes("poisson", rng, oracle.measure(A, truth @ truth.T)) for _ in range(2)])
+    fits = jax.jit(
+        jax.vmap(lambda y: jlrs.fit(X, y, 2, loss="poisson", solver=SOLVERS[solver], init=np.eye(4, 2)))
+    )(ys)
     assert np.all(fits.converged)
     for M, y in zip(fits.matrix(), ys, strict=True):
-        theta = oracle.minimiser(A, y, loss, truth)
+        theta = oracle.minimiser(A, y, "poisson", truth)
         close(M, theta @ theta.T, atol=1e-7)
 
 
@@ -143,7 +155,9 @@ def test_gradient_start_is_algorithm_3(rng):
     close(fit.matrix(), vectors[:, -2:] * values[-2:] @ vectors[:, -2:].T, atol=1e-10)
 
 
-@pytest.mark.parametrize("solver", [None, Newton(direct=False), AFGD()], ids=["direct", "cg", "afgd"])
+@pytest.mark.parametrize(
+    "solver", [None, long(Newton(direct=False)), long(AFGD())], ids=["direct", "cg", "afgd"]
+)
 def test_minimize_finds_probabilistic_pca_and_keeps_a_history(solver, rng):
     spectrum, E = np.array([6, 3, 1.5, 1, 0.5]), np.linalg.qr(rng.normal(size=(5, 5)))[0]
 

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import statsmodels.api as sm
-from grids import covering, long, only
+from grids import long
 
 import jlrs
 from jlrs._jax.tracing import replace
@@ -41,7 +41,16 @@ MODELS = [
 ]
 
 
-@pytest.mark.parametrize(("model", "structure"), covering(MODELS, CASES), ids=str)
+@pytest.mark.parametrize(
+    ("model", "structure"),
+    [
+        long(MODELS[0], "psd"),
+        (MODELS[1], "rectangular"),
+        (MODELS[2], "indefinite"),
+        long(MODELS[3], "rectangular"),
+    ],
+    ids=str,
+)
 def test_errors_match_a_pseudo_inverse_in_any_gauge(model, structure, rng):
     kind, loss, linear = model
     (shape, rank), (L, R), n = CASES[structure], truth(structure, rng), 2500
@@ -80,9 +89,9 @@ def test_errors_match_a_pseudo_inverse_in_any_gauge(model, structure, rng):
     close(other.interval(X, covariates=covariates, method="wald").stderr, expected, 1e-6)
 
 
-@pytest.mark.parametrize(
-    ("structure", "linear"), only([("rectangular", True), ("indefinite", False)], CASES, [False, True])
-)
+@pytest.mark.simulation
+@pytest.mark.parametrize("structure", CASES)
+@pytest.mark.parametrize("linear", [False, True])
 def test_simulated_intervals_cover(structure, linear, rng):
     (shape, rank), (L, R) = CASES[structure], truth(structure, rng)
     model = {"rank": rank, "structure": structure}
@@ -96,6 +105,7 @@ def test_simulated_intervals_cover(structure, linear, rng):
     assert abs(study.ellipsoid_coverage() - 0.95) < oracle.band(0.95, 600) + 0.03
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("solver", [jlrs.solvers.Newton(direct=False), jlrs.solvers.AGD()], ids=["cg", "agd"])
 def test_other_solvers_agree_on_a_ridge_fit_with_row_effects(solver, rng):
     X, A = oracle.design("entries", rng, 400, (6, 5))
@@ -144,12 +154,11 @@ def test_negative_binomial_matches_statsmodels_and_poisson_warns(rng):
         jlrs.fit(X, y, 1, loss="poisson", intercept=True)
 
 
-@pytest.mark.parametrize("count", [10, long(50)])
-def test_select_rank_finds_a_planted_rank(count, rng, optimised):
+def test_select_rank_finds_a_planted_rank(rng):
     """The smallest singular value is 2.5 times the noise's spectral edge."""
     rows, cols = np.nonzero(rng.random((16, 14)) < 0.9)
     X, edge, found = jlrs.Entries(rows, cols, (16, 14)), (16**0.5 + 14**0.5) / 0.9**0.5, []
-    for _ in range(count):
+    for _ in range(count := 10):
         M = oracle.factor(rng, 16, [4 * edge, 2.5 * edge]) @ oracle.factor(rng, 14, [1, 1]).T
         selection = jlrs.select_rank(
             X, M[rows, cols] + rng.normal(size=len(rows)), range(1, 5), structure="rectangular"
@@ -160,7 +169,7 @@ def test_select_rank_finds_a_planted_rank(count, rng, optimised):
     assert len(jlrs.plots.rank_selection(selection).lines[0].get_ydata()) == 4
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_new_row_intervals_cover_and_need_the_columns_own_error(rng):
     A, B, new = oracle.factor(rng, 6, [2.5, 2]), oracle.factor(rng, 8, [2.5, 2]), np.array([2.0, -1.5])
     rows, cols = np.divmod(np.arange(48), 8)

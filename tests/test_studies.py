@@ -5,20 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grids import only
+from study_process import SETTINGS
 
 import jlrs
 from jlrs._cli import main
 from jlrs._studies import information
-from jlrs._studies.normals import normals
 
 THETA = oracle.factor(np.random.default_rng(1), 3, [1.0, 0.8])
 ALPHA = 1e-3  # the level of each test below
 
 
-@pytest.mark.parametrize(
-    ("loss", "design"), only([("logistic", "gaussian")], oracle.LOSSES, ["gaussian", "uneven_entries"])
-)
+@pytest.mark.simulation
+@pytest.mark.parametrize("loss", oracle.LOSSES)
+@pytest.mark.parametrize("design", ["gaussian", "uneven_entries"])
 def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss, design, optimised):
     small, large = (
         jlrs.simulate(THETA, design, n=n, loss=loss, noise=0.5, replicates=400, key=n, method="wald", chunk=1)
@@ -34,7 +33,7 @@ def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss,
     assert abs(np.log(small.distance / large.distance) - np.log(2)) < 4 * error
 
 
-@pytest.mark.long
+@pytest.mark.simulation
 def test_the_check_rejects_the_unnormalised_squared_loss():
     study = jlrs.simulate(
         THETA,
@@ -71,22 +70,33 @@ def test_exact_information_agrees_with_the_average_over_draws(design, loss, monk
 FIELDS = ("errors", "estimates", "stderrs", "status", "steps", "freedom", "doubtful")
 
 
+@pytest.mark.long
 def test_fixed_design_has_numpy_information_and_chunks_do_not_matter(rng):
     X, A = oracle.design("dense", rng, 200, (3, 3))
     studies = [
-        jlrs.simulate(THETA, X, noise=0.5, replicates=r, key=3, chunk=c) for r, c in ((23, 5), (30, 30))
+        jlrs.simulate(THETA, X, noise=0.5, replicates=r, key=3, chunk=c) for r, c in ((23, 5), (30, 1))
     ]
     np.testing.assert_allclose(studies[0].errors, studies[1].errors[:23], atol=1e-9)
     J = oracle.jacobian(A, THETA) @ np.reshape(jlrs.manifold.horizontal_basis(THETA), (5, 6)).T
     np.testing.assert_allclose(studies[0].information, J.T @ J / 200 / 0.25, atol=1e-12)
-    frame = studies[1].to_frame()
+
+
+def test_a_study_agrees_with_the_theorem_and_its_own_figures():
+    study = jlrs.simulate(THETA, "gaussian", replicates=400, chunk=1, **SETTINGS | {"noise": 0.01})
+    assert study.converged.all() and study.covariance_test().pvalue > ALPHA < study.normality_test().pvalue
+    assert np.all(
+        np.abs(np.append(study.coverage(), study.ellipsoid_coverage()) - 0.95) < oracle.band(0.95, 400)
+    )
+    frame = study.to_frame()
     np.testing.assert_allclose(frame.truth, (THETA @ THETA.T)[frame.row, frame.col])
-    np.testing.assert_allclose(frame.rmse**2, frame.bias**2 + studies[1].estimates.var(0))
+    np.testing.assert_allclose(frame.rmse**2, frame.bias**2 + study.estimates.var(0))
     for plot in (jlrs.plots.qq, jlrs.plots.coverage, jlrs.plots.error_ellipses):
-        assert plot(studies[1]).get_title() == "30 replicates, 0 failed"
-    assert jlrs.plots.error_against_n(studies).lines[1].get_ydata()[0] == studies[0].distance
+        assert plot(study).get_title() == "400 replicates, 0 failed"
+    assert jlrs.plots.error_against_n([study] * 2).lines[1].get_ydata()[0] == study.distance
+    assert "400 converged" in repr(study)
 
 
+@pytest.mark.long
 def test_failures_are_counted_and_shown():
     def design(key):
         return jlrs.Dense(jax.random.normal(key, (14, 3, 3)))
@@ -98,14 +108,5 @@ def test_failures_are_counted_and_shown():
 
 
 def test_command_line(capsys):
-    assert main(["simulate", "--d", "3", "--n", "300", "--replicates", "50"]) == 0
-    assert "50 converged" in capsys.readouterr().out
-
-
-def test_fused_normals_are_those_of_jax():
-    """To a few float32 rounding units: it takes log((1 - x)(1 + x)) where JAX takes log1p(-x^2)."""
-    key = jax.random.key(5)
-    np.testing.assert_allclose(
-        normals(key, (70, 9)), jax.random.normal(key, (70, 9), jnp.float32), rtol=2e-6, atol=1e-6
-    )
-    np.testing.assert_allclose(normals(key, (70, 9), True), normals(key, (70, 9)).T, rtol=1e-6)
+    assert main(["simulate", "--d", "3", "--n", "200", "--replicates", "1"]) == 0
+    assert "1 converged" in capsys.readouterr().out

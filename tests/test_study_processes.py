@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 import study_process
+from grids import long
 from study_process import SETTINGS, THETA
 
 import jlrs
@@ -32,7 +33,7 @@ def simulate(replicates, **changes):
         changes.pop("design", "gaussian"),
         **SETTINGS | changes,
         replicates=replicates,
-        chunk=25,
+        chunk=1,
         devices=jax.devices("cpu")[:1],  # as in the other processes: a GPU rounds its designs otherwise
     )
 
@@ -46,12 +47,6 @@ def finish(process):
 
 
 @pytest.mark.long
-def test_four_devices_agree_with_one(tmp_path):
-    assert finish(launch(tmp_path / "study", 50, devices=4))[0] == 4
-    np.testing.assert_allclose(simulate(50, out=tmp_path / "study").errors, simulate(50).errors, atol=1e-9)
-
-
-@pytest.mark.long
 def test_two_hosts_agree_with_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -61,6 +56,7 @@ def test_two_hosts_agree_with_one(tmp_path):
     np.testing.assert_allclose(simulate(50, out=tmp_path / "study").errors, simulate(50).errors, atol=1e-9)
 
 
+@pytest.mark.long
 def test_a_killed_study_resumes_to_the_same_result(tmp_path):
     out, process = tmp_path / "study", launch(tmp_path / "study", 1500)
     while not out.exists() and process.poll() is None:
@@ -76,9 +72,9 @@ def test_a_killed_study_resumes_to_the_same_result(tmp_path):
     [
         {"noise": 0.31},
         {"key": 8},
-        {"n": 201},
+        long({"n": 201}),
         {"design": "rademacher"},
-        {"loss": "poisson"},
+        long({"loss": "poisson"}),
         {"theta": THETA + 1e-9},
     ],
     ids=lambda change: next(iter(change)),

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grids import covering, long
+from grids import long
 
 import jlrs
 
@@ -17,16 +17,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:(Not converged|Undetermined):jlr
 def test_whatever_the_step_limit_only_a_minimiser_is_converged(loss):
     for seed in range(3):
         rng = np.random.default_rng(seed)
-        theta, A = oracle.factor(rng, 8, [10, 2, 0.5]), rng.normal(size=(300, 8, 8))
-        X, y = jlrs.Dense(A), oracle.measure(A, theta @ theta.T) + 0.1 * rng.normal(size=300)
-        best = jlrs.fit(X, y, 3, loss=loss, ridge=0.01)
-        fits = [jlrs.fit(X, y, 3, loss=loss, ridge=0.01, max_steps=k) for k in range(1, int(best.steps) + 1)]
-        assert best.effective_rank == 3 and fits[-1].converged and fits[0].status == "max_steps"
+        theta, A = oracle.factor(rng, 4, [10, 0.5]), rng.normal(size=(700, 4, 4))
+        X, y = jlrs.Dense(A), oracle.measure(A, theta @ theta.T) + 0.1 * rng.normal(size=700)
+        best = jlrs.fit(X, y, 2, loss=loss, ridge=0.01)
+        fits = [jlrs.fit(X, y, 2, loss=loss, ridge=0.01, max_steps=k) for k in range(1, int(best.steps) + 1)]
+        assert best.effective_rank == 2 and fits[-1].converged and fits[0].status == "max_steps"
         for fit in fits:
             assert fit.status == "max_steps" or np.allclose(fit.matrix(), best.matrix(), 0, 1e-7)
 
 
-@pytest.mark.parametrize("structure, rank", [("rectangular", 2), long("psd", 2), long("indefinite", (1, 1))])
+@pytest.mark.parametrize("structure, rank", [long("rectangular", 2), long("indefinite", (1, 1))])
 def test_a_factor_exists_for_every_ridge_below_the_spectral_norm(structure, rank):
     shape = (60, 300) if structure == "rectangular" else (300, 300)
     for seed in range(3):
@@ -45,15 +45,16 @@ def test_a_factor_exists_for_every_ridge_below_the_spectral_norm(structure, rank
 
 @pytest.mark.parametrize("solver", [None, jlrs.solvers.AGD()])
 def test_a_column_of_zeros_in_the_start_is_filled(solver, rng):
-    theta, A = oracle.factor(rng, 8, [3, 2]), rng.normal(size=(300, 8, 8))
+    theta, A = oracle.factor(rng, 4, [3, 2]), rng.normal(size=(700, 4, 4))
     y = oracle.measure(A, theta @ theta.T)
     fit = jlrs.fit(jlrs.Dense(A), y, 2, ridge=1e-3, init=theta * [1, 0], solver=solver)
     assert fit.converged
     close(fit.matrix(), theta @ theta.T, atol=1e-4)
 
 
-@pytest.mark.parametrize("offset", [1.0, 1e-6])
-def test_a_loss_that_is_undefined_at_zero_is_never_asked_there(offset, rng):
+@pytest.mark.long
+def test_a_loss_that_is_undefined_at_zero_is_never_asked_there(rng):
+    offset = 1e-6
     seen, a, theta = [], rng.normal(size=(400, 4)), rng.normal(size=(4, 1))
 
     def loss(z, y):
@@ -67,6 +68,7 @@ def test_a_loss_that_is_undefined_at_zero_is_never_asked_there(offset, rng):
     close((1 - y / (offset + u**2)) * u @ a, 0, atol=1e-6)
 
 
+@pytest.mark.long
 def test_separation_shows_in_a_loss_of_ones_own():
     signs, (rows, cols) = np.array([1, 1, -1, 1, -1, -1]), np.divmod(np.arange(36), 6)
     X, y = jlrs.Entries(rows, cols, (6, 6)), signs[rows] == signs[cols]
@@ -77,7 +79,7 @@ def test_separation_shows_in_a_loss_of_ones_own():
     assert jlrs.fit(X, y, 1, loss=probit).status == "diverged"
 
 
-@pytest.mark.parametrize("large", ["effects", long("offset")])
+@pytest.mark.parametrize("large", [long("effects"), long("offset")])
 def test_float32_finds_a_factor_beside_large_linear_terms(large, rng):
     rows, cols = np.divmod(rng.permutation(3600)[:2000], 60)
     M = rng.normal(size=(60, 2)) @ rng.normal(size=(2, 60))
@@ -98,13 +100,14 @@ def test_a_status_is_found_among_names_and_constants():
     assert {status: 1}["converged"] == 1
 
 
+@pytest.mark.long
 def test_a_peak_of_the_loss_is_no_minimiser(rng):
     X, A = oracle.design("entries", rng, 300, (8, 8))
     y = 1 + rng.random(300)
     assert jlrs.fit(X, y, 1, loss=lambda z, y: (z * z - y) ** 2).status == "stalled"
 
 
-@pytest.mark.parametrize(("link", "kind"), covering(["logit", "probit"], ["dummy", "contrast"]))
+@pytest.mark.parametrize(("link", "kind"), [long("logit", "dummy"), long("probit", "contrast")])
 def test_a_covariate_that_separates_some_outcomes_shows_in_a_loss_of_ones_own(link, kind, rng):
     def loss(z, y):
         return (

@@ -29,6 +29,11 @@ def is_numbered(index: "pd.Index") -> bool:
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
+def _places(given: "pd.Index", wanted: "pd.Index") -> Places:
+    single = np.flatnonzero(~given.duplicated(keep=False))
+    return np.append(single, -1)[given[single].get_indexer(wanted)]
+
+
 def find(given: "pd.Index", wanted: "pd.Index") -> Places:
     """Where each wanted label stands among those given. It is -1 for one that is absent, or is there twice.
 
@@ -38,12 +43,11 @@ def find(given: "pd.Index", wanted: "pd.Index") -> Places:
         return np.arange(len(given))
     if given.nlevels != wanted.nlevels:
         given, wanted = given.to_flat_index(), wanted.to_flat_index()
-    single = np.flatnonzero(~given.duplicated(keep=False))
-    found = np.append(single, -1)[given[single].get_indexer(wanted)]
+    found = _places(given, wanted)
     if (found >= 0).any() or (given.inferred_type == "string") == (wanted.inferred_type == "string"):
         return found
     codes, distinct = wanted.factorize(use_na_sentinel=False)
-    return find(*(as_index(map(spelling, each)) for each in (given, distinct)))[codes]
+    return _places(*(as_index(map(spelling, each)) for each in (given, distinct)))[codes]
 
 
 def refusal(name: str, cause: str) -> ValueError:

@@ -87,7 +87,9 @@ def numbers(name: str, values: Numbers, *, real: bool = True) -> AnyArray:
                 values = np.where(
                     np.ma.getmaskarray(values), np.nan, numbers(name, np.ma.getdata(values), real=False)
                 )
-            array = native(np.asarray(values) if holds_numbers(values) else _from_columns(values))
+            if not holds_numbers(values) or (array := np.asarray(values)).dtype.kind not in "biufc":
+                array = _from_columns(values)
+            array = native(np.asarray(array))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers ({error}).") from None
     if real and array.dtype.kind == "c":

@@ -80,10 +80,11 @@ def in_order(labels: Iterable[Hashable]) -> list[Hashable]:
 def _plain_arrow(column: Any) -> Any:
     """As a chunked array, in a type that Arrow has kernels for."""
     import pyarrow as pa
+    import pyarrow.compute
 
-    column = pa.chunked_array([column])
+    column = column if hasattr(column, "chunks") else pa.chunked_array([column])
     if pa.types.is_run_end_encoded(column.type):
-        return _plain_arrow(pa.compute.run_end_decode(column))
+        return _plain_arrow(pyarrow.compute.run_end_decode(column))
     plain = {
         pa.string_view(): pa.large_string(),
         pa.binary_view(): pa.large_binary(),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -70,7 +71,7 @@ def _cells(lines: list[str], sep: str) -> list[list[str]]:
     return list(csv.reader(lines, delimiter=sep, quoting=csv.QUOTE_NONE))
 
 
-def _text(path: Path, options: Options) -> tuple["pd.DataFrame", Options]:
+def _text(path: Path, options: Options, separators: str) -> tuple["pd.DataFrame", Options]:
     """The lines that are not empty, by their numbers and under the header; and the options with the separator."""
     import pandas as pd
 
@@ -78,14 +79,16 @@ def _text(path: Path, options: Options) -> tuple["pd.DataFrame", Options]:
         raise ValueError("--decimal and --thousands must be different marks.")
     lines = _lines(path, options)
     first = re.sub(r'"[^"]*"', "", "".join(lines[:20])).strip("\r\n").splitlines()[:1]
-    sep = options.sep or next((sep for sep in "\t;|, " if sep in "".join(first)), ",")
+    sep = options.sep or next((sep for sep in separators if sep in "".join(first)), ",")
     try:
         rows = _cells(lines, sep)
     except (csv.Error, TypeError) as error:
         raise ValueError(f"Cannot read {path} ({error}). {_HINT}.") from None
-    table = pd.DataFrame(rows, np.arange(len(rows)) + options.skip_rows + 1, dtype=object)
-    widths = table.notna().sum(axis=1)
-    table = table.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
+    widths = pd.Series(list(map(len, rows)), np.arange(len(rows)) + options.skip_rows + 1)
+    table = pd.DataFrame(
+        dict(enumerate(itertools.zip_longest(*rows, fillvalue=""))), widths.index, dtype=object
+    )
+    table = table.apply(lambda column: column.str.strip().str.normalize("NFC"))
     if len(table := table[(table != "").any(axis=1)]) < 2:
         raise ValueError(f"{path} needs a header, and lines below it. {_HINT}.")
     width, below = widths[table.index[0]], table.iloc[1:]
@@ -117,13 +120,12 @@ def _refuse_a_thousands_point(columns: Sequence["pd.Series"], options: Options) 
 
 def _mend(cell: str, options: Options) -> str:
     """For a cell that is not a number as the options have it."""
-    mark = re.fullmatch(rf"{_SIGN}\d+(?:[.,]\d+)*?([^\w{options.point}])\d[\d\s.,'’]*", cell)
-    if mark is None:
+    marks = re.findall(r"\D", cell.lstrip("-+\N{MINUS SIGN}"))
+    if not re.fullmatch(rf"{_SIGN}\d+([\s.,'’]\d+)+", cell):
         return "write numbers without units or currency signs, and leave a missing one empty"
-    mends = [f'--decimal "{mark[1]}" if that is the decimal mark'] * (
-        mark[1] in ".," and cell.count(mark[1]) == 1
-    )
-    return "pass " + ", or ".join([*mends, f'--thousands "{mark[1].strip() or " "}" if it marks thousands'])
+    mends = [f'--decimal "{marks[0]}" if that is the decimal mark'] * (marks in (["."], [","]))
+    mark = " " if marks[0].isspace() else marks[0].replace("’", "'")
+    return "pass " + ", or ".join([*mends, f'--thousands "{mark}" if it marks thousands'])
 
 
 def _numbers(column: "pd.Series", options: Options) -> "pd.Series":
@@ -159,7 +161,7 @@ def read_long(path: Path, options: Options, row: str, col: str, value: str) -> "
     """The three columns: labels as text, exactly as written but for outer spaces, and values as floats."""
     if len({row, col, value}) < 3:
         raise ValueError("--row, --col and --value must name three different columns.")
-    table, options = _text(path, options)
+    table, options = _text(path, options, "\t;|, ")
     asked = {name.casefold(): name for name in (row, col, value) if name not in table}
     header = [asked.get(name.casefold(), name) for name in table]
     for name in (row, col, value):
@@ -208,7 +210,7 @@ def read_wide(path: Path, options: Options, words: Collection[str], missing: Seq
     """The columns that are named in `words` are not read as numbers. `missing` lists what marks a gap."""
     import pandas as pd
 
-    text, options = _text(path, options)
+    text, options = _text(path, options, "\t;|,")
     text = text.loc[:, (text.columns != "") | (text != "").any().to_numpy()]
     header, lines = list(text), text.index
     measured = any(re.fullmatch(r"-?\d*[.,]\d+", name) for name in header)  # as in a file with no header

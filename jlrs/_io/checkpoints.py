@@ -60,6 +60,8 @@ def settings_of(experiment: Experiment, replicates: int, ridge: float | str) -> 
         "n": population.n,
         "noise": float(population.noise),
         "replicates": replicates,
+        # Which numbers a built-in loss draws may change with jlrs or with JAX, but their distribution does not.
+        "built-in sampler": population.sampler is None and population.loss._built_in and population.loss.name,
         "key": f"{experiment.generator} {np.asarray(experiment.key).tolist()}",
         "method": experiment.method,
         "covariance": zlib.crc32(np.asarray(cluster.codes).tobytes()) if cluster else experiment.covariance,
@@ -83,6 +85,18 @@ def _same(name: str, a: Json, b: Json) -> bool:
     return np.shape(a) == np.shape(b) and np.allclose(a, b, 0, tolerance * np.max(np.abs(a), initial=0))
 
 
+def _migrated(stored: dict[str, Json], current: dict[str, Json]) -> dict[str, Json]:
+    """With the settings that earlier files lack.
+
+    They tell samplers apart only by a digest of their draws. Those of counts differ between releases, so there
+    the loss's own sampler is taken on trust.
+    """
+    family = current["built-in sampler"]
+    counts = str(family).startswith(("poisson", "negative_binomial"))
+    own = family if counts or _same("sampler", stored.get("sampler"), current.get("sampler")) else False
+    return {"prior": None, "fit_rank": None, "built-in sampler": own} | stored
+
+
 class Checkpoint:
     """Reads once, then writes often enough to lose little and seldom enough to cost little."""
 
@@ -94,7 +108,9 @@ class Checkpoint:
         if not self.path.exists():
             return {}
         header, results = archive.read(self.path, "study")
-        stored = {"prior": None, "fit_rank": None} | header["settings"]  # the first release had neither
+        stored = _migrated(header["settings"], self.settings)
+        if stored["built-in sampler"] and stored["built-in sampler"] == self.settings["built-in sampler"]:
+            del stored["sampler"]
         if changed := [
             name for name, value in stored.items() if not _same(name, value, self.settings.get(name))
         ]:

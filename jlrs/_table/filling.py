@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from jlrs._data.columns import Values, kind_of_objects
+from jlrs._data.columns import Values, kind_of_objects, wrapped
 from jlrs._data.frames import Frame, FrameLike
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ _EXACT = 2**53  # the whole numbers that a float holds
 
 def _fit_integers(values: Values, fills: np.ndarray, dtype: str) -> np.ndarray | None:
     """The fills as such integers, if they are whole, or if floats could not hold the column's own values."""
-    limits = np.iinfo(dtype.lower())
+    limits = np.iinfo(dtype.lower().replace("128", "64"))
     if np.max(np.abs(values.values), where=values.seen, initial=0) > _EXACT:
         fills = np.clip(fills.round(), limits.min / (1 + 1e-15), limits.max / (1 + 1e-15))
     whole = np.all((fills == fills.round()) & (limits.min <= fills) & (fills <= limits.max))
@@ -58,7 +58,10 @@ def _written(series: "nw.Series", values: Values, fills: np.ndarray) -> "nw.Seri
     first = dict(zip(cells[values.seen], rows[values.seen], strict=True))
     if set(fills) <= set(first):
         rows[gaps] = [first[level] for level in fills]
-        return series[rows]
+        if not series.implementation.is_pyarrow():
+            return series[rows]
+        taken = wrapped(series)[rows].to_native().cast(series.to_native().type)
+        return nw.from_native(taken, series_only=True).alias(series.name)
     cells[gaps] = fills
     fits = isinstance(dtype, nw.Enum) and set(fills) <= set(dtype.categories)
     return nw.new_series(series.name, cells.tolist(), dtype if fits else None, backend=series.implementation)
