@@ -169,7 +169,7 @@ def test_a_term_that_is_left_out_of_a_question_is_refused_by_name(fit):
         lambda X: fit.interval(jlrs.Contrast(X, [1])),
         lambda _: fit.predict(jlrs.Dense(np.ones((1, *SHAPE)))),
         lambda _: fit.new_row([0, 1, 2], [1.0, 2.0, 3.0]),
-        jax.jit(fit.predict),
+        jax.jit(lambda X: fit.predict(X)),
     ):
         with pytest.raises(ValueError, match="has the covariates 'x'.*pass covariates="):
             ask(cells)

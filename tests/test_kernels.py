@@ -18,7 +18,7 @@ from jlrs._model.preconditioner import Preconditioner
 close = np.testing.assert_allclose
 
 
-@pytest.mark.parametrize(("kind", "loss"), zip(oracle.KINDS, [*oracle.LOSSES, "logistic"], strict=True))
+@pytest.mark.parametrize(("kind", "loss"), list(zip(oracle.KINDS, [*oracle.LOSSES, "logistic"], strict=True)))
 def test_three_derivatives_match_the_closed_forms(kind, loss, rng):
     d, n = (12, 30) if kind == "sparse" else (5, 40)
     X, A = oracle.design(kind, rng, n, (d, d))

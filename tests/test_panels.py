@@ -62,7 +62,7 @@ def single():
 
 @pytest.fixture(scope="module")
 def staggered():
-    return fitted(simulated(0, STAGGERED), refits=12)
+    return fitted(simulated(0, STAGGERED), refits=20)
 
 
 @pytest.mark.parametrize("treated", [1, 4, 12])
@@ -282,7 +282,7 @@ def test_the_form_of_the_frame_does_not_matter(change):
 def test_labels_order_and_fixed_effects_do_not_change_the_factors(staggered):
     frame = simulated(0, STAGGERED).sample(frac=1, random_state=0)
     frame = frame.assign(firm="firm " + frame.firm.astype(str), y=frame.y + 1e6 * frame.firm + frame.year**2)
-    found = fitted(frame, refits=12).effect("event_time")
+    found = fitted(frame, refits=20).effect("event_time")
     np.testing.assert_allclose(values(found), values(staggered.effect("event_time")), atol=2e-3)
 
 

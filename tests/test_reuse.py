@@ -46,7 +46,7 @@ def test_a_slightly_different_size_compiles_nothing(kind, rng, compilations):
 def test_padding_changes_no_result(rng, monkeypatch):
     d, n = 52, 601
     (X, A), theta, trials = (
-        oracle.design(rng, n, (d, d)),
+        oracle.design("sparse", rng, n, (d, d)),
         rng.normal(size=(d, 1)) / 2,
         rng.integers(50, 99, n),
     )

@@ -113,7 +113,7 @@ REFUSED = {
     "leave them out": lambda fit: fit.interval("coef", offset=5),
     "use jax.numpy": lambda fit: fit.interval(lambda M: np.linalg.norm(M)),
     "must be positive": lambda fit: fit.prediction_interval(CELL, covariates=[0], weights=-1),
-    "whole numbers": lambda fit: fit.row_covariance([0.5]),
+    "No row has the label 0.5": lambda fit: fit.row_covariance([0.5]),
     "must list the ranks": lambda _: jlrs.select_rank(X, y, 3),
     "not 'max_steps'": lambda _: jlrs.select_rank(X, y, max_steps=3),
     "must be a long table": lambda _: jlrs.from_frame(Y, absent="zero"),

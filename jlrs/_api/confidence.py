@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -265,12 +265,9 @@ def interval_and_function(
     estimate, stderr, lower, upper = _with_derivatives_where_defined(
         tuple(trim(each, count).reshape(shape) for each in values), function, solution.estimate.x
     )
-    options = {
-        "df": df,
-        "doubts": found.doubts,
-        "covariance": _kind_of(covariance),
-        "approximate": approximate,
-    }
+    options: dict[str, Any] = dict(
+        df=df, doubts=found.doubts, covariance=_kind_of(covariance), approximate=approximate
+    )
     return interval_of(estimate, stderr, level, index, method, limits=(lower, upper), **options), function
 
 

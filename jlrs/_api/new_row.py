@@ -72,7 +72,7 @@ def _block(y: Numbers, row: Layout, names: list[Hashable], labelled: bool) -> tu
         tuple(range(height) if index is None else index), tuple(names if columns is None else columns)
     )
     across = np.arange(row.count) if columns is None else order
-    cells = Cells(np.arange(height).repeat(row.count), np.tile(across, height), block.shape)
+    cells = Cells(np.arange(height).repeat(row.count), np.tile(across, height), (height, block.shape[1]))
     labelled |= columns is not None
     return block[:, order], _Block(block.size, None, cells, labels if labelled else None, row.sides, row=row)
 
@@ -120,7 +120,7 @@ def score_row(
         y if len(shape) == 1 else None,
         *(each for each in (weights, *parts.containers()) if len(shape_of(each)) == 1),
     )
-    names = [columns[j] for j in np.asarray(X.cols)] if concrete(X) else list(range(len(X)))
+    names = [columns[j] for j in np.asarray(X.cols)] if concrete(X) else list[Hashable](range(len(X)))
     block, layout = _block(y, row, names, metadata.labels is not None)
     loss = _resolve(loss or solution.loss)._aligned(layout)
     given = layout.aligned("weights", weights), parts.aligned(metadata.terms, layout)

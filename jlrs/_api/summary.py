@@ -25,7 +25,7 @@ def _facts(solution: Solution) -> dict[str, str]:
     parameters = solution.parameters
     estimate = solution.estimate
     loss = solution.loss
-    n = int(problem.observations.size())
+    n = int(solution.padded().problem.observations.size())
     facts = {
         "matrix": str(parameters.structure),
         "loss": loss.name,
@@ -69,7 +69,7 @@ def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
     facts["matrix"] = f"{structure.shape[0]} x {structure.shape[1]}, {structure.name}"
     facts["learned rank"] = f"{rank} of at most {structure.rank_argument}"
     if kept.any():
-        facts["s.d. of each column's term"] = ", ".join(
+        facts["s.d. of each component's term"] = ", ".join(
             f"{value:.3g}" for value in np.asarray(prior.factor)[kept] ** 2
         )
     sides = {

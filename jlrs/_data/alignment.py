@@ -98,7 +98,7 @@ def factor_sides(
     """A factor, or a pair (A, B), with its rows in the data's order."""
     pair = isinstance(given, tuple | list) and len(given) == 2 and len(shape_of(given[0])) == 2
     sides: Sequence[Numbers] = given if pair else [given]  # type: ignore[assignment,list-item]
-    stacked = labels and (labels.rows if symmetric else labels.rows + labels.columns)
+    stacked = None if labels is None else labels.rows + labels.columns * (not symmetric)
     wanted = (labels or (None, None)) if pair else [stacked]
     return [
         numbers(name, by_label(name, side, rows, "row"), real=real)

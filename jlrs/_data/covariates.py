@@ -40,7 +40,7 @@ def _spells_numbers(name: Hashable, levels: Sequence[Hashable]) -> bool:
     count = np.isfinite(spelled).sum()
     if len(levels) > max(count, 3) and 2 * count > len(levels):
         raise ValueError(
-            f"The covariate {name!r} is mostly numbers, but has {levels[np.argmin(np.isfinite(spelled))]!r}: "
+            f"The covariate {name!r} is mostly numbers, but has {levels[int(np.isfinite(spelled).argmin())]!r}: "
             "convert it to numbers for a slope, or make it a category."
         )
     if count < len(levels) or (spelled % 1).any():
@@ -157,9 +157,7 @@ def _column(name: Hashable, given: Any, layout: Layout, frame: object = None) ->
     else:  # one value for all
         given, places = [given] if concrete(given) else given[None], np.zeros(layout.count, int)
     _require_lines(argument, shape := shape_of(given), layout.count if places is None else shape[0], 1)
-    values = (
-        read(given) if concrete(given) else Values(name, "numbers", jnp.asarray(given), np.ones(shape, bool))
-    )
+    values = read(given) if concrete(given) else Values(name, "numbers", given, np.ones(shape, bool))
     return (values if places is None else values.at(places))._replace(name=name)
 
 

@@ -131,7 +131,8 @@ def of_frame(
     labels = found[0].levels, found[-1].levels
     y = np.ones(len(table)) if value is None else _values("value", table[value].to_native())
     lines = Lines.of(table.native) or Lines(len(table))
-    return Listing(*codes, y, (len(labels[0]), len(labels[1])), labels, Sides.named(names, symmetric), lines)
+    shape = len(labels[0]), len(labels[1])
+    return Listing(codes[0], codes[1], y, shape, labels, Sides.named(names, symmetric), lines)
 
 
 def of_sparse(

@@ -147,7 +147,7 @@ def cells_of(matrix: Any, rows: np.ndarray, cols: np.ndarray) -> object:
     columns = [column for _, column in columns_of(matrix)]
     if not hasattr(matrix, "iloc"):
         stacked = np.concatenate(
-            [np.where((each := read(column)).seen, each.values, None) for column in columns]
+            [np.where((each := read(column)).seen, each.values, np.array(None)) for column in columns]
         )
     elif all(column.dtype == "category" for column in columns):
         stacked = pd.api.types.union_categoricals(columns, ignore_order=True)

@@ -76,7 +76,8 @@ class Layout:
             own = axes(values)
             if self.labels or any(axis is None or axis.dtype.kind in "iu" for axis in own):
                 return self
-            return dataclasses.replace(self, labels=Labels(*map(tuple, own[:: self._step(own)])))
+            rows, columns = (() if axis is None else tuple(axis) for axis in own[:: self._step(own)])
+            return dataclasses.replace(self, labels=Labels(rows, columns))
         if self._has_line_labels() or (lines := Lines.of(values)) is None:
             return self
         places = self._by_position(lines.total)
@@ -147,7 +148,7 @@ class Layout:
         elif as_numbers or holds_numbers(matrix):
             array = xp.asarray(numbers(name, matrix, real=False))
         else:
-            return cells_of(matrix, *places(cells.rows, cells.cols))
+            return cells_of(matrix, *map(np.asarray, places(cells.rows, cells.cols)))
         values = array[places(cells.rows, cells.cols)]
         if not self.sides.unordered or values.dtype.kind == "c":
             return values
@@ -262,7 +263,7 @@ class Layout:
             if np.all((own == measured[axis]) | (self.sides.unordered & (own == measured[1 - axis])))
         ]
         for (level, axis), own in found.items():
-            if any(level == other or axis == side for other, side in agreed):
+            if sides[axis].empty or any(level == other or axis == side for other, side in agreed):
                 continue
             given, wanted = levels[level], sides[axis][measured[axis]]
             shuffled = np.array_equal(np.sort(own), np.sort(measured[axis]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -101,9 +101,8 @@ def interval_of(
     if limits is None and convert is np.asarray:
         half = NormalDist().inv_cdf((1 + float(level)) / 2) * stderr
         limits = estimate - half, estimate + half
-    lower, upper = limits or ends(estimate, stderr, 1 - host_if_whole(level), df)
-    arrays = cast(tuple[Array, ...], (estimate, stderr, lower, upper, level, df, doubts))
-    return Interval(*arrays[:7], index, method, covariance, approximate)  # type: ignore[call-arg]
+    lower, upper = limits or ends(estimate, stderr, 1 - host_if_whole(level), df)  # type: ignore[arg-type]
+    return Interval(estimate, stderr, lower, upper, level, df, doubts, index, method, covariance, approximate)  # type: ignore[arg-type]
 
 
 class TestResult(NamedTuple):

@@ -22,8 +22,8 @@ from jlrs._engines.variational.free_energy import free_energy_of
 from jlrs._io.archive import Json
 from jlrs._io.labels import decoded, encoded
 from jlrs._jax.sharding import outside_any_mesh
-from jlrs._jax.tracing import cast_floats, precise, replace
-from jlrs._jax.types import Path
+from jlrs._jax.tracing import cast_floats, on_device, precise, replace
+from jlrs._jax.types import AnyArray, Path
 from jlrs._measurements import Dense, Entries, Measurements, Packed, Pauli, RankOne
 from jlrs._measurements.realified import Realified
 from jlrs._measurements.sharded_entries import ShardedEntries
@@ -141,12 +141,13 @@ def contents(
         "names": ("intercept",) * parameters.intercept + metadata.names,
         "terms": [encoded(dataclasses.astuple(term)) for term in metadata.terms],
         "infinite": metadata.infinite,
-        "lines": lines
-        and {"total": lines.total, "numbered": lines.index is not None and is_numbered(lines.index)},
+        "lines": None
+        if lines is None
+        else {"total": lines.total, "numbered": lines.index is not None and is_numbered(lines.index)},
         "sides": metadata.sides,
     }
     embedding, coefficients = parameters.split(estimate.x)
-    arrays = {"table": embedding, "coefficients": coefficients, **X, **of_loss}
+    arrays: dict[str, AnyArray | None] = {"table": embedding, "coefficients": coefficients, **X, **of_loss}
     arrays |= {"y": problem.observations.y, "weights": problem.observations.weights}
     arrays |= {"counts": problem.counts}
     if isinstance(solution, Posterior):
@@ -234,7 +235,7 @@ def rebuilt(
     if "weights" in arrays:  # all may be zero, where every row was separated
         data = data._replace(weights=jnp.broadcast_to(arrays["weights"], arrays["y"].shape))
     own = rebuilt_loss(header, arrays) if loss is None else losses._resolve(loss)
-    ridge = Ridge(arrays.get("ridge", np.zeros((), dtype)))
+    ridge = Ridge(arrays["ridge"] if "ridge" in arrays else on_device(0, dtype))
     problem = assemble(measured, data, structure, own, ridge, header["intercept"], header["effects"])
     predictor = replace(problem.predictor, origin=arrays.get("origin"))
     problem = replace(problem, predictor=predictor, counts=arrays["counts"])

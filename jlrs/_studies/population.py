@@ -94,7 +94,7 @@ def population_of(
     labels = (own and own.labels) or [
         None if (rows := axes(side).index) is None else tuple(rows) for side in sides[:2]
     ]
-    kind, theta = true_factor(theta, structure, rank, trace, own and own.labels)
+    kind, theta = true_factor(theta, structure, rank, trace, None if own is None else own.labels)
     if kind.parts == 1 and isinstance(design, str) and design == "pauli":
         raise ValueError('design="pauli" measures a complex matrix: pass structure="hermitian".')
     resolved, n = designs.resolve(

@@ -25,7 +25,7 @@ class Instance:
 
     def __init__(self, theta: Numbers, X: Measurements, y: Numbers, loss: LossLike) -> None:
         self.theta = np.asarray(finite("theta", theta), float)
-        problem = cast_floats(read_problem(X, y, self.theta.shape[-1], loss), float)[0]
+        problem = cast_floats(read_problem(X, y, self.theta.shape[-1], loss)[0], float)
         if self.theta.shape != (X.shape[0], problem.parameters.rank) or X.shape[0] > _LARGEST:
             raise ValueError(
                 f"theta must have shape (d, k) with d = {X.shape[0]}, and d can be at most {_LARGEST}."
