@@ -3,6 +3,7 @@
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array
 
 from jlrs._api.confidence import analysis_for, resolved, warn_of
@@ -65,13 +66,11 @@ def coordinate_covariance(
 
 def radius(solution: Solution, level: float) -> float:
     """Of a row's confidence ellipsoid, in standard errors; a list of them for stacked fits with priors."""
-    from scipy.special import chdtri
-
     if (rank := solution.parameters.rank) == 0:
         raise ValueError("The model has rank 0, and so no factor whose rows have ellipses.")
     learned = isinstance(solution, Posterior) and concrete(solution)
     columns = np.maximum(np.asarray(solution.estimate.effective_rank), 1) if learned else rank
-    return (chdtri(columns, 1 - float(confidence_level(level, float))) ** 0.5).tolist()
+    return (scipy.special.chdtri(columns, 1 - float(confidence_level(level, float))) ** 0.5).tolist()
 
 
 class _Readout(eqx.Module):

@@ -121,7 +121,7 @@ def fit(
         ridge: the penalty on the factors, or "auto" to choose it by cross-validation, which may
             find that no factor is best.
         prior: "auto", for `Entries`, learns the rank, the noise, and the variances of the effects and of each
-            column of the factor. It takes no ridge, solver or init.
+            component of the factor. It takes no ridge, solver or init.
         solver: one of `jlrs.solvers`; `Newton()` by default.
         init: a starting factor or pair (A, B), "gradient" or a `solvers.GradientStart`. By default
             the start is spectral. The rows of a frame are aligned with the data's labels.

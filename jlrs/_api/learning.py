@@ -70,7 +70,7 @@ def fit(
             learned = learn_without_limit(problem, tolerance, limit, recorder)
             if fills_its_limit(learned.posterior):
                 notes.append(
-                    f"The fit filled all {learned.posterior.parameters.rank} columns that it tried, "
+                    f"The fit filled all {learned.posterior.parameters.rank} components that it tried, "
                     "so the data may support more: give a higher rank as the limit."
                 )
         else:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
+import scipy
 
 from jlrs._data.metadata import Metadata
+from jlrs._jax.imports import pd
 from jlrs._jax.sharding import sharded
 from jlrs._jax.tracing import compiled_quickly
 from jlrs._linalg.arithmetic import resolution
@@ -41,7 +43,6 @@ def _with_a_mirror_image(rows: np.ndarray, cols: np.ndarray, size: int) -> np.nd
     """The places of the entries off the diagonal whose mirror image is measured too."""
     if not (np.any(rows < cols) and np.any(rows > cols)):
         return np.zeros(0, int)
-    import pandas as pd
 
     pairs = np.minimum(rows, cols).astype(np.int64) * size + np.maximum(rows, cols)
     ordered = np.sort(2 * pairs + (rows > cols))
@@ -56,24 +57,23 @@ def asymmetric(solution: Solution, metadata: Metadata) -> Iterator[str]:
     (rows, cols, _, used), size = found, solution.parameters.structure.shape[0]
     if len(paired := _with_a_mirror_image(rows, cols, size)) < 2 * _FEWEST:
         return
-    from scipy import sparse
 
     rows, cols, rng = rows[paired], cols[paired], np.random.default_rng(0)
     slopes = np.asarray(_slopes(solution.padded()), float)[np.flatnonzero(used)[paired]]
-    counts = sparse.csr_array((np.ones(len(rows)), (rows, cols)), (size, size))
-    means = sparse.csr_array((slopes, (rows, cols)), (size, size)) * counts.power(-1.0)
-    gaps = sparse.triu(means - means.T, 1).tocsr()
+    counts = scipy.sparse.csr_array((np.ones(len(rows)), (rows, cols)), (size, size))
+    means = scipy.sparse.csr_array((slopes, (rows, cols)), (size, size)) * counts.power(-1.0)
+    gaps = scipy.sparse.triu(means - means.T, 1).tocsr()
     if gaps.count_nonzero() < _FEWEST:
         return
 
-    def norm(upper: "sparse.csr_array") -> float:
+    def norm(upper: "scipy.sparse.csr_array") -> float:
         vector, matrix = rng.normal(size=size), upper - upper.T
         for _ in range(30):
             vector = matrix @ (vector / np.linalg.norm(vector))
         return float(np.linalg.norm(vector))
 
-    def flipped() -> "sparse.csr_array":
-        return sparse.csr_array(
+    def flipped() -> "scipy.sparse.csr_array":
+        return scipy.sparse.csr_array(
             (gaps.data * rng.choice([-1, 1], gaps.nnz), gaps.indices, gaps.indptr), gaps.shape
         )
 

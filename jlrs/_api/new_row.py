@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from jlrs._display import reports
 from jlrs._inference import new_row
 from jlrs._inference.results import Interval, interval_of
 from jlrs._jax.derivatives import refuse_derivatives
+from jlrs._jax.imports import pd
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import cast_floats, concrete, on_device, replace
 from jlrs._jax.types import AnyArray, Numbers
@@ -31,9 +31,6 @@ from jlrs._model.observations import Observations
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs.losses import Loss, LossLike, _resolve
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 
 from jlrs._data import entries
@@ -15,7 +16,6 @@ from jlrs._measurements import Entries
 
 if TYPE_CHECKING:
     import networkx as nx
-    from scipy import sparse
 
 Data: TypeAlias = tuple[Entries, Float[np.ndarray, " n"]]
 
@@ -58,7 +58,7 @@ def from_frame(
 
 
 def from_sparse(
-    matrix: "sparse.sparray | sparse.spmatrix",
+    matrix: "scipy.sparse.sparray | scipy.sparse.spmatrix",
     *,
     absent: str | None = None,
     symmetric: bool = False,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -27,9 +27,9 @@ from jlrs._inference.results import Ellipses, Interval, TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._io import archive, fits
 from jlrs._jax.derivatives import refuse_derivatives
+from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.sharding import outside_any_mesh
-from jlrs._jax.tracing import concrete
 from jlrs._jax.types import Numbers, Path, Positions, Seed
 from jlrs._measurements import Entries, Measurements
 from jlrs._model.parameters import Parameters
@@ -40,23 +40,19 @@ from jlrs._model.statuses import Status
 from jlrs.losses import Loss, LossLike
 from jlrs.solvers._history import History
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Fit(eqx.Module):
+class Fit(reports.Shown, eqx.Module):
     """A fitted model. It is a pytree, and keeps its data so that intervals can be asked for later.
 
-    The factor's columns are orthogonal and in order of falling norm, and each has its largest entry
-    positive (the first, among ties). With effects, the factors are centred so that M holds no part of them;
+    The factor's components, its columns, are orthogonal and in order of falling norm, and each has its largest
+    entry positive (the first, among ties). With effects, the factors are centred so that M holds no part of them;
     with an intercept too, the effects have mean zero. For entry (i, j), z is
     `offset + intercept + row_effects[i] + column_effects[j] + covariates @ coef + matrix()[i, j]`.
 
-    With a prior these are posterior means, which the prior alone centres, and the columns are orthogonal in
+    With a prior these are posterior means, which the prior alone centres, and the components are orthogonal in
     expectation. Those that were not kept are zero, and come last among those of their sign.
     """
 
@@ -177,12 +173,12 @@ class Fit(eqx.Module):
 
     @property
     def effective_rank(self) -> Array:
-        """How many columns of the factor are not zero."""
+        """How many components of the factor are not zero."""
         return self._solution.estimate.effective_rank
 
     @property
     def steps(self) -> Array:
-        """The number of solver steps; with a prior, of sweeps since columns were last added."""
+        """The number of solver steps; with a prior, of sweeps since components were last added."""
         return self._solution.estimate.steps
 
     @property
@@ -212,9 +208,9 @@ class Fit(eqx.Module):
     ) -> Array:
         """z for the measurements, or the expected outcome with `scale="response"`.
 
-        Without X it gives the fitted values. Covariates and an offset that the fit had are taken as 0, with
-        a warning, unless they are given; an offset that was one number carries over. With a prior
-        both scales give posterior means.
+        Without X it gives the fitted values. With X, give the covariates and the offset if the fit had them,
+        or 0 to leave one out; an offset that was one number carries over. With a prior both scales give
+        posterior means.
         """
         return self._each(prediction.predict, X, scale, KnownParts(covariates, offset))
 
@@ -401,8 +397,5 @@ class Fit(eqx.Module):
         """Write the fit, with its data and labels, to one file. A crash leaves any old file whole."""
         archive.write(path, "fit", *self._contents())
 
-    def __repr__(self) -> str:
-        return overview(self._solution) if concrete(self) else "Fit(traced)"
-
-    def _repr_html_(self) -> str:
-        return overview(self._solution)._repr_html_()
+    def _report(self) -> reports.Report:
+        return overview(self._solution)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jlrs._data.checks import one_of, warn, whole
 from jlrs._display import reports
 from jlrs._engines.minimiser.cross_validation import failed
 from jlrs._engines.minimiser.ranks import score_ranks
+from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.sharding import outside_any_mesh
 from jlrs._jax.types import AnyArray, Numbers, Rank
@@ -19,14 +20,11 @@ from jlrs._model import statuses
 from jlrs.manifold._names import structure_named
 from jlrs.manifold._structures import Structure
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _MODEL = ("loss", "structure", "trace", "intercept", "effects", "covariates", "offset", "weights", "ridge")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RankSelection:
+class RankSelection(reports.Shown):
     """The chosen `rank`, the `ridge` that goes with it, and a `table` of the ranks tried and how each ended."""
 
     rank: Rank
@@ -37,12 +35,6 @@ class RankSelection:
         return reports.Report.of(
             "Rank selection", {"rank": self.rank, "ridge": f"{self.ridge:.4g}"}, self.table
         )
-
-    def __repr__(self) -> str:
-        return self._report()
-
-    def _repr_html_(self) -> str:
-        return self._report()._repr_html_()
 
 
 def _candidates(
@@ -80,8 +72,6 @@ def select_rank(
         model: the arguments of `fit` that define the model: loss, structure, trace, intercept, effects,
             covariates, offset, weights and ridge. `ridge="auto"` is chosen anew for each rank.
     """
-    import pandas as pd
-
     one_of("criterion", criterion, ("cv", "bic"))
     name, shape = model.get("structure", "psd"), inputs.measurements(X).shape
     for argument in model:

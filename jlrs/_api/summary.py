@@ -1,7 +1,6 @@
 """The summary of a fit."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,14 +9,12 @@ from jlrs._api.notes import advice, warnings_for
 from jlrs._data.checks import require_one_fit
 from jlrs._data.metadata import Metadata
 from jlrs._display import reports
+from jlrs._jax.imports import pd
 from jlrs._jax.sharding import outside_any_mesh
 from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 from jlrs._model.statuses import Status
 from jlrs.losses import NegativeBinomial, Ordinal
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def _facts(solution: Solution) -> dict[str, str]:
@@ -100,8 +97,6 @@ def summarise(solution: Solution, metadata: Metadata, level: float) -> reports.R
         return overview(solution)
     parameters, parts = solution.parameters, list["str | pd.DataFrame"]()
     if kinds := ["intercept"] * parameters.intercept + ["coef"] * bool(parameters.covariates):
-        import pandas as pd
-
         covariance = "model" if solution.loss.likelihood or isinstance(solution, Posterior) else "sandwich"
         found = [interval(solution, metadata, kind, Request(level, covariance=covariance)) for kind in kinds]
         parts.append(
@@ -113,8 +108,6 @@ def summarise(solution: Solution, metadata: Metadata, level: float) -> reports.R
 
 def factor_table(solution: Solution, metadata: Metadata) -> "pd.DataFrame":
     """`Fit.to_frame`."""
-    import pandas as pd
-
     require_one_fit(solution.estimate.steps, "A table shows")
     parameters = solution.parameters
     both = list(metadata.labels or map(range, parameters.structure.shape))

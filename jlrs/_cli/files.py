@@ -3,12 +3,9 @@
 import argparse
 from collections.abc import Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jlrs._data.csv_files import Options
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jlrs._jax.imports import pd
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:

@@ -2,14 +2,12 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import jlrs
 from jlrs._cli import files
 from jlrs._data.csv_files import NUMBER, read_wide
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jlrs._jax.imports import pd
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Int
@@ -10,17 +10,13 @@ from jaxtyping import Int
 from jlrs._data.checks import numbers
 from jlrs._data.frames import axes, line_labels, shape_of
 from jlrs._data.labels import Labels, spelling
+from jlrs._jax.imports import pd
 from jlrs._jax.types import AnyArray, Numbers
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Places: TypeAlias = Int[np.ndarray, " n"]
 
 
 def as_index(labels: Iterable[Hashable]) -> "pd.Index":
-    import pandas as pd
-
     return labels if isinstance(labels, pd.Index) else pd.Index(list(labels), tupleize_cols=False)
 
 

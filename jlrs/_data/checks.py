@@ -27,7 +27,6 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `FitWarning` that points at the first caller outside this package."""
-
     frame = sys._getframe()
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("jlrs", "equinox"):

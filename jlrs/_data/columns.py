@@ -3,13 +3,12 @@
 import datetime
 import numbers
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-if TYPE_CHECKING:
-    import narwhals.stable.v2 as nw
+from jlrs._jax.imports import nw, pd
 
 
 class Values(NamedTuple):
@@ -39,11 +38,8 @@ def is_xarray(thing: object) -> bool:
 
 def is_series(thing: object) -> bool:
     """Of pandas, polars or pyarrow."""
-    if not hasattr(thing, "to_numpy"):  # so that lists import nothing
-        return False
-    from narwhals.dependencies import is_into_series
-
-    return is_into_series(thing) or (hasattr(thing, "__arrow_c_array__") and hasattr(thing, "type"))
+    arrow = hasattr(thing, "__arrow_c_array__") and hasattr(thing, "type")
+    return hasattr(thing, "to_numpy") and (arrow or nw.dependencies.is_into_series(thing))
 
 
 def native(array: np.ndarray) -> np.ndarray:
@@ -97,9 +93,6 @@ def _plain_arrow(column: Any) -> Any:
 
 def wrapped(column: Any) -> "nw.Series":
     """A series of any library; or a list or a vector, which pandas interprets."""
-    import narwhals.stable.v2 as nw
-    import pandas as pd
-
     if is_xarray(column):
         column = column.to_pandas()
     elif np.ma.isMaskedArray(column):
@@ -127,8 +120,6 @@ def is_wide_integer(series: "nw.Series") -> bool:
 
 def _levels(series: "nw.Series") -> tuple[tuple[Hashable, ...], bool]:
     """The levels that the column's type lists, and whether they are ordered."""
-    import narwhals.stable.v2 as nw
-
     if isinstance(series.dtype, nw.Enum):
         return tuple(series.dtype.categories), True
     if series.dtype == nw.Categorical and not series.implementation.is_polars():
@@ -140,9 +131,6 @@ def _levels(series: "nw.Series") -> tuple[tuple[Hashable, ...], bool]:
 
 def _objects(series: "nw.Series") -> np.ndarray:
     """Times become pandas' own, since Python's lose nanoseconds, and the hour that the clocks repeat."""
-    import narwhals.stable.v2 as nw
-    import pandas as pd
-
     dtype, foreign = series.dtype, not series.implementation.is_pandas()
     if foreign and dtype in (nw.Datetime, nw.Duration):
         times, zone = pd.Index(series.to_numpy()), getattr(dtype, "time_zone", None)
@@ -160,8 +148,6 @@ def _objects(series: "nw.Series") -> np.ndarray:
 
 def read(column: object, *, exact: bool = False) -> Values:
     """A series, a list or a vector. With `exact` whole numbers stay so, as labels need."""
-    import narwhals.stable.v2 as nw
-
     series = wrapped(column)
     name, dtype, seen = series.name, series.dtype, ~series.is_null().to_numpy()
     if exact or dtype.is_nested():
@@ -186,8 +172,6 @@ def read(column: object, *, exact: bool = False) -> Values:
 
 def as_floats(column: Values) -> Float[np.ndarray, " rows"]:
     """With NaN in the gaps. Durations count in days, and dates in days since 1970 began in Greenwich."""
-    import pandas as pd
-
     if column.kind not in ("dates or times", "durations"):
         values = np.where(column.seen, column.values, np.nan)
         return values if values.dtype.kind == "c" else values.astype(float)
@@ -200,8 +184,6 @@ def as_floats(column: Values) -> Float[np.ndarray, " rows"]:
 
 def categories(*columns: object) -> Categories:
     """The labels in some series, end to end. A categorical keeps its own levels, whether or not they occur."""
-    import pandas as pd
-
     series = list(map(wrapped, columns))
     dtype = series[0].dtype
     in_numpy = dtype.is_integer() and not is_wide_integer(series[0])

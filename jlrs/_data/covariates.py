@@ -15,6 +15,7 @@ from jlrs._data.columns import Values, as_floats, in_order, read
 from jlrs._data.frames import FrameLike, columns_of, holds_numbers, is_frame, line_labels, shape_of
 from jlrs._data.labels import warn_of_variants
 from jlrs._data.layout import Layout
+from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import concrete
@@ -34,8 +35,6 @@ _MOST_CODES = 30  # different whole numbers, written as text, that stand for lev
 
 def _spells_numbers(name: Hashable, levels: Sequence[Hashable]) -> bool:
     """Whether text is a measured quantity, and not codes or words."""
-    import pandas as pd
-
     spelled = pd.to_numeric(pd.Series(list(map(str, levels)), dtype=object), errors="coerce").to_numpy(float)
     count = np.isfinite(spelled).sum()
     if len(levels) > max(count, 3) and 2 * count > len(levels):
@@ -88,8 +87,6 @@ class Term:
 
     def coded(self, values: Values) -> Float[np.ndarray, "n coefficients"]:
         """NaN where the value is missing."""
-        import pandas as pd
-
         if self.levels:
             given = pd.Series(values.values, dtype=object).where(values.seen, self.levels[0])
             if len(unseen := given[~given.isin(self.levels)]):

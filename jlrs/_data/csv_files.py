@@ -6,14 +6,12 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jlrs._data.checks import warn
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jlrs._jax.imports import pd
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _HINT = "If a title or blank lines stand above the header, pass --skip-rows; or name the separator with --sep"
@@ -73,8 +71,6 @@ def _cells(lines: list[str], sep: str) -> list[list[str]]:
 
 def _text(path: Path, options: Options, separators: str) -> tuple["pd.DataFrame", Options]:
     """The lines that are not empty, by their numbers and under the header; and the options with the separator."""
-    import pandas as pd
-
     if options.point == options.thousands:
         raise ValueError("--decimal and --thousands must be different marks.")
     lines = _lines(path, options)
@@ -130,8 +126,6 @@ def _mend(cell: str, options: Options) -> str:
 
 def _numbers(column: "pd.Series", options: Options) -> "pd.Series":
     """From the cells that are not gaps."""
-    import pandas as pd
-
     text = column.str.replace("\N{MINUS SIGN}", "-").str.lower().replace({"true": "1", "false": "0"})
     if mark := options.thousands:
         mark = r"\s" if mark.isspace() else "['’]" if mark in "'’" else re.escape(mark)
@@ -208,8 +202,6 @@ def _are_numbers(cells: "pd.Series") -> bool:
 
 def read_wide(path: Path, options: Options, words: Collection[str], missing: Sequence[str] | None) -> Wide:
     """The columns that are named in `words` are not read as numbers. `missing` lists what marks a gap."""
-    import pandas as pd
-
     text, options = _text(path, options, "\t;|,")
     text = text.loc[:, (text.columns != "") | (text != "").any().to_numpy()]
     header, lines = list(text), text.index

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Inexact, Int
 
 from jlrs._data.alignment import Lines
@@ -13,13 +14,13 @@ from jlrs._data.checks import numbers, one_of, require, warn
 from jlrs._data.columns import Categories, categories
 from jlrs._data.frames import Frame, FrameLike, axes
 from jlrs._data.labels import LabelPair, Sides
+from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.tracing import concrete
 from jlrs._jax.types import Numbers
 
 if TYPE_CHECKING:
     import networkx as nx
-    from scipy import sparse
 
 _ROUNDING = 8  # units in the last place, by which two ways to compute one value may differ
 
@@ -46,8 +47,6 @@ def _mirrored_copies(
     cells: Int[np.ndarray, " n"], y: np.ndarray, below: np.ndarray
 ) -> Bool[np.ndarray, " n"]:
     """Which values from below the diagonal were also listed above it, exactly or but for rounding."""
-    import pandas as pd
-
     triples = pd.MultiIndex.from_arrays([cells, y.real, y.imag])
     above = pd.Series(y[~below], cells[~below])
     mirrored = above[~above.index.duplicated()].reindex(cells).to_numpy()
@@ -60,8 +59,6 @@ def completed(listing: Listing, absent: str | None, diagonal: bool | None, *, ed
 
     Of `edges` only the presence counts, so a repeat adds nothing.
     """
-    import pandas as pd
-
     if absent is None:
         raise ValueError('Say what a pair that is not listed means: absent="zero" or absent="missing".')
     one_of("absent", absent, ("zero", "missing"))
@@ -136,7 +133,10 @@ def of_frame(
 
 
 def of_sparse(
-    matrix: "sparse.sparray | sparse.spmatrix", labels: LabelPair | None, symmetric: bool, gaps: bool
+    matrix: "scipy.sparse.sparray | scipy.sparse.spmatrix",
+    labels: LabelPair | None,
+    symmetric: bool,
+    gaps: bool,
 ) -> Listing:
     """With `gaps`, a stored zero must differ from one that is not."""
     _expect("matrix", matrix, "tocoo", "a SciPy sparse matrix")

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union, cast
 import numpy as np
 
 from jlrs._data.columns import Values, is_series, is_wide_integer, is_xarray, read, wrapped
+from jlrs._jax.imports import nw, pd
 
 if TYPE_CHECKING:
-    import narwhals.stable.v2 as nw
-    import pandas as pd
     from narwhals.stable.v2.typing import IntoDataFrame
 
 FrameLike: TypeAlias = Union["IntoDataFrame", np.ndarray]
@@ -29,17 +28,12 @@ class Axes(NamedTuple):
 
 
 def is_frame(thing: object) -> bool:
-    if not hasattr(type(thing), "columns"):  # so that arrays import nothing
-        return False
-    from narwhals.dependencies import is_into_dataframe
-
-    return is_into_dataframe(thing)
+    return hasattr(type(thing), "columns") and nw.dependencies.is_into_dataframe(thing)
 
 
 def _all_columns(frame: Any) -> list[tuple[Hashable, Any]]:
     if hasattr(frame, "iloc"):
         return list(frame.items())
-    import narwhals.stable.v2 as nw
 
     return [(each.name, each.to_native()) for each in nw.from_native(frame).iter_columns()]
 
@@ -80,8 +74,6 @@ def shape_of(values: Any) -> tuple[int, ...]:
 
 
 def _stored_index(frame: object) -> "pd.Index | None":
-    import pandas as pd
-
     names = index_columns(frame)
     stored = (
         [read(column, exact=True) for name, column in _all_columns(frame) if name in names] if names else []
@@ -109,7 +101,6 @@ def axes(values: Any) -> Axes:
         return Axes(*map(values.get_index, values.dims[:2]))
     if not is_frame(values):
         return Axes(line_labels(values))
-    import pandas as pd
 
     index = _stored_index(values)
     if hasattr(values, "iloc"):
@@ -140,8 +131,6 @@ def holds_numbers(values: Any) -> bool:
 
 def cells_of(matrix: Any, rows: np.ndarray, cols: np.ndarray) -> object:
     """Some cells as one series, which keeps categories and time zones."""
-    import pandas as pd
-
     if not is_frame(matrix):
         return (np.array(matrix, object) if isinstance(matrix, list) else np.asanyarray(matrix))[rows, cols]
     columns = [column for _, column in columns_of(matrix)]
@@ -172,9 +161,6 @@ class Frame:
     """
 
     def __init__(self, frame: Any, names: Collection[Hashable] = ()) -> None:
-        import narwhals.stable.v2 as nw
-        import pandas as pd
-
         self.is_matrix, self.array = False, None
         if is_xarray(frame):
             self.array = frame if not names and hasattr(frame, "variable") and frame.ndim == 2 else None
@@ -206,8 +192,6 @@ class Frame:
         self.native = found.clone().to_native()
 
     def wrapped(self) -> "nw.DataFrame":
-        import narwhals.stable.v2 as nw
-
         return nw.from_native(self.native, eager_only=True)
 
     def __len__(self) -> int:

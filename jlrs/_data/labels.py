@@ -9,13 +9,12 @@ import numpy as np
 
 from jlrs._data.checks import warn
 from jlrs._data.columns import is_series, read
+from jlrs._jax.imports import pd
 
 
 def plain(label: Hashable) -> Hashable:
     """A NumPy scalar as the Python or pandas value that it stands for."""
     if isinstance(label, np.datetime64 | np.timedelta64):
-        import pandas as pd
-
         return pd.Timestamp(label) if isinstance(label, np.datetime64) else pd.Timedelta(label)
     return label.item() if isinstance(label, np.generic) else label
 

@@ -7,21 +7,20 @@ cell of the matrix. Its index may name those lines, the cells, or the cells' row
 import dataclasses
 import functools
 import itertools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 
 from jlrs._data.alignment import Lines, Places, as_index, find, is_numbered, lacking, on_axis, refusal
 from jlrs._data.checks import numbers
 from jlrs._data.frames import Axes, axes, cells_of, holds_numbers, line_labels, shape_of
 from jlrs._data.labels import Labels, Sides
+from jlrs._jax.imports import pd
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import concrete
 from jlrs._jax.types import AnyArray
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Cells(NamedTuple):
@@ -142,9 +141,8 @@ class Layout:
         if hasattr(matrix, "tocsr"):
             if xp is jnp:
                 raise ValueError(f"{name} is sparse, and X is traced: read it at X's cells beforehand.")
-            from scipy import sparse
 
-            array = sparse.csr_array(matrix)
+            array = scipy.sparse.csr_array(matrix)
         elif as_numbers or holds_numbers(matrix):
             array = xp.asarray(numbers(name, matrix, real=False))
         else:
@@ -218,7 +216,6 @@ class Layout:
         sides: list["pd.Index"],
     ) -> Places | None:
         """For an index of (row, column) pairs, or of (column, row) pairs."""
-        import pandas as pd
 
         def keys(pairs: np.ndarray) -> "pd.Index":
             rows, cols = np.sort(pairs, axis=0) if self.sides.unordered else pairs

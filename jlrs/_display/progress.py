@@ -4,15 +4,12 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
+from jlrs._jax.imports import tqdm
 from jlrs._jax.types import Count, Scalar
 
-if TYPE_CHECKING:
-    from tqdm import tqdm
-
 _SECONDS_BEFORE = 10
-_shown: list["tqdm"] = []
+_shown: list["tqdm.tqdm"] = []
 
 
 def note_step(step: Count, value: Scalar) -> None:
@@ -28,10 +25,9 @@ def status_line(progress: bool | None) -> Iterator[Callable[[str], None]]:
     if not (watched if progress is None else progress):
         yield lambda phase: None
         return
-    from tqdm import tqdm
 
     done, delay = threading.Event(), 0 if progress else _SECONDS_BEFORE
-    with tqdm(bar_format="{desc} [{elapsed}{postfix}]", delay=delay, leave=False, miniters=0) as line:
+    with tqdm.tqdm(bar_format="{desc} [{elapsed}{postfix}]", delay=delay, leave=False, miniters=0) as line:
 
         def tick() -> None:
             while not done.wait(1):

@@ -1,16 +1,15 @@
-"""Tables and text for people. pandas is imported on first use, to keep `import jlrs` quick."""
+"""Tables and text for people."""
 
 import html
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import equinox as eqx
 import numpy as np
 
+from jlrs._jax.imports import pd
+from jlrs._jax.tracing import concrete
 from jlrs._jax.types import Numbers, Positions
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Column: TypeAlias = np.ndarray | list[Hashable]
 
@@ -59,8 +58,6 @@ Index: TypeAlias = Cells | Names | Grid | None
 
 def frame(values: Mapping[str, Numbers], index: Index = None) -> "pd.DataFrame":
     """Arrays of one shape as columns, after columns that say which value each row holds."""
-    import pandas as pd
-
     shape = np.asarray(next(iter(values.values()))).shape
     size, front = int(np.prod(shape)), dict[str, Column]()
     axes = len(shape) - 1 if index is not None or len(shape) == 1 else len(shape)
@@ -107,14 +104,14 @@ class Report(str):
         return self._html
 
 
-class ShownAsSummary:
-    """A result that prints, and displays in a notebook, as its summary."""
+class Shown:
+    """A result that prints, and displays in a notebook, as a report: by default its summary."""
 
-    def summary(self) -> Report:
-        raise NotImplementedError
+    def _report(self) -> Report:
+        return self.summary()  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
-        return self.summary()
+        return self._report() if concrete(self) else f"{type(self).__name__}(traced)"
 
     def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+        return self._report()._repr_html_()

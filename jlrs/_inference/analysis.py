@@ -8,13 +8,14 @@ from jaxtyping import Array, Int
 from jlrs._inference.ambiguity import components
 from jlrs._inference.doubts import diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
-from jlrs._inference.nuisance import nuisance_directions
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
+from jlrs._jax.derivatives import constant
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
 from jlrs._jax.tracing import compiled_quickly, replace
 from jlrs._jax.types import Count, Directions, Flat, PerMeasurement, RowMask, Scalar
-from jlrs._linalg.arithmetic import ratio
+from jlrs._linalg.arithmetic import conjugate_basis, eps, ratio, root
+from jlrs._linalg.lapack import eigh
 from jlrs._model.solution import Solution
 
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
@@ -72,6 +73,23 @@ def _bias(
     return -factorisation.solve(problem.predictor.transpose(x, drift) + shrinkage)
 
 
+def _nuisance_directions(solution: Solution, factorisation: Factorisation) -> Directions | None:
+    """Rows whose outer products the covariance gains from the error in the loss's own parameters, if any."""
+    problem, x = solution.problem, solution.estimate.x
+    if (
+        found := solution.loss._own_information(solution.estimate.z, problem.observations.precisions())
+    ) is None:
+        return None
+    cross, own = found
+    couplings = jax.lax.map(lambda each: problem.predictor.transpose(x, each), cross)
+    responses = jax.lax.map(lambda each: factorisation.solve(each, eps(x) ** 0.5), couplings)
+    left = own - (couplings @ responses.T + responses @ couplings.T) / 2
+    # A change that the parameters can undo entirely, such as a shift that effects take up, is only a convention.
+    values, vectors = eigh(constant(left))
+    deviations = ratio(1.0, root(jnp.where(values > eps(x) ** (1 / 3) * jnp.trace(constant(own)), values, 0)))
+    return deviations[:, None] * conjugate_basis(vectors.T, deviations, left) @ responses
+
+
 def _has_prior(method: str) -> bool:
     return method in ("posterior", "bootstrap", "profile")
 
@@ -86,7 +104,7 @@ def _analyse(
     sampled = factorisation.samples(work)
     variances = factorisation.fitted_variances(problem.predictor, estimate.x, directions)
 
-    nuisance = nuisance_directions(solution, factorisation)
+    nuisance = _nuisance_directions(solution, factorisation)
 
     dispersion = estimate.score_ratio if robust else solution.dispersion
     dispersion = jnp.where(jnp.isfinite(dispersion), dispersion, 0)

@@ -1,21 +1,29 @@
-"""Likelihood-ratio limits: how far a target can go before the least objective has risen by a given amount."""
+"""Likelihood-ratio limits: how far a target can go before the least objective has risen by a given amount.
+
+A spring pulls one value of the target toward an anchor. The minimiser then also minimises the problem among the
+parameters that give the target the same value. So moving the anchor traces the profile, with no constraint.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from jlrs._inference.spring import SpringObjective
 from jlrs._inference.targets import Target
 from jlrs._jax.derivatives import constant, keeping_rules, with_derivatives_of, without_derivative
 from jlrs._jax.driver import map_over, while_loop
 from jlrs._jax.tracing import compiled, compiled_quickly, concrete, eager, replace
-from jlrs._jax.types import Count, Flag, Flat, Operator, PerTarget, Scalar
+from jlrs._jax.types import Count, Flag, Flat, Operator, PerTarget, Scalar, Square
 from jlrs._linalg.arithmetic import eps, ratio, resolution, root
 from jlrs._model import statuses
+from jlrs._model.objective import ROUNDINGS, Curvature, Metric, Norms, Point, QuotientObjective
+from jlrs._model.parameters import Invariances, Parameters
+from jlrs._model.problem import Problem
 from jlrs._model.sensitivity import Sensitivity
 from jlrs._model.solution import Solution
 from jlrs.solvers._loop import Run, Stopping, begin, iterate
@@ -26,6 +34,79 @@ _GROWTH = 4  # of the pull from one try to the next, so that each starts near it
 _FARTHEST = 1e4  # standard errors, beyond which a limit counts as infinite
 _TRIES, _STEPS = 40, 60  # a smooth profile takes about three tries of four Newton steps
 _SEARCHING, _FOUND, _EDGE, _UNBOUNDED, _LOST = range(5)
+
+
+class _Anchored(QuotientObjective):
+    """`problem(x) + stiffness / 2 * (target(x)[index] - anchor)**2`."""
+
+    problem: Problem
+    target: Callable[[Flat], Array]
+    index: Count
+    stiffness: Scalar
+    anchor: Scalar
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.problem.parameters
+
+    @property
+    def invariances(self) -> Invariances:
+        return self.problem.invariances
+
+    @property
+    def fits_in_full(self) -> bool:
+        return self.problem.fits_in_full
+
+    def reading(self, x: Flat) -> Scalar:
+        """The value of the target that is anchored."""
+        return self.target(x).ravel()[self.index]
+
+    def _spring(self, x: Flat) -> Scalar:
+        return self.stiffness / 2 * (self.reading(x) - self.anchor) ** 2
+
+    def evaluate(self, x: Flat) -> Point:
+        point, reading = self.problem.evaluate(x), self.reading(x)
+        force = self.stiffness * (reading - self.anchor)
+        rounding = ROUNDINGS * eps(x) * jnp.abs(force) * (jnp.abs(reading) + jnp.abs(self.anchor))
+        return Point(x, point.value + force * (reading - self.anchor) / 2, point.rounding + rounding, point.z)
+
+    def gradient(self, point: Point) -> Flat:
+        return self.problem.gradient(point) + jax.grad(self._spring)(point.x)
+
+    def curvature(self, point: Point, caution: ArrayLike = 0.0) -> Curvature:
+        return _WithSpring(
+            self.problem.curvature(point, caution), *jax.linearize(jax.grad(self._spring), point.x)
+        )
+
+    def norms(self, point: Point) -> Norms:
+        return self.problem.norms(point)
+
+    def retract(self, x: Flat) -> Flat:
+        return self.problem.retract(x)
+
+    def moved_far(self, before: Point, after: Point) -> Flag:
+        return self.problem.moved_far(before, after)
+
+
+class _WithSpring(Curvature):
+    """All of the spring's curvature is in the first part: near the edge of a target's range it is the larger."""
+
+    def __init__(self, rest: Curvature, force: Flat, spring: Operator) -> None:
+        self.rest, self.force, self.spring = rest, force, spring
+
+    def gradient(self) -> Flat:
+        return self.rest.gradient() + self.force
+
+    def operator(self, share: ArrayLike) -> Operator:
+        rest = self.rest.operator(share)
+        return lambda v: rest(v) + self.spring(v)
+
+    def matrices(self) -> tuple[Square, Square]:
+        first, second = self.rest.matrices()
+        return first + jax.vmap(self.spring)(jnp.eye(len(first), dtype=first.dtype)), second
+
+    def metric(self) -> Metric:
+        return self.rest.metric()
 
 
 class _Side(NamedTuple):
@@ -50,10 +131,10 @@ class _Search(NamedTuple):
     outcome: Count
 
 
-def _pulled(solution: Solution, target: Target, side: _Side, pull: Scalar) -> SpringObjective:
+def _anchored(solution: Solution, target: Target, side: _Side, pull: Scalar) -> _Anchored:
     fixed, unmoved, unit = constant((solution, target, side.unit))
     anchor = unmoved(fixed.estimate.x).ravel()[side.position] + pull * unit
-    return SpringObjective(
+    return _Anchored(
         solution.problem, target, side.position, ratio(_STIFFNESS * fixed.dispersion, unit**2), anchor
     )
 
@@ -80,12 +161,12 @@ def _start(solution: Solution, target: Target, side: _Side, critical: Scalar) ->
 def _try(solution: Solution, target: Target, side: _Side, critical: Scalar, last: _Search) -> _Search:
     """Minimise at the next pull, and choose the one after it by a guarded secant."""
     pull, accuracy, solver = last.following, eps(last.x) ** (1 / 3), Newton()
-    pulled = _pulled(solution, target, side, pull)
+    anchored = _anchored(solution, target, side, pull)
     stopping = Stopping(jnp.asarray(resolution(pull.dtype), pull.dtype), jnp.int32(_STEPS))
-    start = begin(pulled, solver, Run.start(pulled.evaluate(last.x)), stopping.limit)
-    run = iterate(pulled, solver, start, stopping, None)[0].run
+    start = begin(anchored, solver, Run.start(anchored.evaluate(last.x)), stopping.limit)
+    run = iterate(anchored, solver, start, stopping, None)[0].run
     x, solved = run.point.x, run.status == statuses.CONVERGED
-    deviate, reading = _deviate(solution, x), pulled.reading(x)
+    deviate, reading = _deviate(solution, x), anchored.reading(x)
 
     beyond = solved & (deviate > critical)
     short, long = jnp.where(beyond, last.short, pull), jnp.where(beyond, pull, last.long)
@@ -100,7 +181,7 @@ def _try(solution: Solution, target: Target, side: _Side, critical: Scalar, last
     lost = ~solved | (last.tries + 1 >= _TRIES)
     outcome = jnp.select([found, edge, unbounded, lost], [_FOUND, _EDGE, _UNBOUNDED, _LOST], _SEARCHING)
     # The spring's force is the profile's slope, which gives the rest of the way.
-    force = pulled.stiffness * (pulled.anchor - reading)
+    force = anchored.stiffness * (anchored.anchor - reading)
     rest = solution.dispersion * (critical**2 - deviate**2) / (2 * force)
     limit = jnp.where(found, reading + rest, jnp.where(edge | beyond, reading, last.limit))
     return _Search(
@@ -115,11 +196,13 @@ def _following(solution: Solution, target: Target, critical: Scalar, sides: _Sid
     def limit(item: tuple[_Side, _Search]) -> Scalar:
         side, search = item
         inner, known = search.outcome == _FOUND, (search.outcome == _FOUND) | (search.outcome == _EDGE)
-        pulled = _pulled(solution, target, side._replace(unit=jnp.where(known, side.unit, 0)), search.pull)
-        sensitivity, anchor = Sensitivity(pulled, search.x), pulled.anchor
+        anchored = _anchored(
+            solution, target, side._replace(unit=jnp.where(known, side.unit, 0)), search.pull
+        )
+        sensitivity, anchor = Sensitivity(anchored, search.x), anchored.anchor
 
         def minimiser(at: Scalar) -> Flat:
-            return sensitivity.minimiser(replace(pulled, anchor=at))
+            return sensitivity.minimiser(replace(anchored, anchor=at))
 
         def excess(at: Scalar) -> Scalar:
             return jnp.where(inner, _deviate(solution, minimiser(at)) - critical, at - anchor)
@@ -128,7 +211,7 @@ def _following(solution: Solution, target: Target, critical: Scalar, sides: _Sid
             return b / linear(jnp.ones_like(b))
 
         moved = lax.custom_root(excess, anchor, lambda _, at: at, divide)
-        return without_derivative(pulled.reading(minimiser(moved)), ~known)
+        return without_derivative(anchored.reading(minimiser(moved)), ~known)
 
     return lax.map(keeping_rules(limit), (sides, found))
 

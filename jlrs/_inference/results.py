@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -11,15 +11,13 @@ from jaxtyping import Array, ArrayLike
 from jlrs._display import reports
 from jlrs._inference.doubts import reasons
 from jlrs._inference.quantiles import ends
+from jlrs._jax.imports import pd
 from jlrs._jax.sharding import host_if_whole
-from jlrs._jax.tracing import concrete, on_device, replace
+from jlrs._jax.tracing import on_device, replace
 from jlrs._jax.types import AnyArray, Count, Scalar
 
-if TYPE_CHECKING:
-    import pandas as pd
 
-
-class Interval(eqx.Module):
+class Interval(reports.Shown, eqx.Module):
     """Intervals, each array in the shape of the target.
 
     Where the data do not determine a value, or the fit did not converge, `stderr` is infinite and the
@@ -74,12 +72,6 @@ class Interval(eqx.Module):
         return reports.Report.of(
             title, {}, self.to_frame(), *(f"In doubt: {reason}." for reason in self.doubts)
         )
-
-    def __repr__(self) -> str:
-        return self._report() if concrete(self) else "Interval(traced)"
-
-    def _repr_html_(self) -> str:
-        return self._report()._repr_html_()
 
 
 def interval_of(

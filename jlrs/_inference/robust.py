@@ -13,6 +13,7 @@ from jlrs._data.columns import categories
 from jlrs._data.frames import Axes, axes, cells_of, shape_of
 from jlrs._data.layout import Layout
 from jlrs._jax.driver import map_in_batches, sum_in_batches
+from jlrs._jax.imports import pd
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import OnHost, concrete, on_device, replace
 from jlrs._jax.types import (
@@ -52,7 +53,6 @@ class Cluster(eqx.Module):
             self.codes = jnp.unique(traced, return_inverse=True, size=traced.size)[1].reshape(shape)
             self.slots = traced.size
             return
-        import pandas as pd
 
         found = categories(groups if len(shape) == 1 else cells_of(groups, *np.indices(shape).reshape(2, -1)))
         codes, used = pd.factorize(np.where(found.codes < 0, np.nan, found.codes))

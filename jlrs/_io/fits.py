@@ -1,10 +1,7 @@
 """Saving and loading fits. docs/files.md describes the format; it names no class or internal field."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    import pandas as pd
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +18,7 @@ from jlrs._data.metadata import Metadata
 from jlrs._engines.variational.free_energy import free_energy_of
 from jlrs._io.archive import Json
 from jlrs._io.labels import decoded, encoded
+from jlrs._jax.imports import pd
 from jlrs._jax.sharding import outside_any_mesh
 from jlrs._jax.tracing import cast_floats, on_device, precise, replace
 from jlrs._jax.types import AnyArray, Path
@@ -64,8 +62,6 @@ _HISTORY = ("objective", "gradient_norm", "metric")
 
 
 def _digests(index: "pd.Index") -> "pd.Index":
-    import pandas as pd
-
     return pd.Index(pd.util.hash_pandas_object(index, index=False).to_numpy())
 
 
@@ -82,8 +78,6 @@ class _StoredLines(Lines):
 
 
 def _stored_lines(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Lines:
-    import pandas as pd
-
     total, kept = header["total"], arrays.get("lines_kept")
     if header["numbered"] or "lines_labels" not in arrays:
         return Lines(total, pd.RangeIndex(total) if header["numbered"] else None, kept)

@@ -2,22 +2,18 @@
 
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from jlrs._data.frames import Frame
 from jlrs._io.archive import Json
 from jlrs._io.labels import decoded, encoded
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jlrs._jax.imports import nw, pd
 
 
 def _describe(values: "pd.Series | pd.Index", key: str, arrays: dict[str, np.ndarray]) -> Json:
     """Its description. Plain numbers go among the arrays."""
-    import pandas as pd
-
     if isinstance(values.dtype, pd.CategoricalDtype):
         arrays[key] = pd.Categorical(values).codes
         return {
@@ -38,8 +34,6 @@ def _describe(values: "pd.Series | pd.Index", key: str, arrays: dict[str, np.nda
 
 
 def _series(description: dict[str, Any], key: str, arrays: Mapping[str, np.ndarray]) -> "pd.Series":
-    import pandas as pd
-
     if "levels" in description:
         levels = pd.Index(_series(description["levels"], f"{key}/levels", arrays))
         return pd.Series(pd.Categorical.from_codes(arrays[key], levels, description["ordered"]))
@@ -71,9 +65,6 @@ def contents(frame: Frame) -> tuple[Json, dict[str, np.ndarray]]:
 
 
 def rebuilt(layout: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Frame:
-    import narwhals.stable.v2 as nw
-    import pandas as pd
-
     if "parquet" in arrays:
         return Frame(
             nw.read_parquet(io.BytesIO(arrays["parquet"].tobytes()), backend=layout["library"]).to_native()

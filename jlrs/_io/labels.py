@@ -9,6 +9,7 @@ from typing import Any
 
 from jlrs._data.labels import plain
 from jlrs._io.archive import Json
+from jlrs._jax.imports import pd
 
 
 def encoded(label: Any) -> Json:
@@ -24,8 +25,6 @@ def encoded(label: Any) -> Json:
     if kind in ("Decimal", "UUID"):
         return {"type": kind, "value": str(label)}
     if isinstance(label, datetime.timedelta):
-        import pandas as pd
-
         return {"type": "Timedelta", "value": str(pd.Timedelta(label))}
     if kind == "Interval":
         return {"type": kind, "value": encoded((label.left, label.right, label.closed))}
@@ -48,7 +47,6 @@ def decoded(label: Any) -> Hashable:
         return getattr(datetime, label["type"]).fromisoformat(label["value"])
     if label["type"] in ("Decimal", "UUID"):
         return (decimal.Decimal if label["type"] == "Decimal" else uuid.UUID)(label["value"])
-    import pandas as pd
 
     if label["type"] == "Timedelta":
         return pd.Timedelta(label["value"])

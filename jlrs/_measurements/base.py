@@ -17,14 +17,12 @@ from jlrs._data.layout import Layout
 from jlrs._jax.driver import map_in_batches, sum_in_batches
 from jlrs._jax.sharding import host_if_whole, outside_any_mesh
 from jlrs._jax.tracing import OnHost, as_pytree, concrete, replace
-from jlrs._jax.types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Right, Square
+from jlrs._jax.types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right, Square
 from jlrs._linalg.arithmetic import probe
 from jlrs._linalg.lapack import one_at_a_time
 
 if TYPE_CHECKING:
     from jlrs._measurements.entries import Entries
-
-from jlrs._jax.types import Products
 
 Indices: TypeAlias = Numbers | slice
 Pushforward: TypeAlias = Callable[[Flat], Pair]

@@ -5,6 +5,7 @@ import functools
 from typing import TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float, Int
 
 Mask: TypeAlias = Bool[np.ndarray, "units periods"]
@@ -17,14 +18,11 @@ _HELD_OUT_SHARE = 1 / 4  # of the periods before treatment; the rest must still 
 
 def comparable(visible: Mask) -> Mask:
     """The cells whose unit and period a chain of visible cells joins, so that their effects are known."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     if visible.all(axis=1).any():
         return np.broadcast_to(visible.any(axis=1, keepdims=True), visible.shape)
     (rows, cols), (units, periods) = np.nonzero(visible), visible.shape
-    links = coo_array((np.ones(len(rows), bool), (rows, units + cols)), shape=(units + periods,) * 2)
-    parts = connected_components(links, directed=False)[1]
+    links = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, units + cols)), (units + periods,) * 2)
+    parts = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
     return parts[:units, None] == parts[units:]
 
 

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Int
 
 from jlrs._panel.design import Design, Groups, PerCell, PerGroup
@@ -53,8 +54,6 @@ class Effects:
         return np.minimum(counts, sets)
 
     def _by_placebos(self, level: float) -> Limits:
-        from scipy.special import ndtri, stdtrit
-
         stderr, half = np.full((2, self.groups.count), np.inf)
         counts, tail = self.distinct_placebos, (1 + level) / 2
         df = np.maximum(np.minimum(counts, len(self.design.controls) - 1), 1.0)
@@ -66,13 +65,12 @@ class Effects:
                 half[group] = np.quantile(sizes, level, method="weibull")
         # Controls then serve many times, and their own spread is uncertain.
         if len(self.design.treated_units) > 1:
-            half *= stdtrit(max(len(self.design.controls) - 1, 1), tail) / ndtri(tail)
+            student = scipy.special.stdtrit(max(len(self.design.controls) - 1, 1), tail)
+            half *= student / scipy.special.ndtri(tail)
         return Limits(stderr, half, df, np.zeros(len(half), bool))
 
     def limits(self, level: float) -> Limits:
         """From resampling for the groups that have many treated units, and otherwise from placebos."""
-        from scipy.special import stdtrit
-
         placebos, draws = self._by_placebos(level), self.errors.resampled
         if draws is None:
             return placebos
@@ -87,13 +85,11 @@ class Effects:
         # Welch's degrees of freedom for equal variances, less what the finite number of refits costs.
         welch = (1 / m + 1 / n) ** 2 / (1 / (m**2 * (m - 1)) + 1 / (n**2 * (n - 1)))
         df[able] = 1 / (1 / welch + 1 / (counts[able] - 1))
-        resampled = Limits(stderr, stderr * stdtrit(df, (1 + level) / 2), df, chosen)
+        resampled = Limits(stderr, stderr * scipy.special.stdtrit(df, (1 + level) / 2), df, chosen)
         return Limits(*(np.where(chosen, a, b) for a, b in zip(resampled, placebos, strict=True)))
 
     def differs_from_zero(self) -> bool:
         """Whether the mean of all the gaps is beyond doubt: by its standard error, and by the placebos' tail."""
-        from scipy.special import stdtrit
-
         stderr, half, df, _ = (each[0] for each in self.limits(0.95))
-        bar = max(stderr * stdtrit(df, (1 + _ALARM) / 2), half if np.isfinite(half) else 0)
+        bar = max(stderr * scipy.special.stdtrit(df, (1 + _ALARM) / 2), half if np.isfinite(half) else 0)
         return bool(abs(self.estimates[0]) > bar)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+import scipy
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -65,8 +66,6 @@ def find(
     problems: Sequence[Residuals], noise: Covariance, limit: int, batch: int
 ) -> list[tuple[Factors, bool]]:
     """For each of at most `batch` problems, factors for loadings of variance 1, and whether its fit converged."""
-    from scipy.linalg import solve_triangular
-
     if limit == 0:
         return [(np.zeros((len(noise), 0)), True)] * len(problems)
     # Differences are free of the unit's level, and this root of their covariance uses only what came before.
@@ -74,7 +73,7 @@ def find(
     y, weights = np.zeros((2, batch, len(problems[0].values), len(root)))
     for j, (values, visible, precisions) in enumerate(problems):
         usable = visible[:, 1:] & np.logical_or.accumulate(visible, axis=1)[:, :-1]
-        y[j] = solve_triangular(root, np.diff(np.nan_to_num(values)).T, lower=True).T * usable
+        y[j] = scipy.linalg.solve_triangular(root, np.diff(np.nan_to_num(values)).T, lower=True).T * usable
         y[j], weights[j] = y[j] * precisions[:, None] ** 0.5, usable
     y[len(problems) :], weights[len(problems) :] = y[0], weights[0]
     found, converged = jax.device_get(_fit_each(on_device(y), on_device(weights), limit))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
 
 from jlrs._panel.design import Grid, Mask
@@ -28,12 +29,10 @@ class Pattern(NamedTuple):
 
     def precision(self, covariance: Covariance) -> tuple[Float[np.ndarray, "visible visible"], float]:
         """The inverse covariance with the level projected out, and the log determinant of the contrasts'."""
-        from scipy.linalg import lapack
-
-        factor, failed = lapack.dpotrf(covariance[self.periods][:, self.periods], lower=True)
+        factor, failed = scipy.linalg.lapack.dpotrf(covariance[self.periods][:, self.periods], lower=True)
         if failed:
             raise np.linalg.LinAlgError("The covariance over time is not positive definite.")
-        lower = lapack.dpotri(factor, lower=True)[0]
+        lower = scipy.linalg.lapack.dpotri(factor, lower=True)[0]
         inverse = lower + lower.T - np.diag(lower.diagonal())
         level = inverse.sum(axis=0)
         log_determinant = 2 * np.log(factor.diagonal()).sum() + np.log(level.sum())

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 
 from jlrs._panel.design import Grid, Mask
@@ -51,8 +52,6 @@ class Noise(NamedTuple):
 
     def learned(self, residuals: Grid, visible: Mask, weights: PerUnit, common: Covariance) -> "Noise":
         """By restricted maximum likelihood, from here, beside the covariance that the factors give."""
-        from scipy.optimize import minimize
-
         chosen = sorted(patterns(visible), key=lambda each: -len(each.units))[:_MOST_PATTERNS]
         scatters = []
         for pattern in chosen:
@@ -74,7 +73,8 @@ class Noise(NamedTuple):
         # A variance that starts near zero could not grow again, since its logarithm has no slope there.
         variances = np.maximum(self[1:], max(self.shock, self.nugget) / np.array([20, 20, 1]))
         bounds = [(0, _MOST_PERSISTENCE), *[np.log(_VARIANCES)] * 3]
-        found = minimize(deviance, [self.persistence, *np.log(variances)], jac=True, bounds=bounds).x
+        start = [self.persistence, *np.log(variances)]
+        found = scipy.optimize.minimize(deviance, start, jac=True, bounds=bounds).x
         return Noise(*map(float, (found[0], *np.exp(found[1:]))))
 
 

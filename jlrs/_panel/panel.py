@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -16,6 +16,7 @@ from jlrs._display.progress import status_line
 from jlrs._inference.doubts import MOST_FAILURES, Doubt, announce
 from jlrs._inference.results import Interval, interval_of
 from jlrs._io import panels
+from jlrs._jax.imports import pd
 from jlrs._jax.tracing import in_float64
 from jlrs._jax.types import Path, Seed
 from jlrs._panel import reading
@@ -24,15 +25,11 @@ from jlrs._panel.design import GROUPINGS
 from jlrs._panel.effects import Effects, fewest_placebos
 from jlrs._panel.reading import Columns, Data
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-
 _NO_WIDTH = 1e-6  # of the outcomes' standard deviation: rounding error, with a margin
 _NO_CHECK = "it takes two periods before treatment, noise in the outcomes, and a refit that converges"
 
 
-class Panel(reports.ShownAsSummary):
+class Panel(reports.Shown):
     """A fitted panel: what the treated units would have done untreated, and how far that may be off."""
 
     def __init__(self, data: Data, analysis: Analysis) -> None:
@@ -162,8 +159,6 @@ class Panel(reports.ShownAsSummary):
 
     def to_frame(self) -> "pd.DataFrame":
         """A line for each cell with an outcome. An untreated one is predicted from the unit's others."""
-        import pandas as pd
-
         data, (rows, cols) = self._data, np.nonzero(self._data.design.seen)
         observed, counterfactual = data.outcomes[rows, cols], self._analysis.counterfactual[rows, cols]
         return pd.DataFrame(

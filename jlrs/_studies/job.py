@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jlrs._engines.batching import batch_size
 from jlrs._engines.variational.limits import FIRST_LIMIT
 from jlrs._inference.robust import Cluster
 from jlrs._io.checkpoints import Checkpoint, settings_of
+from jlrs._jax.imports import tqdm
 from jlrs._jax.memory import require_memory
 from jlrs._jax.tracing import as_pytree, cast_floats, on_device, replace
 from jlrs._jax.types import Path, Rank, Seed
@@ -27,15 +28,10 @@ from jlrs._studies.runner import Results, chunks
 from jlrs._studies.study import LEVEL, Study
 from jlrs.solvers import Solver
 
-if TYPE_CHECKING:
-    from tqdm import tqdm
 
-
-def progress_bar(total: int, progress: bool | None) -> "tqdm":
-    from tqdm import tqdm
-
+def progress_bar(total: int, progress: bool | None) -> "tqdm.tqdm":
     hidden = progress is False or jax.process_index() > 0
-    return tqdm(total=total, unit=" fits", delay=0 if progress else 3, disable=hidden)
+    return tqdm.tqdm(total=total, unit=" fits", delay=0 if progress else 3, disable=hidden)
 
 
 class Job(NamedTuple):
@@ -47,7 +43,7 @@ class Job(NamedTuple):
     devices: Sequence[jax.Device]
     ridge: float | str  # as it was given
 
-    def _collect(self, out: Path | None, bar: "tqdm") -> Results:
+    def _collect(self, out: Path | None, bar: "tqdm.tqdm") -> Results:
         """Run what the checkpoint lacks."""
         experiment, replicates = self.experiment, self.replicates
         checkpoint = None if out is None else Checkpoint(out, settings_of(experiment, replicates, self.ridge))
@@ -82,7 +78,7 @@ class Job(NamedTuple):
                 checkpoint.write(results, done, now=True)
         return results
 
-    def run(self, out: Path | None, bar: "tqdm") -> Study:
+    def run(self, out: Path | None, bar: "tqdm.tqdm") -> Study:
         rerun = functools.partial(_at_level, self._replace(devices=()))  # devices cannot be pickled
         return Study(self.experiment, self._collect(out, bar), rerun)
 

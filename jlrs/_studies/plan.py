@@ -36,8 +36,7 @@ from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate, Solution
 from jlrs._studies import designs, information
-from jlrs._studies.population import Population, Sampler, population_of
-from jlrs._studies.truth import Effects
+from jlrs._studies.population import Effects, Population, Sampler, population_of
 from jlrs.losses import Gaussian, LossLike, _resolve
 
 _AT_ONCE = 4000  # measurements of a named design that are drawn together for an average
@@ -283,24 +282,9 @@ def plan(
     Where the loss is not the likelihood of the outcomes, it gives the sandwich, for independent measurements.
     For a likelihood, `stderr` has derivatives in the arrays of fixed measurements and in sampling rates.
     """
-    loss = _resolve(loss)
-    held = [*containers(covariates), *jax.tree.leaves(loss)]
+    truth, held = dict(locals()), [*containers(covariates), *jax.tree.leaves(_resolve(loss))]
     if n is None and not designs.fixes_n(design):
         n = next((shape[0] for shape in map(shape_of, held) if shape), None)
     free = n is None and not designs.fixes_n(design)
-    population = population_of(
-        theta,
-        design,
-        _AT_ONCE if free else n,
-        loss,
-        noise,
-        structure,
-        rank,
-        intercept,
-        effects,
-        covariates,
-        coef,
-        sampler,
-        trace,
-    )
+    population = population_of(**truth | {"n": _AT_ONCE if free else n})
     return Plan(population, None if free else population.n)

@@ -1,7 +1,6 @@
 """The `simulate` function."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -12,14 +11,10 @@ from jlrs._inference.robust import Cluster
 from jlrs._jax.types import Numbers, Path, Rank, Seed
 from jlrs._studies import designs
 from jlrs._studies.job import job_for, of_the_job, progress_bar
-from jlrs._studies.population import Sampler
+from jlrs._studies.population import Effects, Sampler
 from jlrs._studies.study import Study
-from jlrs._studies.truth import Effects
 from jlrs.losses import LossLike
 from jlrs.solvers import Solver
-
-if TYPE_CHECKING:
-    pass
 
 
 def simulate(

@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
+import scipy
 
 from jlrs._data.checks import confidence_level
 from jlrs._display import reports
 from jlrs._inference import parts
 from jlrs._inference.results import TestResult
+from jlrs._jax.imports import pd
 from jlrs._jax.tracing import precise
 from jlrs._measurements import Entries
 from jlrs._measurements.realified import Realified
@@ -18,10 +20,6 @@ from jlrs._model import statuses
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.information import horizontal, moments
 from jlrs._studies.runner import Results
-
-if TYPE_CHECKING:
-    import pandas as pd
-
 
 LEVEL = 0.95  # that of the limits which a study keeps
 
@@ -32,8 +30,6 @@ def _fewest_to_test(coordinates: int) -> int:
 
 
 def _stats() -> ModuleType:
-    import scipy.stats  # slow to import
-
     return scipy.stats
 
 
@@ -48,7 +44,7 @@ def _error(values: np.ndarray) -> np.ndarray:
         return np.sqrt(_mean((values - _mean(values)) ** 2) / (len(values) - 1))
 
 
-class Study(reports.ShownAsSummary):
+class Study(reports.Shown):
     """Replicates of a fit. Statistics are over those that converged; `counts` says how many did.
 
     Attributes:

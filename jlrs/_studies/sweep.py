@@ -6,7 +6,7 @@ import itertools
 import pathlib
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 from jlrs._data.checks import warn
 from jlrs._display import reports
 from jlrs._inference.robust import Cluster
+from jlrs._jax.imports import pd
 from jlrs._jax.types import Numbers, Path, Seed
 from jlrs._measurements import Measurements
 from jlrs._studies import designs
@@ -22,9 +23,6 @@ from jlrs._studies.job import Job, job_for, of_the_job, progress_bar
 from jlrs._studies.simulate import simulate
 from jlrs._studies.study import Study
 from jlrs.losses import Loss
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 AXES = ("n", "noise", "loss", "ridge", "prior", "solver", "method", "covariance", "fit_rank")
 
@@ -71,7 +69,7 @@ def _file_name(cell: dict[str, Hashable]) -> str:
     return (re.sub(r"[^\w.,=+-]", "_", ",".join(parts)) or "study") + ".jlrs"
 
 
-class Sweep(reports.ShownAsSummary):
+class Sweep(reports.Shown):
     """Studies on a grid.
 
     Attributes:
@@ -88,8 +86,6 @@ class Sweep(reports.ShownAsSummary):
         `failed` counts the replicates that are left out, and `doubtful` is the share of the rest that is in doubt.
         `unbounded` is the share whose standard error is infinite; those count as covering.
         """
-        import pandas as pd
-
         parts = []
         for cell, study in self.studies.items():
             part, count = study.to_frame(level), len(study.truth)
@@ -106,8 +102,6 @@ class Sweep(reports.ShownAsSummary):
 
     def summary(self, level: float = 0.95) -> reports.Report:
         """One line for each cell, with means over the targets."""
-        import pandas as pd
-
         lines = []
         for cell, study in self.studies.items():
             line = dict[str, object](zip(self.axes, map(str, cell), strict=True))

@@ -1,16 +1,13 @@
 """Writing fills into a caller's data frame, in its own kind and dtypes."""
 
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 
 from jlrs._data.columns import Values, kind_of_objects, wrapped
 from jlrs._data.frames import Frame, FrameLike
-
-if TYPE_CHECKING:
-    import narwhals.stable.v2 as nw
-    import pandas as pd
+from jlrs._jax.imports import nw, pd
 
 _EXACT = 2**53  # the whole numbers that a float holds
 
@@ -26,8 +23,6 @@ def _fit_integers(values: Values, fills: np.ndarray, dtype: str) -> np.ndarray |
 
 def _with_objects(series: "pd.Series", gaps: np.ndarray, fills: np.ndarray) -> "pd.Series":
     """For a pandas column that is not of plain numbers, in its own dtype if that holds the fills."""
-    import pandas as pd
-
     filled, dtype = series.astype(object), series.dtype
     filled.iloc[gaps] = fills
     if isinstance(dtype, pd.CategoricalDtype):
@@ -38,8 +33,6 @@ def _with_objects(series: "pd.Series", gaps: np.ndarray, fills: np.ndarray) -> "
 
 def _written(series: "nw.Series", values: Values, fills: np.ndarray) -> "nw.Series":
     """The series with its gaps filled, in its own dtype if they fit that."""
-    import narwhals.stable.v2 as nw
-
     gaps, dtype = np.flatnonzero(~values.seen), series.dtype
     numeric = values.kind == "numbers" and kind_of_objects(fills) == "numbers"
     if (

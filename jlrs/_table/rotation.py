@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 
 Loadings = Float[np.ndarray, "*batch variables rank"]
@@ -70,8 +71,6 @@ def standard_errors(
 
     The covariances are for the sample's own scores. A population's have another spread, by about 1 / sqrt(rows).
     """
-    from scipy.optimize import linear_sum_assignment
-
     rng, k = np.random.default_rng(0), loadings.shape[1]
     values, vectors = np.linalg.eigh(covariances)
     errors = np.einsum(
@@ -84,6 +83,6 @@ def standard_errors(
     turn = turn_for(standardise(loadings), rotation)
     turns = ROTATIONS[rotation](drawn, np.broadcast_to(turn, (_DRAWS, k, k)))[0]
     for each in turns:  # a column is known only up to its place and its sign
-        each[:] = each[:, linear_sum_assignment(np.abs(turn.T @ each), maximize=True)[1]]
+        each[:] = each[:, scipy.optimize.linear_sum_assignment(np.abs(turn.T @ each), maximize=True)[1]]
         each *= np.sign(np.sum(turn * each, axis=0))
     return np.sqrt(np.mean((drawn @ turns - standardise(loadings) @ turn) ** 2, axis=0))

@@ -13,6 +13,7 @@ from jlrs._display import reports
 from jlrs._inference.doubts import FEWEST, Doubt
 from jlrs._inference.results import Interval, interval_of
 from jlrs._io import tables
+from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.tracing import in_float64
 from jlrs._jax.types import Key, Path, Seed
@@ -24,7 +25,7 @@ from jlrs._table.filling import filled
 from jlrs._table.model import Model
 
 
-class Table(reports.ShownAsSummary):
+class Table(reports.Shown):
     """A fitted data frame. Every row has scores on a few factors, and every column loadings on them."""
 
     def __init__(
@@ -182,8 +183,6 @@ class Table(reports.ShownAsSummary):
 
     def summary(self) -> reports.Report:
         """What was chosen for each column, and how the fit went."""
-        import pandas as pd
-
         values, lines = self._frame.columns(), {}
         for column, part in self._with_variables():
             fitted = self._model.fitted(part.start, self._model.loss)

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jlrs._jax.imports import pd
 from jlrs._panel.panel import Panel
 from jlrs.plots._axes import COLOURS, GREY, axes, legend
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.axes import Axes
 
 
 def _time_axis(ax: "Axes", times: "pd.Index") -> np.ndarray:
     """Where the times stand: numbers and dates where they say, and anything else evenly, under its name."""
-    import pandas as pd
     from matplotlib import dates, ticker
 
     times = times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
@@ -40,8 +39,6 @@ def counterfactual(
     Where the controls allow, the mean of all has a band in the treated periods. In an untreated period the
     dashed line is predicted from the unit's other untreated ones.
     """
-    import pandas as pd
-
     frame, names = panel.to_frame(), panel.columns
     units = frame.unit[frame.treated].unique().tolist()
     if unit is not None and unit not in units:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy
 
 from jlrs._data.checks import one_of, whole
 from jlrs._studies.study import Study
@@ -22,14 +23,12 @@ def _study_axes(study: Study, ax: "Axes | None", **labels: str) -> "Axes":
 
 def qq(study: Study, ax: "Axes | None" = None) -> "Axes":
     """Quantiles of the whitened errors, pooled over coordinates, against the standard normal's."""
-    from scipy.special import ndtr
-
     ax = _study_axes(study, ax, xlabel="standard normal quantile", ylabel="quantile of whitened errors")
     white = study.whitened().ravel()
     normal = np.linspace(-4, 4, 81)
-    normal = normal[ndtr(-np.abs(normal)) * len(white) >= 1]
+    normal = normal[scipy.special.ndtr(-np.abs(normal)) * len(white) >= 1]
     ax.axline((0, 0), slope=1, color="0.5", linewidth=1)
-    ax.plot(normal, np.quantile(white, ndtr(normal)), ".")
+    ax.plot(normal, np.quantile(white, scipy.special.ndtr(normal)), ".")
     return ax
 
 

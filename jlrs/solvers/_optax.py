@@ -1,19 +1,15 @@
 """Any optax optimiser as a solver."""
 
-from typing import TYPE_CHECKING
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from jlrs._jax.imports import optax
 from jlrs._jax.types import Scalar
 from jlrs._model.objective import Point, QuotientObjective
 from jlrs.solvers._loop import Solver, Step
 from jlrs.solvers._tuning import Tuning
-
-if TYPE_CHECKING:
-    import optax
 
 
 class Optax(Solver):
@@ -25,8 +21,6 @@ class Optax(Solver):
     optimizer: "optax.GradientTransformation | None" = eqx.field(static=True, default=None)
 
     def _transformation(self) -> "optax.GradientTransformationExtraArgs":
-        import optax  # slow to import
-
         return optax.with_extra_args_support(optax.lbfgs() if self.optimizer is None else self.optimizer)
 
     def _trial(self) -> Array:
@@ -48,7 +42,6 @@ class Optax(Solver):
         return state, objective.gradient(point), Tuning.unmeasured(objective, point)
 
     def step(self, objective: QuotientObjective, point: Point, state: PyTree[Array], goal: Scalar) -> Step:
-        import optax
 
         @jax.custom_jvp
         def value(x: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import SupportsFloat
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Float
 from numpy.linalg import norm
 
@@ -112,8 +113,6 @@ def _geometry(p: Instance, fitted: HostFactor, H: Float[np.ndarray, "size size"]
 
 def on_problem(p: Instance, delta: float) -> Iterator[Claim]:
     """The probabilistic lemmas may each fail on a share delta / 4 of data sets."""
-    from scipy.stats import chi2
-
     f, theta, c = p.mean_loss, p.theta, measure(p)
     printed, repaired = printed_bounds(c, delta), repaired_bounds(c, delta)
     result = fit(p.X, p.y, p.k, loss=p.loss)
@@ -134,10 +133,14 @@ def on_problem(p: Instance, delta: float) -> Iterator[Claim]:
         "|mean slope| in standard errors",
         abs(c.mu) * p.n**0.5 / max(p.slopes[0].std(), 1e-300),
         "<=",
-        chi2.isf(delta / 4, 1) ** 0.5,
+        scipy.stats.chi2.isf(delta / 4, 1) ** 0.5,
     )
     yield Claim("Assumption 3", "mu_0 lambda_0", c.mu_0 * c.lambda_0, ">=", 1e-12)
-    F, C, limit = p.J.T * p.slopes[1] @ p.J, p.J.T * p.slopes[0] ** 2 @ p.J, chi2.isf(delta / 4, len(error))
+    F, C, limit = (
+        p.J.T * p.slopes[1] @ p.J,
+        p.J.T * p.slopes[0] ** 2 @ p.J,
+        scipy.stats.chi2.isf(delta / 4, len(error)),
+    )
     sandwich = error @ F @ np.linalg.pinv(C) @ F @ error
     yield Claim(
         "Theorem 6", "squared standardised error", error @ F @ error, "<=", limit, limit, remeasured=sandwich
@@ -200,9 +203,6 @@ def _tiny_loss(theta: Factor) -> Scalar:
 
 
 def counterexamples() -> Iterator[Claim]:
-    from scipy.stats import binom
-    from scipy.stats import norm as normal
-
     rng = np.random.default_rng(0)
     A, theta = rng.normal(size=(4000, 2, 2)), np.array([[1.0], [0.5]])
     S, skew = A + A.transpose(0, 2, 1), np.array([[0, 1], [-1, 0]]) / 2**0.5
@@ -231,7 +231,7 @@ def counterexamples() -> Iterator[Claim]:
     c = Constants(d, 1, 100, 1.0, 1.0, sigma_curvature=1.0)
     printed = printed_bounds(c, delta)
     repaired = repaired_bounds(c, delta)
-    mean = normal.isf(delta / 8) / c.n**0.5
+    mean = scipy.stats.norm.isf(delta / 8) / c.n**0.5
     J = norm(2 * np.ones((d, d)) @ np.full(d, d**-0.5))
     for number, size in ((11, norm(np.ones((d, d)))), (12, J), (13, J**2)):
         yield Claim(
@@ -249,7 +249,7 @@ def counterexamples() -> Iterator[Claim]:
 
     c, delta = Constants(1, 1, 1, 1.0, 1.0, lambda_0=0.01), 0.001
     sizes = np.ceil([bounds(c, delta)[14] for bounds in (printed_bounds, repaired_bounds)])
-    fails = binom.cdf(np.ceil(sizes * c.lambda_0 / 2) - 1, sizes, c.lambda_0)
+    fails = scipy.stats.binom.cdf(np.ceil(sizes * c.lambda_0 / 2) - 1, sizes, c.lambda_0)
     yield Claim(
         "Lemma 14", "failure probability", fails[0], "<=", delta / 4, delta / 4, "d = 1, rare X = 1", fails[1]
     )

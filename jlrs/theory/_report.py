@@ -1,17 +1,13 @@
 """One table of both papers' statements."""
 
-from typing import TYPE_CHECKING
-
 import jax
 
+from jlrs._jax.imports import pd
 from jlrs._jax.types import Numbers
 from jlrs._measurements import Measurements
 from jlrs.losses import LossLike
 from jlrs.theory import _bastani, _zhou_cao_gu
 from jlrs.theory._instance import Instance
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def check(
@@ -23,8 +19,6 @@ def check(
     inside the printed bound it lies, `verdict` judges the printed statement and `repair` the repaired one.
     "holds" speaks for that case only. delta is the failure probability of the probabilistic statements.
     """
-    import pandas as pd
-
     with jax.enable_x64(True):
         problem = Instance(theta, X, y, loss)
         papers = {

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import scipy
 from jaxtyping import Float
 
 from jlrs._engines.minimiser.cross_validation import Fold, failed, fit_folds, fold_masks
@@ -34,13 +35,11 @@ class RankScore(NamedTuple):
 
 def _deviance(problem: Problem, fit: Fold, n: int, least_variance: float) -> float:
     """Twice the negative log-likelihood, up to a constant."""
-    from scipy.special import chdtri
-
     if not problem.likelihood.loss.estimates_dispersion:
         return 2 * float(np.sum(fit.losses, dtype=float) / problem.likelihood.loss._dispersion)
     if fit.df < 1:
         return np.inf
-    divisor = min(n, _DIVISOR_MULTIPLE * chdtri(float(fit.df), 1 - _DIVISOR_QUANTILE))
+    divisor = min(n, _DIVISOR_MULTIPLE * scipy.special.chdtri(float(fit.df), 1 - _DIVISOR_QUANTILE))
     return n * np.log(max(float(fit.noise_variance) * n / divisor, least_variance, np.finfo(float).tiny) / 2)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float
 
 from jlrs._engines.minimiser.preparation import FAR, INFINITY
@@ -53,8 +54,6 @@ def suspects(solution: Solution) -> bool:
 
 def find(problem: Problem) -> Separation | None:
     """By linear programming, for a concrete problem. None also if nothing would be left to fit."""
-    from scipy.optimize import linprog
-
     likelihood, used = problem.likelihood, np.asarray(problem.observations.used()) > 0
     up, down = (np.asarray(likelihood.saturated(jnp.full(len(used), z, problem.dtype))) for z in (FAR, -FAR))
     ends, columns = 1.0 * up - down, np.asarray(problem.predictor.regressors(problem.dtype), float).T
@@ -65,7 +64,7 @@ def find(problem: Problem) -> Separation | None:
     free = vectors[:, sizes <= max((10 * eps(problem.observations.y)) ** 2, 1e-14) * max(sizes[-1], 1)]
     moves, found, total = ends[:, None] * columns @ free, np.zeros(len(used), bool), np.zeros(free.shape[1])
     while free.size and (left := (ends != 0) & ~found).any():
-        step = linprog(
+        step = scipy.optimize.linprog(
             -moves[left].sum(axis=0), -moves[ends != 0], np.zeros(np.count_nonzero(ends)), bounds=(-1, 1)
         ).x
         if step is None or not (left & (moves @ step > _MARGIN)).any():
