@@ -3,6 +3,7 @@ import gc
 import os
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 # The suite's time goes into compiling small programs, so compile them without optimisation.
 if os.environ.get("JLRS_TEST_OPTIMISED") is None:
@@ -53,6 +54,14 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs():
+    """Compiled code is mapped into memory piece by piece, and Linux allows a process 65,530 mappings."""
+    yield
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Which cases of a costly test run by default. `pytest -m long` runs the others."""
+"""Cases of a test that do not run by default. pyproject.toml describes the two markers."""
 
 import pytest
 
@@ -7,5 +7,5 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
-def simulation(*values):
-    return pytest.param(*values, marks=pytest.mark.simulation)
+def extended(*values):
+    return pytest.param(*values, marks=pytest.mark.extended)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from grids import long
+from grids import extended, long
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,14 +45,14 @@ def without(matrix, cells):
     return matrix
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-7), (np.float32, 2e-3)])
 def test_huge_counts(dtype, rtol):
     counts = np.outer([1, 10, 1000], [1, 20, 1000]).astype(dtype)
     close(fitted(counts, 2, loss="poisson").predict(scale="response"), counts.ravel(), rtol)
 
 
-@pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-8), long(np.float32, 1e-3)])
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-8), extended(np.float32, 1e-3)])
 def test_units(dtype, rtol):
     gap, widths = jlrs.Entries([3], [2], (4, 3)), []
     for c in (1e-8, 1, 1e8):
@@ -109,7 +109,7 @@ def test_all_zero_counts():
     assert np.isinf(stderrs(fit)[0]).all() and np.isfinite(stderrs(fit)[1:]).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float64, long(np.float32)])
+@pytest.mark.parametrize("dtype", [np.float64, extended(np.float32)])
 def test_separation(dtype):
     blocks = np.kron(np.eye(2), np.ones((3, 3))).astype(dtype)
     fit = fitted(blocks, loss="logistic", structure="psd", warns='no finite estimate exists.*ridge="auto"')
@@ -167,7 +167,7 @@ def test_one_bad_member():
     assert list(np.isinf(fits.interval(jnp.sum).stderr)) == [False, True, False] and "bad_input" in repr(fits)
 
 
-@pytest.mark.parametrize("x64", [True, long(False)])
+@pytest.mark.parametrize("x64", [True, extended(False)])
 def test_dtypes(x64):
     rows, cols = np.indices((4, 3)).reshape(2, -1)
     frame = pd.DataFrame({"row": rows, "col": cols, "y": Y.ravel()}).convert_dtypes()
@@ -225,7 +225,7 @@ def test_shuffled_triples_give_the_same_factors(rng):
     assert np.all(shuffled.max(axis=0) == np.abs(shuffled).max(axis=0))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_nothing_is_transformed_in_secret():
     fit = fitted(Y + 100, intercept=True)
     L, R = fit.factors
@@ -252,9 +252,9 @@ def test_mirrored_copies_are_pointed_out():
 MODELS = [
     ((6, 6), 2, np.float64, {"structure": "rectangular"}),
     ((4, 3), 1, np.float64, {"structure": "rectangular", "effects": "rows", "loss": "poisson"}),
-    long((1, 5), 1, np.float64, {"structure": "rectangular"}),
-    long((4, 4), 4, np.float32, {"structure": "psd", "loss": "logistic"}),
-    long((5, 5), (1, 1), np.float64, {"structure": "indefinite", "loss": "huber"}),
+    extended((1, 5), 1, np.float64, {"structure": "rectangular"}),
+    extended((4, 4), 4, np.float32, {"structure": "psd", "loss": "logistic"}),
+    extended((5, 5), (1, 1), np.float64, {"structure": "indefinite", "loss": "huber"}),
 ]
 
 

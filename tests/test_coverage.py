@@ -8,7 +8,7 @@ import pytest
 
 import jlrs
 
-pytestmark = pytest.mark.simulation
+pytestmark = pytest.mark.extended
 
 
 def test_the_default_covers_the_trace_where_wald_does_not(rng, optimised):

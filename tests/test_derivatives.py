@@ -106,7 +106,7 @@ def test_the_solver_and_the_start_do_not_matter(solver, rng):
 
 
 @pytest.mark.parametrize("loss", ["huber", "negative_binomial"])
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_loss_that_estimates_its_own_parameter(loss, rng):
     A, z, _, _ = sensing(rng, n=121)
     y = (
@@ -125,7 +125,7 @@ def test_a_loss_that_estimates_its_own_parameter(loss, rng):
     check(answers, 1, ["reverse"])
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_arrays_that_a_function_closes_over(rng):
     S, dS = rng.normal(size=(2, 4, 4))
     S = S @ S.T
@@ -181,7 +181,7 @@ def test_what_has_no_implicit_derivative_is_refused(rng):
     assert np.isnan(history).all()
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_rectangular_entries_with_effects_and_a_ridge(rng):
     L, R = oracle.factor(rng, 7, [2.5, 2]), oracle.factor(rng, 7, [2.5, 2])
     X, A = oracle.design("entries", rng, 150, (7, 7))
@@ -198,7 +198,7 @@ def test_rectangular_entries_with_effects_and_a_ridge(rng):
     check(answers, 2, ["reverse"])
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_orthonormal_columns_under_vmap_and_inside_a_scan(rng):
     A, z, _, _ = sensing(rng, values=(1.0, 1.0))
     X, directions = jlrs.Dense(A), rng.normal(size=(2, len(z)))
@@ -217,7 +217,7 @@ def test_orthonormal_columns_under_vmap_and_inside_a_scan(rng):
     assert np.isnan(tied).all()
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_large_sparse_fit_whose_weights_are_all_alike(rng):
     """It takes the matrix-free path, and the kernel's shortcut for equal weights."""
     L, R = rng.normal(size=(2, 420, 2))
@@ -233,7 +233,7 @@ def test_a_large_sparse_fit_whose_weights_are_all_alike(rng):
     check(answers, 1, ["reverse"])
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_what_the_data_leave_free_has_no_derivative_and_spoils_no_other(rng):
     L, R = rng.normal(size=(2, 7, 2))
     rows, cols = np.nonzero(

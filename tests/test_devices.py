@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grids import long
+from grids import extended
 
 import jlrs
 from jlrs._engines.batching import batch_size
@@ -16,7 +16,7 @@ from jlrs._linalg import lapack
 from jlrs._studies import runner
 
 
-@pytest.mark.parametrize("kind", ["sparse", long("dense"), long("rank_one")])
+@pytest.mark.parametrize("kind", ["sparse", extended("dense"), extended("rank_one")])
 def test_programs_for_a_gpu_have_full_precision_and_no_callbacks(kind, rng, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     X, _ = oracle.design(kind, rng, 50, (100, 100) if kind == "sparse" else (4, 4))
@@ -86,7 +86,7 @@ def test_a_gpus_qr_is_that_of_numpy_and_a_cpu_keeps_its_guard(rng, monkeypatch):
     jax.clear_caches()
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_chunk_shrinks_to_its_budget_and_no_key_depends_on_it(monkeypatch):
     held, measure = [], runner.bytes_held
     monkeypatch.setattr(runner, "bytes_held", lambda program: held.append(measure(program)) or held[-1])

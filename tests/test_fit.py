@@ -31,7 +31,7 @@ def test_estimates_and_wald_errors_match_numpy(kind, loss, rng):
     close(interval.upper - interval.lower, 2 * 1.6448536269514722 * interval.stderr)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_sparse_entries_by_conjugate_gradients_match_numpy_with_either_inverse(rng):
     truth = rng.normal(size=(90, 2))
     X, A = oracle.design("sparse", rng, 2000, (90, 90))
@@ -129,7 +129,7 @@ def test_huber_resists_outliers_in_any_units(rng):
     assert 0.3 < fit.loss.delta / 1.345 < 0.36
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize("kappa", [1, 1e4])
 def test_staged_start_completes_ill_conditioned_matrices(kappa, rng):
     truth = rng.normal(size=(300, 3)) * np.geomspace(1, 1 / kappa, 3)
@@ -140,7 +140,7 @@ def test_staged_start_completes_ill_conditioned_matrices(kappa, rng):
     assert np.linalg.norm(fit.matrix() - M) < 1e-9 * np.linalg.norm(M)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_sparse_samples_of_ill_conditioned_matrices_leave_no_spike(rng):
     """A column that starts on a few heavy rows lingers for dozens of steps, and may end on one entry."""
     for _ in range(30):
@@ -150,7 +150,7 @@ def test_sparse_samples_of_ill_conditioned_matrices_leave_no_spike(rng):
         assert np.linalg.norm(fit.matrix() - M) < 1e-9 * np.linalg.norm(M)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_phase_retrieval(rng):
     a, x = rng.normal(size=(240, 30)), rng.normal(size=(30, 1))
     assert jlrs.manifold.distance(jlrs.fit(jlrs.RankOne(a), (a @ x)[:, 0] ** 2, 1).factor, x) < 1e-8
@@ -178,7 +178,7 @@ def test_vmapped_problems_equal_the_single_fits_and_compile_once(rng, compilatio
     close(together, singles, 1e-3)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize("ridge", [0.0, 2.0])
 def test_a_high_rank_has_the_truncated_svd_and_takes_few_steps(ridge, rng):
     """Its Newton steps are not projected off the gauge."""
@@ -194,7 +194,7 @@ def test_a_high_rank_has_the_truncated_svd_and_takes_few_steps(ridge, rng):
     assert fit.converged and fit.steps < 40
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_auto_ridge_is_near_the_best_on_new_data_where_no_ridge_runs_off(rng):
     theta = rng.normal(size=(50, 3)) * 0.9
     rows, cols = np.triu_indices(50, 1)

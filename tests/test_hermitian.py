@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from complex_oracle import Reference, normal, several
-from grids import long
+from grids import extended
 from scipy.optimize import minimize
 from scipy.stats import chi2, f
 
@@ -36,7 +36,9 @@ def state():
     )
 
 
-@pytest.mark.parametrize(("kind", "trace"), [long("dense", 2.5), long("rank_one", None), ("entries", None)])
+@pytest.mark.parametrize(
+    ("kind", "trace"), [extended("dense", 2.5), extended("rank_one", None), ("entries", None)]
+)
 def test_estimates_and_errors_match_a_fit_over_real_and_imaginary_parts(kind, trace, rng):
     theta, n = oracle.state(rng, 4, [1.5, 1.0]), 60
     A, a, (rows, cols) = normal(rng, n, 4, 4), normal(rng, n, 4), rng.integers(0, 4, (2, n))
@@ -75,7 +77,7 @@ def test_what_the_structure_fixes_has_no_error_and_what_is_only_flat_has_no_inte
     assert np.isinf(found.stderr[2].real)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_clipped_target_is_not_taken_for_one_that_the_trace_fixes(state):
     (fit, best), top = state, np.linalg.eigh(state[1].M)[1][:, -1]
     overlap = lambda M: (top.conj() @ M @ top).real  # noqa: E731
@@ -84,7 +86,7 @@ def test_a_clipped_target_is_not_taken_for_one_that_the_trace_fixes(state):
     assert np.isinf(found.stderr[1])
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_dark_settings_do_not_throw_the_correction_and_bright_ones_are_not_too_few(rng):
     single = np.array([[2**0.5, 0], [0, 2**0.5], [1, 1], [1, -1], [1, 1j], [1, -1j]]) / 2**0.5
     X = jlrs.RankOne(np.kron(single, single))
@@ -118,7 +120,7 @@ def test_measurements_contrasts_and_spectra_are_targets(state):
     assert len(fit.interval(cells).to_frame()) == 2 and "j" in repr(fit.interval(cells))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_correction_and_the_sandwich_match_their_formulas(state):
     (fit, best), A = state, tomography()[1]
 
@@ -161,7 +163,7 @@ def test_tests_draws_and_predictions_take_complex_values(state):
     close(outcome.stderr.imag**2, found.stderr.imag**2 + fit.dispersion / np.array([1, 4]))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_limit_beyond_the_range_of_a_fidelity_is_doubted_and_a_profile_stays_inside(rng):
     X, A, _ = tomography()
     outside = 0
@@ -176,14 +178,14 @@ def test_a_limit_beyond_the_range_of_a_fidelity_is_doubted_and_a_profile_stays_i
     assert outside > 3 and not found.doubtful
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_trace_can_ask_for_a_column_that_the_data_alone_do_not():
     X, A, y = tomography([0.6], noise=0.0)
     fit = jlrs.fit(X, y, 4, structure="hermitian", trace=1.0)
     close(np.linalg.eigvalsh(fit.matrix()), [0.1, 0.1, 0.1, 0.7], atol=1e-7)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_iterative_solves_agree_with_the_direct_ones(state):
     fit, (X, _, y) = state[0], tomography()
     start = np.asarray(fit.factor) * 3j + 0.2
@@ -201,7 +203,7 @@ def test_the_iterative_solves_agree_with_the_direct_ones(state):
     close(other.history.metric, 1)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_noiseless_phase_retrieval_recovers_the_signal(optimised):
     recovered = 0
     for seed in range(20):
@@ -212,7 +214,7 @@ def test_noiseless_phase_retrieval_recovers_the_signal(optimised):
     assert recovered >= 19
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_counts_match_maximum_likelihood_and_overdispersion_is_reported(rng):
     theta, a = 30 * oracle.state(rng, 4, [0.8, 0.2]), normal(rng, 48, 4) / 8**0.5
     a[:4] = np.linalg.svd(theta)[0][:, 2:].T[[0, 1, 0, 1]] + 0.01 * a[:4]  # nearly dark
@@ -266,7 +268,7 @@ def test_entries_keep_their_weights_offsets_and_groups_and_a_known_zero_is_no_me
     close(found.stderr, best.stderr(several, covariance), 1e-6, 1e-9)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_mirrored_entries_and_thin_rows_are_named(rng):
     theta, noise = oracle.state(rng, 7, [1.5, 1.0]), 0.02 * normal(rng, 7, 7)
     Y = theta @ theta.conj().T + noise + noise.conj().T
@@ -314,7 +316,7 @@ def test_a_users_own_measurements_are_handed_complex_factors(rng):
     assert jlrs.manifold.distance(fit.factor, signal) < 1e-8
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_complex64_agrees(state):
     _, A, y = tomography()
     with jax.enable_x64(False):
@@ -325,7 +327,7 @@ def test_complex64_agrees(state):
     close(np.asarray(found.stderr), state[1].stderr(several), 1e-3, 1e-9)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_rank_is_selected_under_a_trace():
     X, _, y = tomography()
     assert jlrs.select_rank(X, y, structure="hermitian", trace=1.0, criterion="bic").rank == 2

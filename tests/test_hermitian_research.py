@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from complex_oracle import normal, several
-from grids import long
+from grids import extended
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import orthogonal_procrustes
@@ -67,7 +67,7 @@ def test_derivatives_on_the_quotient_match_differences_and_bound_the_lipschitz_c
     assert tried <= bounds.lower <= bounds.upper < 4 * bounds.lower
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_derivatives_through_a_fit_match_differences(rng):
     theta, A = oracle.state(rng, 3, [0.7, 0.3]), normal(rng, 40, 3, 3)
     y, dA, dy = (
@@ -105,7 +105,7 @@ def test_plans_match_the_information_of_every_design(rng):
         close(jlrs.plan(theta, design).information, information_of(z, theta), atol=tolerance)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_plan_gives_the_errors_of_a_fit_at_the_truth(rng):
     theta, target = oracle.state(rng, 4, [0.7, 0.3]), lambda M: M[0, :2]
     y, loss = PAULI.apply(theta, theta.conj()), jlrs.losses.Gaussian(noise=0.02)
@@ -116,7 +116,7 @@ def test_a_plan_gives_the_errors_of_a_fit_at_the_truth(rng):
     close(plan.sample_size(target, widths / 10), 6000, atol=1)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_a_study_covers_a_fidelity_and_the_purity_and_resumes(rng, tmp_path, optimised):
     theta, psi = oracle.state(rng, 8, [0.7, 0.3]), oracle.state(rng, 8, [1.0])[:, 0]
     psi = (psi + theta[:, 0]) / np.linalg.norm(psi + theta[:, 0])
@@ -132,7 +132,7 @@ def test_a_study_covers_a_fidelity_and_the_purity_and_resumes(rng, tmp_path, opt
         jlrs.simulate(theta, X, targets=targets, **settings | {"trace": None})
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_a_study_of_complex64_entries_has_each_free_part_as_a_target(rng):
     theta = oracle.state(rng, 3, [1.0]).astype(np.complex64)
     study = jlrs.simulate(theta, "entries", n=100, noise=0.05, replicates=400, key=0)
@@ -146,7 +146,7 @@ def test_a_study_of_complex64_entries_has_each_free_part_as_a_target(rng):
     close([*study.coverage(), study.ellipsoid_coverage()], 0.95, atol=0.044)  # 4 standard errors
 
 
-@pytest.mark.parametrize("kind", ["pauli", "entries", long("counts")])
+@pytest.mark.parametrize("kind", ["pauli", "entries", extended("counts")])
 def test_a_saved_fit_is_the_same(kind, rng, tmp_path):
     theta, (rows, cols) = oracle.state(rng, 4, [0.7, 0.3]), rng.integers(0, 4, (2, 60))
     X, options = {

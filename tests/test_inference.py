@@ -7,7 +7,7 @@ import oracle
 import pytest
 import scipy.stats
 import statsmodels.api as sm
-from grids import long
+from grids import extended
 
 import jlrs
 from jlrs._inference import intervals, quantiles
@@ -41,7 +41,7 @@ def test_the_correction_matches_its_closed_form(loss, kind, rng):
         assert not own.doubtful
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_correction_of_a_likelihood_on_another_link(rng):
     """For exponential outcomes with a log link, the mean's logarithm has a bias of -1 / 2n."""
     X, y = jlrs.Dense(np.ones((4000, 1, 1))), rng.exponential(5, 4000)
@@ -56,7 +56,7 @@ def test_students_quantiles(freedom):
         close(found, scipy.stats.t.isf(tail / 2, freedom), 1e-6)
 
 
-@pytest.mark.parametrize("loss", ["gaussian", long("poisson")])
+@pytest.mark.parametrize("loss", ["gaussian", extended("poisson")])
 def test_robust_errors_match_statsmodels(loss, rng):
     x, groups = rng.normal(size=400), rng.integers(0, 25, 400)
     y, design = oracle.outcomes(loss, rng, 0.3 + 0.8 * x), sm.add_constant(x)
@@ -143,7 +143,7 @@ def test_count_predictions_and_the_response_scale(rng):
     )
 
 
-@pytest.mark.parametrize("covariance", ["model", long("sandwich")])
+@pytest.mark.parametrize("covariance", ["model", extended("sandwich")])
 def test_the_bootstrap_agrees_with_the_analytic_errors(covariance, rng):
     _, X, _, y = oracle.example(rng, "gaussian")
     fit = jlrs.fit(X, y, 2)
@@ -157,10 +157,10 @@ def test_the_bootstrap_agrees_with_the_analytic_errors(covariance, rng):
 @pytest.mark.parametrize(
     ("rank", "n", "loss", "reason"),
     [
-        long(3, 700, "gaussian", "rank is too high"),
+        extended(3, 700, "gaussian", "rank is too high"),
         (2, 20, "gaussian", "too few measurements"),
         (2, 700, "huber", "sandwich"),
-        long(2, 700, lambda z, y: (z - y) ** 2, "sandwich"),
+        extended(2, 700, lambda z, y: (z - y) ** 2, "sandwich"),
     ],
 )
 def test_the_diagnostic_warns(rank, n, loss, reason, rng):
@@ -180,7 +180,7 @@ def test_the_diagnostic_warns(rank, n, loss, reason, rng):
         )
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_many_entries_of_a_large_fit_are_approximated_within_a_percent(rng):
     A, B = rng.normal(size=(2, 450, 2))
     rows, cols = np.nonzero(rng.random((450, 450)) < 0.2 * (np.arange(450) > 0)[:, None])

@@ -138,7 +138,7 @@ def test_the_preconditioner_is_positive_and_exact_along_the_factor(structure, ra
     close(P @ H @ x, x, atol=1e-10)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_rank_one_measurements_form_no_square_matrix(rng):
     d = 30_011
     X, target = jlrs.RankOne(rng.normal(size=(9, d))), jlrs.Entries([0], [1], (d, d))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grids import simulation
+from grids import extended
 from scipy import stats
 
 import jlrs
@@ -26,8 +26,8 @@ class Gamma(jlrs.losses.Loss):
         return jnp.exp(z) * jax.random.gamma(key, 5.0, z.shape, z.dtype) / 5
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("loss", ["poisson", simulation(Gamma())], ids=["poisson", "own"])
+@pytest.mark.extended
+@pytest.mark.parametrize("loss", ["poisson", extended(Gamma())], ids=["poisson", "own"])
 def test_a_weighted_bootstrap_has_walds_standard_error(loss, rng):
     X, A = oracle.design("dense", rng, 300, (3, 3))
     mean = np.exp(1 + oracle.measure(A, THETA @ THETA.T))
@@ -48,7 +48,7 @@ class KnownNoise(jlrs.losses.Loss):
         return z + noise * jax.random.normal(key, z.shape, z.dtype)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:The outcomes are overdispersed:jlrs.FitWarning")
 @pytest.mark.parametrize("loss", ["poisson", "logistic", KnownNoise()], ids=["poisson", "logistic", "own"])
 def test_heavy_weights_on_rare_outcomes_separate_no_row_of_a_bootstrap(loss):
@@ -61,7 +61,7 @@ def test_heavy_weights_on_rare_outcomes_separate_no_row_of_a_bootstrap(loss):
     assert np.all(np.abs(bootstrap.estimate - wald.estimate) < 0.3 * wald.stderr)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_weighted_prediction_is_for_a_mean_of_that_many_counts():
     X = jlrs.Entries(np.zeros(2000, int), np.zeros(2000, int), (1, 1))
     fit, new = jlrs.fit(X, np.full(2000, 20), 0, loss="poisson", intercept=True), X[:1]
@@ -72,7 +72,7 @@ def test_a_weighted_prediction_is_for_a_mean_of_that_many_counts():
         fit.prediction_interval(new, weights=0.5, loss="logistic")
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_studys_information_is_an_expectation_over_the_outcomes(rng, monkeypatch):
     fields = ("errors", "estimates", "stderrs", "status", "steps", "freedom", "doubtful")
     monkeypatch.setattr("jlrs._studies.job.Job._collect", lambda *_: dict.fromkeys(fields, np.zeros(1, int)))
@@ -83,7 +83,7 @@ def test_a_studys_information_is_an_expectation_over_the_outcomes(rng, monkeypat
     assert np.all(np.abs(study.information - 5 * J.T @ J / 2000) < 5 * study.information_error)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_bic_under_hubers_loss_is_on_the_gaussian_scale(rng):
     X, A = oracle.design("dense", rng, 2000, (3, 3))
     weights = rng.uniform(0.5, 4, 2000)

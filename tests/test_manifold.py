@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grids import long
+from grids import extended
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +18,7 @@ close, norm = np.testing.assert_allclose, np.linalg.norm
 SHAPES = {"generic": (5, [2, 1.3, 0.7]), "k=1": (4, [1.5]), "k=d": (3, [2, 1, 0.6]), "tied": (5, [1, 1, 1])}
 
 
-@pytest.mark.parametrize("case", ["generic", "tied", long("k=1"), long("k=d")])
+@pytest.mark.parametrize("case", ["generic", "tied", extended("k=1"), extended("k=d")])
 @given(seed=st.integers(0, 10**6))
 def test_geometry(case, seed):
     rng = np.random.default_rng(seed)
@@ -44,7 +44,7 @@ def test_geometry(case, seed):
     close(velocity, w, atol=1e-12)
 
 
-@pytest.mark.parametrize("case", ["generic", "tied", long("k=1"), long("k=d")])
+@pytest.mark.parametrize("case", ["generic", "tied", extended("k=1"), extended("k=d")])
 def test_derivatives_are_finite_and_match_differences(case, rng):
     theta = oracle.factor(rng, *SHAPES[case])
     Z, V = rng.normal(size=(2, *theta.shape)) / 10
@@ -92,7 +92,7 @@ def test_covariant_derivative_matches_differences_and_needs_its_curvature_terms(
     assert norm(m.project_horizontal(theta, third) - differences) > 0.1
 
 
-@pytest.mark.parametrize("d", [4, long(170)])
+@pytest.mark.parametrize("d", [4, extended(170)])
 def test_hessian_extremes_match_the_dense_hessian(d, rng):
     f, theta = example(rng, d, [1, 0.6])
     N = oracle.horizontal(theta)
@@ -125,7 +125,7 @@ def test_the_supremum_of_lemma_17(singular_values, rng):
     close(m.projection_lipschitz(oracle.factor(rng, 4, singular_values)), expected, 1e-6)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's units")
 def test_a_large_constant_needs_no_tensor():
     script = """

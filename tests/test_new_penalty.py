@@ -18,7 +18,7 @@ class Priors(Penalty):
         return (jnp.sum(self.columns * factor**2) + self.effects * jnp.sum(effects**2)) / 2
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize("direct", [True, False])
 def test_the_fit_and_its_posterior_intervals_match_least_squares(direct, rng):
     rows, cols = np.divmod(rng.permutation(12 * 9)[:90], 9)

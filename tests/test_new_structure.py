@@ -35,7 +35,7 @@ def matrix(x):
     return x.reshape(4, 2) @ x.reshape(4, 2).T / (x @ x)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize("direct", [True, False])
 def test_the_fit_its_errors_and_its_bias_match_least_squares(direct, rng):
     A, C = rng.normal(size=(80, 4, 4)), rng.normal(size=(3, 4, 4))

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import oracle
 import pytest
-from grids import long
+from grids import extended
 
 import jlrs
 from jlrs import solvers
@@ -15,7 +15,8 @@ close = np.testing.assert_allclose
 
 
 @pytest.mark.parametrize(
-    ("kind", "loss"), [("dense", "poisson"), long("entries", "logistic"), long("rank_one", "gaussian")]
+    ("kind", "loss"),
+    [("dense", "poisson"), extended("entries", "logistic"), extended("rank_one", "gaussian")],
 )
 def test_value_derivatives_and_minibatches(kind, loss, rng):
     (X, A), (theta, v) = oracle.design(kind, rng, 30, (4, 4)), rng.normal(size=(2, 4, 2)) / 2
@@ -78,7 +79,7 @@ class TruncatedNewton(solvers.Solver):
         return solvers.Step(new, state, objective.error(new, goal), length == 0)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_users_own_solver_and_a_known_noise(rng, tmp_path):
     (X, A), theta = oracle.design("dense", rng, 60, (4, 4)), oracle.factor(rng, 4, [1.5, 1.0])
     y = oracle.outcomes("gaussian", rng, oracle.measure(A, theta @ theta.T))

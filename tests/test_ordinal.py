@@ -46,7 +46,7 @@ def test_rank_zero_matches_statsmodels_in_its_errors_too(rng, tmp_path):
     close(jlrs.load(tmp_path / "fit").interval("coef").upper, fit.interval("coef").upper)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_factor_and_its_thresholds_are_learned_with_and_without_priors(rng):
     M, (rows, cols) = (
         rng.normal(size=(30, 1)) @ rng.normal(size=(1, 20)),

@@ -110,7 +110,7 @@ def test_factors_remove_the_bias_of_selection(staggered):
     assert fitted(simulated(0, STAGGERED), rank=0).effect().estimate > 3.5
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 @pytest.mark.parametrize("onsets", [[11], [9, 11, 12], STAGGERED], ids=len)
 def test_intervals_cover_serially_correlated_errors(onsets):
     """Without factors, where refits are quick. benchmarks/panels.py has them."""
@@ -119,7 +119,7 @@ def test_intervals_cover_serially_correlated_errors(onsets):
     assert np.mean([each.doubtful for each in found]) < 0.01 + 4 * (0.01 / 120) ** 0.5
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 @pytest.mark.parametrize("trouble", ["a long absence", "five times the noise"])
 def test_intervals_cover_for_an_unusual_treated_unit(trouble):
     covered = []
@@ -170,7 +170,7 @@ def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
     assert pd.Index(jlrs.load(tmp_path / "p").times).equals(hours)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_errors_with_factors_are_of_the_right_size(optimised):
     found = [fitted(simulated(seed, STAGGERED), refits=12).effect() for seed in range(20)]
     scores = np.array([stats.norm.ppf(stats.t.cdf((f.estimate - 2) / f.stderr, f.df)) for f in found])
@@ -193,7 +193,7 @@ def test_an_effect_that_grows_is_no_error():
         np.testing.assert_allclose(*(panel.effect(by).stderr for panel in panels))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_noisy_treated_unit_gets_a_wider_interval():
     frame = simulated(2, [11], 0.0)
     noisy = frame.assign(y=frame.y + (frame.firm == 0) * 8 * np.random.default_rng(0).normal(size=len(frame)))
@@ -278,7 +278,7 @@ def test_the_form_of_the_frame_does_not_matter(change):
     np.testing.assert_allclose(values(found), values(expected), atol=1e-6)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_labels_order_and_fixed_effects_do_not_change_the_factors(staggered):
     frame = simulated(0, STAGGERED).sample(frac=1, random_state=0)
     frame = frame.assign(firm="firm " + frame.firm.astype(str), y=frame.y + 1e6 * frame.firm + frame.year**2)
@@ -286,7 +286,7 @@ def test_labels_order_and_fixed_effects_do_not_change_the_factors(staggered):
     np.testing.assert_allclose(values(found), values(staggered.effect("event_time")), atol=2e-3)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_covariate_that_follows_the_factor_in_any_units():
     frame, rng = simulated(5, STAGGERED, 3.0), np.random.default_rng(6)
     x = frame.y - simulated(5, STAGGERED, 0.0).y + rng.normal(size=len(frame)) + 3 * frame.on
@@ -298,7 +298,7 @@ def test_a_covariate_that_follows_the_factor_in_any_units():
     np.testing.assert_allclose(values(first), values(second), atol=2e-3)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_batched_refits_agree(single, monkeypatch):
     monkeypatch.setattr(factors, "batch_size", lambda *_: 8)
     np.testing.assert_allclose(fitted(simulated(0, [11]), refits=20).placebos, single.placebos, atol=0.02)

@@ -48,7 +48,7 @@ def test_what_a_design_cannot_determine_is_infinite():
         plan.stderr(cells)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_plan_warns_where_it_promises_too_much():
     cell = jlrs.Entries([0], [0], (3, 3))
     with pytest.warns(jlrs.FitWarning, match="edge of its range"):
@@ -66,7 +66,7 @@ def test_hubers_loss_has_its_known_efficiency():
     close(squares.stderr(jnp.trace, 100), 2.0 * (2 / 100) ** 0.5, 1e-9)  # the trace sees M's own span alone
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_sampler_gets_the_sandwich_and_dependence_is_noticed(rng):
     A = rng.normal(size=(5000, 3, 3)) + 1
     deviations, target = np.abs(A[:, 0, 0]), jlrs.Dense(FORMS)
@@ -114,7 +114,7 @@ def test_a_sweep_is_its_studies_shares_a_program_and_resumes(tmp_path, compilati
     assert not (tmp_path / "never").exists()
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_study_scores_a_profiles_own_limits():
     theta, X = np.array([[0.05], [1.0]]), jlrs.Entries([0, 0, 1] * 20, [0, 1, 1] * 20, (2, 2))
     study = jlrs.simulate(theta, X, noise=0.5, replicates=400, key=0, targets=X[:1], method="profile")
@@ -126,7 +126,7 @@ def test_a_study_scores_a_profiles_own_limits():
     assert study.width(0.7) < 0.6 * study.width()
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_stacked_histories_are_drawn_as_a_median_and_a_band(rng):
     X, A = oracle.design("dense", rng, 40, (3, 3))
     ys = oracle.measure(A, THETA @ THETA.T) + 0.1 * rng.normal(size=(7, 40))

@@ -54,7 +54,7 @@ def test_groups_that_name_their_points_go_by_label(fit):
     np.testing.assert_allclose(ax.lines[1].get_xydata(), fit.factor[2:3])
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_binomial_outcomes_are_shares_as_their_means_are(rng):
     trials = rng.integers(5, 40, 360)
     frame = LONG.assign(value=rng.binomial(trials, 1 / (1 + np.exp(-LONG.x))))
@@ -62,7 +62,7 @@ def test_binomial_outcomes_are_shares_as_their_means_are(rng):
     np.testing.assert_allclose(np.sort(ax.lines[0].get_ydata()), np.sort(frame.value / trials))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_loss_whose_curvature_depends_on_the_outcome_has_pearson_residuals(rng):
     frame = LONG.assign(value=rng.exponential(np.exp(0.3 * LONG.x)))
     found = table_fit(frame, rank=0, effects=None, loss=lambda z, y: z + y * jnp.exp(-z))

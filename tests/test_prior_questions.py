@@ -6,7 +6,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from grids import long
+from grids import extended
 from prior_cases import COUNT, EVERY, NONE, SHAPE, fitted, gibbs, table
 from scipy import stats
 
@@ -40,7 +40,7 @@ def test_means_and_deviations_agree_with_a_gibbs_sampler(fit, rng):
     close(found.stderr, coefficient.std(), 0.1)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_intervals_cover_when_the_truth_is_redrawn():
     covered = []
     for seed in range(150):
@@ -53,7 +53,7 @@ def test_intervals_cover_when_the_truth_is_redrawn():
     assert np.all(rates > 0.95 - 3 * errors) and rates[0] < 0.975 + 3 * errors[0]
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_small_effects_are_covered_where_their_variance_is_learned_as_zero():
     (X, _, x, _), covered, vanished = table(0), [], 0
     for seed in range(100):
@@ -109,7 +109,7 @@ def test_a_function_of_the_matrix_agrees_with_its_draws_and_its_spectrum_is_not_
     close((values.estimate - fit.prior.factor**2 * 600**0.5)[:2] / values.stderr[:2], 0, atol=0.5)
 
 
-@pytest.mark.parametrize("direct", [True, long(False)])
+@pytest.mark.parametrize("direct", [True, extended(False)])
 def test_draws_have_the_covariance_that_the_test_uses(fit, direct, monkeypatch):
     """A large fit draws by solves, and this one is made to."""
     count = 4000 if direct else 160
@@ -144,7 +144,7 @@ def test_a_row_with_no_data_gets_the_prior_and_a_new_row_uses_it(fit):
     close(again.stderr[:4] ** 2, np.diag(fit.row_covariance(4)[0]), 0.1)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_conformal_intervals_cover_at_any_level_where_the_model_is_wrong():
     """Noise with heavy tails, at a level where the normal interval covers far too much."""
     covered = []
@@ -201,7 +201,7 @@ def test_files_of_both_versions_open():
     close([*fit.prior.factor, fit.prior.row_effects, fit.prior.noise], expected["prior"])
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_study_learns_the_rank_and_its_checkpoint_knows_the_prior(rng, tmp_path):
     theta, settings = (
         rng.normal(size=(20, 2)),
@@ -230,14 +230,14 @@ def test_a_ridge_on_the_command_line_needs_a_rank(capsys):
     assert main(["fit", "karate", "--ridge", "1"]) == 2 and "--ridge needs --rank" in capsys.readouterr().err
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_command_line_learns_the_rank_unless_it_is_given(capsys):
     assert main(["fit", "lesmis"]) == 0
     out = capsys.readouterr().out
     assert "learned rank" in out and "s.d. of effects" in out and "inf" not in out
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_entries_are_doubted_where_rows_and_columns_are_both_crowded_and_zero_covariates_are_determined(rng):
     M, (rows, cols) = rng.normal(size=(30, 6)) @ rng.normal(size=(6, 30)), rng.integers(0, 30, (2, 700))
     X, y = jlrs.Entries(rows, cols, M.shape), M[rows, cols] + 0.1 * rng.normal(size=700)

@@ -40,7 +40,7 @@ def test_row_effects_alone_are_a_mixed_model_by_maximum_likelihood(spread, rng):
     close(fit.interval(X, covariates=x).stderr ** 2, np.sum(design @ inverse * design, axis=1), 2e-3)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_variances_that_the_data_hardly_reveal_settle_in_few_sweeps():
     for seed in range(4):
         rng, shape = np.random.default_rng(seed), (5000, 5000)
@@ -90,7 +90,7 @@ def test_a_weak_column_is_found_beside_a_strong_one(rng):
     assert error(fit, truth) < 0.1  # it would be near 1 without that column
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_cost_of_a_column_at_the_noise_edge_is_that_of_a_plain_iteration():
     """For a full table at unit noise, only the leading singular value matters."""
     sizes = np.array([30, 20])
@@ -182,7 +182,7 @@ def test_the_negative_binomial_learns_its_dispersion(rng):
     assert np.diff(fit.history.objective).max() < 1e3 * ROUNDING and error(fit, 3 + truth / 2) < 0.35
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_poisson_prediction_is_the_mean_of_the_rate(rng):
     X, z, x, _ = table(0, rank=0, noise=0)
     fit = jlrs.fit(X, rng.poisson(np.exp(z - 2)), 0, loss="poisson", covariates=x, **MODEL)
@@ -213,7 +213,7 @@ def test_traced_fits_equal_single_ones_and_mark_bad_input():
         close(fits.prior.factor[member], single.prior.factor, atol=1e-6)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_float32_agrees_with_float64():
     X, y, x, _ = table(0)
     single = fitted(X, np.float32(y), np.float32(x))

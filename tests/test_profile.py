@@ -91,7 +91,7 @@ def test_a_small_diagonal_entry_is_doubted_and_its_profile_stops_at_zero(rng):
     assert not found.doubtful and 0 <= found.lower[0] < 1e-5 * found.stderr[0] < found.upper[0] < np.inf
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_limit_has_a_derivative_in_what_its_target_closes_over(rng):
     fit = jlrs.fit(*small_diagonal(rng), 2)
     value, slope = jax.jvp(
@@ -100,7 +100,7 @@ def test_a_limit_has_a_derivative_in_what_its_target_closes_over(rng):
     close(slope, value / 2, 1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_derivatives_of_the_limits(rng):
     (X, y), dy = small_diagonal(rng), rng.normal(size=700)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from grids import long
+from grids import extended
 
 import jlrs
 
@@ -19,7 +19,7 @@ TABLE, TWO_WAY = (
 )
 
 
-@pytest.mark.parametrize("loss", ["poisson", long("gaussian")])
+@pytest.mark.parametrize("loss", ["poisson", extended("gaussian")])
 def test_effects_and_covariates_alone_are_a_glm(loss, rng, tmp_path):
     w = rng.normal(size=(180, 2))
     z = 2 + rng.normal(size=30)[ROWS] / 3 + rng.normal(size=6)[COLS] / 3 + w @ [0.2, -0.1]
@@ -42,7 +42,7 @@ def test_effects_and_covariates_alone_are_a_glm(loss, rng, tmp_path):
         fit.interval("singular_values")
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_an_intercept_alone_has_students_interval_under_vmap(rng):
     X, ys = jlrs.RankOne(rng.normal(size=(12, 3))), rng.normal(size=(3, 12))
     lower = jax.vmap(
@@ -60,7 +60,7 @@ def test_a_model_with_no_parameters_predicts_its_offset(rng):
     assert fit.interval(jnp.sum).upper == 0
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_pure_noise_has_rank_zero_and_a_saturated_fit_is_never_chosen():
     for seed in range(2):
         rng = np.random.default_rng(seed)
@@ -75,7 +75,7 @@ def test_pure_noise_has_rank_zero_and_a_saturated_fit_is_never_chosen():
         assert choice.rank == 2 and list(choice.table["rank"]) == list(range(7))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_failed_fits_are_reported_and_passed_over():
     signs = np.array([1, 1, -1, 1, -1, -1, 1, -1, 1, 1, -1, 1])
     rows, cols = np.triu_indices(12)
@@ -113,7 +113,7 @@ def test_each_rank_chooses_its_ridge_afresh(rng):
     close(after.ridge, alone.ridge)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_model_with_no_parameters_estimates_its_loss(rng):
     y = 100 * rng.normal(size=180)
     fit = jlrs.fit(TABLE, y, 0, structure="rectangular", loss="huber")

@@ -67,7 +67,7 @@ def test_a_stored_checkpoint_resumes(tmp_path):
     assert np.all(np.abs(resumed.estimates - resumed.truth) < 4 * resumed.stderrs)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore::jlrs.FitWarning")
 @pytest.mark.parametrize("name", [name for name in cases.FITS if name != "separated"])
 def test_a_program_of_the_first_release_gives_what_it_gave(name):
@@ -75,6 +75,6 @@ def test_a_program_of_the_first_release_gives_what_it_gave(name):
     check(name, call(), ask)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_ranks_compare_as_they_did():
     same(cases.selection(), cases.expected("selection"), 1e-3)

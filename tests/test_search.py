@@ -20,7 +20,7 @@ def band(structure, seed):
     return jlrs.Entries(rows, cols, (60, 60)), M[rows, cols] + 0.1 * rng.normal(size=len(rows)), truth
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:Not converged:jlrs.FitWarning")
 @pytest.mark.parametrize("structure, allowed", [("psd", 0), ("rectangular", 1)])
 def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, allowed, optimised):
@@ -32,7 +32,7 @@ def test_a_banded_design_reaches_the_minimum_that_the_truth_leads_to(structure, 
     assert misses <= allowed
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_a_seam_is_found_where_outliers_hide_it():
     for seed in range(1000, 1020):
         X, y, truth = band("psd", seed)
@@ -41,13 +41,13 @@ def test_a_seam_is_found_where_outliers_hide_it():
         assert fit.converged and fit.objective <= best.objective * (1 + 1e-6)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_rank_of_a_banded_design_is_not_judged_from_bad_minima():
     for seed in range(1000, 1002):
         assert jlrs.select_rank(*band("rectangular", seed)[:2], range(3), structure="rectangular").rank == 2
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_search_runs_under_vmap_and_in_float32():
     X, ys, truths = (
         band("psd", 0)[0],
@@ -59,7 +59,7 @@ def test_the_search_runs_under_vmap_and_in_float32():
         assert np.linalg.norm(M - truth @ truth.T) < 0.3 * np.linalg.norm(truth @ truth.T)  # a miss is near 1
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_the_karate_club_ends_at_the_best_minimum_for_its_dispersion(rng):
     X, y = jlrs.datasets.karate(counts=True)
     model = {"structure": "indefinite", "intercept": True, "ridge": 2.0}

@@ -5,7 +5,7 @@ import optax
 import oracle
 import pytest
 import scipy.optimize
-from grids import long
+from grids import extended, long
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -80,7 +80,7 @@ def test_sequences_stay_in_omega_and_the_lyapunov_function_contracts(rng):
     assert np.all(np.array(values[1:]) <= (1 - alpha) * np.array(values[:-1]))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_explicit_parameters_are_honoured_exactly(rng):
     theta, A, y = noiseless(rng, [2, 1], d=4)
     eta, gamma, U0 = 3e-4, 50.0, theta + 0.1 * rng.normal(size=theta.shape)
@@ -97,7 +97,7 @@ def test_explicit_parameters_are_honoured_exactly(rng):
         jlrs.fit(jlrs.Dense(A), y, 2, solver=FGD(1.0), init=U0)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_untuned_afgd_beats_fgd_and_is_near_its_tuned_best(rng):
     theta, A, y = noiseless(rng, [5, 2, 1])
     X, (least, most) = jlrs.Dense(A), spectrum(A, theta)
@@ -132,7 +132,7 @@ def test_every_solver_reaches_the_minimiser(solver, rng):
     close(fit.matrix(), theta @ theta.T, atol=1e-7)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize("solver", ["afgd", "lbfgs"])
 def test_solvers_run_under_jit_and_vmap(solver, rng):
     truth, X, A, _ = oracle.example(rng)
@@ -156,7 +156,7 @@ def test_gradient_start_is_algorithm_3(rng):
 
 
 @pytest.mark.parametrize(
-    "solver", [None, long(Newton(direct=False)), long(AFGD())], ids=["direct", "cg", "afgd"]
+    "solver", [None, extended(Newton(direct=False)), extended(AFGD())], ids=["direct", "cg", "afgd"]
 )
 def test_minimize_finds_probabilistic_pca_and_keeps_a_history(solver, rng):
     spectrum, E = np.array([6, 3, 1.5, 1, 0.5]), np.linalg.qr(rng.normal(size=(5, 5)))[0]

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import statsmodels.api as sm
-from grids import long
+from grids import extended
 
 import jlrs
 from jlrs._jax.tracing import replace
@@ -44,10 +44,10 @@ MODELS = [
 @pytest.mark.parametrize(
     ("model", "structure"),
     [
-        long(MODELS[0], "psd"),
+        extended(MODELS[0], "psd"),
         (MODELS[1], "rectangular"),
         (MODELS[2], "indefinite"),
-        long(MODELS[3], "rectangular"),
+        extended(MODELS[3], "rectangular"),
     ],
     ids=str,
 )
@@ -89,7 +89,7 @@ def test_errors_match_a_pseudo_inverse_in_any_gauge(model, structure, rng):
     close(other.interval(X, covariates=covariates, method="wald").stderr, expected, 1e-6)
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 @pytest.mark.parametrize("structure", CASES)
 @pytest.mark.parametrize("linear", [False, True])
 def test_simulated_intervals_cover(structure, linear, rng):
@@ -105,7 +105,7 @@ def test_simulated_intervals_cover(structure, linear, rng):
     assert abs(study.ellipsoid_coverage() - 0.95) < oracle.band(0.95, 600) + 0.03
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.parametrize("solver", [jlrs.solvers.Newton(direct=False), jlrs.solvers.AGD()], ids=["cg", "agd"])
 def test_other_solvers_agree_on_a_ridge_fit_with_row_effects(solver, rng):
     X, A = oracle.design("entries", rng, 400, (6, 5))
@@ -169,7 +169,7 @@ def test_select_rank_finds_a_planted_rank(rng):
     assert len(jlrs.plots.rank_selection(selection).lines[0].get_ydata()) == 4
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_new_row_intervals_cover_and_need_the_columns_own_error(rng):
     A, B, new = oracle.factor(rng, 6, [2.5, 2]), oracle.factor(rng, 8, [2.5, 2]), np.array([2.0, -1.5])
     rows, cols = np.divmod(np.arange(48), 8)

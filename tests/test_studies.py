@@ -15,7 +15,7 @@ THETA = oracle.factor(np.random.default_rng(1), 3, [1.0, 0.8])
 ALPHA = 1e-3  # the level of each test below
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 @pytest.mark.parametrize("loss", oracle.LOSSES)
 @pytest.mark.parametrize("design", ["gaussian", "uneven_entries"])
 def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss, design, optimised):
@@ -33,7 +33,7 @@ def test_errors_are_normal_with_the_inverse_information_and_fall_as_root_n(loss,
     assert abs(np.log(small.distance / large.distance) - np.log(2)) < 4 * error
 
 
-@pytest.mark.simulation
+@pytest.mark.extended
 def test_the_check_rejects_the_unnormalised_squared_loss():
     study = jlrs.simulate(
         THETA,
@@ -70,7 +70,7 @@ def test_exact_information_agrees_with_the_average_over_draws(design, loss, monk
 FIELDS = ("errors", "estimates", "stderrs", "status", "steps", "freedom", "doubtful")
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_fixed_design_has_numpy_information_and_chunks_do_not_matter(rng):
     X, A = oracle.design("dense", rng, 200, (3, 3))
     studies = [
@@ -96,7 +96,7 @@ def test_a_study_agrees_with_the_theorem_and_its_own_figures():
     assert "400 converged" in repr(study)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_failures_are_counted_and_shown():
     def design(key):
         return jlrs.Dense(jax.random.normal(key, (14, 3, 3)))

@@ -46,7 +46,7 @@ def finish(process):
     return int(devices), float(total)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_two_hosts_agree_with_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

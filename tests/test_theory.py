@@ -75,7 +75,7 @@ def test_theorem_7_on_unit_constants():
     np.testing.assert_allclose(bounds, [5.2e7, 6.9e-9, 412], 0.01)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_constants_and_the_repaired_theorem(rng):
     theta, A = np.array([[1.0], [0.5]]), rng.choice([-1.0, 1.0], (50_000, 2, 2))
     y = oracle.outcomes("gaussian", rng, oracle.measure(A, theta @ theta.T), noise=0.02)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grids import long
+from grids import extended, long
 
 import jlrs
 
@@ -79,7 +79,7 @@ def test_separation_shows_in_a_loss_of_ones_own():
     assert jlrs.fit(X, y, 1, loss=probit).status == "diverged"
 
 
-@pytest.mark.parametrize("large", [long("effects"), long("offset")])
+@pytest.mark.parametrize("large", [extended("effects"), extended("offset")])
 def test_float32_finds_a_factor_beside_large_linear_terms(large, rng):
     rows, cols = np.divmod(rng.permutation(3600)[:2000], 60)
     M = rng.normal(size=(60, 2)) @ rng.normal(size=(2, 60))
@@ -107,7 +107,7 @@ def test_a_peak_of_the_loss_is_no_minimiser(rng):
     assert jlrs.fit(X, y, 1, loss=lambda z, y: (z * z - y) ** 2).status == "stalled"
 
 
-@pytest.mark.parametrize(("link", "kind"), [long("logit", "dummy"), long("probit", "contrast")])
+@pytest.mark.parametrize(("link", "kind"), [extended("logit", "dummy"), extended("probit", "contrast")])
 def test_a_covariate_that_separates_some_outcomes_shows_in_a_loss_of_ones_own(link, kind, rng):
     def loss(z, y):
         return (

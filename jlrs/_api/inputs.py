@@ -34,11 +34,11 @@ RidgeLike: TypeAlias = ArrayLike | str | Penalty
 Init: TypeAlias = Numbers | tuple[Numbers, Numbers] | str | GradientStart
 
 
-def measurements(X: object, name: str = "X") -> Measurements:
+def measurements(X: object) -> Measurements:
     """X, if it is one set of measurements."""
     if not isinstance(X, Measurements):
         raise ValueError(
-            f"{name} must be measurements, not {type(X).__name__}: use jlrs.Dense, jlrs.Entries, "
+            f"X must be measurements, not {type(X).__name__}: use jlrs.Dense, jlrs.Entries, "
             "jlrs.RankOne or jlrs.Pauli, or X, y = jlrs.observed(Y) for a matrix with gaps."
         )
     return X

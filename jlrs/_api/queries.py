@@ -153,10 +153,5 @@ def target(
     if not isinstance(target, str) or isinstance(function, Spectrum):
         return function, None
     rows, columns = metadata.labels or map(range, parameters.structure.shape)
-    names = {
-        "coef": metadata.names,
-        "intercept": [target],
-        "row_effects": rows,
-        "column_effects": columns,
-    }
+    names = {"coef": metadata.names, "intercept": [target], "row_effects": rows, "column_effects": columns}
     return function, reports.Names(tuple(names[target]))

@@ -1,6 +1,6 @@
 """Entries from matrices with gaps, long tables, sparse matrices and graphs."""
 
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import scipy
@@ -10,12 +10,10 @@ from jlrs._data import entries
 from jlrs._data.alignment import Source
 from jlrs._data.frames import FrameLike
 from jlrs._data.labels import LabelPair
+from jlrs._jax.imports import nx
 from jlrs._jax.tracing import OnHost, on_device, replace
 from jlrs._jax.types import Numbers, PerMeasurement
 from jlrs._measurements import Entries
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 Data: TypeAlias = tuple[Entries, Float[np.ndarray, " n"]]
 

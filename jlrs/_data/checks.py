@@ -1,5 +1,6 @@
 """The wording of errors about bad input, and the conversion of users' arrays."""
 
+import contextlib
 import operator
 import sys
 import warnings
@@ -129,15 +130,9 @@ def finite(name: str, values: Numbers, dtype: DTypeLike | None = None, *, real: 
 
 def whole(name: str, value: object, least: int = 1) -> int:
     """A Python integer of at least `least`."""
-    try:
-        if (
-            isinstance(value, SupportsIndex)
-            and not isinstance(value, bool)
-            and operator.index(value) >= least
-        ):
-            return operator.index(value)
-    except TypeError:
-        pass
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and (number := operator.index(cast(SupportsIndex, value))) >= least:
+            return number
     raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -14,13 +14,10 @@ from jlrs._data.checks import numbers, one_of, require, warn
 from jlrs._data.columns import Categories, categories
 from jlrs._data.frames import Frame, FrameLike, axes
 from jlrs._data.labels import LabelPair, Sides
-from jlrs._jax.imports import pd
+from jlrs._jax.imports import nx, pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.tracing import concrete
 from jlrs._jax.types import Numbers
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 _ROUNDING = 8  # units in the last place, by which two ways to compute one value may differ
 

@@ -26,7 +26,7 @@ def listed(labels: Iterable[Hashable]) -> list[Hashable]:
     return list(map(plain, labels.tolist() if hasattr(labels, "block_until_ready") else labels))  # type: ignore[attr-defined]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Labels:
     """The label of every row and of every column. It is hashable, so it can pass through `jit`."""
 
@@ -71,9 +71,6 @@ class Labels:
 
     def __iter__(self) -> Iterator[tuple[Hashable, ...]]:
         return iter((self.rows, self.columns))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Labels) and (self.rows, self.columns) == (other.rows, other.columns)
 
     def __hash__(self) -> int:
         return hash((self.rows[:8], self.columns[:8]))

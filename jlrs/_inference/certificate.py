@@ -99,7 +99,7 @@ def certify(solution: Solution) -> Certificate:
     distance = _distance(problem, point, gradient, least - 10 * eps(x) * len(x) ** 0.5 * greatest)
     distance = jnp.where(len(x) <= _EXACT_SIZE, distance, jnp.inf)
 
-    # The objective is convex in M, so a critical point that no new column improves is a global minimiser.
+    # The objective is convex in M, so a critical point that no new component improves is a global minimiser.
     residual = problem.X.adjoint(problem.likelihood.slopes(point.z))
     ends = extreme_eigenvalues(
         lambda v: structure.join(*residual(*structure.split(v[:, None])))[:, 0],

@@ -36,7 +36,7 @@ class Uncertainty(eqx.Module):
 
     factorisation: Factorisation  # the joint curvature
     cavity: Cavity
-    edge: Scalar  # the variance that columns too weak to find may add to an entry
+    edge: Scalar  # the variance that components too weak to find may add to an entry
     doubts: Count
 
 
@@ -99,7 +99,7 @@ def _second_order(shared: Uncertainty, reading: Reading, cost: int) -> tuple[Per
 
 
 def _flat(posterior: Posterior, reading: Reading) -> Bool[Array, " targets"]:
-    """Which values have no gradient, as a function of M has none where no column was kept."""
+    """Which values have no gradient, as a function of M has none where no component was kept."""
     return reading.linear(probe(posterior.estimate.x.shape, posterior.problem.dtype)) == 0
 
 

@@ -17,7 +17,7 @@ from jlrs.losses import Poisson
 
 FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
 MOST_FAILURES = 0.05  # of the refits; leaving out more would cut off a 95% interval's tails
-_NOISIEST = 0.08  # a column's variance over its squared norm; pure noise gives about 0.25
+_NOISIEST = 0.08  # a component's variance over its squared norm; pure noise gives about 0.25
 _LOOSEST = 0.5  # the mean variance of z, beyond which a logit or a log link is far from linear
 
 

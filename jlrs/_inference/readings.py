@@ -23,7 +23,7 @@ from jlrs._measurements import Entries
 from jlrs._model.mean_field import MeanField
 from jlrs._model.predictor import Predictor
 
-_UNFOUND = 3  # columns that share the edge's variance in a draw, so that an entry's is not far from normal
+_UNFOUND = 3  # components that share the edge's variance in a draw, so that an entry's is not far from normal
 
 
 class CellErrors(NamedTuple):
@@ -122,7 +122,7 @@ def _of_spectrum(q: MeanField, edge: Scalar, target: Spectrum) -> Reading:
     parameters, (value, linear) = q.parameters, jax.linearize(target, q.x)
     theta = parameters.theta(q.x)
 
-    # Errors outside the factor's span lengthen its columns, which the means lack.
+    # Errors outside the factor's span lengthen its components, which the means lack.
     def curved(v: Flat) -> PerTarget:
         sides = parameters.structure.sides
         outside = [jax.vmap(off_span(theta[side].T), 1, 1)(parameters.theta(v)[side]) for side in sides]
@@ -140,7 +140,7 @@ _READERS: dict[type, Callable[..., Reading]] = {
 
 
 def read(q: MeanField, edge: Scalar, target: Target) -> Reading:
-    """`edge` is the variance that unfound columns add to an entry."""
+    """`edge` is the variance that unfound components add to an entry."""
     if type(target) in _READERS:
         return _READERS[type(target)](q, edge, target)
     return Reading(*jax.linearize(lambda x: target(x).ravel(), q.x))

@@ -61,17 +61,9 @@ class Interval(reports.Shown, eqx.Module):
         return reports.frame(columns, self._index)
 
     def _report(self) -> reports.Report:
-        kind = ", ".join(
-            [
-                self.method,
-                *[self.covariance] * (self.covariance != "model"),
-                *["approximate"] * self.approximate,
-            ]
-        )
-        title = f"{100 * float(np.max(self.level)):g}% intervals ({kind})"
-        return reports.Report.of(
-            title, {}, self.to_frame(), *(f"In doubt: {reason}." for reason in self.doubts)
-        )
+        kind = self.method + f", {self.covariance}" * (self.covariance != "model")
+        title = f"{100 * float(np.max(self.level)):g}% intervals ({kind}{', approximate' * self.approximate})"
+        return reports.Report.of(title, {}, self.to_frame(), *(f"In doubt: {each}." for each in self.doubts))
 
 
 def interval_of(
@@ -108,7 +100,7 @@ class TestResult(NamedTuple):
 class Ellipses(NamedTuple):
     """For each row, the region `(u - centre) @ inv(covariance) @ (u - centre) <= radius**2`.
 
-    With a prior it lies in the columns that were kept, so take `pinv`; stacked fits then have a radius each.
+    With a prior it lies in the components that were kept, so take `pinv`; stacked fits then have a radius each.
     """
 
     centres: Array

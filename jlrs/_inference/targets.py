@@ -69,7 +69,7 @@ class HorizontalChange(eqx.Module):
             anchor = (gauge := structure.gauge(theta)[0]) * anchors
             inverse = sweep_inverse(jnp.tensordot(anchor, gauge, ((1, 2), (1, 2))))
             motion = jnp.tensordot(inverse @ jnp.tensordot(anchor, change, 2), gauge, 1)
-        # A penalty that tells the columns apart has fixed the gauge already.
+        # A penalty that tells the components apart has fixed the gauge already.
         return self.readout(parameters.with_theta(v, change - motion * problem.invariances.rotations))
 
 

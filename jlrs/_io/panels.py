@@ -58,16 +58,8 @@ def rebuilt(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> tuple[D
     columns, units, times = (tuple(map(decoded, header[name])) for name in ("columns", "units", "times"))
     events = np.zeros(effects.design.seen.shape, int)
     events[effects.design.treated] = effects.event_times
-    data = Data(
-        Columns(*columns),
-        units,
-        times,
-        effects.design,
-        events,
-        arrays["outcomes"],
-        arrays["covariates"],
-        tuple(header["names"]),
-    )
+    outcomes, covariates, names = arrays["outcomes"], arrays["covariates"], tuple(header["names"])
+    data = Data(Columns(*columns), units, times, effects.design, events, outcomes, covariates, names)
     return data, Analysis(
         arrays["counterfactual"],
         effects,

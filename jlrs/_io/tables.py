@@ -8,11 +8,10 @@ import numpy as np
 
 from jlrs._api.result import Fit
 from jlrs._data.frames import Frame
-from jlrs._io import archive, frames
-from jlrs._io import fits as fits
+from jlrs._io import archive, fits, frames
 from jlrs._io.archive import Json
 from jlrs._io.labels import decoded, encoded
-from jlrs._jax.tracing import replace
+from jlrs._jax.tracing import in_float64, replace
 from jlrs._jax.types import Path
 from jlrs._table.by_column import ByColumn
 from jlrs._table.columns import Column, Counts, Measure, Ordered, Unordered, outcomes_of
@@ -74,6 +73,7 @@ def save(
     archive.write(path, "table", header, arrays | {"places": model.places, "row_places": model.row_places})
 
 
+@in_float64
 def rebuilt(
     header: dict[str, Any], arrays: dict[str, np.ndarray], path: Path
 ) -> tuple[Frame, list[Column], dict[Hashable, str], Model]:
@@ -85,9 +85,5 @@ def rebuilt(
     fields: dict[str, Any] = {name: arrays[f"refined_{name}"] for name in _REFINED}
     refinement = Refinement(**fields, loss=_loss("refined", like, arrays))
     carried = {decoded(name): reason for name, reason in header["carried"]}
-    return (
-        frame,
-        columns,
-        carried,
-        Model(jax.device_get(fit), refinement, arrays["places"], arrays["row_places"]),
-    )
+    model = Model(jax.device_get(fit), refinement, arrays["places"], arrays["row_places"])
+    return frame, columns, carried, model

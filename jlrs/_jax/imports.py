@@ -1,9 +1,9 @@
-"""Libraries that are slow to import, and that a fit to plain arrays never needs. Each is imported on first use."""
+"""Libraries that a fit to plain arrays never needs. Each is imported on first use, as SciPy does its own."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["nw", "optax", "pd", "tqdm"]
+__all__ = ["nw", "nx", "optax", "pd", "tqdm"]
 
 
 class _Deferred:
@@ -16,8 +16,9 @@ class _Deferred:
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
+    import networkx as nx
     import optax
     import pandas as pd
     import tqdm
 else:
-    nw, optax, pd, tqdm = map(_Deferred, ["narwhals.stable.v2", "optax", "pandas", "tqdm"])
+    nw, nx, optax, pd, tqdm = map(_Deferred, ["narwhals.stable.v2", "networkx", "optax", "pandas", "tqdm"])

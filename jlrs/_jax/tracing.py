@@ -17,19 +17,12 @@ _ALIGNMENT = 64  # bytes
 _SMALL = 2**15  # numbers, on which even an unoptimised fit takes a fraction of a second
 
 
-@jax.tree_util.register_pytree_node_class
+@functools.partial(jax.tree_util.register_dataclass, data_fields=[], meta_fields=[], drop_fields=["value"])
 @dataclasses.dataclass(frozen=True, eq=False)
 class OnHost(Generic[T]):
     """A field that no transformation carries along. So it makes no two pytrees differ, and cannot go stale."""
 
     value: T | None = None
-
-    def tree_flatten(self) -> tuple[tuple[()], None]:
-        return (), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[()]) -> "OnHost[T]":
-        return cls()
 
 
 def platform() -> str:

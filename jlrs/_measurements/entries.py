@@ -117,11 +117,9 @@ class Entries(Measurements):
         return replace(self, labels=None, _sides=Sides(), _pattern=pattern)
 
     def _at(self, positions: Positions) -> Measurements:
-        if type(self) is not Entries:
-            return super()._at(positions)
-        return replace(
-            self, rows=pick(self.rows, positions, -1), cols=pick(self.cols, positions, -1), _pattern=None
-        )
+        rows, cols = pick(self.rows, positions, -1), pick(self.cols, positions, -1)
+        plain = type(self) is Entries
+        return replace(self, rows=rows, cols=cols, _pattern=None) if plain else super()._at(positions)
 
     def _padded(self) -> Measurements | None:
         return replace(self, rows=pad(self.rows), cols=pad(self.cols)) if type(self) is Entries else None

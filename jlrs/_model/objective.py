@@ -171,7 +171,7 @@ class QuotientObjective(eqx.Module):
         return jnp.array(True)
 
     def moved_far(self, before: Point, after: Point) -> Flag:
-        """Whether a step has outdated the blocks that precondition, by moving a column a tenth of its norm."""
+        """Whether a step has outdated the blocks that precondition, by moving a component a tenth of its norm."""
         old, new = self.parameters.theta(before.x), self.parameters.theta(after.x)
         return jnp.any(jnp.sum((new - old) ** 2, axis=0) > 0.01 * jnp.sum(new**2, axis=0))
 

@@ -19,7 +19,7 @@ _DETECTED = 2  # standard errors, at which a variance stands clear of zero
 
 
 def noise_edge(problem: Problem, precisions: PerMeasurement) -> Scalar:
-    """The variance that a column of the factor adds to an entry when it is just too weak to be told from noise."""
+    """The variance that a component adds to an entry when it is just too weak to be told from noise."""
     structure = problem.parameters.structure
     rows, columns = (jnp.sum(side, dtype=problem.dtype) for side in structure.split(problem.measured))
     return ratio(root(rows * columns), jnp.sum(precisions) * (1 + structure.symmetric))

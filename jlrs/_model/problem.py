@@ -111,7 +111,7 @@ class Problem(QuotientObjective):
         return self.penalty.curvature(self.parameters, x)
 
     def empty_component_curvature(self, point: Point) -> Factor:
-        """The curvature that the penalty and any constraint give each coordinate of an empty column."""
+        """The curvature that the penalty and any constraint give each coordinate of an empty component."""
         parameters, structure = self.parameters, self.parameters.structure
         prior = parameters.theta(self.prior(point.x))
         if not structure.constrained:
@@ -143,7 +143,7 @@ class Problem(QuotientObjective):
 
     def canonical(self, x: Flat) -> tuple[Flat, PerComponent]:
         """The parameters with the same z that are centred and balanced as far as the penalty allows,
-        and the size of each column's part of M."""
+        and the size of each component's part of M."""
         parameters, structure = self.parameters, self.parameters.structure
         x = parameters.centred(x, self.centring)
         if self.counts is not None:

@@ -11,10 +11,7 @@ from jlrs._panel.least_squares import Covariance, PerUnit, patterns
 
 _MOST_PERSISTENCE = 0.995  # beyond it a few hundred periods cannot tell the process from a random walk
 # Limits on a variance, beside the two-way residuals', which is 1: their ratio keeps Cholesky's method safe.
-_VARIANCES = (
-    1e-9,
-    1e3,
-)
+_VARIANCES = (1e-9, 1e3)
 _MOST_PATTERNS = 60  # of visible periods, and so at least as many units, which is plenty for four parameters
 
 

@@ -3,8 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 from jaxtyping import Float
@@ -267,7 +266,3 @@ def fit_panel(
             f"The fit filled all {LIMITS[-1]} factors that it tried, and there may be more: give a higher rank."
         )
     return Panel(data, analysis)
-
-
-def rebuilt(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Panel:
-    return Panel(*panels.rebuilt(header, arrays))

@@ -148,16 +148,8 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
     at = _in_use(unit, dated)[1], calendar.codes
     known[at], on[at] = True, flags[dated] == 1
     events = Design(known, on).event_times()[:, np.unique(calendar.codes[lines[dated]])]
-    data = Data(
-        columns,
-        units,
-        times,
-        Design(seen, treated),
-        events,
-        np.zeros(shape),
-        np.zeros((*shape, count)),
-        names_of(terms),
-    )
+    outcomes, regressors = np.zeros(shape), np.zeros((*shape, count))
+    data = Data(columns, units, times, Design(seen, treated), events, outcomes, regressors, names_of(terms))
 
     def refuse(bad: Bool[np.ndarray, " kept"], name: Hashable, values: np.ndarray, rule: str) -> None:
         for line in np.flatnonzero(bad)[:1]:

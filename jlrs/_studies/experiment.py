@@ -67,7 +67,7 @@ class Experiment(eqx.Module):
         return values if fixed is None else jnp.where(*fixed, values)
 
     def _leading(self, result: Fit) -> Factor:
-        """The fitted factor in the truth's shape: the strongest columns of each sign, then any zeros."""
+        """The fitted factor in the truth's shape: the strongest components of each sign, then any zeros."""
         true, fitted = self.parameters.structure, result._parameters.structure
         factor = fitted.stacked(result.factor)
         if true.signs == fitted.signs:

@@ -286,5 +286,6 @@ def plan(
     if n is None and not designs.fixes_n(design):
         n = next((shape[0] for shape in map(shape_of, held) if shape), None)
     free = n is None and not designs.fixes_n(design)
-    population = population_of(**truth | {"n": _AT_ONCE if free else n})
+    truth["n"] = _AT_ONCE if free else n
+    population = population_of(**truth)
     return Plan(population, None if free else population.n)

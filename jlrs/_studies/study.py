@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import cast
 
 import numpy as np
@@ -27,10 +26,6 @@ LEVEL = 0.95  # that of the limits which a study keeps
 def _fewest_to_test(coordinates: int) -> int:
     """How many replicates must converge for the tests against theory."""
     return max(20, 2 * coordinates)
-
-
-def _stats() -> ModuleType:
-    return scipy.stats
 
 
 def _mean(values: np.ndarray) -> np.ndarray:
@@ -102,7 +97,7 @@ class Study(reports.Shown):
                 self._by_level[level] = self._rerun(level)
             return self._by_level[level]["lower"], self._by_level[level]["upper"]
         freedoms, which = np.unique(self._freedom, return_inverse=True)
-        half = self.stderrs * _stats().t.ppf((1 + level) / 2, np.maximum(freedoms, 1))[which, None]
+        half = self.stderrs * scipy.stats.t.ppf((1 + level) / 2, np.maximum(freedoms, 1))[which, None]
         centres = np.where(np.isinf(self.stderrs), 0, self.estimates)
         return centres - half, centres + half
 
@@ -180,7 +175,7 @@ class Study(reports.Shown):
 
     def ellipsoid_coverage(self, level: float = 0.95) -> float:
         """The share of errors inside the ellipsoid to which N(0, inverse of H*) gives that probability."""
-        radius = _stats().chi2.ppf(confidence_level(level, float), self.errors.shape[1])
+        radius = scipy.stats.chi2.ppf(confidence_level(level, float), self.errors.shape[1])
         return float(_mean(np.sum(self.whitened() ** 2, axis=1) <= radius))
 
     def _enough(self) -> np.ndarray:
@@ -198,14 +193,14 @@ class Study(reports.Shown):
         (count, size), S = white.shape, np.atleast_2d(np.cov(white.T))
         effective = count - 1 - (2 * size + 1 - 2 / (size + 1)) / 6
         statistic, df = effective * (np.trace(S) - np.linalg.slogdet(S)[1] - size), size * (size + 1) // 2
-        return TestResult(statistic, df, _stats().chi2.sf(statistic, df))
+        return TestResult(statistic, df, scipy.stats.chi2.sf(statistic, df))
 
     def normality_test(self) -> TestResult:
         """D'Agostino and Pearson's test of skewness and kurtosis, summed over decorrelated coordinates."""
         white = self._enough()
         values, vectors = np.linalg.eigh(np.atleast_2d(np.cov(white.T)))
-        statistic = np.sum(_stats().normaltest(white @ (vectors / np.sqrt(values)) @ vectors.T).statistic)
-        return TestResult(statistic, 2 * len(values), _stats().chi2.sf(statistic, 2 * len(values)))
+        statistic = np.sum(scipy.stats.normaltest(white @ (vectors / np.sqrt(values)) @ vectors.T).statistic)
+        return TestResult(statistic, 2 * len(values), scipy.stats.chi2.sf(statistic, 2 * len(values)))
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """One row for each target."""
@@ -220,9 +215,8 @@ class Study(reports.Shown):
             "width_error": self.width_error(level),
             "failed": np.full(len(self.truth), np.sum(~self.converged)),
         }
-        imaginary = (
-            np.arange(len(self.truth)) % 2 == 1 if parts.is_complex(self._experiment.target()) else None
-        )
+        is_complex = parts.is_complex(self._experiment.target())
+        imaginary = np.arange(len(self.truth)) % 2 == 1 if is_complex else None
         if isinstance(targets, Realified) and isinstance(targets.X, Entries):
             imaginary = np.asarray(targets.X.rows) >= targets.shape[0]
             targets = cast(Entries, targets._cells())

@@ -107,14 +107,8 @@ class Sweep(reports.Shown):
             line = dict[str, object](zip(self.axes, map(str, cell), strict=True))
             for name in ("coverage", "width", "rmse"):
                 line[name], line[f"{name}_error"] = study._statistic(name, level, slice(None))
-            lines.append(
-                line
-                | {
-                    "failed": np.sum(~study.converged),
-                    "doubtful": study._doubted,
-                    "unbounded": study._unbounded.mean(),
-                }
-            )
+            line |= {"failed": np.sum(~study.converged), "doubtful": study._doubted}
+            lines.append(line | {"unbounded": study._unbounded.mean()})
         facts = {
             "replicates in a cell": f"{len(study.converged):,}",
             "targets": len(study.truth),

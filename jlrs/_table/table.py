@@ -1,7 +1,7 @@
 """`fit_table`, and its result."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import overload
 
 import jax
 import numpy as np
@@ -233,8 +233,3 @@ def fit_table(
     columns, carried = choose(values := given.columns(), losses, index_columns(given.native))
     limit = None if rank is None else whole("rank", rank, 0)
     return Table(given, columns, carried, Model.of(columns, outcomes_of(columns, values), limit, progress))
-
-
-@in_float64
-def rebuilt(header: dict[str, Any], arrays: dict[str, np.ndarray], path: Path) -> Table:
-    return Table(*tables.rebuilt(header, arrays, path))

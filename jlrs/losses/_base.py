@@ -120,7 +120,7 @@ class Loss(eqx.Module):
 
     @property
     def _for_a_start(self) -> "Loss":
-        """The loss that finds a first column: another, if this one's slopes at z = 0 show no way."""
+        """The loss that finds a first component: another, if this one's slopes at z = 0 show no way."""
         return self
 
     def _reach(self, z: Array) -> Array | None:

@@ -24,21 +24,10 @@ def _sigmoids(z: Array) -> tuple[Array, Array]:
     return jnp.where(z >= 0, 1, tail) / (1 + tail), jnp.where(z >= 0, tail, 1) / (1 + tail)
 
 
-def _log1p(t: Array) -> Array:
-    """For t in [0, 1], as the series of `2 atanh(t / (2 + t))`, to the dtype's rounding.
-
-    XLA vectorises that on a CPU, and not always `jnp.log1p`. benchmarks/plumbing.py measures the gain.
-    """
-    s, series = t / (2 + t), jnp.zeros_like(t)
-    for power in range(33 if t.dtype == jnp.float64 else 15, 0, -2):
-        series = series * (s * s) + 2 / power
-    return s * series
-
-
 @jax.custom_jvp
 def softpluses(z: Array) -> tuple[Array, Array]:
     """Of z and of -z."""
-    rest = _log1p(jnp.exp(-jnp.abs(z)))
+    rest = jnp.log1p(jnp.exp(-jnp.abs(z)))
     return jnp.where(z >= 0, z, 0) + rest, jnp.where(z >= 0, 0, -z) + rest
 
 

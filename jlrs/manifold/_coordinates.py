@@ -11,14 +11,7 @@ from jlrs._jax.memory import require_memory
 from jlrs._jax.tracing import compiled
 from jlrs._jax.types import Count, Directions, Factor, Flat, Numbers
 from jlrs._linalg.arithmetic import norm, ratio
-from jlrs.manifold._geometry import (
-    Matrix,
-    Tangent,
-    floats,
-    from_real_form,
-    real_form,
-    rotations_of,
-)
+from jlrs.manifold._geometry import Matrix, Tangent, floats, from_real_form, real_form, rotations_of
 
 _Coordinates: TypeAlias = Float[Array, " free"]
 

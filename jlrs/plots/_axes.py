@@ -1,19 +1,22 @@
 """What all plots share: their axes, colours and legends."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Float
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    from matplotlib.axes import Axes as Axes
+    from matplotlib.figure import Figure as Figure
+else:  # matplotlib is an extra
+    Axes = Figure = Any
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness. Their yellow is too pale.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 GREY = "0.5"
 
 
-def axes(ax: "Axes | None", **labels: str) -> "Axes":
+def axes(ax: Axes | None, **labels: str) -> Axes:
     """The caller's axes, or new ones. Labels may hold the caller's names, so they are never read as formulas."""
     if ax is None:
         try:
@@ -29,7 +32,7 @@ def axes(ax: "Axes | None", **labels: str) -> "Axes":
     return ax
 
 
-def legend(ax: "Axes", place: Literal["best", "upper left"] = "best") -> None:
+def legend(ax: Axes, place: Literal["best", "upper left"] = "best") -> None:
     for text in ax.legend(loc=place, fontsize="small", framealpha=0.9, edgecolor="0.85").get_texts():
         text.set_parse_math(False)
 

@@ -1,7 +1,5 @@
 """Plots that check a fit against its own outcomes, under any loss."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -9,15 +7,12 @@ from jlrs._api.result import Fit
 from jlrs._data.checks import require_one_fit
 from jlrs._linalg.complex import in_parts
 from jlrs.losses import Binomial
-from jlrs.plots._axes import COLOURS, GREY, axes, legend
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from jlrs.plots._axes import COLOURS, GREY, Axes, axes, legend
 
 _MOST_POINTS, _MOST_BINS = 4000, 20
 
 
-def _binned(ax: "Axes", x: Float[np.ndarray, " n"], y: Float[np.ndarray, " n"], name: str) -> np.ndarray:
+def _binned(ax: Axes, x: Float[np.ndarray, " n"], y: Float[np.ndarray, " n"], name: str) -> np.ndarray:
     """Draw some of the points, and the means of y in bins of equal count. Give each bin's x and spread."""
     x, y = (each[np.isfinite(x) & np.isfinite(y)] for each in (x, y))
     if len(x) < 4:
@@ -57,7 +52,7 @@ def _title(what: str, fit: Fit) -> str:
     return f"{what}, {fit.loss.name.replace('_', ' ')} loss" if fit.loss.name.isidentifier() else what
 
 
-def _without_far_points(ax: "Axes", y: Float[np.ndarray, " n"], expected: Float[np.ndarray, " m"]) -> None:
+def _without_far_points(ax: Axes, y: Float[np.ndarray, " n"], expected: Float[np.ndarray, " m"]) -> None:
     """A few wild outcomes would flatten the rest, so they are counted in the axis's label instead."""
     low, high = np.quantile(y, [0.01, 0.99])
     low, high = np.min(expected, initial=2 * low - high), np.max(expected, initial=2 * high - low)
@@ -70,7 +65,7 @@ def _without_far_points(ax: "Axes", y: Float[np.ndarray, " n"], expected: Float[
         )
 
 
-def residuals(fit: Fit, ax: "Axes | None" = None) -> "Axes":
+def residuals(fit: Fit, ax: Axes | None = None) -> Axes:
     """`Fit.residuals` against the fitted z. If the model holds, each bin has a mean of 0 and a spread near 1."""
     require_one_fit(fit.steps, "A plot shows")
     ax = axes(ax, xlabel="fitted z", ylabel="standardised residual", title=_title("Residuals", fit))
@@ -88,7 +83,7 @@ def residuals(fit: Fit, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def outcomes(fit: Fit, ax: "Axes | None" = None) -> "Axes":
+def outcomes(fit: Fit, ax: Axes | None = None) -> Axes:
     """The outcomes against their fitted means, which the bins should follow. Without a mean, against z.
 
     They are the outcomes that were fitted, so a fit with many parameters flatters itself.

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,16 +10,13 @@ from jlrs._api.result import Fit
 from jlrs._api.selection import RankSelection
 from jlrs._data.checks import one_of
 from jlrs._data.frames import shape_of
-from jlrs.plots._axes import COLOURS, axes, ellipse, legend
+from jlrs.plots._axes import COLOURS, Axes, axes, ellipse, legend
 from jlrs.plots._points import GroupsLike, by_label, draw_points, name_points, outermost
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 def convergence(
-    results: Mapping[str, Fit | Minimum], quantity: str = "gradient_norm", ax: "Axes | None" = None
-) -> "Axes":
+    results: Mapping[str, Fit | Minimum], quantity: str = "gradient_norm", ax: Axes | None = None
+) -> Axes:
     """The histories of named results of `fit` or `minimize`, on a log scale.
 
     `quantity` is "gradient_norm", "metric", or "objective" for the gap to the lowest value reached. Results that
@@ -59,7 +55,7 @@ def convergence(
     return ax
 
 
-def rank_selection(selection: RankSelection, ax: "Axes | None" = None) -> "Axes":
+def rank_selection(selection: RankSelection, ax: Axes | None = None) -> Axes:
     """The held-out loss of each rank from `select_rank`, with its error beside the best, and the BIC."""
     table = selection.table
     ax = axes(ax, xlabel="rank", ylabel="held-out loss", title=f"Rank {selection.rank} was chosen")
@@ -82,8 +78,8 @@ def embedding(
     groups: GroupsLike | None = None,
     names: int = 10,
     ellipses: bool = False,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Rows of the factor in two of its columns. The `names` outermost get labels and confidence ellipses.
 
     `rows` and `cols` pick them as in `Fit.row_covariance`. `groups` colours them, by label if it is a dict or a

@@ -2,19 +2,15 @@
 
 import contextlib
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jlrs._jax.imports import pd
 from jlrs._panel.panel import Panel
-from jlrs.plots._axes import COLOURS, GREY, axes, legend
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from jlrs.plots._axes import COLOURS, GREY, Axes, axes, legend
 
 
-def _time_axis(ax: "Axes", times: "pd.Index") -> np.ndarray:
+def _time_axis(ax: Axes, times: "pd.Index") -> np.ndarray:
     """Where the times stand: numbers and dates where they say, and anything else evenly, under its name."""
     from matplotlib import dates, ticker
 
@@ -32,8 +28,8 @@ def _time_axis(ax: "Axes", times: "pd.Index") -> np.ndarray:
 
 
 def counterfactual(
-    panel: Panel, unit: Hashable | None = None, *, level: float = 0.95, ax: "Axes | None" = None
-) -> "Axes":
+    panel: Panel, unit: Hashable | None = None, *, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
     """The outcome of one treated unit, or the mean of all, beside what it would have been without treatment.
 
     Where the controls allow, the mean of all has a band in the treated periods. In an untreated period the
@@ -66,7 +62,7 @@ def counterfactual(
     return ax
 
 
-def event_study(panel: Panel, *, level: float = 0.95, ax: "Axes | None" = None) -> "Axes":
+def event_study(panel: Panel, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
     """The effect by periods since the treatment began. Held-out periods before it should show none."""
     from matplotlib.ticker import MaxNLocator
 
@@ -99,7 +95,7 @@ def event_study(panel: Panel, *, level: float = 0.95, ax: "Axes | None" = None) 
     return ax
 
 
-def placebos(panel: Panel, ax: "Axes | None" = None) -> "Axes":
+def placebos(panel: Panel, ax: Axes | None = None) -> Axes:
     """The estimated effect among those found for controls that took the treated units' place."""
     from matplotlib.ticker import MaxNLocator
 

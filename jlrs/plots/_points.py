@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,11 +11,7 @@ from jlrs._data.alignment import as_index, find, is_numbered, lacking
 from jlrs._data.columns import categories, wrapped
 from jlrs._data.frames import line_labels
 from jlrs._jax.types import SupportsArray
-from jlrs.plots._axes import COLOURS, GREY, legend
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from jlrs.plots._axes import COLOURS, GREY, Axes, Figure, legend
 
 Points: TypeAlias = Float[np.ndarray, "points 2"]
 GroupsLike: TypeAlias = Sequence[Hashable] | Mapping[Hashable, Hashable] | SupportsArray
@@ -37,7 +33,7 @@ def by_label(groups: GroupsLike | None, labels: Iterable[Hashable]) -> GroupsLik
     return wrapped(groups).to_pandas().reset_index(drop=True).reindex(found)
 
 
-def draw_points(ax: "Axes", centres: Points, groups: GroupsLike | None, size: float) -> list[str]:
+def draw_points(ax: Axes, centres: Points, groups: GroupsLike | None, size: float) -> list[str]:
     """Draw them by group, and give each one's colour. Those without a group are grey."""
     if groups is None:
         ax.plot(*centres.T, "o", markersize=size, markeredgewidth=0, color=COLOURS[0])
@@ -71,7 +67,7 @@ def outermost(centres: Points, count: int) -> Int[np.ndarray, " count"]:
     return np.array(chosen, int)
 
 
-def name_points(ax: "Axes", centres: Points, names: dict[int, Hashable]) -> None:
+def name_points(ax: Axes, centres: Points, names: dict[int, Hashable]) -> None:
     """Each name goes to the nearest place that is inside the axes, clear of other text, and hides few points."""
     from matplotlib.patheffects import withStroke
     from matplotlib.transforms import Bbox

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
@@ -10,18 +9,15 @@ import scipy
 from jlrs._data.checks import one_of, whole
 from jlrs._studies.study import Study
 from jlrs._studies.sweep import Sweep
-from jlrs.plots._axes import axes, ellipse, legend
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from jlrs.plots._axes import Axes, axes, ellipse, legend
 
 
-def _study_axes(study: Study, ax: "Axes | None", **labels: str) -> "Axes":
+def _study_axes(study: Study, ax: Axes | None, **labels: str) -> Axes:
     failed = np.sum(~study.converged)
     return axes(ax, title=f"{len(study.converged):,} replicates, {failed:,} failed", **labels)
 
 
-def qq(study: Study, ax: "Axes | None" = None) -> "Axes":
+def qq(study: Study, ax: Axes | None = None) -> Axes:
     """Quantiles of the whitened errors, pooled over coordinates, against the standard normal's."""
     ax = _study_axes(study, ax, xlabel="standard normal quantile", ylabel="quantile of whitened errors")
     white = study.whitened().ravel()
@@ -32,7 +28,7 @@ def qq(study: Study, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def coverage(study: Study, ax: "Axes | None" = None) -> "Axes":
+def coverage(study: Study, ax: Axes | None = None) -> Axes:
     """Coverage against the nominal level: the mean and range over targets, and the joint ellipsoid's."""
     ax = _study_axes(study, ax, xlabel="nominal level", ylabel="coverage")
     levels = np.append(np.linspace(0.5, 0.95, 10), 0.99)
@@ -47,8 +43,8 @@ def coverage(study: Study, ax: "Axes | None" = None) -> "Axes":
 
 
 def error_ellipses(
-    study: Study, ax: "Axes | None" = None, *, coordinates: tuple[int, int] = (0, 1), level: float = 0.95
-) -> "Axes":
+    study: Study, ax: Axes | None = None, *, coordinates: tuple[int, int] = (0, 1), level: float = 0.95
+) -> Axes:
     """Two coordinates of the errors, with their own ellipse and the one that theory predicts."""
     pair = list(coordinates)
     ax = _study_axes(study, ax, xlabel=f"√n × error, coordinate {pair[0]}", ylabel=f"coordinate {pair[1]}")
@@ -61,7 +57,7 @@ def error_ellipses(
     return ax
 
 
-def error_against_n(studies: Sequence[Study], ax: "Axes | None" = None) -> "Axes":
+def error_against_n(studies: Sequence[Study], ax: Axes | None = None) -> Axes:
     """The distance from the truth in studies of different n, beside the theory's sqrt(trace(inv(H*)) / n)."""
     failed = sum(np.sum(~study.converged) for study in studies)
     ax = axes(ax, xlabel="measurements, n", ylabel="root mean squared distance", title=f"{failed:,} failed")
@@ -76,12 +72,12 @@ def error_against_n(studies: Sequence[Study], ax: "Axes | None" = None) -> "Axes
 def sweep(
     sweep: Sweep,
     quantity: str = "coverage",
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     *,
     x: str | None = None,
     target: int | None = None,
     level: float = 0.95,
-) -> "Axes":
+) -> Axes:
     """A statistic along one axis of a sweep, by default the first, with a line for each setting of the others.
 
     `quantity` is "coverage", "width", "bias" or "rmse": that of one target, by its position, or of all together.

@@ -1,21 +1,17 @@
 """Plots of fitted tables."""
 
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 
 from jlrs._table.table import Table
-from jlrs.plots._axes import GREY, axes
+from jlrs.plots._axes import GREY, Axes, Figure, axes
 from jlrs.plots._points import GroupsLike, by_label, draw_points, name_points, outermost
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 
 def loadings(
-    table: Table, rotation: str | None = None, *, level: float = 0.95, ax: "Axes | None" = None
-) -> "Axes":
+    table: Table, rotation: str | None = None, *, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
     """A table's loadings as coloured cells, each with its value if its interval excludes zero."""
     found = table.loadings(rotation, level=level)
     if (k := table.effective_rank) == 0:
@@ -42,8 +38,8 @@ def scores(
     level: float = 0.95,
     groups: GroupsLike | None = None,
     names: int = 5,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """A table's rows on two factors. `groups` colours them; the `names` outermost get labels and intervals."""
     if table.effective_rank <= max(coordinates):
         raise ValueError(

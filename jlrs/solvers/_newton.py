@@ -76,7 +76,7 @@ def _direct(curvature: Curvature, gauge: Directions, x: Flat, g: Flat, state: _S
     """Solve by Cholesky, damping until the matrix is positive definite off the gauge directions."""
     first, second = curvature.matrices()
     diagonal = jnp.abs(jnp.diagonal(first))
-    unborn = (x == 0) & (g == 0)  # columns that the start has yet to fill stay at zero
+    unborn = (x == 0) & (g == 0)  # components that the start has yet to fill stay at zero
     scale = jnp.where(unborn & jnp.any(second != 0, axis=0), 0, ratio(1.0, root(diagonal)))
     Q = gauge * root(diagonal)
     floor = jnp.where(scale > 0, 10 * len(x) ** 0.5 * eps(x), 1).astype(x.dtype)

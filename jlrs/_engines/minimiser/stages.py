@@ -243,11 +243,7 @@ _single = memoised(most=1)(compiled("dtype")(SinglePrecision.of))
 
 
 def run_stages(
-    problem: Problem,
-    solver: Solver,
-    x: Flat,
-    task: Task,
-    recorder: Recorder | None = None,
+    problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None = None
 ) -> Minimised:
     """Minimise a prepared problem from x. A negative limit does nothing."""
     solver = solver if problem.parameters.size else _Stay()

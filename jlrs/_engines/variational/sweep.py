@@ -71,11 +71,7 @@ def _newton(problem: Problem, at: Evaluated, pace: Pace) -> tuple[Flat, Scoring,
 
     known = sweep_inverse(coefficients)
     found = conjugate_gradients(
-        stiffened,
-        -gradient - parameters.join(prior * q.means, flat),
-        precondition,
-        _CG_ACCURACY,
-        _CG_STEPS,
+        stiffened, -gradient - parameters.join(prior * q.means, flat), precondition, _CG_ACCURACY, _CG_STEPS
     )
     return found.x, scoring, q.signed(spread)
 
