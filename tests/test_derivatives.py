@@ -256,7 +256,7 @@ def test_what_the_data_leave_free_has_no_derivative_and_spoils_no_other(rng):
         assert np.isnan(jax.grad(lambda ridge: answers([0.0], ridge)[0, 0])(0.0))
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_a_failed_fit_has_no_derivative_and_spoils_no_other_member(rng):
     A, z, _, _ = sensing(rng, n=700)
     X, y = jlrs.Dense(A), oracle.outcomes("gaussian", rng, z)

@@ -9,7 +9,7 @@ from complex_oracle import normal, several
 from grids import extended
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.linalg import orthogonal_procrustes
+from scipy.linalg import polar
 
 import jlrs
 from jlrs import manifold
@@ -27,7 +27,7 @@ def inner(a, b):
 def test_alignment_projection_and_coordinates_respect_the_unitary_group(seed):
     rng = np.random.default_rng(seed)
     (theta, V, Z), Q = normal(rng, 3, 5, 2), np.linalg.qr(normal(rng, 2, 2))[0]
-    close(manifold.align(V, theta), V @ orthogonal_procrustes(V, theta)[0], atol=1e-10)
+    close(manifold.align(V, theta), V @ polar(V.conj().T @ theta)[0], atol=1e-10)
     assert (
         manifold.distance(theta, theta @ Q) < 1e-12 and manifold.distance(theta.real, 1j * theta.real) < 1e-12
     )
@@ -39,6 +39,7 @@ def test_alignment_projection_and_coordinates_respect_the_unitary_group(seed):
     close(manifold.from_coordinates(theta, coordinates), H, atol=1e-10)
 
 
+@pytest.mark.extended
 def test_derivatives_on_the_quotient_match_differences_and_bound_the_lipschitz_constant(rng):
     f, theta = jlrs.objective(PAULI, rng.normal(size=60), structure="hermitian"), normal(rng, 4, 2)
     w, v, u = (np.asarray(manifold.project_horizontal(theta, Z)) for Z in normal(rng, 3, 4, 2))

@@ -41,7 +41,7 @@ def test_four_devices_agree_with_one():
     check([launch("dense,prior", devices=4)], 0.25)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_two_hosts_agree_with_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import statsmodels.api as sm
-from grids import extended
+from grids import extended, long
 
 import jlrs
 from jlrs._jax.tracing import replace
@@ -46,7 +46,7 @@ MODELS = [
     [
         extended(MODELS[0], "psd"),
         (MODELS[1], "rectangular"),
-        (MODELS[2], "indefinite"),
+        long(MODELS[2], "indefinite"),
         extended(MODELS[3], "rectangular"),
     ],
     ids=str,

@@ -11,7 +11,7 @@ from jlrs._jax.imports import pd
 def add_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--sep",
-        type=lambda text: "\t" if text in (r"\t", "tab") else text,
+        type=lambda text: {r"\t": "\t", "tab": "\t", r"\s+": " "}.get(text, text),
         help="the separator (the header's)",
     )
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark (.)")

@@ -107,14 +107,13 @@ def run(options: argparse.Namespace) -> int:
     else:
         written = X
     fit = _fit(X, y, model, options)
+    if options.out:  # first, since a reader such as head may stop the printing
+        table = fit.interval(written, level=options.level).to_frame()
+        table[["row", "col"]] = table[["row", "col"]].map(files.as_text)
+        files.write(table, options.out)
     print(fit.summary(options.level))
     if options.top > 0:
         top = np.argsort(-np.asarray(fit.predict()), stable=True)[: options.top]
         interval = fit.interval(jlrs.Entries(X.rows[top], X.cols[top], X.shape), level=options.level)
         print(f"\nStrongest pairs, on the scale of z\n{interval}")
-    if options.out:
-        table = fit.interval(written, level=options.level).to_frame()
-        files.write(
-            table.assign(**{name: table[name].map(files.as_text) for name in ("row", "col")}), options.out
-        )
     return 0 if fit.converged else 1

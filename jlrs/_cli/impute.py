@@ -41,7 +41,6 @@ def run(options: argparse.Namespace) -> int:
     words = [name for name, loss in losses.items() if loss in (None, "categorical")]
     text, frame, dates, written = read_wide(*files.source(options), words, options.missing)
     table = jlrs.fit_table(frame, options.rank, losses=dict.fromkeys(dates) | losses, progress=True)
-    print(table.summary())
     filled = cast("pd.DataFrame", table.impute())
     for name, column in frame.items():
         if (gaps := column.isna() & filled[name].notna()).any():
@@ -51,7 +50,6 @@ def run(options: argparse.Namespace) -> int:
         options.out,
         written.sep or ",",
     )
-    print(
-        f"\nFilled {frame.isna().sum().sum() - filled.isna().sum().sum():,} gaps, and wrote {Path(options.out)}."
-    )
+    count = frame.isna().sum().sum() - filled.isna().sum().sum()
+    print(f"{table.summary()}\n\nFilled {count:,} gaps, and wrote {Path(options.out)}.")
     return 0 if table.converged else 1

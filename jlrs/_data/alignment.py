@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jlrs._data.checks import numbers
-from jlrs._data.frames import axes, line_labels, shape_of
+from jlrs._data.frames import axes, is_frame, line_labels, shape_of
 from jlrs._data.labels import Labels, spelling
 from jlrs._jax.imports import pd
 from jlrs._jax.types import AnyArray, Numbers
@@ -53,6 +53,10 @@ def refusal(name: str, cause: str) -> ValueError:
     )
 
 
+def ambiguous(name: str) -> ValueError:
+    return refusal(name, "they are small whole numbers, which could as well be counting its lines")
+
+
 def lacking(name: str, what: str, given: "pd.Index", wanted: "pd.Index", found: Places) -> ValueError:
     """The refusal for the first label that `find` did not find."""
     label = wanted[found < 0][:1]
@@ -75,10 +79,12 @@ def on_axis(
         if (found >= 0).all() and (np.diff(found) < 0).any():
             raise refusal(name, f"its {what}s are numbered out of order, and the data have no labels")
         return None
-    if (found >= 0).all():
+    if (found >= 0).all() and (labels.is_unique or given.equals(labels)):
         return found
     if is_numbered(given) and len(given) == len(labels):
         return None
+    if not labels.is_unique:
+        raise refusal(name, f"the labels of the {what}s that it is for repeat")
     raise lacking(name, what, given, labels, found)
 
 
@@ -104,17 +110,25 @@ def factor_sides(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lines:
-    """A frame's `total` lines, with its index if it has one, of which those `kept` became measurements."""
+    """A frame's `total` lines, with its index if it has one, of which those `kept` became measurements.
+
+    The index is `hidden` if the caller does not see it as one: after `X[indices]`, or in a polars or Arrow table.
+    """
 
     total: int
     index: "pd.Index | None" = None
     kept: Places | None = None
+    hidden: bool = False
 
     @classmethod
     def of(cls, values: object) -> "Lines | None":
         """Those of a container with an index."""
         index = line_labels(values)
-        return None if index is None else cls(len(index), index)
+        return (
+            None
+            if index is None
+            else cls(len(index), index, None, is_frame(values) and not hasattr(values, "iloc"))
+        )
 
     def __len__(self) -> int:
         return self.total if self.kept is None else len(self.kept)
@@ -126,8 +140,13 @@ class Lines:
 
     @property
     def are_names(self) -> bool:
-        """Whether the labels are anything but whole numbers, so that a default index is not among them."""
-        return self.labels().dtype.kind not in "iu"
+        """Whether a default index that lacks some of the labels was not meant as labels at all."""
+        return self.hidden or self.labels().dtype.kind not in "iu"
+
+    def may_count(self, index: "pd.Index") -> bool:
+        """Whether a default index that has all of the labels may only be counting the measurements."""
+        shuffled = len(index) == self.total and not self.hidden and self.labels().is_unique
+        return is_numbered(index) and not shuffled
 
     def lacking(self, name: str, given: "pd.Index", found: Places) -> ValueError:
         return lacking(name, "line", given, self.labels(), found)
@@ -141,7 +160,7 @@ class Lines:
     def at(self, positions: Places) -> "Lines | None":
         """Those of some of the measurements."""
         known = self.index is not None and positions.max() < len(self)
-        return Lines(len(positions), self.labels()[positions]) if known else None
+        return Lines(len(positions), self.labels()[positions], hidden=True) if known else None
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -14,13 +14,14 @@ from jlrs._data.checks import warn
 from jlrs._jax.imports import pd
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_HINT = "If a title or blank lines stand above the header, pass --skip-rows; or name the separator with --sep"
+_HINT = "If a title stands above the header, pass --skip-rows; or name the separator with --sep"
 _SIGN = r"[-+\N{MINUS SIGN}]?"
 _CURRENCY = r"[$¢-¥\u20a0-\u20cf]"
 # In any local style.
 NUMBER = re.compile(
     rf"{_SIGN}({_CURRENCY}\s?)?{_SIGN}\d*[.,]?\d([\d.,]|[\s'’]\d{{3}})*(e[-+]?\d+)?\s?(%|{_CURRENCY})?", re.I
 )
+_WITH_UNITS = rf"(\(|(USD|EUR|GBP|CHF|JPY) ?)?({NUMBER.pattern})(\)|\s[^\W\d]{{1,3}}|[a-z]{{2,3}}|\s?°[CF]?)?"
 
 
 class Options(NamedTuple):
@@ -48,19 +49,19 @@ def _lines(path: Path, options: Options) -> list[str]:
         with get_handle(path, "r", encoding=options.encoding, compression="infer") as file:
             return io.StringIO(file.handle.read(), newline="").readlines()[options.skip_rows :]
     except UnicodeError:
-        raise ValueError(
-            f"{path} is not {options.encoding} text: pass --encoding, such as cp1252 or utf-16."
-        ) from None
+        mend = "pass --encoding, such as cp1252 or utf-16"
+        raise ValueError(f"{path} is not {options.encoding} text: {mend}.") from None
     except LookupError:
-        raise ValueError(
-            f"No encoding is named {options.encoding!r}; Windows' ANSI is usually cp1252."
-        ) from None
+        mend = "Windows' ANSI is usually cp1252"
+        raise ValueError(f"No encoding is named {options.encoding!r}; {mend}.") from None
+    except Exception as error:  # each kind of compression has its own
+        raise ValueError(f"Cannot read {path} ({error}).") from None
 
 
 def _cells(lines: list[str], sep: str) -> list[list[str]]:
     """Between tabs a quote is part of its cell, unless the file quotes cells as CSV does."""
     try:
-        rows = list(csv.reader(lines, delimiter=sep, skipinitialspace=True, strict=sep == "\t"))
+        rows = list(csv.reader(lines, delimiter=sep, skipinitialspace=True, strict=True))
         if sep != "\t" or not any("\t" in cell and "\n" in cell for row in rows for cell in row):
             return rows
     except csv.Error:
@@ -74,12 +75,13 @@ def _text(path: Path, options: Options, separators: str) -> tuple["pd.DataFrame"
     if options.point == options.thousands:
         raise ValueError("--decimal and --thousands must be different marks.")
     lines = _lines(path, options)
-    first = re.sub(r'"[^"]*"', "", "".join(lines[:20])).strip("\r\n").splitlines()[:1]
-    sep = options.sep or next((sep for sep in separators if sep in "".join(first)), ",")
+    first, second, *_ = *filter(None, re.sub(r'"[^"]*"', "", "".join(lines[:20])).splitlines()), "", ""
+    found = [sep for sep in separators if sep in first]
+    sep = options.sep or min(found or ",", key=lambda sep: sep not in second)
     try:
         rows = _cells(lines, sep)
     except (csv.Error, TypeError) as error:
-        raise ValueError(f"Cannot read {path} ({error}). {_HINT}.") from None
+        raise ValueError(f"Cannot read {path} ({error}): is every quote closed? {_HINT}.") from None
     widths = pd.Series(list(map(len, rows)), np.arange(len(rows)) + options.skip_rows + 1)
     table = pd.DataFrame(
         dict(enumerate(itertools.zip_longest(*rows, fillvalue=""))), widths.index, dtype=object
@@ -144,10 +146,10 @@ def _numbers(column: "pd.Series", options: Options) -> "pd.Series":
 
 
 def _refuse_a_total(text: "pd.DataFrame", numbers: "pd.DataFrame") -> None:
-    """A last line that says "total", and has the sum of some column, is no measurement."""
-    if len(text) > 2 and text.iloc[-1].str.contains("total", case=False).any():
+    """A last line that says "total", and has about the sum of some column, is no measurement."""
+    if len(text) > 2 and text.iloc[-1].str.contains(r"(?i)\btotals?\b|^(?:all|sum)$").any():
         sums = numbers.sum()
-        if (np.isclose(2 * numbers.iloc[-1], sums) & (sums != 0)).any():
+        if (np.isclose(2 * numbers.iloc[-1], sums, 0.01) & (sums != 0)).any():
             raise ValueError(f"Line {text.index[-1]} is the total of the others: remove it.")
 
 
@@ -188,16 +190,11 @@ def _mostly(pattern: str | re.Pattern[str], cells: "pd.Series") -> bool:
     return 2 * sum(re.fullmatch(pattern, cell) is not None for cell in cells) > len(cells)
 
 
-def _are_dates(cells: "pd.Series") -> bool:
-    return _mostly(r"\d{1,4}([-/.])\d\d?\1\d{1,4}([ T].*)?", cells)
-
-
 def _are_numbers(cells: "pd.Series") -> bool:
     """Codes with leading zeros are not. A few doses such as "10 mg" are levels, but many are quantities."""
-    if _are_dates(cells) or cells.str.fullmatch(r"0\d+").any():
+    if cells.str.fullmatch(r"0\d+").any():
         return False
-    with_units = rf"({NUMBER.pattern})(\s[^\W\d]{{1,3}})?" if 2 * cells.nunique() > len(cells) else NUMBER
-    return _mostly(with_units, cells)
+    return _mostly(_WITH_UNITS if 2 * cells.nunique() > len(cells) else NUMBER, cells)
 
 
 def read_wide(path: Path, options: Options, words: Collection[str], missing: Sequence[str] | None) -> Wide:
@@ -216,7 +213,10 @@ def read_wide(path: Path, options: Options, words: Collection[str], missing: Seq
         name: cells[~(cells.str.lower().isin(_MISSING) if missing is None else cells.isin(["", *missing]))]
         for name, cells in text.items()
     }
-    numeric = [name for name, cells in known.items() if name not in words and _are_numbers(cells)]
+    dates = [
+        name for name, cells in known.items() if _mostly(r"\d{1,4}([-/.])\d\d?\1\d{1,4}([ T].*)?", cells)
+    ]
+    numeric = [name for name, cells in known.items() if name not in (*words, *dates) and _are_numbers(cells)]
     _refuse_a_thousands_point([known[name] for name in numeric], options)
 
     def typed(name: str, cells: "pd.Series") -> "pd.Series":
@@ -239,4 +239,4 @@ def read_wide(path: Path, options: Options, words: Collection[str], missing: Seq
     _refuse_a_total(text, values.select_dtypes("number"))
     if len(empty := np.setdiff1d(np.arange(lines[0], lines[-1]), lines)):
         warn(f"Left out the empty lines, from line {empty[0]}. To have one filled, write NA in it.")
-    return Wide(text, values, [name for name, cells in known.items() if _are_dates(cells)], options)
+    return Wide(text, values, dates, options)

@@ -73,11 +73,14 @@ def shape_of(values: Any) -> tuple[int, ...]:
     return (len(values),) if isinstance(values, Sized) and not isinstance(values, str) else ()
 
 
-def _stored_index(frame: object) -> "pd.Index | None":
+def _stored_index(frame: Any) -> "pd.Index | None":
+    for noted in _noted_by_pandas(frame):
+        if isinstance(noted, dict):  # a default one says nothing, and outlives a change of order
+            counted = pd.RangeIndex(noted["start"], noted["stop"], noted["step"], name=noted["name"])
+            said = counted.name is not None or (counted.start, counted.step) != (0, 1)
+            return counted if said and len(counted) == len(frame) else None
     names = index_columns(frame)
-    stored = (
-        [read(column, exact=True) for name, column in _all_columns(frame) if name in names] if names else []
-    )
+    stored = [read(column, exact=True) for name, column in _all_columns(frame) if name in names]
     levels = [
         pd.Index(each.values.tolist(), name=each.name if each.name in _noted_by_pandas(frame) else None)
         for each in stored
@@ -105,10 +108,6 @@ def axes(values: Any) -> Axes:
     index = _stored_index(values)
     if hasattr(values, "iloc"):
         return Axes(values.index if index is None else index, values.columns.drop(index_columns(values)))
-    for noted in _noted_by_pandas(values):
-        if isinstance(noted, dict):
-            counted = pd.RangeIndex(noted["start"], noted["stop"], noted["step"], name=noted["name"])
-            index = counted if len(counted) == len(values) else None
     return Axes(index, pd.Index([name for name, _ in columns_of(values)]))
 
 
@@ -147,11 +146,10 @@ def cells_of(matrix: Any, rows: np.ndarray, cols: np.ndarray) -> object:
 
 def _with_columns(frame: "pd.DataFrame", names: Collection[Hashable]) -> "pd.DataFrame":
     """Only the named columns of a pandas frame, which may be levels of its index."""
-    levels = {name: frame.index.get_level_values(name) for name in frame.index.names if name in names}
-    chosen = frame.iloc[:, [j for j, name in enumerate(frame.columns) if name in names]].copy()
-    for name in levels.keys() - set(frame.columns):
-        chosen[name] = levels[name]
-    return chosen
+    levels = [name for name in frame.index.names if name in names and name not in frame.columns]
+    chosen = [column for name, column in frame.items() if name in names]
+    chosen += [frame.index.get_level_values(name).to_series(frame.index) for name in levels]
+    return pd.concat(chosen, axis=1) if chosen else frame
 
 
 class Frame:

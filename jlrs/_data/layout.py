@@ -13,7 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jlrs._data.alignment import Lines, Places, as_index, find, is_numbered, lacking, on_axis, refusal
+from jlrs._data.alignment import (
+    Lines,
+    Places,
+    ambiguous,
+    as_index,
+    find,
+    is_numbered,
+    lacking,
+    on_axis,
+    refusal,
+)
 from jlrs._data.checks import numbers
 from jlrs._data.frames import Axes, axes, cells_of, holds_numbers, line_labels, shape_of
 from jlrs._data.labels import Labels, Sides
@@ -131,6 +141,9 @@ class Layout:
         assert (cells := self.cells) is not None
         own, xp = own or axes(matrix), np if concrete(cells, matrix) else jnp
         step, orders = self._step(own), self._on_axes(name, own)
+        index = self.lines.index if self.lines else None
+        if index is not None and set(getattr(matrix, "dims", ())[2:]) & set(index.names):
+            raise ValueError(f"{name} has a value for each line of the data: pass its to_series().")
 
         def places(*pair: AnyArray) -> tuple[AnyArray, ...]:
             found = (
@@ -173,12 +186,16 @@ class Layout:
 
     def _by_label(self, name: str, index: "pd.Index", by_position: Places | None) -> Places | None:
         lines, found = self.lines, None
+        if (by_name := self._by_named_side(name, index)) is not None:
+            return by_name
         if lines is not None and lines.index is not None:
             given = lines.comparable(index)
             if self._has_line_labels():
                 if lines.kept is not None and given.equals(lines.index):  # its labels may repeat
                     return lines.kept
                 if ((found := find(given, lines.labels())) >= 0).all():
+                    if by_position is not None and (found != by_position).any() and lines.may_count(index):
+                        raise ambiguous(name)
                     return found
             elif given.equals(lines.index):
                 raise ValueError(
@@ -191,10 +208,28 @@ class Layout:
             raise lines.lacking(name, given, found)
         return by_position
 
+    def _by_named_side(self, name: str, index: "pd.Index") -> Places | None:
+        """For one value for each row, or for each column, under an index that has that side's name."""
+        names = [side for side in self.sides[:2] if side is not None]
+        if not (self.cells and self.labels and concrete(self.cells) and names.count(str(index.name)) == 1):
+            return None
+        if (
+            not index.is_unique
+            or self.sides.unordered
+            or not self.labels[axis := self.sides.index(str(index.name))]
+        ):
+            return None
+        wanted = as_index(self.labels[axis])[np.asarray(self.cells[axis])]
+        if ((found := find(index, wanted)) < 0).any():
+            raise lacking(name, ("row", "column")[axis], index, wanted, found)
+        return found
+
     def _by_cell(self, name: str, index: "pd.Index", by_position: Places | None) -> Places | None:
         """None if the index says nothing of cells, rows or columns."""
         cells = self.cells
-        if cells is None or not concrete(cells) or cells.rows.ndim > 1 or is_numbered(index):
+        if cells is None or not concrete(cells) or cells.rows.ndim > 1:
+            return None
+        if is_numbered(index) and len(index) > max(cells.shape):  # too long to name rows or columns
             return None
         measured = np.array([cells.rows, cells.cols], np.int64)
         sides = [as_index(side) for side in self.labels or map(range, cells.shape)]
@@ -265,11 +300,13 @@ class Layout:
             given, wanted = levels[level], sides[axis][measured[axis]]
             shuffled = np.array_equal(np.sort(own), np.sort(measured[axis]))
             if shuffled and given.is_unique:
+                if given.dtype.kind in "iu" and sides[axis].dtype.kind in "iu" and sides[axis].min() <= 1:
+                    raise ambiguous(name)
                 return by_position[find(given, wanted)]
             # Whole numbers may be a frame's line numbers, some of which happen to be labels too.
             if (
                 shuffled
-                or ((own >= 0).all() and len(levels) > 1)
+                or ((own >= 0).mean() > 0.5 and len(levels) > 1)
                 or ((own >= 0).any() and given.dtype.kind not in "iu")
             ):
                 what = ("row", "column")[axis]

@@ -68,7 +68,7 @@ def _digests(index: "pd.Index") -> "pd.Index":
 class _StoredLines(Lines):
     """A file holds a digest of each line's label, whatever its type, and an argument is aligned by its own."""
 
-    are_names = False
+    are_names = True  # digests do not show it
 
     def comparable(self, index: "pd.Index") -> "pd.Index":
         return _digests(index)
@@ -81,7 +81,7 @@ def _stored_lines(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Line
     total, kept = header["total"], arrays.get("lines_kept")
     if header["numbered"] or "lines_labels" not in arrays:
         return Lines(total, pd.RangeIndex(total) if header["numbered"] else None, kept)
-    return _StoredLines(total, pd.Index(arrays["lines_labels"]), kept)
+    return _StoredLines(total, pd.Index(arrays["lines_labels"]), kept, header.get("hidden", False))
 
 
 def _described(
@@ -118,6 +118,7 @@ def contents(
     lines, real = metadata.lines, problem.X.plain() if isinstance(problem.X, ShardedEntries) else problem.X
     real = real.X if isinstance(real, Realified) else real
     (measurements, X), (loss, of_loss) = _described(real, _MEASUREMENTS), describe_loss(solution.loss)
+    numbered = lines is not None and lines.index is not None and is_numbered(lines.index)
     header: dict[str, Json] = {
         "measurements": measurements,
         "shape": parameters.structure.shape,
@@ -137,7 +138,7 @@ def contents(
         "infinite": metadata.infinite,
         "lines": None
         if lines is None
-        else {"total": lines.total, "numbered": lines.index is not None and is_numbered(lines.index)},
+        else {"total": lines.total, "numbered": numbered, "hidden": lines.hidden},
         "sides": metadata.sides,
     }
     embedding, coefficients = parameters.split(estimate.x)

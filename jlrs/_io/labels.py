@@ -20,7 +20,9 @@ def encoded(label: Any) -> Json:
         return label
     kind = type(label).__name__
     if kind in ("date", "time", "datetime", "Timestamp"):
-        zone = getattr(getattr(label, "tzinfo", None), "key", None)
+        zone = getattr(
+            info := getattr(label, "tzinfo", None), "key", getattr(info, "zone", None)
+        )  # or pytz's
         return {"type": kind, "value": label.isoformat()} | ({"zone": zone} if zone else {})
     if kind in ("Decimal", "UUID"):
         return {"type": kind, "value": str(label)}
