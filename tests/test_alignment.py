@@ -342,7 +342,7 @@ def test_new_rows_are_read_by_their_labels_and_need_arguments_only_where_they_ha
         one,
         atol=1e-8,
     )
-    for covariates in (x, x.stack(), {"x": x.iloc[::-1, ::-1]}):
+    for covariates in (x, x.stack(future_stack=True), {"x": x.iloc[::-1, ::-1]}):
         many = fit.new_row(COLUMNS[::-1], y, covariates=covariates, weights=weights.to_numpy())
         close(ends(many)[:, 0], one, atol=1e-8)
     assert list(many.to_frame().row[::3]) == list(y.index)
@@ -360,3 +360,61 @@ def test_new_rows_find_their_columns_however_a_file_spelled_them():
     backwards = pd.DataFrame(TABLE[:1], columns=years).iloc[:, ::-1].rename(columns=str)
     for y in (backwards, pl.from_pandas(backwards), backwards.iloc[0]):
         close(np.ravel(found.new_row(years, y, covariates=0, weights=WEIGHTS[0]).estimate), expected)
+
+
+def test_a_default_index_that_may_only_be_counting_is_refused(rng):
+    (X, y), order = read(LONG), rng.permutation(360)
+    counted, twice = pd.Series(LONG.w.to_numpy()[order]), pd.concat([LONG[:180], LONG[180:].reset_index()])
+    for data in ((X[order], y[order]), read(twice), read(LONG.set_index("unit"))):
+        with pytest.raises(ValueError, match="could as well be counting"):
+            problem(*data, weights=counted)
+    equal(at_cells(X[order], y[order], LONG.w.iloc[order]), counted)
+    stored = pl.from_arrow(pa.table(LONG.set_axis(LONG.index * 3 + 7)))
+    equal(at_cells(*read(stored), LONG.w), LONG.w)  # polars shows no index, so none was meant
+
+
+def test_a_range_that_pandas_left_in_an_arrow_table_labels_its_lines():
+    X, y = read(pa.table(LONG[::-1]))
+    equal(at_cells(X, y, LONG.w.sample(frac=1, random_state=0)), LONG.w[::-1])
+    with pytest.raises(ValueError, match="could as well be counting"):
+        problem(X, y, weights=LONG.w)
+
+
+def test_small_whole_numbers_that_may_be_labels_or_lines_are_refused():
+    found, columns = table_fit(), list(range(12))[::-1]
+    with pytest.raises(ValueError, match="could as well be counting"):
+        found.predict(found.cells(0, columns), covariates=pd.Series(COVARIATE[0]))
+    with pytest.raises(ValueError, match="paired by its labels"):
+        found.new_row(columns, pd.Series(TABLE[0]), covariates=0)
+
+
+def test_a_series_that_is_named_for_a_side_has_a_value_for_each_row_or_column(tmp_path):
+    for frame, rows in ((LONG, pd.RangeIndex(30)), (NAMED, ROWS)):
+        by_row = pd.Series(WEIGHTS[:, 0], rows.rename("row"))[::-1]
+        equal(at_cells(*read(frame), by_row), WEIGHTS[LONG.row, 0])
+        with pytest.raises(ValueError, match="no row"):
+            problem(*read(frame), weights=by_row.iloc[1:])
+    frame = LONG.rename_axis("row")  # here the name is that of the lines
+    table_fit(frame).save(tmp_path / "fit")
+    equal(at_cells(*read(frame), frame.w[::-1]), frame.w)
+    loaded = jlrs.load(tmp_path / "fit")
+    close(loaded.predict(covariates=frame.x[::-1]), loaded.predict())
+
+
+def test_a_stack_of_other_years_and_a_cube_of_repeats_are_refused():
+    table = pd.DataFrame(TABLE, 100 + np.arange(30), 2000 + np.arange(12))
+    with pytest.raises(ValueError, match="no column 2000"):
+        problem(*jlrs.observed(table), offset=table.set_axis(table.columns + 1, axis=1).stack())
+    cube = xr.DataArray(np.dstack([TABLE, WEIGHTS]), dims=["row", "col", "wave"], name="value")
+    with pytest.raises(ValueError, match="to_series"):
+        problem(*read(cube), covariates=cube)
+    equal(covariates_of(*read(cube), cube.to_series())[:, 0], cube.to_numpy().ravel())
+
+
+def test_a_stacked_start_whose_rows_and_columns_share_labels_is_in_order_or_refused():
+    found, metadata = read_problem(*read(LONG), 2, structure="rectangular")
+    init = pd.concat([pd.DataFrame(TABLE[:, :2]), pd.DataFrame(WEIGHTS[:2].T)])
+    for each in (init, init.reset_index(drop=True)):
+        equal(found.parameters.theta(start_from(each, found, metadata.labels)), init)
+    with pytest.raises(ValueError, match="repeat"):
+        start_from(init[::-1], found, metadata.labels)

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 
@@ -25,12 +26,12 @@ VALUES = np.outer([1, 2, 3, 4], [1.5, 2, 3]) + np.random.default_rng(0).normal(s
 CLEAN = "row,col,value\n" + "".join(
     f"{NAMES[i]},{j:02},{VALUES[i, j]:.3f}\n" for i in range(4) for j in range(3)
 )
+MODEL = ["--rank", "1", "--absent", "missing", "--ridge", "0", "--no-intercept", "--top", "0"]
 
 
 def fit_text(text, folder, *flags):
     (folder / "in.csv").write_bytes(text.encode())
-    model = ["--rank", "1", "--absent", "missing", "--ridge", "0", "--no-intercept", "--top", "0"]
-    code = main(["fit", str(folder / "in.csv"), *model, "--out", str(folder / "out.csv"), *flags])
+    code = main(["fit", str(folder / "in.csv"), *MODEL, "--out", str(folder / "out.csv"), *flags])
     return (folder / "out.csv").read_text(encoding="utf-8-sig") if code == 0 else None
 
 
@@ -74,23 +75,21 @@ def test_a_terminal_that_cannot_show_a_label_loses_nothing(tmp_path, monkeypatch
     assert rb"T\xfcrkiye" in terminal.buffer.getvalue()
 
 
+def test_a_reader_that_stops_early_loses_no_output_file(tmp_path, monkeypatch):
+    def stopped(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("builtins.print", stopped)
+    with contextlib.suppress(BrokenPipeError):
+        fit_text(CLEAN, tmp_path)
+    assert len(pd.read_csv(tmp_path / "out.csv")) == 12
+
+
 def test_a_pipe_is_read_and_its_thousands_mark_is_an_option(tmp_path):
     reading, writing = os.pipe()
     os.write(writing, CLEAN.replace(",", ";").encode())
     os.close(writing)
-    flags = [
-        "--rank",
-        "1",
-        "--absent",
-        "missing",
-        "--ridge",
-        "0",
-        "--no-intercept",
-        "--top",
-        "0",
-        "--thousands",
-        ".",
-    ]
+    flags = [*MODEL, "--thousands", "."]
     assert main(["fit", f"/dev/fd/{reading}", *flags, "--out", str(tmp_path / "large.csv")]) == 0
     os.close(reading)
     expected = pd.read_csv(io.StringIO(fit_text(CLEAN, tmp_path))).estimate

@@ -133,7 +133,7 @@ def test_three_decimals_are_decimals_where_the_file_or_an_option_shows_it(file):
         lines(file("row;col;value\na;x;1,2"), thousands=",")
 
 
-@pytest.mark.parametrize("form", ["{} €", "${}", "{}%", "{} kg", "{} EUR"])
+@pytest.mark.parametrize("form", ["{} €", "${}", "{}%", "{} kg", "{} EUR", "{}kg", "{}°C", "USD {}", "({})"])
 def test_a_unit_is_named(form, file):
     for reader in both_readers(
         file("row,col,value\n" + "".join(f"a,{j},{form.format(12 + j)}\n" for j in range(4)))
@@ -161,6 +161,8 @@ def test_codes_dates_doses_and_gaps_of_a_wide_table(file):
         ("a,b\n1,2\n3,5,7\n", "Line 3 .* has 3 cells"),
         ("a,b\nx,2\ny,5\nSource: survey,\n", "Line 4 is a note"),
         ("a,b\nx,2\ny,5\nTotal,7\n", "Line 4 is the total"),
+        ("a,b\nx,20.2\ny,50.4\nAll,71\n", "Line 4 is the total"),
+        ('a,b\nx,1\n"y,2\nz,3\n', "every quote closed"),
         ("a,b\nEU,2\nNA,5\nAS,7\n", "NA may be a code"),
         ("a,b\n250,2\n401,5\nV70,7\n", "Line 4 has 'V70'.*--loss"),
     ],
@@ -182,3 +184,19 @@ def test_what_a_long_table_cannot_mean_is_named(file):
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_names_that_look_like_separators_or_totals_are_names(file):
+    assert lines(file(CLEAN.replace("value", "a|b; c")), ("row", "col", "a|b; c")) == LINES
+    assert lines(file("row,col,value\nBP,x,1\nShell,x,2\nTotalEnergies,x,3\n"))[-1] == [
+        "TotalEnergies",
+        "x",
+        3,
+    ]
+
+
+@pytest.mark.parametrize("name", ["in.csv.gz", "in.zip", "in.csv.xz"])
+def test_a_broken_archive_is_named(name, tmp_path):
+    (tmp_path / name).write_bytes(gzip.compress(CLEAN.encode())[:40])
+    with pytest.raises(ValueError, match=f"Cannot read .*{name}"):
+        lines(tmp_path / name)

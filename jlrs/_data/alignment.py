@@ -53,10 +53,6 @@ def refusal(name: str, cause: str) -> ValueError:
     )
 
 
-def ambiguous(name: str) -> ValueError:
-    return refusal(name, "they are small whole numbers, which could as well be counting its lines")
-
-
 def lacking(name: str, what: str, given: "pd.Index", wanted: "pd.Index", found: Places) -> ValueError:
     """The refusal for the first label that `find` did not find."""
     label = wanted[found < 0][:1]
@@ -124,11 +120,8 @@ class Lines:
     def of(cls, values: object) -> "Lines | None":
         """Those of a container with an index."""
         index = line_labels(values)
-        return (
-            None
-            if index is None
-            else cls(len(index), index, None, is_frame(values) and not hasattr(values, "iloc"))
-        )
+        hidden = is_frame(values) and not hasattr(values, "iloc")
+        return None if index is None else cls(len(index), index, None, hidden)
 
     def __len__(self) -> int:
         return self.total if self.kept is None else len(self.kept)

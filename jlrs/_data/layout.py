@@ -13,17 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jlrs._data.alignment import (
-    Lines,
-    Places,
-    ambiguous,
-    as_index,
-    find,
-    is_numbered,
-    lacking,
-    on_axis,
-    refusal,
-)
+from jlrs._data.alignment import Lines, Places, as_index, find, is_numbered, lacking, on_axis, refusal
 from jlrs._data.checks import numbers
 from jlrs._data.frames import Axes, axes, cells_of, holds_numbers, line_labels, shape_of
 from jlrs._data.labels import Labels, Sides
@@ -39,6 +29,10 @@ class Cells(NamedTuple):
     rows: AnyArray
     cols: AnyArray
     shape: tuple[int, int]
+
+
+def _ambiguous(name: str) -> ValueError:
+    return refusal(name, "they are small whole numbers, which could as well be counting its lines")
 
 
 def _from_either_triangle(name: str, given: AnyArray, mirrored: AnyArray, off_diagonal: AnyArray) -> AnyArray:
@@ -97,14 +91,11 @@ class Layout:
 
     def _order(self, values: object) -> list[list[int]]:
         """Where each axis of an argument is read, if not in its own order."""
+        found = []
         if self.is_matrix(values):
             found = self._on_axes("An argument", axes(values))
-        else:
-            found = (
-                [self.places("An argument", len(index), index)]
-                if (index := line_labels(values)) is not None
-                else []
-            )
+        elif (index := line_labels(values)) is not None:
+            found = [self.places("An argument", len(index), index)]
         return [each.tolist() for each in found if each is not None and (np.diff(each) < 0).any()]
 
     def aligned(self, name: str, values: Any, own: Axes | None = None) -> Any:
@@ -154,7 +145,6 @@ class Layout:
         if hasattr(matrix, "tocsr"):
             if xp is jnp:
                 raise ValueError(f"{name} is sparse, and X is traced: read it at X's cells beforehand.")
-
             array = scipy.sparse.csr_array(matrix)
         elif as_numbers or holds_numbers(matrix):
             array = xp.asarray(numbers(name, matrix, real=False))
@@ -195,7 +185,7 @@ class Layout:
                     return lines.kept
                 if ((found := find(given, lines.labels())) >= 0).all():
                     if by_position is not None and (found != by_position).any() and lines.may_count(index):
-                        raise ambiguous(name)
+                        raise _ambiguous(name)
                     return found
             elif given.equals(lines.index):
                 raise ValueError(
@@ -210,14 +200,15 @@ class Layout:
 
     def _by_named_side(self, name: str, index: "pd.Index") -> Places | None:
         """For one value for each row, or for each column, under an index that has that side's name."""
-        names = [side for side in self.sides[:2] if side is not None]
-        if not (self.cells and self.labels and concrete(self.cells) and names.count(str(index.name)) == 1):
+        names, lines = list(self.sides[:2]), self.lines.index if self.lines else None
+        if index.name is None or names.count(index.name) != 1 or self.sides.unordered or not index.is_unique:
             return None
         if (
-            not index.is_unique
-            or self.sides.unordered
-            or not self.labels[axis := self.sides.index(str(index.name))]
-        ):
+            lines is not None and lines.name == index.name
+        ):  # a frame's index may be named as one of its columns
+            return None
+        axis = names.index(index.name)
+        if not (self.cells and self.labels and self.labels[axis] and concrete(self.cells)):
             return None
         wanted = as_index(self.labels[axis])[np.asarray(self.cells[axis])]
         if ((found := find(index, wanted)) < 0).any():
@@ -233,10 +224,8 @@ class Layout:
             return None
         measured = np.array([cells.rows, cells.cols], np.int64)
         sides = [as_index(side) for side in self.labels or map(range, cells.shape)]
-        if (
-            index.nlevels == 2
-            and (found := self._by_pair(name, index, by_position, measured, sides)) is not None
-        ):
+        found = self._by_pair(name, index, by_position, measured, sides) if index.nlevels == 2 else None
+        if found is not None:
             return found
         if self.labels is None or by_position is None:
             return None
@@ -257,13 +246,8 @@ class Layout:
             return pd.Index(np.where((rows < 0) | (cols < 0), -1, rows * len(sides[1]) + cols))
 
         levels, wanted = [index.get_level_values(level) for level in (0, 1)], keys(measured)
-        steps = (
-            [-1]
-            if self.sides.reversed_in(index.names)
-            else [1]
-            if self.sides.straight_in(index.names)
-            else [1, -1]
-        )
+        steps = [1] if self.sides.straight_in(index.names) else [1, -1]
+        steps = [-1] if self.sides.reversed_in(index.names) else steps
         readings = [keys(np.array(list(map(find, sides, levels[::step])))) for step in steps]
         if by_position is not None and any(own[by_position].equals(wanted) for own in readings):
             return by_position
@@ -282,9 +266,8 @@ class Layout:
         self, name: str, index: "pd.Index", by_position: Places, measured: np.ndarray, sides: list["pd.Index"]
     ) -> Places | None:
         """For an index with a level of the rows' or the columns' labels."""
-        levels = [index.get_level_values(level) for level in range(index.nlevels)] + [index] * (
-            index.nlevels > 1
-        )
+        levels = [index.get_level_values(level) for level in range(index.nlevels)]
+        levels += [index] * (index.nlevels > 1)
         found = {
             (level, axis): find(sides[axis], levels[level])
             for level, axis in itertools.product(range(len(levels)), (0, 1))
@@ -301,7 +284,7 @@ class Layout:
             shuffled = np.array_equal(np.sort(own), np.sort(measured[axis]))
             if shuffled and given.is_unique:
                 if given.dtype.kind in "iu" and sides[axis].dtype.kind in "iu" and sides[axis].min() <= 1:
-                    raise ambiguous(name)
+                    raise _ambiguous(name)
                 return by_position[find(given, wanted)]
             # Whole numbers may be a frame's line numbers, some of which happen to be labels too.
             if (

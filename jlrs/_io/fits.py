@@ -77,11 +77,16 @@ class _StoredLines(Lines):
         return refusal(name, f"it has no line, or several, for measurement {np.argmin(found)}")
 
 
+def _lines_header(lines: Lines) -> Json:
+    numbered, name = lines.index is not None and is_numbered(lines.index), getattr(lines.index, "name", None)
+    return {"total": lines.total, "numbered": numbered, "hidden": lines.hidden, "name": name and str(name)}
+
+
 def _stored_lines(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Lines:
-    total, kept = header["total"], arrays.get("lines_kept")
+    total, kept, name = header["total"], arrays.get("lines_kept"), header.get("name")
     if header["numbered"] or "lines_labels" not in arrays:
-        return Lines(total, pd.RangeIndex(total) if header["numbered"] else None, kept)
-    return _StoredLines(total, pd.Index(arrays["lines_labels"]), kept, header.get("hidden", False))
+        return Lines(total, pd.RangeIndex(total, name=name) if header["numbered"] else None, kept)
+    return _StoredLines(total, pd.Index(arrays["lines_labels"], name=name), kept, header.get("hidden", False))
 
 
 def _described(
@@ -118,7 +123,6 @@ def contents(
     lines, real = metadata.lines, problem.X.plain() if isinstance(problem.X, ShardedEntries) else problem.X
     real = real.X if isinstance(real, Realified) else real
     (measurements, X), (loss, of_loss) = _described(real, _MEASUREMENTS), describe_loss(solution.loss)
-    numbered = lines is not None and lines.index is not None and is_numbered(lines.index)
     header: dict[str, Json] = {
         "measurements": measurements,
         "shape": parameters.structure.shape,
@@ -136,9 +140,7 @@ def contents(
         "names": ("intercept",) * parameters.intercept + metadata.names,
         "terms": [encoded(dataclasses.astuple(term)) for term in metadata.terms],
         "infinite": metadata.infinite,
-        "lines": None
-        if lines is None
-        else {"total": lines.total, "numbered": numbered, "hidden": lines.hidden},
+        "lines": None if lines is None else _lines_header(lines),
         "sides": metadata.sides,
     }
     embedding, coefficients = parameters.split(estimate.x)

@@ -20,9 +20,8 @@ def encoded(label: Any) -> Json:
         return label
     kind = type(label).__name__
     if kind in ("date", "time", "datetime", "Timestamp"):
-        zone = getattr(
-            info := getattr(label, "tzinfo", None), "key", getattr(info, "zone", None)
-        )  # or pytz's
+        info = getattr(label, "tzinfo", None)
+        zone = getattr(info, "key", getattr(info, "zone", None))  # zoneinfo's name, or pytz's
         return {"type": kind, "value": label.isoformat()} | ({"zone": zone} if zone else {})
     if kind in ("Decimal", "UUID"):
         return {"type": kind, "value": str(label)}
@@ -49,13 +48,8 @@ def decoded(label: Any) -> Hashable:
         return getattr(datetime, label["type"]).fromisoformat(label["value"])
     if label["type"] in ("Decimal", "UUID"):
         return (decimal.Decimal if label["type"] == "Decimal" else uuid.UUID)(label["value"])
-
-    if label["type"] == "Timedelta":
-        return pd.Timedelta(label["value"])
     if label["type"] == "Interval":
         return pd.Interval(*map(decoded, label["value"]))
-    return (
-        pd.Period(label["value"], label["frequency"])
-        if label["type"] == "Period"
-        else pd.Timestamp(label["value"])
-    )
+    if label["type"] == "Period":
+        return pd.Period(label["value"], label["frequency"])
+    return (pd.Timedelta if label["type"] == "Timedelta" else pd.Timestamp)(label["value"])

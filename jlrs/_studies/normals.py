@@ -13,36 +13,13 @@ from jaxtyping import Array
 from jlrs._jax.tracing import platform
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-# The coefficients of Giles's single-precision approximation to the inverse error function.
-_CENTRAL = (
-    2.81022636e-08,
-    3.43273939e-07,
-    -3.5233877e-06,
-    -4.39150654e-06,
-    0.00021858087,
-    -0.00125372503,
-    -0.00417768164,
-    0.246640727,
-    1.50140941,
-)
-_TAIL = (
-    -0.000200214257,
-    0.000100950558,
-    0.00134934322,
-    -0.00367342844,
-    0.00573950773,
-    -0.0076224613,
-    0.00943887047,
-    1.00167406,
-    2.83297682,
-)
 
 
 def normals(key: Array, shape: tuple[int, ...], transposed: bool = False) -> Array:
     """`jax.random.normal` in float32, which is exact enough for a design and faster than float64.
 
     On a CPU, JAX runs the rounds of its Threefry generator as a loop over whole arrays. Written out as
-    here they fuse into one vectorised pass, which gives the same numbers several times sooner.
+    here they fuse into one vectorised pass, which gives the same numbers twice as soon.
     benchmarks/plumbing.py measures the gain on a whole study.
     """
     if platform() != "cpu" or str(jax.random.key_impl(key)) != "threefry2x32":
@@ -75,9 +52,4 @@ def _fused(data: Array, shape: tuple[int, ...], strides: list[int]) -> Array:
         a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + np.uint32(group))
     unit = lax.bitcast_convert_type(((a ^ b) >> 9) | np.uint32(0x3F800000), jnp.float32) - 1
     lowest = np.nextafter(np.float32(-1), np.float32(0))
-    x = unit * (1 - lowest) + lowest
-    w = -jnp.log((1 - x) * (1 + x))  # lax.erf_inv uses log1p here, which is not always vectorised
-    t, polynomial = jnp.where(w < 5, w - 2.5, jnp.sqrt(w) - 3), jnp.zeros_like(x)
-    for central, tail in zip(*np.array([_CENTRAL, _TAIL], np.float32), strict=True):
-        polynomial = polynomial * t + jnp.where(w < 5, central, tail)
-    return np.float32(2**0.5) * polynomial * x
+    return np.float32(2**0.5) * lax.erf_inv(unit * (1 - lowest) + lowest)
