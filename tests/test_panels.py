@@ -167,7 +167,8 @@ def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
     fitted(pl.from_pandas(simulated(0, [11]).assign(year=lambda f: hours[f.year - 2000])), rank=0).save(
         tmp_path / "p"
     )
-    assert pd.Index(jlrs.load(tmp_path / "p").times).equals(hours)
+    times = pd.Index(jlrs.load(tmp_path / "p").times)
+    assert (times == hours).all() and str(times.tz) == "America/New_York"
 
 
 @pytest.mark.extended
