@@ -121,6 +121,11 @@ def test_a_thousands_mark_is_asked_for_and_never_taken_for_a_decimal_one(sep, ce
     assert all(reader() == expected for reader in both_readers(path, thousands=mark))
 
 
+def test_a_spreadsheets_exponents_are_numbers(file):
+    for reader in both_readers(file("row,col,value\na,x,6.15E+01\nb,x,2.50E-01\nc,x,1e3\n")):
+        assert reader() == [61.5, 0.25, 1000]
+
+
 def test_three_decimals_are_decimals_where_the_file_or_an_option_shows_it(file):
     for text, options in (
         ("a,x,1.200\nb,x,12.500", {}),

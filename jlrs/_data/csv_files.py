@@ -19,7 +19,7 @@ _SIGN = r"[-+\N{MINUS SIGN}]?"
 _CURRENCY = r"[$¢-¥\u20a0-\u20cf]"
 # In any local style.
 NUMBER = re.compile(
-    rf"{_SIGN}({_CURRENCY}\s?)?{_SIGN}\d*[.,]?\d([\d.,]|[\s'’]\d{{3}})*(e[-+]?\d+)?\s?(%|{_CURRENCY})?", re.I
+    rf"{_SIGN}({_CURRENCY}\s?)?{_SIGN}\d*[.,]?\d([\d.,]|[\s'’]\d{{3}})*([eE][-+]?\d+)?\s?(%|{_CURRENCY})?"
 )
 _WITH_UNITS = rf"(\(|(USD|EUR|GBP|CHF|JPY) ?)?({NUMBER.pattern})(\)|\s[^\W\d]{{1,3}}|[a-z]{{2,3}}|\s?°[CF]?)?"
 
