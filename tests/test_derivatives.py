@@ -151,6 +151,7 @@ def test_arrays_that_a_function_closes_over(rng):
     check(trace, 1, ["reverse"])
 
 
+@pytest.mark.long
 def test_a_weight_of_zero_has_its_one_sided_derivative(rng):
     A, z, _, _ = sensing(rng, n=700)
     X, y, weights = jlrs.Dense(A), oracle.outcomes("gaussian", rng, z), np.r_[0.0, np.ones(len(z) - 1)]

@@ -101,6 +101,7 @@ def test_hessian_extremes_match_the_dense_hessian(d, rng):
     close(m.gradient(f, theta), jax.grad(f)(theta), atol=1e-10)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(2))
 def test_lower_is_within_a_percent_of_brute_force_and_below_upper(seed):
     rng = np.random.default_rng(seed)

@@ -59,6 +59,7 @@ def test_a_plan_warns_where_it_promises_too_much():
         jlrs.plan(2 * THETA, "gaussian", loss="poisson", intercept=0.0).stderr(cell, 1000)
 
 
+@pytest.mark.long
 def test_hubers_loss_has_its_known_efficiency():
     """At normal noise it is 95%. The average has a relative error of about 0.3%."""
     huber, squares = (jlrs.plan(THETA, "gaussian", loss=loss, noise=2.0) for loss in ("huber", "gaussian"))

@@ -25,6 +25,7 @@ def fit():
     return fitted(*table(0)[:3])
 
 
+@pytest.mark.long
 def test_means_and_deviations_agree_with_a_gibbs_sampler(fit, rng):
     coefficient, z = gibbs(*table(0)[:3], fit.prior, 4000, rng)
     entries = fit.interval(EVERY, **NONE)

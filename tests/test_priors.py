@@ -21,6 +21,7 @@ def error(fit, truth):
     return np.sqrt(np.mean((fit.predict(EVERY, **NONE).reshape(SHAPE) - truth)[:-1] ** 2))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spread", [1.0, 0.15])
 def test_row_effects_alone_are_a_mixed_model_by_maximum_likelihood(spread, rng):
     X, _, x, _ = table(0)
@@ -121,6 +122,7 @@ def test_without_a_rank_the_limit_rises_until_it_is_not_filled(rng):
     assert np.std(fit.matrix() - truth) < 0.1
 
 
+@pytest.mark.long
 def test_the_free_energy_and_the_means_are_those_of_draws_from_an_indefinite_fit(rng):
     """With diagonal entries, an offset and a loss that needs quadrature."""
     theta, (rows, cols) = rng.normal(size=(24, 3)), np.triu_indices(24)
@@ -175,6 +177,7 @@ def test_les_miserables_is_predicted_well_and_a_function_does_as_the_built_in_lo
         assert jlrs.fit(X, 0 * y, 10, loss="logistic", weights=1.0 - held, **model).status == "diverged"
 
 
+@pytest.mark.long
 def test_the_negative_binomial_learns_its_dispersion(rng):
     X, z, x, truth = table(0, rank=1, noise=0)
     fit = fitted(X, rng.poisson(np.exp(3 + z / 2) * rng.gamma(5, 0.2, COUNT)), x, loss="negative_binomial")

@@ -60,6 +60,7 @@ def test_fills_and_draws_match_the_true_conditional_distribution(rng, optimised)
     close([np.mean(loadings), np.mean(scores)], 0.95, atol=0.07)  # 96 loadings: 3 standard errors
 
 
+@pytest.mark.long
 def test_loadings_and_noise_match_maximum_likelihood(rng):
     full = numbers(rng)[0]
     table, reference = (
