@@ -114,9 +114,7 @@ def main():
     dtype, device = np.dtype(options.dtype).type, jax.devices()[0]
     jax.config.update("jax_enable_x64", dtype == np.float64)
     jax.config.update("jax_default_matmul_precision", "highest")  # for the peers, as jlrs asks for it
-    extras = (
-        [] if options.quick else [name for name in EXTRAS if name != "million" or device.platform != "cpu"]
-    )
+    extras = [] if options.quick else list(EXTRAS)
 
     machine = {"device": device.device_kind, "cores": os.cpu_count(), "jax": jax.__version__} | limits(dtype)
     report, stem = {"machine": machine}, options.out / f"speed-{device.platform}-{options.dtype}"

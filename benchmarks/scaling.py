@@ -165,7 +165,7 @@ def first_calls(dtype):
         name: float(
             np.median([float(subprocess.check_output([*command, name, dtype.__name__])) for _ in range(3)])
         )
-        for name in ("study", "fit")
+        for name in ("small", "study", "fit")
     }
 
 
@@ -208,21 +208,7 @@ print(json.dumps([float(runs[0][0])] + [run[1] for run in runs]))
     return beside_myfm({}) | {"tol=0.1": beside_myfm({"tol": 0.1})}
 
 
-def million(dtype):
-    """A million replicates with a fresh design, on a GPU, after compilation."""
-
-    def run():
-        truth = workloads.study_truth(dtype)
-        return jlrs.simulate(
-            truth, "gaussian", n=2000, loss="logistic", replicates=10**6, key=0, progress=False
-        )
-
-    run()
-    seconds, study = timed(run)
-    return {"seconds": seconds, "converged": int(study.converged.sum())}
-
-
 EXTRAS = {
     function.__name__: function
-    for function in (intervals, growth, largest, ten_qubits, startup, first_calls, ranks, movielens, million)
+    for function in (intervals, growth, largest, ten_qubits, startup, first_calls, ranks, movielens)
 }

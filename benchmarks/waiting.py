@@ -9,6 +9,13 @@ import numpy as np
 import jlrs
 
 
+def small(dtype):
+    rng = np.random.default_rng(0)
+    truth, A = rng.normal(size=(10, 2)), rng.normal(size=(500, 10, 10)).astype(dtype)
+    y = (np.tensordot(A, truth @ truth.T) + rng.normal(size=len(A))).astype(dtype)
+    return lambda: np.asarray(jlrs.fit(jlrs.Dense(A), y, 2).interval(jlrs.Entries([0], [1], (10, 10))).lower)
+
+
 def study(dtype):
     truth = (np.linalg.qr(np.random.default_rng(0).normal(size=(10, 2)))[0] * [1.1, 0.8]).astype(dtype)
     return lambda: jlrs.simulate(
@@ -30,6 +37,7 @@ def fit(dtype):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", sys.argv[2] == "float64")
-    run, start = {"study": study, "fit": fit}[sys.argv[1]](np.dtype(sys.argv[2])), time.perf_counter()
+    run = {"small": small, "study": study, "fit": fit}[sys.argv[1]](np.dtype(sys.argv[2]))
+    start = time.perf_counter()
     run()
     print(time.perf_counter() - start)

@@ -1,6 +1,9 @@
 """What a GPU needs of the compiled programs, and what can only be seen on one."""
 
+import os
 import re
+import subprocess
+import sys
 import types
 
 import jax
@@ -12,6 +15,7 @@ from grids import extended
 
 import jlrs
 from jlrs._engines.batching import batch_size
+from jlrs._jax import memory
 from jlrs._linalg import lapack
 from jlrs._studies import runner
 
@@ -35,6 +39,40 @@ def test_chunks_follow_the_device():
 
     sizes = [batch_size(10**6, 200_000, 4, device) for device in (jax.devices("cpu")[0], gpu(8), gpu(80))]
     assert sizes[0] <= 32 < sizes[1] < sizes[2] and sizes[1] * 200_000 * 4 < 8 * 2**30 / 10
+
+
+def test_applying_measurements_has_full_precision(rng):
+    theta = rng.normal(size=(4, 2))
+    kinds = [oracle.design(kind, rng, 50, (4, 4))[0] for kind in ("dense", "entries", "rank_one")]
+    for X in (*kinds, jlrs.Pauli(["XI", "ZZ"])):
+        text = str(jax.make_jaxpr(X.apply)(theta, theta))
+        assert len(re.findall(r"precision=\(Precision.HIGHEST", text)) == text.count("dot_general[") > 0
+
+
+def test_the_host_has_its_own_memory_and_a_containers_limit(tmp_path, monkeypatch):
+    (tmp_path / "none").write_text("max\n")
+    (tmp_path / "some").write_text("1000000000\n")
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / name for name in ("none", "some", "absent")])
+    monkeypatch.setattr(memory, "host_memory", memory.host_memory.__wrapped__)
+    assert memory.total_memory(jax.devices("cpu")[0]) == 10**9
+    monkeypatch.setattr(memory, "total_memory", lambda: 80 * 10**9)
+    memory.require_memory("This", 10**10, "do less")
+    with pytest.raises(ValueError, match="about 10 GB, and there are 1 GB"):
+        memory.require_memory("This", 10**10, "do less", host=True)
+
+
+@pytest.mark.long
+def test_a_fit_stays_on_the_device_of_its_data():
+    script = """if True:
+        import jax, numpy as np, jlrs
+        A, device = np.random.default_rng(0).normal(size=(99, 2, 2)), jax.devices()[1]
+        A, y = jax.device_put((A, A[:, 0, 0] + A[:, 0, 1] - A[:, 1, 0]), device)
+        for fit in (jlrs.fit(jlrs.Dense(A), y, 1), jlrs.fit(jlrs.Dense(A), np.asarray(y), 1)):
+            assert fit.factor.devices() == fit.predict().devices() == {device}
+        assert fit.interval(jlrs.Entries([0], [1], (2, 2))).lower.devices() == {device}
+    """
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
 @pytest.mark.gpu

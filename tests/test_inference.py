@@ -52,8 +52,8 @@ def test_the_correction_of_a_likelihood_on_another_link(rng):
 @pytest.mark.parametrize("freedom", [1, 2, 5, 30, 999, 1001, np.inf])
 def test_students_quantiles(freedom):
     for tail in (0.5, 0.05, 1e-6):
-        found = jax.jit(quantiles.critical)(np.float64(tail), np.float64(freedom))
-        close(found, scipy.stats.t.isf(tail / 2, freedom), 1e-6)
+        for critical in (quantiles.critical, jax.jit(quantiles.critical)):
+            close(critical(np.float64(tail), np.float64(freedom)), scipy.stats.t.isf(tail / 2, freedom), 1e-6)
 
 
 @pytest.mark.parametrize("loss", ["gaussian", extended("poisson")])

@@ -1,5 +1,7 @@
 """Measurements' kernels and the objective's derivatives, against explicit matrices."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +57,7 @@ def test_three_derivatives_match_the_closed_forms(kind, loss, rng):
             close(version, expected, atol=1e-10)
 
 
-@pytest.mark.parametrize("shape", [(700, 900), (300, 1500)])  # segments of 8 slots, and of 16 by row
+@pytest.mark.parametrize("shape", [(700, 900), (300, 1500)])
 def test_large_skewed_entries_match_numpy_whether_indexed_on_the_host_or_traced(shape, rng):
     n = 40_000
     rows, cols = np.minimum(rng.zipf(1.3, n), shape[0] - 50), rng.integers(0, shape[1], n)
@@ -73,6 +75,29 @@ def test_large_skewed_entries_match_numpy_whether_indexed_on_the_host_or_traced(
         for found in (kernels(jlrs.Entries(rows, cols, shape), w), traced(rows, cols, w)):
             for value, expected in zip(found, wanted, strict=True):
                 close(value, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_sparse_products_can_be_batched_and_differentiated(platform, rng, monkeypatch):
+    monkeypatch.setattr("jlrs._linalg.sparse.platform", lambda: platform)
+    d, n = 43 + (platform == "gpu"), 101  # a shape of its own, so that it is traced anew
+    (rows, cols), w, B = (
+        rng.integers(0, d - 2, (2, 3, n)),
+        rng.normal(size=(3, n)),
+        rng.normal(size=(3, d, 2)),
+    )
+    G = np.zeros((3, d, d))
+    np.add.at(G, (np.arange(3)[:, None], rows, cols), w)
+
+    def product(rows, cols, w, B):
+        return jlrs.Entries(rows, cols, (d, d)).adjoint(w)(B, B)[0]
+
+    first = functools.partial(product, rows[0], cols[0])
+    close(jax.jit(jax.vmap(product))(rows, cols, w, B), G @ B, atol=1e-12)
+    close(jax.jit(jax.vmap(first, (None, 0)))(w[0], B), G[0] @ B, atol=1e-12)
+    in_w, in_B = jax.jit(jax.grad(lambda w, A: jnp.sum(B[1] * first(w, A)), (0, 1)))(w[0], B[0])
+    close(in_w, (B[1] @ B[0].T)[rows[0], cols[0]], atol=1e-12)
+    close(in_B, G[0].T @ B[1], atol=1e-12)
 
 
 @pytest.mark.parametrize("kind", ["dense", "packed", "entries"])

@@ -181,10 +181,8 @@ def _from_posterior(
 def _from_information(
     given: Solution, function: Target, count: int, level: Scalar, request: Request
 ) -> _Found:
-    method = request.method
-    kind = _kind_of(request.covariance)
-    simultaneous = bool(request.simultaneous)
-    x = given.estimate.x
+    method, kind = request.method, _kind_of(request.covariance)
+    simultaneous, x = bool(request.simultaneous), given.estimate.x
     if method == "bootstrap":
         replicates = whole("replicates", request.replicates, 20)
         size = 4 * replicates * (len(x) + count + 1) * x.dtype.itemsize
@@ -219,9 +217,6 @@ def _with_derivatives_where_defined(
     return tuple(stacked + without_derivative(zeros_from(x, stacked), undefined | jnp.isinf(stacked)))
 
 
-_critical = compiled_quickly()(quantiles.critical)
-
-
 def interval_and_function(
     solution: Solution, metadata: Metadata, target: TargetLike, request: Request
 ) -> tuple[Interval, Target]:
@@ -247,7 +242,7 @@ def interval_and_function(
                 function,
                 function=lifted(function.function, queries.like_matrix(solution.parameters, level.dtype)),
             )
-        critical = _critical(found.tail, df)
+        critical = quantiles.critical(found.tail, df)
         ends, lost = profile.limits(solution.padded(), searched, trim(found.stderr, count), critical)
         values = (*(trim(each, count) for each in found[:2]), *ends)
         found = found._replace(doubts=found.doubts | Doubt.LOST_PROFILE.where(lost))

@@ -6,7 +6,6 @@ import numpy as np
 import scipy
 
 from jlrs._data.metadata import Metadata
-from jlrs._jax.imports import pd
 from jlrs._jax.sharding import sharded
 from jlrs._jax.tracing import compiled_quickly
 from jlrs._linalg.arithmetic import resolution
@@ -47,7 +46,7 @@ def _with_a_mirror_image(rows: np.ndarray, cols: np.ndarray, size: int) -> np.nd
     pairs = np.minimum(rows, cols).astype(np.int64) * size + np.maximum(rows, cols)
     ordered = np.sort(2 * pairs + (rows > cols))
     both = ordered[:-1][(np.diff(ordered) == 1) & (ordered[:-1] % 2 == 0)] // 2
-    return np.flatnonzero(pd.Index(pairs).isin(both))
+    return np.flatnonzero(np.append(both, -1)[np.searchsorted(both, pairs)] == pairs)
 
 
 def asymmetric(solution: Solution, metadata: Metadata) -> Iterator[str]:

@@ -92,7 +92,7 @@ def _fit(X: jlrs.Entries, y: np.ndarray, model: ModelOptions, options: argparse.
 
 
 def _cells(X: jlrs.Entries, symmetric: bool) -> jlrs.Entries:
-    require_memory("Writing every cell", 400 * X.shape[0] * X.shape[1], "pass --cells observed")
+    require_memory("Writing every cell", 400 * X.shape[0] * X.shape[1], "pass --cells observed", host=True)
     cells = np.ones(X.shape, bool)
     rows, cols = np.nonzero(np.triu(cells) if symmetric else cells)
     return jlrs.Entries(rows, cols, X.shape)

@@ -121,9 +121,8 @@ def names_of(terms: Iterable[Term]) -> tuple[str, ...]:
 def coded(terms: Sequence[Term], columns: Sequence[Values]) -> Float[np.ndarray, "n coefficients"]:
     """The matrix for one or more columns, each under its term."""
     count = len(names_of(terms))
-    require_memory(
-        f"A matrix of {count:,} covariates", 24 * count * len(columns[0].seen), "merge some levels"
-    )
+    size = 24 * count * len(columns[0].seen)
+    require_memory(f"A matrix of {count:,} covariates", size, "merge some levels", host=True)
     parts = [
         term.coded(values) if concrete(values.values) else term.coded_traced(values.values)
         for term, values in zip(terms, columns, strict=True)
@@ -158,23 +157,30 @@ def _column(name: Hashable, given: Any, layout: Layout, frame: object = None) ->
     return (values if places is None else values.at(places))._replace(name=name)
 
 
-def _named(
-    covariates: Any, layout: Layout, width: Iterable[int] | None
-) -> tuple[Mapping | Iterable | None, bool]:
-    """The columns of anything but a plain array of numbers, and whether it is one covariate in the shape of M.
+def _columns(covariates: Any, layout: Layout, terms: Sequence[Term] | None = None) -> AnyArray | list[Values]:
+    """An (n, m) array if they are plain numbers, and otherwise their columns: those of any terms, in their order.
 
-    A frame of that shape is a list of covariates only if it has a line for each measurement, and a known `width`.
+    A frame in the shape of M is several covariates only if it has a line for each measurement, and their width.
     """
-    shape = shape_of(covariates)
-    listed = len(shape) == 2 and shape[0] == layout.length and (width is None or shape[1] in width)
+    shape, fields = shape_of(covariates), getattr(getattr(covariates, "dtype", None), "names", None)
+    listed = len(shape) == 2 and shape[0] == layout.length
+    listed = listed and (terms is None or shape[1] in (len(terms), len(names_of(terms))))
+    frame, given = None, list[tuple[Hashable, Any]]()
     if isinstance(covariates, Mapping):
-        return covariates.items(), False
-    if layout.is_matrix(covariates) and not listed:
-        return None, True
-    if is_frame(covariates):
-        return columns_of(covariates), False
-    fields = getattr(getattr(covariates, "dtype", None), "names", None)
-    return fields and [(name, covariates[name]) for name in fields], False
+        given = list(covariates.items())
+    elif (is_matrix := layout.is_matrix(covariates) and not listed) or not (fields or is_frame(covariates)):
+        return _unnamed(covariates, layout, is_matrix)
+    elif fields:
+        given = [(name, covariates[name]) for name in fields]
+    else:
+        frame, given = covariates, list(columns_of(covariates))
+    names, by_name = [term.name for term in terms or ()], {str(name): (name, each) for name, each in given}
+    if absent := [name for name in names if name not in by_name]:
+        if names != [f"x{j}" for j in range(len(names))]:
+            raise ValueError(f"covariates has no column {absent[0]!r}; its columns are {list(by_name)}.")
+    elif terms is not None and [str(name) for name, _ in given] != names:  # they may repeat
+        given = [by_name[name] for name in names]
+    return [_column(name, each, layout, frame) for name, each in given]
 
 
 def _unnamed(covariates: Any, layout: Layout, is_matrix: bool) -> AnyArray | list[Values]:
@@ -199,13 +205,7 @@ def learn(covariates: CovariatesLike | None, layout: Layout) -> tuple[tuple[Term
     """How they are coded, and their matrix in the caller's own precision. A missing value is NaN."""
     if covariates is None:
         return (), None
-    named, is_matrix = _named(covariates, layout, None)
-    if named is not None:
-        frame = covariates if is_frame(covariates) else None
-        found: AnyArray | list[Values] = [_column(name, given, layout, frame) for name, given in named]
-    else:
-        found = _unnamed(covariates, layout, is_matrix)
-    if isinstance(found, list):
+    if isinstance(found := _columns(covariates, layout), list):
         terms = tuple(map(Term.of, found))
         return terms, coded(terms, found) if terms else None
     name = getattr(covariates, "name", None) if found.shape[1] == 1 else None
@@ -214,22 +214,10 @@ def learn(covariates: CovariatesLike | None, layout: Layout) -> tuple[tuple[Term
 
 def apply(terms: Sequence[Term], covariates: CovariatesLike, layout: Layout) -> AnyArray:
     """New ones under a fit's coding: by name if both have names, and otherwise by position."""
-    count, names = len(names_of(terms)), [term.name for term in terms]
+    count = len(names_of(terms))
     if isinstance(covariates, Real) and (covariates == 0 or count == len(terms) == 1):
         return np.full((layout.count, count), float(covariates))
-    named, is_matrix = _named(covariates, layout, (len(terms), count))
-    if named is not None:
-        given, frame = list(named), covariates if is_frame(covariates) else None
-        by_name = {str(name): (name, column) for name, column in given}
-        if absent := [name for name in names if name not in by_name]:
-            if names != [f"x{j}" for j in range(len(names))]:
-                raise ValueError(f"covariates has no column {absent[0]!r}; its columns are {list(by_name)}.")
-        elif [str(name) for name, _ in given] != names:  # they may repeat
-            given = [by_name[name] for name in names]
-        found: AnyArray | list[Values] = [_column(name, column, layout, frame) for name, column in given]
-    else:
-        found = _unnamed(covariates, layout, is_matrix)
-    if not isinstance(found, list):
+    if not isinstance(found := _columns(covariates, layout, terms), list):
         if found.shape[1] == count and (count != len(terms) or all(term.kind == "numbers" for term in terms)):
             return found
         found = [_column(f"x{j}", each, Layout(layout.count)) for j, each in enumerate(found.T)]

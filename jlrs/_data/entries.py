@@ -81,7 +81,10 @@ def completed(listing: Listing, absent: str | None, diagonal: bool | None, *, ed
     parts = [(rows[keep], cols[keep], y[keep])]
     if absent == "zero":
         require_memory(
-            'absent="zero"', 32 * shape[0] * shape[1], 'sample the zeros, and pass absent="missing"'
+            'absent="zero"',
+            32 * shape[0] * shape[1],
+            'sample the zeros, and pass absent="missing"',
+            host=True,
         )
         unlisted = np.triu(np.ones(shape, bool)) if sides.unordered else np.ones(shape, bool)
         if not (diagonal or (diagonal is None and not sides.unordered)):

@@ -23,9 +23,8 @@ def components(solution: Solution) -> Int[Array, " height"] | None:
     rows, nodes = X.rows, jnp.arange(structure.height, dtype=jnp.int32)
     cols = jnp.where(problem.observations.used() > 0, X.cols + (structure.height - structure.shape[1]), rows)
 
-    def merge(
-        state: tuple[Array, Array],
-    ) -> tuple[Array, Array]:  # hook each root on a lower one, then shorten
+    def merge(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Hook each root on a lower one, then shorten the paths."""
         roots, _ = state
         a, b = roots[rows], roots[cols]
         hooked = roots.at[jnp.maximum(a, b)].min(jnp.minimum(a, b))
@@ -43,9 +42,8 @@ def sign_free(solution: Solution, parts: Array, target: Target) -> Array:
     parameters, (x, target) = solution.problem.parameters, constant((solution.estimate.x, target))
     value, theta = target(x).ravel(), parameters.theta(x)
 
-    def flip(
-        state: tuple[Array, Array],
-    ) -> tuple[Array, Array]:  # two parts differ in some bit of their numbers
+    def flip(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Any two parts differ in some bit of their numbers."""
         bit, changed = state
         other = target(
             parameters.with_theta(x, jnp.where((parts >> bit & 1)[:, None] == 1, -theta, theta))

@@ -62,9 +62,7 @@ def _bias(
     """Cox and Snell's second-order bias of the parameters, and the shrinkage of any penalty."""
     problem, x, z = solution.problem, solution.estimate.x, solution.estimate.z
     bend = problem.predictor.second_order_change(x, directions)
-    if (
-        reach := solution.loss._reach(z)
-    ) is not None:  # as for a mean count near zero, where no expansion holds
+    if (reach := solution.loss._reach(z)) is not None:  # no expansion holds for a mean count near zero
         bend *= jnp.clip(2 - ratio(jnp.abs(bend), _SMALL_BEND * reach, jnp.inf), 0, 1)
     drift = solution.information_weights() * bend
     if solution.loss.concordance != 0:
@@ -100,7 +98,7 @@ def _analyse(
 ) -> Analysis:
     problem, estimate, work = solution.problem, solution.estimate, solution.problem.X.workspace()
     factorisation = factorisation.with_data(problem.predictor)
-    directions = factorisation.directions(work, problem.observations.count)
+    directions = factorisation.directions(work)
     sampled = factorisation.samples(work)
     variances = factorisation.fitted_variances(problem.predictor, estimate.x, directions)
 

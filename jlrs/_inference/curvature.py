@@ -1,5 +1,7 @@
 """What a target's curvature does to its interval: a bias to remove, and a limit to what an expansion can say."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jaxtyping import Array
 
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
+from jlrs._inference.doubts import Doubt
 from jlrs._inference.targets import (
     HorizontalChange,
     LinearTerms,
@@ -19,7 +22,8 @@ from jlrs._inference.targets import (
 )
 from jlrs._jax.derivatives import branch, constant
 from jlrs._jax.driver import sum_in_batches
-from jlrs._jax.types import Directions, Flag, Flat, Operator, PerTarget, Scalar
+from jlrs._jax.tracing import compiled_quickly
+from jlrs._jax.types import Count, Directions, Flag, Flat, Operator, PerTarget, Scalar
 from jlrs._linalg.arithmetic import probe, ratio, root
 from jlrs._measurements import Entries
 from jlrs._model.parameters import Parameters
@@ -111,36 +115,48 @@ def along_own_error(target: Target, x: Flat, solve: Operator, scores: PerTarget)
     return jnp.zeros_like(scores).at[chosen].set(jnp.where(top > 0, jax.lax.map(curvature, chosen), 0))
 
 
-def near_an_edge(
+class Screen(NamedTuple):
+    """The `edge_scores` that exceed the curvature that each value's limits can bear, and 0 for the rest."""
+
+    scores: PerTarget
+    bound: PerTarget
+    any: Flag
+
+
+def screened(
     solution: Solution,
     analysis: Analysis,
     target: Target,
     estimate: PerTarget,
     stderr: PerTarget,
     tail: Scalar,
-) -> Flag:
-    """Whether a value curves so much along its own error that its standard error follows its estimate.
+) -> Screen | None:
+    """None if no value can be near an edge.
 
-    With a curvature of c it can move by 1 / (2c) standard errors at most. A limit must lie within that, after any
-    correction has shifted it.
+    With a curvature of c a value can move by 1 / (2c) standard errors at most. A limit must lie within that, after
+    any correction has shifted it.
     """
     if not (analysis.symmetric and has_edges(solution.parameters, target) and len(stderr)):
-        return jnp.array(False)
+        return None
     x, analysis, target, estimate, stderr, tail = constant(
         (solution.estimate.x, analysis, target, estimate, stderr, tail)
     )
     shift = jnp.nan_to_num(ratio(jnp.abs(estimate - target(x).ravel()), stderr))
     bound = 1 / (2 * (jnp.maximum(-ndtri(tail / 2), 1 / (2 * AT_THE_EDGE)) + shift))
     scores = edge_scores(target, x, analysis.directions, stderr)
-    scores *= scores > bound
+    return Screen(scores * (scores > bound), bound, jnp.any(scores > bound))
 
-    def check(_: Flag) -> Flag:
-        if not is_entries(target):
-            return jnp.any(along_own_error(target, x, analysis.factorisation.solve, scores) * stderr > bound)
-        # An entry moves with so few parameters that the directions can stand for a solve, once the share of the
-        # mean bend that a sample of them lets in is taken off.
-        rows = analysis.directions
-        found = along_own_error(target, x, lambda g: rows @ g @ rows, scores) * stderr
-        return jnp.any(found - (scores / (len(rows) - 2) if analysis.sampled else 0) > bound)
 
-    return branch(jnp.any(scores > 0), check, jnp.array(False))
+@compiled_quickly()
+def with_edge_doubt(
+    solution: Solution, analysis: Analysis, target: Target, stderr: PerTarget, screen: Screen, doubts: Count
+) -> Count:
+    """The doubts, with one if a value curves so much along its own error that its error follows its estimate."""
+    x, analysis, target, stderr = constant((solution.estimate.x, analysis, target, stderr))
+    # An entry moves with so few parameters that the directions can stand for a solve, once the share of the
+    # mean bend that a sample of them lets in is taken off.
+    rows, entries = analysis.directions, is_entries(target)
+    solve = (lambda g: rows @ g @ rows) if entries else analysis.factorisation.solve
+    found = along_own_error(target, x, solve, screen.scores) * stderr
+    found -= screen.scores / (len(rows) - 2) if entries and analysis.sampled else 0
+    return doubts | Doubt.NEAR_AN_EDGE.where(jnp.any(found > screen.bound))

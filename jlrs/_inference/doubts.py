@@ -101,10 +101,8 @@ def within_tolerance(solution: Solution, tol: Scalar | float) -> Flag:
 
 def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     """The doubts that hold whatever the target. The directions' outer products sum to the covariance."""
-    problem = solution.problem
-    estimate = solution.estimate
-    parameters = solution.parameters
-    loss = solution.loss
+    problem, estimate = solution.problem, solution.estimate
+    parameters, loss = solution.parameters, solution.loss
     n = problem.observations.size()
     free = n - estimate.df
     few = (

@@ -28,6 +28,7 @@ from jlrs._jax.types import (
 from jlrs._linalg.arithmetic import conjugate_basis, eps, probe, ratio, resolution, root
 from jlrs._linalg.krylov import conjugate_gradients
 from jlrs._linalg.lapack import eigh, one_at_a_time
+from jlrs._measurements.base import scramble
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.information import Information
 from jlrs._model.objective import Metric
@@ -80,9 +81,8 @@ class Factorisation(eqx.Module):
         return 0
 
     @abc.abstractmethod
-    def directions(self, work: int, count: Count | None) -> Directions:
-        """Rows whose outer products sum to the inverse. `work` is the cost of using one of them, and
-        `count` the number of measurements before any padding."""
+    def directions(self, work: int) -> Directions:
+        """Rows whose outer products sum to the inverse. `work` is the cost of using one of them."""
 
     def fitted_variances(self, predictor: Predictor, x: Flat, directions: Directions) -> PerMeasurement:
         """The variance of each measurement's z."""
@@ -155,7 +155,7 @@ class Spectral(Factorisation):
             @ self.square_root()
         )
 
-    def directions(self, work: int, count: Count | None) -> Directions:
+    def directions(self, work: int) -> Directions:
         rows = self.deviations[:, None] * self.basis
         if not self.samples(work):
             return rows
@@ -260,17 +260,21 @@ class Iterative(Factorisation):
         g += root(self.prior) * jax.random.normal(for_prior, self.x.shape, self.x.dtype)
         return self.solve(g, SAMPLE_ACCURACY / 10)
 
-    def directions(self, work: int, count: Count | None) -> Directions:
-        n, size, inverse = len(self.w), len(self.x), self._solver(SAMPLE_ACCURACY, SAMPLE_ACCURACY)
+    def directions(self, work: int) -> Directions:
+        inverse, streams = self._solver(SAMPLE_ACCURACY, SAMPLE_ACCURACY), 2 * _MATRIX_FREE_SAMPLES
 
-        def draw(key: Key) -> Flat:  # the estimate's response to simulated noise
-            signs = jax.random.rademacher(key, (n + size,), jnp.int8)
-            g = self.predictor.transpose(self.x, root(self.w) * signs[:n])
-            g += root(self.prior) * lax.dynamic_slice_in_dim(signs, n if count is None else count, size)
-            return inverse(g)
+        def signed(variances: Array, stream: Count) -> Array:
+            """By a hash, which compiles far sooner than a generator, and which padding does not change."""
+            bits = scramble(scramble(jnp.arange(1, len(variances) + 1, dtype=jnp.uint32)) + stream)
+            return jnp.where(bits >> 31, -1, 1) * root(variances)
 
-        keys = jax.random.split(jax.random.key(0), _MATRIX_FREE_SAMPLES)
-        return map_in_batches(draw, keys, self.work()) / _MATRIX_FREE_SAMPLES**0.5
+        def draw(pair: Array) -> Flat:  # the estimate's response to simulated noise
+            return inverse(
+                self.predictor.transpose(self.x, signed(self.w, pair[0])) + signed(self.prior, pair[1])
+            )
+
+        pairs = jnp.arange(streams, dtype=jnp.uint32).reshape(-1, 2)
+        return map_in_batches(draw, pairs, self.work()) / len(pairs) ** 0.5
 
     def sandwich(self, scores: Scores, predictor: Predictor) -> Factorisation:
         return replace(self, scores=scores)

@@ -1,5 +1,6 @@
 """Estimates, covariances, intervals and tests for a target."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,9 +15,9 @@ from jlrs._inference.doubts import Doubt, reasons
 from jlrs._inference.factorisation import Factorisation, Iterative, factorise
 from jlrs._inference.results import TestResult
 from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
-from jlrs._jax.derivatives import constant, without_derivative
+from jlrs._jax.derivatives import branch, constant, without_derivative
 from jlrs._jax.driver import map_in_batches
-from jlrs._jax.tracing import compiled, eager
+from jlrs._jax.tracing import compiled, compiled_quickly, eager
 from jlrs._jax.types import Count, Covariances, Determined, Flag, Key, Operator, PerTarget, Scalar
 from jlrs._linalg.arithmetic import conjugate_basis, eps, negligible, probe, ratio, root
 from jlrs._linalg.blocks import sweep_inverse
@@ -129,7 +130,7 @@ def local_row_covariances(
     return _finish(solution, analysis, target, *found), Doubt.APPROXIMATION.where(failed)
 
 
-@compiled("simultaneous", "approximate", "fallback")
+@compiled_quickly("simultaneous", "approximate", "fallback")
 def _estimates(
     solution: Solution,
     analysis: Analysis,
@@ -139,7 +140,7 @@ def _estimates(
     simultaneous: bool,
     approximate: bool,
     fallback: bool,
-) -> Estimates:
+) -> tuple[Estimates, curvature.Screen | None]:
     doubts, tail = analysis.doubts, 1 - level
     linear, cost = _linearised(solution, target, (-1, 1)), workspace(target)
     count = jax.eval_shape(linear, solution.estimate.x).size if count is None else count
@@ -173,10 +174,8 @@ def _estimates(
         else:
             loadings = map_in_batches(linear, rows, cost)[:, :, 0]
             tail = quantiles.tail_of_maximum(tail, jnp.where(jnp.isfinite(stderr), loadings, 0), count)
-    doubts |= Doubt.NEAR_AN_EDGE.where(
-        curvature.near_an_edge(solution, analysis, target, estimate, stderr, tail)
-    )
-    return Estimates(estimate, stderr, tail, doubts)
+    screen = curvature.screened(solution, analysis, target, estimate, stderr, tail)
+    return Estimates(estimate, stderr, tail, doubts), screen
 
 
 def estimates(
@@ -190,11 +189,18 @@ def estimates(
 ) -> Estimates:
     """What intervals need. `approximate` is for entries when `is_local` holds, and `count` for a padded target."""
     arguments = (solution, analysis, target, level, count, simultaneous)
-    if not (approximate and eager(arguments)):
-        return _estimates(*arguments, approximate, True)
-    found = _estimates(*arguments, True, False)  # the solves are compiled only if the check fails
-    failed = Doubt.APPROXIMATION.value in reasons(found.doubts) and local.has_fallback(found.stderr.size)
-    return _estimates(*arguments, False, True) if failed else found
+    deferred = approximate and eager(arguments)  # the solves are compiled only if the check fails
+    found, screen = _estimates(*arguments, approximate, not deferred)
+    if (
+        deferred
+        and Doubt.APPROXIMATION.value in reasons(found.doubts)
+        and local.has_fallback(found.stderr.size)
+    ):
+        found, screen = _estimates(*arguments, False, True)
+    if screen is None:
+        return found
+    check = functools.partial(curvature.with_edge_doubt, solution, analysis, target, found.stderr, screen)
+    return found._replace(doubts=branch(screen.any, check, found.doubts))
 
 
 @compiled()

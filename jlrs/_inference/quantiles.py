@@ -1,14 +1,15 @@
-"""Critical values, under `jit`."""
+"""Critical values: by SciPy where they are concrete, and by quadrature under `jit`."""
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import lax
 from jax.scipy.special import betainc, gammaincc, ndtr, ndtri
 from jaxtyping import Array, Float
 
 from jlrs._jax.derivatives import constant, without_derivative_in
 from jlrs._jax.driver import map_in_batches
-from jlrs._jax.tracing import compiled_quickly
+from jlrs._jax.tracing import as_array, compiled, compiled_quickly, concrete
 from jlrs._jax.types import Count, PerTarget, Scalar
 from jlrs._linalg.arithmetic import probe, ratio
 
@@ -18,6 +19,15 @@ _FEWEST_BEYOND = 40  # draws in the tail, below which its quantile is too noisy 
 
 def critical(tail: Scalar, residual_df: Scalar) -> Array:
     """The t with `P(|T| > t) = tail` for Student's T. With infinite degrees of freedom it is normal."""
+    if concrete(tail, residual_df):
+        return as_array(
+            -scipy.special.stdtrit(np.maximum(residual_df, 1.0), np.asarray(tail, float) / 2), tail.dtype
+        )
+    return _critical(tail, residual_df)
+
+
+@compiled()
+def _critical(tail: Scalar, residual_df: Scalar) -> Array:
     z, nu = -ndtri(tail / 2), jnp.clip(residual_df, 1, 1000)
     nodes, weights = np.array(np.polynomial.legendre.leggauss(48), tail.dtype)
     end = jnp.minimum(jnp.pi / 2, (z + 8) / jnp.sqrt(nu))
@@ -29,9 +39,8 @@ def critical(tail: Scalar, residual_df: Scalar) -> Array:
     def beyond(angle: Array) -> Array:
         return (end - angle) / 2 * (weights @ density(angle + (end - angle) * (nodes + 1) / 2))
 
-    def newton(
-        _: Array, angle: Array
-    ) -> Array:  # the tail is convex, so from below the steps rise to the root
+    def newton(_: Array, angle: Array) -> Array:
+        """The tail is convex, so from below the steps rise to the root."""
         return angle + (beyond(angle) - tail * total) / density(angle)
 
     total = beyond(jnp.zeros_like(z))
@@ -63,9 +72,12 @@ def p_value(statistic: Array, df: Array, residual_df: Scalar) -> Array:
 
 
 @compiled_quickly()
+def _ends(estimate: PerTarget, stderr: PerTarget, factor: Scalar) -> tuple[PerTarget, PerTarget]:
+    unbounded = jnp.isinf(stderr)
+    half = jnp.where(unbounded, 0, stderr) * factor
+    return jnp.where(unbounded, -jnp.inf, estimate - half), jnp.where(unbounded, jnp.inf, estimate + half)
+
+
 def ends(estimate: PerTarget, stderr: PerTarget, tail: Scalar, df: Scalar) -> tuple[PerTarget, PerTarget]:
     """The lower and upper ends: the whole line where the standard error is infinite."""
-    half = jnp.where(jnp.isinf(stderr), 0, stderr) * critical(tail, df)
-    return jnp.where(jnp.isinf(stderr), -jnp.inf, estimate - half), jnp.where(
-        jnp.isinf(stderr), jnp.inf, estimate + half
-    )
+    return _ends(estimate, stderr, critical(tail, df))

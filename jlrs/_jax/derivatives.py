@@ -159,7 +159,12 @@ _for_any_member.def_vmap(lambda size, batched, condition: (_for_any_member(jnp.a
 
 
 def branch(condition: Array, update: Callable[[T], T], value: T) -> T:
-    """Like `when`, for code that is differentiated: reverse mode cannot pass through that one's loop."""
+    """Like `when`, for code that is differentiated: reverse mode cannot pass through that one's loop.
+
+    A concrete condition is decided in Python, so that an update which is not needed is never compiled.
+    """
+    if concrete(condition):
+        return update(value) if condition else value
     return lax.cond(
         _for_any_member(condition), lambda: select(condition, update(value), value), lambda: value
     )

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._jax.tracing import concrete
+from jlrs._jax.types import AnyArray
 
 _COARSEST_STEP = 256  # up to here a step is a half of the length; the waste is too small to time
 _STEPS_TO_DOUBLE = 16  # beyond, so that long data grow by 6% at most
@@ -20,13 +21,19 @@ def capacity(count: int) -> int:
     return -(-count // step) * step
 
 
+def beside(values: AnyArray, array: Array) -> Array:
+    """On the device to which the array is committed, if there is one."""
+    own = getattr(array, "committed", False) and len(array.devices()) == 1
+    return jax.device_put(values, *array.devices()) if own else jax.device_put(values)
+
+
 def pad(array: Array, axis: int = 0) -> Array:
     """The array at its capacity, with copies of its last line: they are as valid as it is."""
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, capacity(array.shape[axis]) - array.shape[axis])
     if not concrete(array):
         return jax.numpy.pad(array, widths, "edge")
-    return jax.device_put(np.pad(np.asarray(array), widths, "edge") if widths[axis][1] else array)
+    return beside(np.pad(np.asarray(array), widths, "edge") if widths[axis][1] else array, array)
 
 
 def trim(array: Array, count: int, axis: int = -1) -> Array:
@@ -34,4 +41,4 @@ def trim(array: Array, count: int, axis: int = -1) -> Array:
     if array.shape[axis] == count:
         return array
     index = (*[slice(None)] * (axis % array.ndim), slice(count))
-    return jax.device_put(np.asarray(array)[index]) if concrete(array) else array[index]
+    return beside(np.asarray(array)[index], array) if concrete(array) else array[index]

@@ -15,6 +15,14 @@ F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
 _ALIGNMENT = 64  # bytes
 _SMALL = 2**15  # numbers, on which even an unoptimised fit takes a fraction of a second
+# Where XLA still has its older code generator, that compiles in half the time, and its code is no slower.
+CPU_OPTIONS: dict[str, int | str] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
+_UNOPTIMISED: dict[str, int | str] = {
+    "xla_backend_optimization_level": 0,
+    "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
+}
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=[], meta_fields=[], drop_fields=["value"])
@@ -63,27 +71,25 @@ def compiled(*static: str) -> Callable[[F], F]:
 
 
 def compiled_quickly(*static: str) -> Callable[[F], F]:
-    """Like `compiled`, but an eager call on a CPU skips the optimiser if its first argument is small.
+    """Like `compiled`, but an eager call on a CPU has `CPU_OPTIONS`, and no optimiser for a small first argument.
 
     Optimising would take seconds and save microseconds.
     """
-    options: dict[str, int | str | bool] = {
-        "xla_backend_optimization_level": 0,
-        "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
-    }
-    if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
 
     def decorate(function: F) -> F:
-        full = compiled(*static)(function)
-        quick = jax.jit(precise(function), static_argnames=static, compiler_options=options)
+        traced, large, small = (
+            jax.jit(precise(function), static_argnames=static, compiler_options=options)
+            for options in (None, CPU_OPTIONS, CPU_OPTIONS | _UNOPTIMISED)
+        )
 
         @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> object:
-            small = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(args[0])) <= _SMALL
-            # `jit` allows no compiler options below the top.
-            hasty = small and platform() == "cpu" and eager(args, kwargs)
-            return (quick if hasty else full)(*args, **kwargs)
+            if platform() != "cpu" or not eager(
+                args, kwargs
+            ):  # `jit` allows no compiler options below the top
+                return traced(*args, **kwargs)
+            size = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(args[0]))
+            return (small if size <= _SMALL else large)(*args, **kwargs)
 
         return cast(F, call)
 

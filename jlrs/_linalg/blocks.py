@@ -3,6 +3,7 @@
 import math
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -74,6 +75,7 @@ def multiplier(triangles: Array) -> Operator:
     return lambda rows: unfused(products, cells, rows.T).T
 
 
+@jax.jit  # a fit inverts blocks of one shape in many places, and this traces once
 def _eliminate(triangles: Array) -> tuple[Array, Array]:
     """Generalised inverses by the sweep operator, and its pivots: zero for a coordinate that was dropped."""
     size = _size_of(triangles)

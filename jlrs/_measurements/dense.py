@@ -15,9 +15,9 @@ from jlrs._data.alignment import Lines, Source
 from jlrs._data.checks import finite
 from jlrs._data.labels import Labels
 from jlrs._jax.memo import memoised
-from jlrs._jax.padding import pad
+from jlrs._jax.padding import beside, pad
 from jlrs._jax.sharding import sharded
-from jlrs._jax.tracing import OnHost, compiled, concrete, on_device, platform, replace
+from jlrs._jax.tracing import OnHost, compiled, concrete, on_device, platform, precise, replace
 from jlrs._jax.types import Count, Left, Numbers, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.blocks import from_triangles
 from jlrs._measurements.base import (
@@ -62,6 +62,7 @@ class _Explicit(Measurements):
         vector, design = self._along(vector), self.design
         return vector @ design if self.axes[0] == axis else jnp.inner(vector, design)
 
+    @precise
     def apply(self, L: Left, R: Right) -> PerMeasurement:
         return self._product(self.coordinates(L @ R.T).conj(), "q").real
 
@@ -175,7 +176,7 @@ def _packed(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
         if A.size > LARGEST_COPY:
             return _pack(A)
         (above, below), flat = _triangle(A.shape[-1]), np.asarray(A).reshape(len(A), -1)
-        return jax.device_put((flat[:, above] + flat[:, below]).T / 2)  # so that a new n compiles nothing
+        return beside((flat[:, above] + flat[:, below]).T / 2, A)  # so that a new n compiles nothing
 
 
 class Dense(_Explicit):

@@ -16,10 +16,10 @@ from jlrs._jax.fusion import LARGE, unfused
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import capacity, pad
 from jlrs._jax.sharding import host_if_whole, sharded
-from jlrs._jax.tracing import OnHost, concrete, on_device, replace, when
+from jlrs._jax.tracing import OnHost, concrete, on_device, platform, precise, replace, when
 from jlrs._jax.types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.arithmetic import row_dot
-from jlrs._linalg.segments import MOST_READS, Pattern, cell_products, take, wide_cell_products
+from jlrs._linalg.sparse import MOST_READS, Pattern, cell_products, take, wide_cell_products
 from jlrs._measurements.base import Measurements, Pushforward, pick, products, scramble, side_by_side
 
 
@@ -134,6 +134,7 @@ class Entries(Measurements):
         rows, cols = self.rows, self.cols
         return jnp.all((rows >= 0) & (rows < self.shape[0]) & (cols >= 0) & (cols < self.shape[1]))
 
+    @precise
     def apply(self, L: Left, R: Right) -> PerMeasurement:
         if self._mostly_observed:
             return unfused(take, (L @ R.T).ravel(), self.rows * self.shape[1] + self.cols)
@@ -148,11 +149,9 @@ class Entries(Measurements):
         return wide_cell_products(L, R, self.rows, self.cols)
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
-        return (
-            self.apply(side_by_side(Ls), side_by_side(Rs))
-            if self._mostly_observed
-            else super().apply_sum(Ls, Rs)
-        )
+        if self._mostly_observed:
+            return self.apply(side_by_side(Ls), side_by_side(Rs))
+        return super().apply_sum(Ls, Rs)
 
     def _mask(self, w: PerMeasurement) -> Array:
         flat = jnp.zeros(self.shape[0] * self.shape[1], w.dtype).at[self.rows * self.shape[1] + self.cols]
@@ -164,15 +163,14 @@ class Entries(Measurements):
         return self._grouped().adjoint(w)
 
     def squared(self, w: PerMeasurement) -> Products:
-        return self.adjoint(w) if self._mostly_observed else self._grouped().squared(w)
+        return self.adjoint(w)
 
     def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
-        if self._mostly_observed:
+        if self._mostly_observed or platform() != "cpu":
             return super()._margins(w)
-        # For one column a scatter is nearly as quick as the pattern, and far quicker to compile.
-        return jax.ops.segment_sum(w, self.rows, self.shape[0]), jax.ops.segment_sum(
-            w, self.cols, self.shape[1]
-        )
+        # For one column a CPU's scatter is quicker than putting w in order.
+        rows, columns = self.shape
+        return jax.ops.segment_sum(w, self.rows, rows), jax.ops.segment_sum(w, self.cols, columns)
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         if not self._mostly_observed:

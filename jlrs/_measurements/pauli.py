@@ -18,9 +18,9 @@ from jaxtyping import Array, ArrayLike, Float
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.fusion import unfused
 from jlrs._jax.padding import pad
-from jlrs._jax.tracing import concrete, on_device, replace
+from jlrs._jax.tracing import concrete, on_device, precise, replace
 from jlrs._jax.types import Left, PerMeasurement, Positions, Products, Right
-from jlrs._linalg.segments import take
+from jlrs._linalg.sparse import take
 from jlrs._measurements.base import Measurements, pick, scramble, side_by_side
 
 _MOST_QUBITS = 30  # the masks are 32-bit integers
@@ -131,6 +131,7 @@ class Pauli(Measurements):
     def _padded(self) -> Measurements | None:
         return jax.tree.map(pad, self) if type(self) is Pauli else None
 
+    @precise
     def apply(self, L: Left, R: Right) -> PerMeasurement:
         L, R = jnp.asarray(L), jnp.asarray(R)
         if jnp.iscomplexobj(L) or jnp.iscomplexobj(R):

@@ -11,7 +11,7 @@ from jlrs._data.frames import axes
 from jlrs._data.labels import Labels
 from jlrs._data.layout import in_order_of
 from jlrs._jax.padding import pad
-from jlrs._jax.tracing import OnHost, on_device, replace
+from jlrs._jax.tracing import OnHost, on_device, precise, replace
 from jlrs._jax.types import Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.arithmetic import row_dot
 from jlrs._measurements.base import LARGEST_COPY, Measurements, pick
@@ -69,6 +69,7 @@ class RankOne(Measurements):
         known = type(self) is RankOne and self.a.size + self._right.size <= LARGEST_COPY
         return jax.tree.map(pad, self) if known else None
 
+    @precise
     def apply(self, L: Left, R: Right) -> PerMeasurement:
         return row_dot(self.a.conj() @ L, self._right @ R).real
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from jlrs._jax.memo import memoised
 from jlrs._jax.tracing import compiled, replace
 from jlrs._jax.types import Left, PerMeasurement, Positions, Products, Right
-from jlrs._linalg.segments import Pattern
+from jlrs._linalg.sparse import Pattern
 from jlrs._measurements.entries import Entries
 
 T = TypeVar("T")
@@ -86,9 +86,6 @@ class ShardedEntries(Entries):
 
     def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
         return self._on_each(Entries._margins, w, summed=True)
-
-    def squared(self, w: PerMeasurement) -> Products:
-        return functools.partial(self._on_each, lambda X, w, L, R: X.squared(w)(L, R), w, summed=True)
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         return functools.partial(

@@ -135,11 +135,8 @@ class Problem(QuotientObjective):
         return Norms(root(w @ (z - terms) ** 2), residual, 4 * eps(z) * root(w @ (jnp.abs(z) + size) ** 2))
 
     def retract(self, x: Flat) -> Flat:
-        return (
-            x
-            if self.parameters.structure.orthogonal and not self.parameters.effects
-            else self.canonical(x)[0]
-        )
+        balanced = self.parameters.structure.orthogonal and not self.parameters.effects
+        return x if balanced else self.canonical(x)[0]
 
     def canonical(self, x: Flat) -> tuple[Flat, PerComponent]:
         """The parameters with the same z that are centred and balanced as far as the penalty allows,

@@ -114,7 +114,7 @@ def analyse(
     blocks = sum(len(pattern.periods) ** 2 for pattern in patterns(given.untreated))
     what = f"A panel of {shape[1]:,} periods, with {refits:,} refits,"
     size = 2 * blocks + 12 * shape[1] ** 2 + 6 * refits * (len(given.treated_units) + 2 * shape[1])
-    require_memory(what, 8 * size, "use fewer or coarser periods, or fewer refits")
+    require_memory(what, 8 * size, "use fewer or coarser periods, or fewer refits", host=True)
 
     show("fitting")
     (covariates, scales), y = _standard_covariates(data), _centred(data.outcomes[..., None], given)[..., 0]

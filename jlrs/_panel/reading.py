@@ -142,7 +142,8 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
     terms = list(map(Term.of, given))
     count = len(names_of(terms))
     what = f"A panel of {shape[0]:,} units by {shape[1]:,} periods"
-    require_memory(what, 8 * shape[0] * len(listed) * (150 + 6 * count), "use fewer or coarser periods")
+    size = 8 * shape[0] * len(listed) * (150 + 6 * count)
+    require_memory(what, size, "use fewer or coarser periods", host=True)
     seen, treated = np.zeros((2, *shape), bool)
     known, on = np.zeros((2, len(units), len(listed)), bool)
     at = _in_use(unit, dated)[1], calendar.codes

@@ -97,7 +97,7 @@ def _targets(population: Population, targets: TargetLike | None, replicates: int
         math.prod(kind.shape) if targets is None else len(targets) if isinstance(targets, Measurements) else 1
     )
     size = replicates * (2 * count + kind.height * kind.rank) * x.dtype.itemsize
-    require_memory("The study's results", size, "pass fewer targets or replicates")
+    require_memory("The study's results", size, "pass fewer targets or replicates", host=True)
     if targets is None:
         cells = np.triu(np.ones(kind.shape, bool)) if kind.symmetric else np.ones(kind.shape, bool)
         rows, cols = np.nonzero(cells)

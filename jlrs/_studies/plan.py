@@ -69,7 +69,7 @@ def _sandwich(hessian: Square, score_variance: Square, target: Target, x: Flat) 
 def _edge_curvatures(
     factorisation: Factorisation, target: Target, x: Flat, variances: PerTarget
 ) -> PerTarget:
-    scores = curvature.edge_scores(target, x, factorisation.directions(0, None), root(variances))
+    scores = curvature.edge_scores(target, x, factorisation.directions(0), root(variances))
     # At the very edge the gradient is only rounding, and points in no direction of its own.
     return curvature.along_own_error(target, x, factorisation.solve, scores) + ratio(
         eps(x) ** 0.5 * scores, root(variances)

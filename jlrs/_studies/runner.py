@@ -15,13 +15,13 @@ from jaxtyping import ArrayLike
 
 from jlrs._engines.batching import budget
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import platform, precise, zeros_of
+from jlrs._jax.tracing import CPU_OPTIONS, platform, precise, zeros_of
 from jlrs._studies.experiment import Experiment
 
 Results = dict[str, np.ndarray]
 _CALL_REPLICATES, _CALL_NUMBERS = 128, 2**23  # the most that one call on a CPU works through
 # Each call keeps to one core when several run at once, and uses the widest vectors that the core has.
-_ONE_CORE = {
+_ONE_CORE: dict[str, int | str] = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,
@@ -59,9 +59,10 @@ def _program(mesh: Mesh, one_core: bool) -> jax.stages.Wrapped:
     sharded = jax.shard_map(
         _rounds, mesh=mesh, in_specs=(_WHOLE, _SPLIT, _WHOLE), out_specs=_SPLIT, check_vma=False
     )
-    return jax.jit(
-        sharded, out_shardings=NamedSharding(mesh, _WHOLE), compiler_options=_ONE_CORE if one_core else None
+    options = (
+        CPU_OPTIONS | (_ONE_CORE if one_core else {}) if mesh.devices.flat[0].platform == "cpu" else None
     )
+    return jax.jit(sharded, out_shardings=NamedSharding(mesh, _WHOLE), compiler_options=options)
 
 
 def _place(array: ArrayLike, mesh: Mesh, spec: PartitionSpec) -> jax.Array:

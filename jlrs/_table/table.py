@@ -102,7 +102,9 @@ class Table(reports.Shown):
     @in_float64
     def _drawn(self, count: int, key: Seed) -> list[FrameLike]:
         (given, values, y), model = self._read(None), self._model
-        require_memory(f"A list of {count:,} imputed frames", 2 * count * y.nbytes, "ask for fewer at a time")
+        require_memory(
+            f"A list of {count:,} imputed frames", 2 * count * y.nbytes, "ask for fewer", host=True
+        )
 
         if thin := [c.name for c in self._columns if values[c.name].seen.sum() < min(FEWEST, len(given))]:
             warn(

@@ -24,17 +24,6 @@ class ModelOptions(TypedDict, total=False):
     ridge: float | Literal["auto"]
 
 
-class _Stored(TypedDict, total=False):
-    """A bundled file: a network has the first three, and the fertility table the rest."""
-
-    names: list[str]
-    edges: list[list[int]]
-    groups: list[str]
-    countries: list[str]
-    years: list[int]
-    values: list[list[float | None]]
-
-
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Labelled measurements and outcomes. It unpacks as `X, y`.
@@ -60,7 +49,7 @@ class Dataset:
         return iter((self.X, self.y))
 
 
-def _read(name: str) -> _Stored:
+def _read(name: str) -> dict[str, list[Any]]:
     return json.loads((resources.files(__package__) / f"{name}.json").read_text(encoding="utf-8"))
 
 

@@ -1,0 +1,142 @@
+"""Entries sorted by row and by column, so that every sum over them is a sparse-by-dense product."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jlrs._jax.derivatives import constant, with_derivatives_of
+from jlrs._jax.fusion import unfused
+from jlrs._jax.memory import require_memory
+from jlrs._jax.padding import capacity
+from jlrs._jax.tracing import concrete, platform
+from jlrs._jax.types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Products, Right
+
+_LANES = 8  # float32 columns that a CPU reads and adds as one vector
+MOST_READS = 20  # for each entry in one kernel, which takes longer to compile with each
+
+
+def take(array: Array, index: Array | tuple[Array, int]) -> Array:
+    """`array[index]` for indices known to be in range."""
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@jax.jit  # as with the other kernels here, a program uses it dozens of times, and this traces once
+def cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
+    """`(L @ R.T)[rows, cols]`. Column by column, each gather has one use, so all fuse into one loop."""
+    return sum((take(L, (rows, j)) * take(R, (cols, j)) for j in range(L.shape[1])), jnp.zeros((), L.dtype))
+
+
+@jax.jit
+def wide_cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
+    """`cell_products` for many columns, which are read a vector at a time."""
+    lanes = _LANES * -(-L.shape[1] // (_LANES * MOST_READS))
+    L, R = (
+        jnp.pad(side, ((0, 0), (0, -side.shape[1] % lanes))).reshape(len(side), -1, lanes) for side in (L, R)
+    )
+    return unfused(cell_products, L, R, rows, cols).sum(1)
+
+
+class SortedRows(eqx.Module):
+    """The compressed rows of a sparse matrix. Its arrays are at their capacity, and no row owns the padding."""
+
+    starts: Int[Array, " height+1"]
+    rows: Positions
+    columns: Positions
+    source: Positions  # where each value comes from
+
+    @classmethod
+    def of(cls, xp: ModuleType, rows: AnyArray, columns: AnyArray, height: int) -> "SortedRows":
+        """With each value's source its measurement. `xp` is NumPy or `jax.numpy`."""
+        order = xp.argsort(rows, stable=True).astype(np.int32)
+        starts = xp.searchsorted(rows[order], xp.arange(height + 1, dtype=np.int32)).astype(np.int32)
+        source = xp.pad(order, (0, capacity(len(rows)) - len(rows)), "edge")
+        return cls(starts, rows[source], columns[source], source)
+
+    @jax.jit
+    def times(self, values: PerMeasurement, B: Float[Array, "columns k"]) -> Float[Array, "height k"]:
+        """The matrix with these values, times B."""
+        values = values.astype(B.dtype)
+        if platform() != "cpu" or B.size == 0:
+            return _summed(self, values, B)
+        return with_derivatives_of(_summed, _native(*constant((self, values, B))), self, values, B)
+
+
+def _summed(matrix: SortedRows, values: PerMeasurement, B: Array) -> Array:
+    """In plain JAX, which has every derivative. Sorted sums do not contend on a GPU."""
+    height, real = len(matrix.starts) - 1, jnp.arange(len(values)) < matrix.starts[-1]
+    terms, rows = values[:, None] * take(B, matrix.columns), jnp.where(real, matrix.rows, height)
+    return jax.ops.segment_sum(terms, rows, height, indices_are_sorted=True)
+
+
+@jax.custom_batching.custom_vmap
+def _native(matrix: SortedRows, values: PerMeasurement, B: Array) -> Array:
+    """On a CPU this is a library's routine, so there is nothing to compile."""
+    from jax.experimental.sparse import BCSR
+
+    sparse = BCSR((values, matrix.columns, matrix.starts), shape=(len(matrix.starts) - 1, len(B)))
+    k, lanes = B.shape[1], _LANES * 4 // B.dtype.itemsize  # a part of a vector takes five times as long
+    return (sparse @ jnp.pad(B, ((0, 0), (0, -k % lanes))))[:, :k]
+
+
+@_native.def_vmap
+def _(size: int, batched: list[Any], matrix: SortedRows, values: Array, B: Array) -> tuple[Array, bool]:
+    """The routine takes one matrix. A batch that shares it is more columns, and any other goes in turn."""
+    if not any(jax.tree.leaves(batched[:2])):
+        product = _native(matrix, values, B.swapaxes(0, 1).reshape(B.shape[1], -1))
+        return product.reshape(len(product), size, -1).swapaxes(0, 1), True
+
+    def member(i: Count) -> Array:
+        return _native(*jax.tree.map(lambda a, has: a[i] if has else a, [matrix, values, B], batched))
+
+    return lax.map(member, jnp.arange(size)), True
+
+
+class Pattern(eqx.Module):
+    """Entries sorted both ways. The columns' values come from the rows', so that a product that is computed
+    row by row never goes back to the order of the measurements."""
+
+    by_row: SortedRows
+    by_column: SortedRows
+
+    def __init__(self, rows: AnyArray, cols: AnyArray, shape: tuple[int, int]) -> None:
+        what = f"An index of a {shape[0]:,} x {shape[1]:,} matrix"  # with the factor, some six numbers a row
+        require_memory(what, 48 * sum(shape), "number the rows and columns from 0, as jlrs.from_frame does")
+        xp: ModuleType = np if concrete(rows, cols) else jnp
+        by_row = SortedRows.of(xp, xp.asarray(rows), xp.asarray(cols), shape[0])
+        by_column = SortedRows.of(xp, by_row.columns[: len(rows)], by_row.rows[: len(rows)], shape[1])
+        self.by_row, self.by_column = jax.device_put((by_row, by_column))
+
+    @property
+    def room(self) -> int:
+        """The entries' capacity."""
+        return self.by_row.source.shape[-1]
+
+    def indexes(self, rows: Positions, cols: Positions) -> Flag:
+        """Whether this is the pattern of those entries."""
+        own, at = self.by_row, jnp.minimum(self.by_row.source, len(rows) - 1)
+        same = (take(rows, at) == own.rows) & (take(cols, at) == own.columns)
+        return (own.starts[-1] == len(rows)) & jnp.all(same)
+
+    def _products(self, values: PerMeasurement) -> Products:
+        transposed = take(values, self.by_column.source)
+        return lambda L, R: (self.by_row.times(values, R), self.by_column.times(transposed, L))
+
+    def adjoint(self, w: PerMeasurement) -> Products:
+        """`Measurements.adjoint`."""
+        return self._products(unfused(take, w, self.by_row.source))
+
+    def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
+        """`Measurements.curvature`."""
+        return functools.partial(self._gauss_newton, unfused(take, w, self.by_row.source), L, R)
+
+    @jax.jit
+    def _gauss_newton(self, weights: PerMeasurement, L: Left, R: Right, dL: Left, dR: Right) -> Pair:
+        left, right, own = jnp.hstack([dL, L]), jnp.hstack([R, dR]), self.by_row
+        return self._products(weights * unfused(cell_products, left, right, own.rows, own.columns))(L, R)
