@@ -25,7 +25,8 @@ from jlrs._inference.targets import OfMatrix, Spectrum, Target, is_entries
 from jlrs._jax.derivatives import lifted, refuse_derivatives, without_derivative, zeros_from
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import trim
-from jlrs._jax.tracing import as_array, compiled_quickly, concrete, replace
+from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.tracing import as_array, concrete, replace
 from jlrs._jax.types import Count, Flat, Numbers, PerTarget, Scalar, Seed
 from jlrs._measurements.realified import is_paired
 from jlrs._model import statuses

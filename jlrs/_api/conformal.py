@@ -16,7 +16,8 @@ from jlrs._inference.intervals import Estimates
 from jlrs._inference.results import Interval, interval_of
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import trim
-from jlrs._jax.tracing import as_array, compiled, concrete
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import as_array, concrete
 from jlrs._jax.types import Count, Key, MeasurementMask, PerMeasurement, Scalar, Seed
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._measurements import Entries, Measurements

@@ -21,7 +21,8 @@ from jlrs._inference.targets import OfMatrix, Spectrum, Target
 from jlrs._jax.derivatives import refuse_derivatives
 from jlrs._jax.driver import map_over
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import as_array, compiled, eager
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import as_array, eager
 from jlrs._jax.types import Key, Scalar
 from jlrs._linalg.arithmetic import ratio, root
 from jlrs._linalg.lapack import eigh

@@ -16,7 +16,8 @@ from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import HorizontalChange, Target
 from jlrs._jax.derivatives import refuse_derivatives
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import compiled, concrete
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import concrete
 from jlrs._jax.types import Covariances, Positions, Square
 from jlrs._measurements.entries import checked_positions
 from jlrs._model.parameters import Parameters

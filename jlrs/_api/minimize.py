@@ -21,7 +21,8 @@ from jlrs._jax.derivatives import (
 )
 from jlrs._jax.driver import in_slices
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import compiled, concrete, eager
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import concrete, eager
 from jlrs._jax.types import Count, Flag, Flat, Numbers, Scalar
 from jlrs._model import statuses
 from jlrs._model.parameters import Parameters
@@ -52,7 +53,8 @@ class Minimum(eqx.Module):
 
 @compiled()
 def _begin(objective: Smooth, solver: Solver, x: Flat, limit: Count, recorder: Recorder | None) -> Iteration:
-    return begin(objective, solver, Run.start(objective.evaluate(x), recorder), limit)
+    run = begin(objective, Run.start(objective.evaluate(x), recorder), limit)
+    return Iteration(run, solver.init(objective, run.point))
 
 
 @compiled()

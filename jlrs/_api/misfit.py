@@ -6,8 +6,8 @@ import numpy as np
 import scipy
 
 from jlrs._data.metadata import Metadata
+from jlrs._jax.programs import portable
 from jlrs._jax.sharding import sharded
-from jlrs._jax.tracing import compiled_quickly
 from jlrs._linalg.arithmetic import resolution
 from jlrs._measurements import Entries
 from jlrs._model.solution import Solution
@@ -17,7 +17,7 @@ _OUTCOME_RATIO, _RESIDUAL_RATIO = 30, 10  # of standard deviations; chance gives
 _CLEAR = 1.25  # over the largest of some draws from chance, which vary by a few percent
 
 
-_slopes = compiled_quickly()(Solution.slopes)
+_slopes = portable()(Solution.slopes)
 
 
 def _plain_entries(solution: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None:

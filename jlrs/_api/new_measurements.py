@@ -18,7 +18,8 @@ from jlrs._data.layout import Layout, in_order_of
 from jlrs._data.metadata import Metadata
 from jlrs._inference.targets import Target
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import OnHost, as_array, cast_floats, compiled_quickly, eager, replace
+from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.tracing import OnHost, as_array, cast_floats, eager, replace
 from jlrs._jax.types import AnyArray, PerMeasurement
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import count_of, is_paired

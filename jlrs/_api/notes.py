@@ -14,8 +14,9 @@ from jlrs._engines.minimiser.ridge import RidgeChoice
 from jlrs._inference.credible import collinear
 from jlrs._inference.doubts import beyond_chance
 from jlrs._inference.intervals import absorbed
+from jlrs._jax.programs import compiled_quickly
 from jlrs._jax.sharding import host_if_whole, sharded
-from jlrs._jax.tracing import compiled_quickly, concrete
+from jlrs._jax.tracing import concrete
 from jlrs._linalg.arithmetic import eps
 from jlrs._model import statuses
 from jlrs._model.objective import Point

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jlrs._api import inputs
 from jlrs._data.alignment import factor_sides
 from jlrs._data.labels import Labels
-from jlrs._jax.tracing import OnHost, compiled
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import OnHost
 from jlrs._jax.types import Factor, Numbers, Positions, Rank, Scalar
 from jlrs._measurements import Measurements
 from jlrs._measurements.base import Indices, chosen

@@ -16,7 +16,8 @@ from jlrs._jax.derivatives import refuse_derivatives
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import pad, trim
-from jlrs._jax.tracing import as_array, cast_floats, compiled, compiled_quickly, concrete
+from jlrs._jax.programs import compiled, compiled_quickly
+from jlrs._jax.tracing import as_array, cast_floats, concrete
 from jlrs._jax.types import Key, Numbers, PerMeasurement, PerTarget, Scalar, Seed
 from jlrs._linalg.arithmetic import root
 from jlrs._measurements import Entries, Measurements

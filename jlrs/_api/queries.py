@@ -20,7 +20,8 @@ from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.parts import InParts
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import as_pytree, cast_floats, compiled_quickly, replace
+from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.tracing import as_pytree, cast_floats, replace
 from jlrs._jax.types import RowMask
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import is_paired

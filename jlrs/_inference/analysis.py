@@ -2,7 +2,6 @@
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jlrs._inference.ambiguity import components
@@ -10,12 +9,16 @@ from jlrs._inference.doubts import diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
 from jlrs._jax.derivatives import constant
+from jlrs._jax.host import Module, xp
+from jlrs._jax.loops import each
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
-from jlrs._jax.tracing import compiled_quickly, replace
+from jlrs._jax.programs import needs_jax, portable
+from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Directions, Flat, PerMeasurement, RowMask, Scalar
 from jlrs._linalg.arithmetic import conjugate_basis, eps, ratio, root
 from jlrs._linalg.lapack import eigh
+from jlrs._model.likelihood import Likelihood
 from jlrs._model.solution import Solution
 
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
@@ -23,7 +26,7 @@ _SMALL_BEND = 1 / 8  # of its reach, up to which a bend in z counts in full; at 
 _STEP_ACCURACY = 1e-4  # of a step that is a few standard errors long in each of very many directions
 
 
-class Analysis(eqx.Module):
+class Analysis(Module):
     """`covariance = scale * factorisation`. The bias of a target f is `f' bias`, and to second order also
     `sum(f''[d, d] for d in directions) / 2`."""
 
@@ -41,15 +44,15 @@ class Analysis(eqx.Module):
     symmetric: bool = eqx.field(static=True)  # whether the limits are
 
 
-def _within_reach(solution: Solution, variances: PerMeasurement) -> PerMeasurement:
+@needs_jax
+def _within_reach(likelihood: Likelihood, z: PerMeasurement, variances: PerMeasurement) -> PerMeasurement:
     """The variances of z, faded out where the loss's curvature changes e-fold within a standard error.
 
     A cubic says nothing of the loss over such a distance, and its term would dwarf the error that it corrects.
     """
-    likelihood, z = solution.problem.likelihood, solution.estimate.z
-    second, third = jax.jvp(likelihood.curvatures, (z,), (jnp.ones_like(z),))
-    rate = ratio(variances @ jnp.abs(third), variances @ jnp.abs(second))
-    return variances * jnp.clip(2 - rate**2 * variances, 0, 1)
+    second, third = jax.jvp(likelihood.curvatures, (z,), (xp.ones_like(z),))
+    rate = ratio(variances @ xp.abs(third), variances @ xp.abs(second))
+    return variances * xp.clip(2 - rate**2 * variances, 0, 1)
 
 
 def _bias(
@@ -63,10 +66,13 @@ def _bias(
     problem, x, z = solution.problem, solution.estimate.x, solution.estimate.z
     bend = problem.predictor.second_order_change(x, directions)
     if (reach := solution.loss._reach(z)) is not None:  # no expansion holds for a mean count near zero
-        bend *= jnp.clip(2 - ratio(jnp.abs(bend), _SMALL_BEND * reach, jnp.inf), 0, 1)
+        bend = bend * xp.clip(2 - ratio(xp.abs(bend), _SMALL_BEND * reach, xp.inf), 0, 1)
     drift = solution.information_weights() * bend
     if solution.loss.concordance != 0:
-        drift += problem.likelihood.skewness(z, dispersion) * _within_reach(solution, variances) / 2
+        drift = (
+            drift
+            + problem.likelihood.skewness(z, dispersion) * _within_reach(problem.likelihood, z, variances) / 2
+        )
     shrinkage = problem.penalty.gradient(solution.parameters, x)
     return -factorisation.solve(problem.predictor.transpose(x, drift) + shrinkage)
 
@@ -74,17 +80,15 @@ def _bias(
 def _nuisance_directions(solution: Solution, factorisation: Factorisation) -> Directions | None:
     """Rows whose outer products the covariance gains from the error in the loss's own parameters, if any."""
     problem, x = solution.problem, solution.estimate.x
-    if (
-        found := solution.loss._own_information(solution.estimate.z, problem.observations.precisions())
-    ) is None:
+    if (found := problem.likelihood.own_information(solution.estimate.z)) is None:
         return None
     cross, own = found
-    couplings = jax.lax.map(lambda each: problem.predictor.transpose(x, each), cross)
-    responses = jax.lax.map(lambda each: factorisation.solve(each, eps(x) ** 0.5), couplings)
+    couplings = each(lambda row: problem.predictor.transpose(x, row), cross)
+    responses = each(lambda row: factorisation.solve(row, eps(x) ** 0.5), couplings)
     left = own - (couplings @ responses.T + responses @ couplings.T) / 2
     # A change that the parameters can undo entirely, such as a shift that effects take up, is only a convention.
     values, vectors = eigh(constant(left))
-    deviations = ratio(1.0, root(jnp.where(values > eps(x) ** (1 / 3) * jnp.trace(constant(own)), values, 0)))
+    deviations = ratio(1.0, root(xp.where(values > eps(x) ** (1 / 3) * xp.trace(constant(own)), values, 0)))
     return deviations[:, None] * conjugate_basis(vectors.T, deviations, left) @ responses
 
 
@@ -92,7 +96,7 @@ def _has_prior(method: str) -> bool:
     return method in ("posterior", "bootstrap", "profile")
 
 
-@compiled_quickly("method", "robust")
+@portable("method", "robust")
 def _analyse(
     solution: Solution, factorisation: Factorisation, method: str, robust: bool, cluster: Cluster | None
 ) -> Analysis:
@@ -105,31 +109,31 @@ def _analyse(
     nuisance = _nuisance_directions(solution, factorisation)
 
     dispersion = estimate.score_ratio if robust else solution.dispersion
-    dispersion = jnp.where(jnp.isfinite(dispersion), dispersion, 0)
-    scaled, bias = directions * jnp.sqrt(dispersion), None
+    dispersion = xp.where(xp.isfinite(dispersion), dispersion, 0)
+    scaled, bias = directions * xp.sqrt(dispersion), None
     if method == "corrected":
         bias = _bias(solution, factorisation, scaled, dispersion * variances, dispersion)
     if method == "debiased":  # one Gauss-Newton step on the losses alone
         bias = factorisation.solve(problem.predictor.transpose(estimate.x, solution.slopes()), _STEP_ACCURACY)
 
-    scale, df = solution.dispersion, jnp.full_like(dispersion, jnp.inf)
+    scale, df = solution.dispersion, xp.full_like(dispersion, xp.inf)
     if method in ("corrected", "bootstrap", "profile") and (robust or solution.loss.estimates_dispersion):
         df = cluster._count(problem.observations.used()) - 1 if cluster else estimate.df
     if robust:
         if cluster is None:
             leverage = solution.information_weights() * variances
             residuals = by_leverage(
-                solution, jnp.minimum(leverage, _MOST_SAMPLED_LEVERAGE) if sampled else leverage
+                solution, xp.minimum(leverage, _MOST_SAMPLED_LEVERAGE) if sampled else leverage
             )
         elif method == "corrected":
             residuals = by_cluster_leverage(solution, cluster, directions)
         else:
             residuals = by_counts(solution, cluster)
-        scale = jnp.where(estimate.df > 0, 1, jnp.full_like(scale, jnp.inf))
+        scale = xp.where(estimate.df > 0, 1, xp.full_like(scale, xp.inf))
         prior = (
             solution.dispersion * problem.prior(estimate.x)
             if _has_prior(method)
-            else jnp.zeros_like(estimate.x)
+            else xp.zeros_like(estimate.x)
         )
         factorisation = factorisation.sandwich(
             Scores(estimate.x, residuals, prior, cluster), problem.predictor

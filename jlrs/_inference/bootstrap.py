@@ -16,7 +16,8 @@ from jlrs._inference.intervals import Estimates
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import Target
 from jlrs._jax.driver import map_over
-from jlrs._jax.tracing import as_array, compiled, eager, replace
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import as_array, eager, replace
 from jlrs._jax.types import Count, Flag, Flat, Key
 from jlrs._linalg.arithmetic import ratio, resolution
 from jlrs._model.solution import Solution

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jlrs._display import reports
-from jlrs._jax.tracing import compiled, concrete
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import concrete
 from jlrs._jax.types import Scalar
 from jlrs._linalg.arithmetic import eps, norm, ratio, resolution
 from jlrs._linalg.blocks import off_span

@@ -18,7 +18,8 @@ from jlrs._inference.readings import Reading
 from jlrs._inference.targets import OfMatrix, Spectrum, Target, workspace
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.memo import memoised
-from jlrs._jax.tracing import compiled, compiled_quickly, replace
+from jlrs._jax.programs import compiled, compiled_quickly
+from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Covariances, Flag, Key, PerTarget, Positions, Scalar
 from jlrs._linalg.arithmetic import negligible, probe, root, row_dot
 from jlrs._linalg.blocks import block_cholesky

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtri
 from jaxtyping import Array
 
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
 from jlrs._inference.doubts import Doubt
+from jlrs._inference.quantiles import normal_critical
 from jlrs._inference.targets import (
     HorizontalChange,
     LinearTerms,
@@ -18,11 +17,13 @@ from jlrs._inference.targets import (
     Spectrum,
     Target,
     is_entries,
+    linearised,
     workspace,
 )
 from jlrs._jax.derivatives import branch, constant
 from jlrs._jax.driver import sum_in_batches
-from jlrs._jax.tracing import compiled_quickly
+from jlrs._jax.host import xp
+from jlrs._jax.programs import compiled_quickly
 from jlrs._jax.types import Count, Directions, Flag, Flat, Operator, PerTarget, Scalar
 from jlrs._linalg.arithmetic import probe, ratio, root
 from jlrs._measurements import Entries
@@ -44,6 +45,8 @@ def _second(target: Target, x: Flat, u: Flat, v: Flat) -> Array:
 
 def mean_bend(target: Target, x: Flat, directions: Directions) -> PerTarget:
     """The mean of the second-order term in the target's error, whose covariance the directions span."""
+    if isinstance(target, Predictor):
+        return target.second_order_change(x, directions)
     return sum_in_batches(lambda v: _second(target, x, v, v), directions, workspace(target)) / 2
 
 
@@ -52,14 +55,14 @@ def _hessian_norm(solution: Solution, analysis: Analysis, target: Target) -> Per
     x, directions, sampled = solution.estimate.x, analysis.directions, analysis.sampled
     if len(directions) > _ALL_PAIRS:
         directions, sampled = probe((_MIXTURES, len(directions)), x.dtype) @ directions / _MIXTURES**0.5, True
-    count, directions = len(directions), jax.vmap(HorizontalChange(solution, jnp.asarray))(directions)
+    count, directions = len(directions), jax.vmap(HorizontalChange(solution, xp.asarray))(directions)
     first, second = np.triu_indices(count, int(sampled))
     weights = np.where(first == second, 1, 2 * count / (count - sampled)).astype(x.dtype)
 
     def square(pair: tuple[Array, Array, Array]) -> Array:
         return pair[2] * _second(target, x, directions[pair[0]], directions[pair[1]]) ** 2
 
-    pairs = (jnp.asarray(first), jnp.asarray(second), jnp.asarray(weights))
+    pairs = (xp.asarray(first), xp.asarray(second), xp.asarray(weights))
     return root(sum_in_batches(square, pairs, workspace(target) + 2 * len(x)))
 
 
@@ -72,20 +75,20 @@ def corrected(solution: Solution, analysis: Analysis, target: Target, stderr: Pe
     x = solution.estimate.x
     if analysis.bias is None:
         return target(x).ravel()
-    estimate, bias = (each.ravel() for each in jax.jvp(target, (x,), (analysis.bias,)))
-    bias += mean_bend(target, x, analysis.directions) if analysis.second_order else 0
-    bias = jnp.where(jnp.isfinite(bias) & solution.converged, bias, 0)
+    estimate, bias = target(x).ravel(), linearised(target, x)(analysis.bias)
+    bias = bias + (mean_bend(target, x, analysis.directions) if analysis.second_order else 0)
+    bias = xp.where(xp.isfinite(bias) & solution.converged, bias, 0)
     if not (analysis.second_order and solution.parameters.rank and isinstance(target, OfMatrix | Spectrum)):
         return estimate - bias
-    known = jnp.isfinite(stderr)
-    stderr = jnp.where(known, stderr, 0)
-    excess = jnp.where(known, jnp.maximum(jnp.abs(bias) - _HARMLESS * stderr, 0), 0)
+    known = xp.isfinite(stderr)
+    stderr = xp.where(known, stderr, 0)
+    excess = xp.where(known, xp.maximum(xp.abs(bias) - _HARMLESS * stderr, 0), 0)
 
     def unreliable(_: PerTarget) -> PerTarget:
-        size = jnp.nan_to_num(_hessian_norm(solution, analysis, target))
-        return jnp.minimum(size * jnp.clip(ratio(size, _SHARP * stderr) - 1, 0, 1), excess)
+        size = xp.nan_to_num(_hessian_norm(solution, analysis, target))
+        return xp.minimum(size * xp.clip(ratio(size, _SHARP * stderr) - 1, 0, 1), excess)
 
-    return estimate - bias + jnp.sign(bias) * branch(jnp.any(excess > 0), unreliable, jnp.zeros_like(bias))
+    return estimate - bias + xp.sign(bias) * branch(xp.any(excess > 0), unreliable, xp.zeros_like(bias))
 
 
 def has_edges(parameters: Parameters, target: Target) -> bool:
@@ -97,7 +100,7 @@ def has_edges(parameters: Parameters, target: Target) -> bool:
 
 def edge_scores(target: Target, x: Flat, directions: Directions, stderr: PerTarget) -> PerTarget:
     """At an edge a value curves one way in every direction, so this bounds its curvature along its own error."""
-    scores = jnp.nan_to_num(2 * ratio(jnp.abs(mean_bend(target, x, directions)), stderr))
+    scores = xp.nan_to_num(2 * ratio(xp.abs(mean_bend(target, x, directions)), stderr))
     if isinstance(target, Predictor) and isinstance(target.X, Entries):
         return scores * (target.X.rows == target.X.cols)
     return scores
@@ -109,10 +112,10 @@ def along_own_error(target: Target, x: Flat, solve: Operator, scores: PerTarget)
     def curvature(index: Array) -> Array:
         g = jax.grad(lambda at: target(at).ravel()[index])(x)
         v = solve(g)
-        return ratio(jnp.abs(_second(target, x, v, v)[index]), (g @ v) ** 2)
+        return ratio(xp.abs(_second(target, x, v, v)[index]), (g @ v) ** 2)
 
     top, chosen = jax.lax.top_k(scores, min(_CHECKED, len(scores)))
-    return jnp.zeros_like(scores).at[chosen].set(jnp.where(top > 0, jax.lax.map(curvature, chosen), 0))
+    return xp.zeros_like(scores).at[chosen].set(xp.where(top > 0, jax.lax.map(curvature, chosen), 0))
 
 
 class Screen(NamedTuple):
@@ -141,10 +144,10 @@ def screened(
     x, analysis, target, estimate, stderr, tail = constant(
         (solution.estimate.x, analysis, target, estimate, stderr, tail)
     )
-    shift = jnp.nan_to_num(ratio(jnp.abs(estimate - target(x).ravel()), stderr))
-    bound = 1 / (2 * (jnp.maximum(-ndtri(tail / 2), 1 / (2 * AT_THE_EDGE)) + shift))
+    shift = xp.nan_to_num(ratio(xp.abs(estimate - target(x).ravel()), stderr))
+    bound = 1 / (2 * (xp.maximum(normal_critical(tail), 1 / (2 * AT_THE_EDGE)) + shift))
     scores = edge_scores(target, x, analysis.directions, stderr)
-    return Screen(scores * (scores > bound), bound, jnp.any(scores > bound))
+    return Screen(scores * (scores > bound), bound, xp.any(scores > bound))
 
 
 @compiled_quickly()
@@ -158,5 +161,5 @@ def with_edge_doubt(
     rows, entries = analysis.directions, is_entries(target)
     solve = (lambda g: rows @ g @ rows) if entries else analysis.factorisation.solve
     found = along_own_error(target, x, solve, screen.scores) * stderr
-    found -= screen.scores / (len(rows) - 2) if entries and analysis.sampled else 0
-    return doubts | Doubt.NEAR_AN_EDGE.where(jnp.any(found > screen.bound))
+    found = found - (screen.scores / (len(rows) - 2) if entries and analysis.sampled else 0)
+    return doubts | Doubt.NEAR_AN_EDGE.where(xp.any(found > screen.bound))

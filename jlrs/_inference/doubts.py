@@ -2,14 +2,15 @@
 
 import enum
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from jlrs._data.checks import warn
 from jlrs._inference.targets import HorizontalChange
 from jlrs._jax.driver import sum_in_batches
-from jlrs._jax.types import AnyArray, Count, Directions, Flag, Scalar
+from jlrs._jax.host import xp
+from jlrs._jax.programs import needs_jax
+from jlrs._jax.types import AnyArray, Count, Directions, Flag, PerComponent, Scalar
 from jlrs._linalg.arithmetic import ratio, resolution
 from jlrs._model.objective import Point
 from jlrs._model.solution import Solution
@@ -65,7 +66,7 @@ class Doubt(enum.Enum):
 
     def where(self, condition: ArrayLike) -> Count:
         """This doubt's bit if the condition holds, else 0."""
-        return jnp.where(condition, 1 << list(Doubt).index(self), 0).astype(jnp.int32)
+        return xp.where(condition, 1 << list(Doubt).index(self), 0).astype(xp.int32)
 
 
 def announce(doubts: AnyArray) -> None:
@@ -82,9 +83,9 @@ def lacks_likelihood(solution: Solution) -> Flag:
     """Whether the loss is no likelihood, by its own word or by the variance of its slopes."""
     loss, estimate = solution.loss, solution.estimate
     if loss.likelihood is not None or loss.estimates_dispersion:
-        return jnp.asarray(loss.likelihood is False)
+        return xp.asarray(loss.likelihood is False)
     # Off by a tenth, and by four standard errors of a variance.
-    return jnp.abs(jnp.log(estimate.score_ratio)) > jnp.maximum(0.1, 4 * (2 / estimate.df) ** 0.5)
+    return xp.abs(xp.log(estimate.score_ratio)) > xp.maximum(0.1, 4 * (2 / estimate.df) ** 0.5)
 
 
 def beyond_chance(excess: Scalar | float, df: Scalar | float) -> Flag | bool:
@@ -99,6 +100,12 @@ def within_tolerance(solution: Solution, tol: Scalar | float) -> Flag:
     return solution.dispersion * solution.parameters.size < (tol * signal) ** 2
 
 
+@needs_jax
+def _component_variances(solution: Solution, directions: Directions) -> PerComponent:
+    change = HorizontalChange(solution, solution.parameters.theta)
+    return sum_in_batches(lambda v: xp.sum(change(v) ** 2, axis=0), directions, 4 * solution.parameters.size)
+
+
 def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     """The doubts that hold whatever the target. The directions' outer products sum to the covariance."""
     problem, estimate = solution.problem, solution.estimate
@@ -106,16 +113,15 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     n = problem.observations.size()
     free = n - estimate.df
     few = (
-        n if robust else jnp.sum(problem.observations.used() * loss._effective_count(estimate.z))
+        n if robust else xp.sum(problem.observations.used() * loss._effective_count(estimate.z))
     ) < FEWEST * free
     if loss.concordance:  # a logistic or count loss, which bends on a scale of 1
-        few |= (n <= 2 * FEWEST * free) | (free > _LOOSEST * jnp.sum(solution.information_weights()))
-    change = HorizontalChange(solution, parameters.theta)
-    variances = sum_in_batches(lambda v: jnp.sum(change(v) ** 2, axis=0), directions, 4 * parameters.size)
+        few = few | ((n <= 2 * FEWEST * free) | (free > _LOOSEST * xp.sum(solution.information_weights())))
+    variances = _component_variances(solution, directions)
     # The share of the variance that is the penalty's prior, and not noise, raises the bar.
-    precisions = jnp.mean(parameters.theta(problem.prior(estimate.x)), axis=0)
+    precisions = xp.mean(parameters.theta(problem.prior(estimate.x)), axis=0)
     prior = ratio(precisions * variances, parameters.structure.height * solution.dispersion)
-    noisy = jnp.any(ratio(variances, jnp.sum(parameters.theta(estimate.x) ** 2, axis=0)) > _NOISIEST + prior)
+    noisy = xp.any(ratio(variances, xp.sum(parameters.theta(estimate.x) ** 2, axis=0)) > _NOISIEST + prior)
     unsound = lacks_likelihood(solution) & (not robust)
     return (
         Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)

@@ -1,8 +1,8 @@
 """The information, factorised once for each fit: in full, or as a preconditioner for matrix-free solves."""
 
 import abc
+import functools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,10 +10,12 @@ from jaxtyping import Array, Bool
 
 from jlrs._inference.ambiguity import without_mirror_ambiguity
 from jlrs._inference.robust import Scores
-from jlrs._jax.derivatives import constant, without_derivative_in
+from jlrs._jax.derivatives import constant, image_shape, transposed, without_derivative_in
 from jlrs._jax.driver import AT_ONCE, map_in_batches, sum_in_batches
+from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.memo import memoised
-from jlrs._jax.tracing import compiled_quickly, replace
+from jlrs._jax.programs import portable
+from jlrs._jax.tracing import replace
 from jlrs._jax.types import (
     Count,
     Covariances,
@@ -25,10 +27,9 @@ from jlrs._jax.types import (
     PerMeasurement,
     Square,
 )
-from jlrs._linalg.arithmetic import conjugate_basis, eps, probe, ratio, resolution, root
+from jlrs._linalg.arithmetic import conjugate_basis, eps, probe, ratio, resolution, root, scramble
 from jlrs._linalg.krylov import conjugate_gradients
 from jlrs._linalg.lapack import eigh, one_at_a_time
-from jlrs._measurements.base import scramble
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.information import Information
 from jlrs._model.objective import Metric
@@ -47,8 +48,8 @@ _EXACT_WORK = 2**28  # parameters times measurements, above which sums over all 
 
 def unit_scale(diagonal: Flat) -> Flat:
     """What makes a diagonal all ones. A coordinate with no information gets a typical scale."""
-    typical = jnp.maximum(jnp.mean(diagonal), jnp.finfo(diagonal.dtype).tiny)
-    return 1 / root(jnp.where(diagonal > 0, diagonal, typical))
+    typical = xp.maximum(xp.sum(diagonal) / max(len(diagonal), 1), jnp.finfo(diagonal.dtype).tiny)
+    return 1 / root(xp.where(diagonal > 0, diagonal, typical))
 
 
 @one_at_a_time
@@ -56,7 +57,7 @@ def _fitted_variances(predictor: Predictor, x: Flat, directions: Directions) -> 
     return sum_in_batches(lambda v: predictor.change(x, v) ** 2, directions, predictor.X.workspace())
 
 
-class Factorisation(eqx.Module):
+class Factorisation(Module):
     """A generalised inverse of the information. A determined target gets the same result from any."""
 
     @abc.abstractmethod
@@ -116,11 +117,11 @@ class Spectral(Factorisation):
     variances: PerMeasurement | None  # of z, if the Jacobian was at hand
 
     def __init__(self, matrix: Square) -> None:
-        scale = unit_scale(jnp.diagonal(fixed := constant(matrix)))
+        scale = unit_scale(xp.diagonal(fixed := constant(matrix)))
         values, vectors = eigh(scale[:, None] * fixed * scale)
         rounding = max(10 * len(values) ** 0.5 * eps(values), _SUM_ROUNDING)
-        self.null = ~(values > rounding * jnp.max(values, initial=0))
-        self.deviations = ratio(1.0, root(jnp.where(self.null, 0, values)))
+        self.null = ~(values > rounding * xp.max(values, initial=0))
+        self.deviations = ratio(1.0, root(xp.where(self.null, 0, values)))
         self.basis = conjugate_basis(vectors.T * scale, self.deviations, matrix)
         self.robust_root, self.robust_partner, self.variances = None, None, None
 
@@ -138,7 +139,7 @@ class Spectral(Factorisation):
                 a * a,
             )
 
-        groups, m = jax.eval_shape(linear, self.deviations).shape
+        groups, m = image_shape(linear, self.deviations)
         items = (self.basis, self.deviations, self.null.astype(self.basis.dtype), self.robust_partner)
         covariance, leak, total = sum_in_batches(terms, items, cost + groups * m * m)
         return (covariance + covariance.mT) / 2, leak < resolution(leak.dtype) * total
@@ -148,7 +149,7 @@ class Spectral(Factorisation):
 
     def sample(self, key: Key) -> Flat:
         # Through the eigenvectors and back, so that a draw does not depend on their signs.
-        vectors = self.basis / jnp.linalg.norm(self.basis, axis=0)
+        vectors = self.basis / xp.linalg.norm(self.basis, axis=0)
         return (
             vectors
             @ jax.random.normal(key, self.deviations.shape, self.deviations.dtype)
@@ -206,12 +207,15 @@ class Iterative(Factorisation):
 
     def _solver(self, accuracy: float, rtol: float) -> Operator:
         """A solve whose derivative is a solve too, and not that of the iterations."""
-        fixed, exact = constant(self), self.information().operator()
+        fixed = constant(self)
         operator = fixed.operator(accuracy)
 
         def iterate(_: Operator, g: Flat) -> Flat:
             return conjugate_gradients(operator, g, fixed.preconditioner, rtol, CG_STEPS).x
 
+        if on_host():
+            return functools.partial(iterate, operator)
+        exact = self.information().operator()
         return lambda g: lax.custom_linear_solve(exact, g, iterate, symmetric=True)
 
     def work(self) -> int:
@@ -221,16 +225,16 @@ class Iterative(Factorisation):
         self, linear: Operator, cost: int, chosen: Array | None = None
     ) -> tuple[Covariances, Determined]:
         accuracy = eps(self.x) ** (1 / 3)
-        transpose, (groups, m) = jax.linear_transpose(linear, self.x), jax.eval_shape(linear, self.x).shape
+        transpose, (groups, m) = transposed(linear, self.x), image_shape(linear, self.x)
         if chosen is not None:  # a check on an approximation; a variance's error is the square of the solve's
             accuracy = max(accuracy, SAMPLE_ACCURACY)
         operator, inverse = constant(self).operator(accuracy), self._solver(accuracy, accuracy / 10)
 
         def solve(index: Count) -> tuple[Array, ...]:
-            (g,) = transpose(jax.nn.one_hot(index, groups * m, dtype=self.x.dtype).reshape(groups, m))
+            g = transpose((xp.arange(groups * m) == index).astype(self.x.dtype).reshape(groups, m))
             v = inverse(g)
-            missed = jnp.linalg.norm(self.scale * (operator(v) - g))
-            determined = missed < 3 * accuracy * jnp.linalg.norm(self.scale * g)
+            missed = xp.linalg.norm(self.scale * (operator(v) - g))
+            determined = missed < 3 * accuracy * xp.linalg.norm(self.scale * g)
             return (
                 (g, v, determined)
                 if self.scores is None
@@ -238,11 +242,11 @@ class Iterative(Factorisation):
             )  # type: ignore[return-value]
 
         def group(first: Array) -> tuple[Array, Array]:
-            g, v, determined = map_in_batches(solve, first + jnp.arange(m), cost + self.work())
+            g, v, determined = map_in_batches(solve, first + xp.arange(m), cost + self.work())
             return (g @ v.T + v @ g.T) / 2, determined
 
         return map_in_batches(
-            group, m * (jnp.arange(groups) if chosen is None else chosen), m * (cost + self.work())
+            group, m * (xp.arange(groups) if chosen is None else chosen), m * (cost + self.work())
         )
 
     def solve(self, g: Flat, accuracy: float = 1e-2) -> Array:
@@ -257,7 +261,7 @@ class Iterative(Factorisation):
         g = self.predictor.transpose(
             self.x, root(self.w) * jax.random.normal(for_data, self.w.shape, self.w.dtype)
         )
-        g += root(self.prior) * jax.random.normal(for_prior, self.x.shape, self.x.dtype)
+        g = g + root(self.prior) * jax.random.normal(for_prior, self.x.shape, self.x.dtype)
         return self.solve(g, SAMPLE_ACCURACY / 10)
 
     def directions(self, work: int) -> Directions:
@@ -265,15 +269,15 @@ class Iterative(Factorisation):
 
         def signed(variances: Array, stream: Count) -> Array:
             """By a hash, which compiles far sooner than a generator, and which padding does not change."""
-            bits = scramble(scramble(jnp.arange(1, len(variances) + 1, dtype=jnp.uint32)) + stream)
-            return jnp.where(bits >> 31, -1, 1) * root(variances)
+            bits = scramble(scramble(xp.arange(1, len(variances) + 1, dtype=xp.uint32)) + stream)
+            return xp.where(bits >> 31, -root(variances), root(variances))
 
         def draw(pair: Array) -> Flat:  # the estimate's response to simulated noise
             return inverse(
                 self.predictor.transpose(self.x, signed(self.w, pair[0])) + signed(self.prior, pair[1])
             )
 
-        pairs = jnp.arange(streams, dtype=jnp.uint32).reshape(-1, 2)
+        pairs = xp.arange(streams, dtype=xp.uint32).reshape(-1, 2)
         return map_in_batches(draw, pairs, self.work()) / len(pairs) ** 0.5
 
     def sandwich(self, scores: Scores, predictor: Predictor) -> Factorisation:
@@ -284,19 +288,19 @@ class Iterative(Factorisation):
 def _through_the_jacobian(predictor: Predictor, x: Flat, w: PerMeasurement, prior: Flat) -> Spectral:
     """Where the Jacobian is small enough to keep, it gives both the information and the variances of z."""
     jacobian = predictor.jacobian(x)
-    found = Spectral((jacobian * w) @ jacobian.T + jnp.diag(prior))
-    return replace(found, variances=jnp.ones_like(x) @ (found.square_root() @ jacobian) ** 2)
+    found = Spectral((jacobian * w) @ jacobian.T + xp.diag(prior))
+    return replace(found, variances=xp.ones_like(x) @ (found.square_root() @ jacobian) ** 2)
 
 
 @memoised(most=8)
-@compiled_quickly("with_prior", "direct")
+@portable("with_prior", "direct")
 def factorise(solution: Solution, with_prior: bool, direct: bool | None = None) -> Factorisation:
     """The expected information at the estimate, with or without the penalty's curvature.
 
     By default it is in full when it is small. A concrete solution's is kept. It comes without its data.
     """
     problem, parameters, x = solution.problem, solution.parameters, solution.estimate.x
-    w, prior = without_mirror_ambiguity(solution, solution.information_weights()), jnp.zeros_like(x)
+    w, prior = without_mirror_ambiguity(solution, solution.information_weights()), xp.zeros_like(x)
     if with_prior:  # a row that was never measured would get the prior's variance, which the data do not back
         # From a ridge of zero, the prior would turn free directions into ones of a huge variance.
         penalty = jax.tree.map(

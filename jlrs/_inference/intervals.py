@@ -4,7 +4,6 @@ import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jlrs._inference import curvature, local, quantiles
@@ -14,10 +13,13 @@ from jlrs._inference.contrast import Combination
 from jlrs._inference.doubts import Doubt, reasons
 from jlrs._inference.factorisation import Factorisation, Iterative, factorise
 from jlrs._inference.results import TestResult
-from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, workspace
-from jlrs._jax.derivatives import branch, constant, without_derivative
+from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, linearised, workspace
+from jlrs._jax.derivatives import Linear, branch, constant, image_shape, without_derivative
 from jlrs._jax.driver import map_in_batches
-from jlrs._jax.tracing import compiled, compiled_quickly, eager
+from jlrs._jax.host import xp
+from jlrs._jax.loops import at_once
+from jlrs._jax.programs import compiled, portable
+from jlrs._jax.tracing import eager
 from jlrs._jax.types import Count, Covariances, Determined, Flag, Key, Operator, PerTarget, Scalar
 from jlrs._linalg.arithmetic import conjugate_basis, eps, negligible, probe, ratio, root
 from jlrs._linalg.blocks import sweep_inverse
@@ -49,31 +51,30 @@ def is_local(analysis: Analysis, count: int) -> bool:
 
 
 def _linearised(solution: Solution, target: Target, shape: tuple[int, ...] | None) -> Operator:
-    return jax.linearize(
-        lambda x: target(x) if shape is None else target(x).reshape(shape), generic_point(solution)
-    )[1]
+    x = generic_point(solution)
+    return linearised(target, x, image_shape(target, x) if shape is None else shape)
 
 
 def _rests_on_one_cluster(solution: Solution, analysis: Analysis, target: Target) -> Array:
     """Which values of a target move with a row whose error the clusters cannot show."""
     parameters, x = solution.problem.parameters, solution.estimate.x
     embedding, coef = parameters.split(probe(x.shape, x.dtype))
-    linear, nested = _linearised(solution, target, None), jnp.asarray(analysis.nested)[:, None]
+    linear, nested = _linearised(solution, target, None), xp.asarray(analysis.nested)[:, None]
     own, rest = (linear(parameters.join(embedding * rows, coef * 0)) for rows in (nested, ~nested))
-    return jnp.abs(own) > eps(x) ** 0.5 * jnp.abs(rest)
+    return xp.abs(own) > eps(x) ** 0.5 * xp.abs(rest)
 
 
 def has_bad_input(target: Target) -> Flag:
     """Whether the target holds bad input that could not be refused because it was traced."""
     if isinstance(target, Combination):
-        return has_bad_input(target.predictor) | ~jnp.all(jnp.isfinite(target.weights))
-    return ~jnp.asarray(target.X.valid() if isinstance(target, Predictor) else True)
+        return has_bad_input(target.predictor) | ~xp.all(xp.isfinite(target.weights))
+    return ~xp.asarray(target.X.valid() if isinstance(target, Predictor) else True)
 
 
 def _rests_on_no_data(solution: Solution, target: Target) -> Array | bool:
     """Which values involve an entry of an unmeasured row. With a factor of zeros, no gradient shows it."""
     if isinstance(target, Combination):
-        return jnp.any((target.weights != 0) & _rests_on_no_data(solution, target.predictor), axis=-1).ravel()
+        return xp.any((target.weights != 0) & _rests_on_no_data(solution, target.predictor), axis=-1).ravel()
     if not (isinstance(target, Predictor) and target.X.cellwise):
         return False
     return target.touching(
@@ -89,22 +90,22 @@ def _finish(
     if (linear := solution.parameters.rank == 0) or isinstance(target, Combination):
         x = solution.estimate.x
         flat = _linearised(solution, target, determined.shape)(probe(x.shape, x.dtype)) == 0
-        determined |= flat & (linear | (solution.estimate.effective_rank > 0))
+        determined = determined | flat & (linear | (solution.estimate.effective_rank > 0))
     if analysis.nuisance is not None:
-        moves = jax.vmap(_linearised(solution, target, determined.shape))(analysis.nuisance)
-        covariance += jnp.einsum("dga,dgb->gab", moves, moves)
-    determined &= solution.converged & jnp.isfinite(analysis.scale)
-    determined &= jnp.isfinite(jnp.diagonal(covariance, axis1=1, axis2=2))
+        moves = at_once(_linearised(solution, target, determined.shape), analysis.nuisance)
+        covariance = covariance + xp.einsum("dga,dgb->gab", moves, moves)
+    determined = determined & (solution.converged & xp.isfinite(analysis.scale))
+    determined = determined & xp.isfinite(xp.diagonal(covariance, axis1=1, axis2=2))
     if analysis.parts is not None and not isinstance(target, HorizontalChange):
-        determined &= ~sign_free(solution, analysis.parts, target).reshape(determined.shape)
+        determined = determined & ~sign_free(solution, analysis.parts, target).reshape(determined.shape)
     if analysis.nested is not None and not isinstance(target, HorizontalChange):
-        determined &= ~_rests_on_one_cluster(solution, analysis, target).reshape(determined.shape)
+        determined = determined & ~_rests_on_one_cluster(solution, analysis, target).reshape(determined.shape)
     if isinstance(target, Spectrum):  # one that is zero sits on a boundary, where it has no gradient
-        values = jnp.abs(target(solution.estimate.x)).reshape(determined.shape)
-        determined &= ~negligible(values, jnp.max(values))
-    unknown = jnp.where(jnp.eye(covariance.shape[-1], dtype=bool), jnp.inf, jnp.nan)
-    known, scale = determined[:, :, None] & determined[:, None, :], jnp.nan_to_num(analysis.scale, posinf=0)
-    return jnp.where(known, scale * jnp.where(known, covariance, 0), unknown)
+        values = xp.abs(target(solution.estimate.x)).reshape(determined.shape)
+        determined = determined & ~negligible(values, xp.max(values))
+    unknown = xp.where(xp.eye(covariance.shape[-1], dtype=bool), xp.inf, xp.nan)
+    known, scale = determined[:, :, None] & determined[:, None, :], xp.nan_to_num(analysis.scale, posinf=0)
+    return xp.where(known, scale * xp.where(known, covariance, 0), unknown)
 
 
 @compiled("shape")
@@ -130,7 +131,7 @@ def local_row_covariances(
     return _finish(solution, analysis, target, *found), Doubt.APPROXIMATION.where(failed)
 
 
-@compiled_quickly("simultaneous", "approximate", "fallback")
+@portable("simultaneous", "approximate", "fallback")
 def _estimates(
     solution: Solution,
     analysis: Analysis,
@@ -143,7 +144,7 @@ def _estimates(
 ) -> tuple[Estimates, curvature.Screen | None]:
     doubts, tail = analysis.doubts, 1 - level
     linear, cost = _linearised(solution, target, (-1, 1)), workspace(target)
-    count = jax.eval_shape(linear, solution.estimate.x).size if count is None else count
+    count = image_shape(linear, solution.estimate.x)[0] if count is None else count
     if approximate:
         assert (
             isinstance(analysis.factorisation, Iterative)
@@ -158,22 +159,24 @@ def _estimates(
             count,
             fallback,
         )
-        doubts |= Doubt.APPROXIMATION.where(failed)
+        doubts = doubts | Doubt.APPROXIMATION.where(failed)
     else:
         found = list(analysis.factorisation.covariances(linear, cost))
     stderr = root(_finish(solution, analysis, target, *found)).ravel()
     if analysis.nested is not None:
-        doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(_rests_on_one_cluster(solution, analysis, target)))
+        doubts = doubts | Doubt.ROW_IN_ONE_GROUP.where(
+            xp.any(_rests_on_one_cluster(solution, analysis, target))
+        )
     unknown = has_bad_input(target)
-    stderr = jnp.where(unknown | _rests_on_no_data(solution, target), jnp.inf, stderr)
-    estimate = jnp.where(unknown, jnp.nan, curvature.corrected(solution, analysis, target, stderr))
+    stderr = xp.where(unknown | _rests_on_no_data(solution, target), xp.inf, stderr)
+    estimate = xp.where(unknown, xp.nan, curvature.corrected(solution, analysis, target, stderr))
     if simultaneous:
         rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
             tail = quantiles.sidak(tail, count)
         else:
             loadings = map_in_batches(linear, rows, cost)[:, :, 0]
-            tail = quantiles.tail_of_maximum(tail, jnp.where(jnp.isfinite(stderr), loadings, 0), count)
+            tail = quantiles.tail_of_maximum(tail, xp.where(xp.isfinite(stderr), loadings, 0), count)
     screen = curvature.screened(solution, analysis, target, estimate, stderr, tail)
     return Estimates(estimate, stderr, tail, doubts), screen
 
@@ -213,25 +216,28 @@ def errors(
     def draw(key: Key) -> PerTarget:
         error, nuisance = factorisation.sample(key), analysis.nuisance
         if nuisance is not None:
-            error += jax.random.normal(jax.random.fold_in(key, 2), (len(nuisance),), error.dtype) @ nuisance
+            error = (
+                error
+                + jax.random.normal(jax.random.fold_in(key, 2), (len(nuisance),), error.dtype) @ nuisance
+            )
         return linear(error)
 
     found = map_in_batches(draw, keys, factorisation.work() + workspace(target))
-    return jnp.sqrt(analysis.scale) * found
+    return xp.sqrt(analysis.scale) * found
 
 
 @compiled()
 def chi_squared(difference: PerTarget, covariance: Float[Array, "m m"], df: Scalar) -> TestResult:
     """Wald's test. Contrasts that follow from the others add nothing to the degrees of freedom."""
-    fixed, determined = constant(covariance), jnp.all(jnp.isfinite(covariance))
-    scale = ratio(1.0, root(jnp.diagonal(fixed)))
-    values, vectors = eigh(jnp.nan_to_num(scale[:, None] * fixed * scale))
+    fixed, determined = constant(covariance), xp.all(xp.isfinite(covariance))
+    scale = ratio(1.0, root(xp.diagonal(fixed)))
+    values, vectors = eigh(xp.nan_to_num(scale[:, None] * fixed * scale))
     kept = values > eps(values) ** 0.5 * values[-1]
-    deviations = ratio(1.0, root(jnp.where(kept, values, 0)))
+    deviations = ratio(1.0, root(xp.where(kept, values, 0)))
     scores = deviations * (conjugate_basis(vectors.T * scale, deviations, covariance) @ difference)
-    statistic = without_derivative(jnp.where(determined, scores @ scores, jnp.nan), ~determined)
+    statistic = without_derivative(xp.where(determined, scores @ scores, xp.nan), ~determined)
     return TestResult(
-        statistic, jnp.sum(kept), quantiles.p_value(statistic, jnp.sum(kept, dtype=scores.dtype), df)
+        statistic, xp.sum(kept), quantiles.p_value(statistic, xp.sum(kept, dtype=scores.dtype), df)
     )
 
 
@@ -245,21 +251,23 @@ def wald_test(
 ) -> TestResult:
     """Values that the structure has `fixed` take no part."""
     covariance = covariances(solution, analysis, target, (1, -1))[0]
-    covariance = covariance if fixed is None else jnp.where(fixed[:, None] | fixed, 0, covariance)
-    estimate = curvature.corrected(solution, analysis, target, root(jnp.diagonal(covariance)))
+    covariance = covariance if fixed is None else xp.where(fixed[:, None] | fixed, 0, covariance)
+    estimate = curvature.corrected(solution, analysis, target, root(xp.diagonal(covariance)))
     return chi_squared(estimate - value.ravel(), covariance, analysis.df)
 
 
-@compiled()
+@portable()
 def inflated(
     solution: Solution, factorisation: Factorisation, unit: Scalar | float = 1.0
 ) -> Bool[Array, " coefficients"]:
     """Which coefficients' variances are far above `unit` times what they would be if all else were known."""
     problem = solution.problem
     columns = problem.predictor.regressors(problem.dtype)
-    known = unit * jnp.diagonal(sweep_inverse(columns * solution.information_weights() @ columns.T))
+    known = unit * xp.diagonal(sweep_inverse(columns * solution.information_weights() @ columns.T))
     inverse = factorisation.with_data(problem.predictor)
-    variances, determined = inverse.covariances(lambda v: problem.parameters.split(v)[1][:, None], 0)
+    start = problem.parameters.embedding_size
+    coefficients = Linear(lambda v: v[start:, None], lambda c: xp.pad(c[:, 0], (start, 0)))
+    variances, determined = inverse.covariances(coefficients, 0)
     return ~determined[:, 0] | (variances[:, 0, 0] > _ABSORBED * known)
 
 

@@ -4,15 +4,15 @@ A sparse sample looks like a tree from any one row, and on a tree Gaussian belie
 covariance exactly. The result is checked against exact solves for a few of the targets.
 """
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jlrs._inference.factorisation import Iterative
 from jlrs._jax.derivatives import branch, constant
+from jlrs._jax.host import xp
+from jlrs._jax.loops import fori_loop
 from jlrs._jax.types import Count, Covariances, Determined, Flag, Operator
-from jlrs._linalg.arithmetic import eps, probe, ratio, root
+from jlrs._linalg.arithmetic import eps, probe, ratio, root, sums_at
 from jlrs._linalg.blocks import from_triangles, outer_triangles, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.preconditioner import Preconditioner
@@ -39,16 +39,16 @@ def row_blocks(inverse: Iterative) -> Array:
     parameters, X, w = inverse.predictor.parameters, inverse.predictor.X, inverse.w
     assert isinstance(X, Entries)
     left, right = map(outer_triangles, parameters.jacobian_rows(inverse.x))
-    prior = parameters.split(inverse.prior)[0][:, :, None] * jnp.eye(parameters.width, dtype=w.dtype)
+    prior = parameters.split(inverse.prior)[0][:, :, None] * xp.eye(parameters.width, dtype=w.dtype)
 
     def update(_: Array, blocks: Array) -> Array:
         # A measurement tells its row less by the uncertainty that its column would have without it.
-        row, column = (w * jnp.maximum(1 - w * own, 0.01) for own in _own_variances(inverse, X, blocks))
+        row, column = (w * xp.maximum(1 - w * own, 0.01) for own in _own_variances(inverse, X, blocks))
         sums = parameters.structure.join(X.adjoint(column)(left, right)[0], X.adjoint(row)(left, right)[1])
         return sweep_inverse(from_triangles(sums) + prior)
 
     assert isinstance(inverse.preconditioner, Preconditioner)
-    return lax.fori_loop(0, 2, update, inverse.preconditioner.blocks.rows)
+    return fori_loop(2, update, inverse.preconditioner.blocks.rows)
 
 
 def entry_variances(inverse: Iterative, targets: Entries) -> Array:
@@ -57,12 +57,12 @@ def entry_variances(inverse: Iterative, targets: Entries) -> Array:
     row, column = _own_variances(inverse, targets, row_blocks(inverse))
     # A target that was itself measured has its row's and its column's errors tied by that measurement.
     wanted, keys = (entries.shuffle_keys(parameters.structure.symmetric) for entries in (targets, X))
-    ordered = jnp.sort(wanted)
-    found = jnp.minimum(jnp.searchsorted(ordered, keys), len(ordered) - 1)
-    measured = jnp.zeros_like(row).at[found].add(jnp.where(ordered[found] == keys, inverse.w, 0))
-    tie = jnp.minimum(2 * measured[jnp.searchsorted(ordered, wanted)] * row * column, (row + column) / 2)
+    ordered = xp.sort(wanted)
+    found = xp.minimum(xp.searchsorted(ordered, keys), len(ordered) - 1)
+    measured = sums_at(found, xp.where(ordered[found] == keys, inverse.w, 0), len(row))
+    tie = xp.minimum(2 * measured[xp.searchsorted(ordered, wanted)] * row * column, (row + column) / 2)
     diagonal = (targets.rows == targets.cols) & parameters.structure.symmetric
-    return jnp.where(diagonal, 4 * row, row + column - tie)[:, None, None]
+    return xp.where(diagonal, 4 * row, row + column - tie)[:, None, None]
 
 
 def has_fallback(count: int) -> bool:
@@ -81,16 +81,16 @@ def checked(
     accuracy, vector = max(1e-6, 300 * eps(guess)), inverse.scale * probe(inverse.x.shape, guess.dtype)
     fixed = constant(inverse)
     free = linear(constant(vector) - fixed.solve(fixed.information().operator()(constant(vector)), accuracy))
-    typical = root(jnp.diagonal(guess, axis1=1, axis2=2))
-    determined = jnp.abs(free) < 100 * accuracy * typical
+    typical = root(xp.diagonal(guess, axis1=1, axis2=2))
+    determined = xp.abs(free) < 100 * accuracy * typical
 
-    real, known = jnp.arange(len(guess)) < count, determined.all(axis=1)
-    order = jnp.lexsort((jnp.where(known, typical[:, 0], jnp.inf), ~real))
-    last = jnp.maximum(jnp.sum(known & real) - 1, 0)
-    chosen = order[jnp.append(jnp.arange(_CHECKED - 1) * last // (_CHECKED - 2), count - 1)]
+    real, known = xp.arange(len(guess)) < count, determined.all(axis=1)
+    order = xp.lexsort((xp.where(known, typical[:, 0], xp.inf), ~real))
+    last = xp.maximum(xp.sum(known & real) - 1, 0)
+    chosen = order[xp.append(xp.arange(_CHECKED - 1) * last // (_CHECKED - 2), count - 1)]
     exact, solved = inverse.covariances(linear, cost, chosen)
-    errors = jnp.abs(ratio(typical[chosen], root(jnp.diagonal(exact, axis1=1, axis2=2))) - 1)
-    failed = jnp.any((solved != determined[chosen]) | (solved & (errors > _TOLERANCE)))
+    errors = xp.abs(ratio(typical[chosen], root(xp.diagonal(exact, axis1=1, axis2=2))) - 1)
+    failed = xp.any((solved != determined[chosen]) | (solved & (errors > _TOLERANCE)))
     if not (fallback and has_fallback(determined.size)):
         return guess, determined, failed
-    return *branch(failed, lambda _: inverse.covariances(linear, cost), (guess, determined)), jnp.array(False)
+    return *branch(failed, lambda _: inverse.covariances(linear, cost), (guess, determined)), xp.array(False)

@@ -17,8 +17,9 @@ from jlrs._inference.analysis import analyse
 from jlrs._inference.factorisation import Spectral
 from jlrs._inference.intervals import covariances
 from jlrs._inference.targets import HorizontalChange
+from jlrs._jax.loops import select
+from jlrs._jax.programs import compiled, compiled_quickly
 from jlrs._jax.sharding import host_if_whole
-from jlrs._jax.tracing import compiled, compiled_quickly, select
 from jlrs._jax.types import Count, Flag, Flat, PerMeasurement, Positions, Scalar
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.blocks import from_triangles, inverse_and_log_determinant, sweep_inverse, triangles

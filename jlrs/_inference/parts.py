@@ -14,7 +14,8 @@ from jlrs._inference.contrast import Combination
 from jlrs._inference.results import Interval
 from jlrs._inference.targets import OfMatrix, Target
 from jlrs._jax.derivatives import constant
-from jlrs._jax.tracing import compiled_quickly, replace
+from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.tracing import replace
 from jlrs._jax.types import Flat, PerTarget
 from jlrs._linalg.arithmetic import eps, norm, probe
 from jlrs._linalg.complex import from_parts

@@ -16,8 +16,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jlrs._inference.targets import Target
 from jlrs._jax.derivatives import constant, keeping_rules, with_derivatives_of, without_derivative
-from jlrs._jax.driver import map_over, while_loop
-from jlrs._jax.tracing import compiled, compiled_quickly, concrete, eager, replace
+from jlrs._jax.driver import map_over
+from jlrs._jax.loops import while_loop
+from jlrs._jax.programs import compiled, compiled_quickly
+from jlrs._jax.tracing import concrete, eager, replace
 from jlrs._jax.types import Count, Flag, Flat, Operator, PerTarget, Scalar, Square
 from jlrs._linalg.arithmetic import eps, ratio, resolution, root
 from jlrs._model import statuses
@@ -26,7 +28,7 @@ from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.problem import Problem
 from jlrs._model.sensitivity import Sensitivity
 from jlrs._model.solution import Solution
-from jlrs.solvers._loop import Run, Stopping, begin, iterate
+from jlrs.solvers._loop import Run, Stopping, begin, in_one_go
 from jlrs.solvers._newton import Newton
 
 _STIFFNESS = 4  # of the spring over the profile's own curvature: enough to hold a concave profile too
@@ -163,8 +165,8 @@ def _try(solution: Solution, target: Target, side: _Side, critical: Scalar, last
     pull, accuracy, solver = last.following, eps(last.x) ** (1 / 3), Newton()
     anchored = _anchored(solution, target, side, pull)
     stopping = Stopping(jnp.asarray(resolution(pull.dtype), pull.dtype), jnp.int32(_STEPS))
-    start = begin(anchored, solver, Run.start(anchored.evaluate(last.x)), stopping.limit)
-    run = iterate(anchored, solver, start, stopping, None)[0].run
+    start = begin(anchored, Run.start(anchored.evaluate(last.x)), stopping.limit)
+    run = in_one_go(anchored, solver, start, stopping)
     x, solved = run.point.x, run.status == statuses.CONVERGED
     deviate, reading = _deviate(solution, x), anchored.reading(x)
 

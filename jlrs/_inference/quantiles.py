@@ -1,15 +1,16 @@
 """Critical values: by SciPy where they are concrete, and by quadrature under `jit`."""
 
-import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax import lax
 from jax.scipy.special import betainc, gammaincc, ndtr, ndtri
 from jaxtyping import Array, Float
 
 from jlrs._jax.derivatives import constant, without_derivative_in
 from jlrs._jax.driver import map_in_batches
-from jlrs._jax.tracing import as_array, compiled, compiled_quickly, concrete
+from jlrs._jax.host import on_host, xp
+from jlrs._jax.loops import fori_loop
+from jlrs._jax.programs import compiled, needs_jax, portable
+from jlrs._jax.tracing import as_array, concrete
 from jlrs._jax.types import Count, PerTarget, Scalar
 from jlrs._linalg.arithmetic import probe, ratio
 
@@ -28,13 +29,13 @@ def critical(tail: Scalar, residual_df: Scalar) -> Array:
 
 @compiled()
 def _critical(tail: Scalar, residual_df: Scalar) -> Array:
-    z, nu = -ndtri(tail / 2), jnp.clip(residual_df, 1, 1000)
+    z, nu = -ndtri(tail / 2), xp.clip(residual_df, 1, 1000)
     nodes, weights = np.array(np.polynomial.legendre.leggauss(48), tail.dtype)
-    end = jnp.minimum(jnp.pi / 2, (z + 8) / jnp.sqrt(nu))
+    end = xp.minimum(xp.pi / 2, (z + 8) / xp.sqrt(nu))
 
     # With t = sqrt(nu) tan(angle), the density is proportional to cos(angle)^(nu - 1).
     def density(angle: Array) -> Array:
-        return jnp.abs(jnp.cos(angle)) ** (nu - 1)
+        return xp.abs(xp.cos(angle)) ** (nu - 1)
 
     def beyond(angle: Array) -> Array:
         return (end - angle) / 2 * (weights @ density(angle + (end - angle) * (nodes + 1) / 2))
@@ -43,39 +44,45 @@ def _critical(tail: Scalar, residual_df: Scalar) -> Array:
         """The tail is convex, so from below the steps rise to the root."""
         return angle + (beyond(angle) - tail * total) / density(angle)
 
-    total = beyond(jnp.zeros_like(z))
-    small = jnp.sqrt(nu) * jnp.tan(lax.fori_loop(0, 20, newton, jnp.arctan(z / jnp.sqrt(nu))))
+    total = beyond(xp.zeros_like(z))
+    small = xp.sqrt(nu) * xp.tan(fori_loop(20, newton, xp.arctan(z / xp.sqrt(nu))))
     large = z + z * (z * z + 1) / (4 * residual_df) + z * (5 * z**4 + 16 * z * z + 3) / (96 * residual_df**2)
-    return jnp.where(residual_df < 1000, small, large)
+    return xp.where(residual_df < 1000, small, large)
+
+
+def normal_critical(tail: Scalar) -> Array:
+    """The z with `P(|Z| > z) = tail`."""
+    return -(scipy.special.ndtri if on_host() else ndtri)(tail / 2)
 
 
 def sidak(tail: Scalar, count: Count | int) -> Array:
     """The tail for each of `count` normal intervals that keeps their joint one, whatever their correlation."""
-    return -jnp.expm1(jnp.log1p(-tail) / count)
+    return -xp.expm1(xp.log1p(-tail) / count)
 
 
+@needs_jax
 def tail_of_maximum(tail: Scalar, loadings: Float[Array, "draws targets"], count: Count | int) -> Array:
     """The same, exactly but for simulation error, for errors that are `standard normals @ loadings`."""
-    unit = loadings * ratio(1.0, jnp.linalg.norm(loadings, axis=0))
+    unit = loadings * ratio(1.0, xp.linalg.norm(loadings, axis=0))
     draws = probe((_NORMAL_DRAWS, len(unit)), unit.dtype)
-    largest = map_in_batches(lambda draw: jnp.max(jnp.abs(draw @ unit)), draws, unit.shape[1])
-    found = jnp.clip(2 * ndtr(-jnp.quantile(largest, 1 - tail)), sidak(tail, count), tail)
-    return jnp.where(tail * _NORMAL_DRAWS >= _FEWEST_BEYOND, found, sidak(tail, count))
+    largest = map_in_batches(lambda draw: xp.max(xp.abs(draw @ unit)), draws, unit.shape[1])
+    found = xp.clip(2 * ndtr(-xp.quantile(largest, 1 - tail)), sidak(tail, count), tail)
+    return xp.where(tail * _NORMAL_DRAWS >= _FEWEST_BEYOND, found, sidak(tail, count))
 
 
 def p_value(statistic: Array, df: Array, residual_df: Scalar) -> Array:
     """For a Wald statistic: from F(df, residual_df) for `statistic / df`, or in the limit chi-squared."""
     # `betainc` has none in its first argument.
-    nu = without_derivative_in(jnp.minimum(residual_df, 1e5), True)
+    nu = without_derivative_in(xp.minimum(residual_df, 1e5), True)
     fisher = betainc(constant(nu) / 2, df / 2, nu / (nu + statistic))
-    return jnp.where(residual_df < 1e5, fisher, gammaincc(df / 2, statistic / 2))
+    return xp.where(residual_df < 1e5, fisher, gammaincc(df / 2, statistic / 2))
 
 
-@compiled_quickly()
+@portable()
 def _ends(estimate: PerTarget, stderr: PerTarget, factor: Scalar) -> tuple[PerTarget, PerTarget]:
-    unbounded = jnp.isinf(stderr)
-    half = jnp.where(unbounded, 0, stderr) * factor
-    return jnp.where(unbounded, -jnp.inf, estimate - half), jnp.where(unbounded, jnp.inf, estimate + half)
+    unbounded = xp.isinf(stderr)
+    half = xp.where(unbounded, 0, stderr) * factor
+    return xp.where(unbounded, -xp.inf, estimate - half), xp.where(unbounded, xp.inf, estimate + half)
 
 
 def ends(estimate: PerTarget, stderr: PerTarget, tail: Scalar, df: Scalar) -> tuple[PerTarget, PerTarget]:

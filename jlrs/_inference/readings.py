@@ -125,7 +125,7 @@ def _of_spectrum(q: MeanField, edge: Scalar, target: Spectrum) -> Reading:
     # Errors outside the factor's span lengthen its components, which the means lack.
     def curved(v: Flat) -> PerTarget:
         sides = parameters.structure.sides
-        outside = [jax.vmap(off_span(theta[side].T), 1, 1)(parameters.theta(v)[side]) for side in sides]
+        outside = [off_span(theta[side].T)(parameters.theta(v)[side]) for side in sides]
         return linear(v) + target(parameters.with_theta(q.x, theta + jnp.vstack(outside))) - value
 
     return Reading(value, linear, None, curved)

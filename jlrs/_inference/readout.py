@@ -14,7 +14,8 @@ from jlrs._inference.ambiguity import components, sign_free
 from jlrs._inference.parts import InParts, joined
 from jlrs._inference.targets import LinearTerms, OfMatrix, Target, generic_point
 from jlrs._jax.derivatives import constant, implicit, with_derivatives_of, without_derivative, zeros_from
-from jlrs._jax.tracing import as_pytree, compiled, compiled_quickly, concrete, precise
+from jlrs._jax.programs import compiled, compiled_quickly
+from jlrs._jax.tracing import as_pytree, concrete, precise
 from jlrs._jax.types import Factor, Flat, RowMask
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._model.parameters import Parameters

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -13,7 +12,9 @@ from jlrs._data.columns import categories
 from jlrs._data.frames import Axes, axes, cells_of, shape_of
 from jlrs._data.layout import Layout
 from jlrs._jax.driver import map_in_batches, sum_in_batches
+from jlrs._jax.host import xp
 from jlrs._jax.imports import pd
+from jlrs._jax.programs import needs_jax
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import OnHost, concrete, on_device, replace
 from jlrs._jax.types import (
@@ -26,7 +27,7 @@ from jlrs._jax.types import (
     Square,
     SupportsArray,
 )
-from jlrs._linalg.arithmetic import ratio, root
+from jlrs._linalg.arithmetic import ratio, root, sums_at
 from jlrs._model.information import Information
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
@@ -49,8 +50,8 @@ class Cluster(eqx.Module):
             raise ValueError(f"groups must hold one label for each measurement, not shape {shape}.")
         self._axes = OnHost(axes(groups))
         if not concrete(groups):
-            traced = jnp.asarray(groups)
-            self.codes = jnp.unique(traced, return_inverse=True, size=traced.size)[1].reshape(shape)
+            traced = xp.asarray(groups)
+            self.codes = xp.unique(traced, return_inverse=True, size=traced.size)[1].reshape(shape)
             self.slots = traced.size
             return
 
@@ -60,7 +61,7 @@ class Cluster(eqx.Module):
             raise ValueError(
                 "groups has one label only: a cluster covariance needs two or more, and better 30."
             )
-        self.codes, self.slots = on_device(codes.reshape(shape), jnp.int32), len(used)
+        self.codes, self.slots = on_device(codes.reshape(shape), xp.int32), len(used)
 
     def _aligned(self, layout: Layout) -> "Cluster":
         """With one label for each of the measurements."""
@@ -77,13 +78,14 @@ class Cluster(eqx.Module):
         return replace(self, _axes=OnHost()) if np.array_equal(codes, self.codes) else Cluster(codes)
 
     def _sums(self, values: Array) -> Array:
-        return jax.ops.segment_sum(values, self.codes, self.slots)
+        return sums_at(self.codes, values, self.slots)
 
     def _count(self, used: Array) -> Array:
         """The number of groups that have a measurement in use."""
-        return jnp.sum(self._sums(used) > 0).astype(used.dtype)
+        return xp.sum(self._sums(used) > 0).astype(used.dtype)
 
 
+@needs_jax
 def nested_rows(solution: Solution, cluster: Cluster) -> RowMask | None:
     """For entries, the rows of the embedding whose measurements all lie in one group.
 
@@ -93,10 +95,10 @@ def nested_rows(solution: Solution, cluster: Cluster) -> RowMask | None:
     if (X := problem.X._cells()) is None:
         return None
     height = structure.natural_height
-    ends = jnp.concatenate([X.rows, X.cols + (height - structure.shape[1])])
-    ends = jnp.where(jnp.tile(problem.observations.used() > 0, 2), ends, -1)
-    codes = jnp.tile(cluster.codes, 2)
-    return jnp.tile(
+    ends = xp.concatenate([X.rows, X.cols + (height - structure.shape[1])])
+    ends = xp.where(xp.tile(problem.observations.used() > 0, 2), ends, -1)
+    codes = xp.tile(cluster.codes, 2)
+    return xp.tile(
         jax.ops.segment_min(codes, ends, height) == jax.ops.segment_max(codes, ends, height), structure.parts
     )
 
@@ -111,7 +113,7 @@ class Scores(eqx.Module):
 
     def __call__(self, predictor: Predictor, v: Flat) -> Array:
         parts = self.residuals * predictor.change(self.x, v)
-        return jnp.concatenate([self.cluster._sums(parts) if self.cluster else parts, root(self.prior) * v])
+        return xp.concatenate([self.cluster._sums(parts) if self.cluster else parts, root(self.prior) * v])
 
     def covariance(self, predictor: Predictor, rows: Square) -> Square:
         """The estimate in the coordinates that the rows span."""
@@ -125,14 +127,14 @@ class Scores(eqx.Module):
 def by_leverage(solution: Solution, leverage: PerMeasurement) -> PerMeasurement:
     """HC3. A measurement that is fitted exactly shows nothing of its noise, so it gets the model's."""
     modelled = root(solution.estimate.score_ratio * solution.information_weights())
-    return ratio(solution.slopes(), jnp.where(leverage < 0.999, 1 - leverage, 0), modelled)
+    return ratio(solution.slopes(), xp.where(leverage < 0.999, 1 - leverage, 0), modelled)
 
 
 def by_counts(solution: Solution, cluster: Cluster) -> PerMeasurement:
     """CR1, the usual factor for clusters."""
     used, estimate = solution.problem.observations.used(), solution.estimate
     groups = cluster._count(used)
-    factor = ratio(groups * (jnp.sum(used) - 1), (groups - 1) * estimate.df, jnp.inf)
+    factor = ratio(groups * (xp.sum(used) - 1), (groups - 1) * estimate.df, xp.inf)
     return solution.problem.likelihood.slopes(estimate.z) * root(factor)
 
 

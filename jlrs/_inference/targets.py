@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jlrs._inference.contrast import Combination
-from jlrs._jax.types import AnyArray, Flat, RowMask
+from jlrs._jax.derivatives import Linear
+from jlrs._jax.host import xp
+from jlrs._jax.types import AnyArray, Flat, Operator, RowMask
 from jlrs._linalg.arithmetic import eps, probe, root
 from jlrs._linalg.blocks import sweep_inverse
 from jlrs._measurements import Entries
@@ -32,7 +34,7 @@ class OfMatrix(eqx.Module):
 
     def __call__(self, x: Flat) -> Array:
         theta = self.parameters.theta(self.parameters.centred(x, self.centring))
-        return jnp.asarray(self.function(self.parameters.structure.matrix(theta)), x.dtype)
+        return xp.asarray(self.function(self.parameters.structure.matrix(theta)), x.dtype)
 
 
 class LinearTerms(eqx.Module):
@@ -61,16 +63,23 @@ class HorizontalChange(eqx.Module):
         v = jax.jvp(lambda x: parameters.centred(x, problem.centring), (x,), (v,))[1]
         structure, theta, change = parameters.structure, parameters.theta(x), parameters.theta(v)
         # Rows that the data leave free must not take part in fixing the gauge of the others.
-        anchors = jnp.asarray(problem.anchors)[:, None]
+        anchors = xp.asarray(problem.anchors)[:, None]
         # Too many directions to form.
         if structure.rank > HIGHEST_RANK and type(structure) in STRUCTURES.values():
             motion = structure.vertical(theta, theta * anchors, change)
         else:
             anchor = (gauge := structure.gauge(theta)[0]) * anchors
-            inverse = sweep_inverse(jnp.tensordot(anchor, gauge, ((1, 2), (1, 2))))
-            motion = jnp.tensordot(inverse @ jnp.tensordot(anchor, change, 2), gauge, 1)
+            inverse = sweep_inverse(xp.tensordot(anchor, gauge, ((1, 2), (1, 2))))
+            motion = xp.tensordot(inverse @ xp.tensordot(anchor, change, 2), gauge, 1)
         # A penalty that tells the components apart has fixed the gauge already.
         return self.readout(parameters.with_theta(v, change - motion * problem.invariances.rotations))
+
+
+def linearised(target: Target, x: Flat, shape: tuple[int, ...] = (-1,)) -> Operator:
+    """The target's derivative at x, with its values in the given shape."""
+    if isinstance(target, Predictor):
+        return Linear(lambda v: target.change(x, v).reshape(shape), lambda c: target.transpose(x, c.ravel()))
+    return jax.linearize(lambda x: target(x).reshape(shape), x)[1]
 
 
 def is_entries(target: Target) -> bool:
@@ -97,8 +106,8 @@ def generic_point(solution: Solution) -> Flat:
     """
     parameters, x = solution.problem.parameters, solution.estimate.x
     theta = parameters.theta(x)
-    filler = probe(theta.shape, x.dtype) * root(jnp.sum(theta**2) / max(theta.size, 1))
-    return parameters.with_theta(x, jnp.where(solution.problem.measured[:, None], theta, filler))
+    filler = probe(theta.shape, x.dtype) * root(xp.sum(theta**2) / max(theta.size, 1))
+    return parameters.with_theta(x, xp.where(solution.problem.measured[:, None], theta, filler))
 
 
 class Spectrum(eqx.Module):
@@ -111,14 +120,14 @@ class Spectrum(eqx.Module):
     def __call__(self, x: Flat) -> Array:
         structure = self.parameters.structure
         theta = self.parameters.theta(self.parameters.centred(x, self.centring))
-        least = jnp.maximum(eps(x) ** 2 * jnp.sum(theta**2), jnp.finfo(x.dtype).tiny)
-        floor = least * jnp.eye(structure.rank, dtype=x.dtype)
+        least = xp.maximum(eps(x) ** 2 * xp.sum(theta**2), jnp.finfo(x.dtype).tiny)
+        floor = least * xp.eye(structure.rank, dtype=x.dtype)
         sides = structure.split(structure.natural(structure.constrain(theta)))
-        left, right = (jnp.linalg.cholesky(adjoint(side) @ side + floor) for side in sides)
+        left, right = (xp.linalg.cholesky(adjoint(side) @ side + floor) for side in sides)
         core = structure.signed(adjoint(left)) @ right
-        return jnp.linalg.eigvalsh(core)[::-1] if self.signed else jnp.linalg.svd(core, compute_uv=False)
+        return xp.linalg.eigvalsh(core)[::-1] if self.signed else xp.linalg.svd(core, compute_uv=False)
 
     def tied(self, x: Flat) -> Bool[Array, " rank"]:
         """Which values equal another, to the accuracy of a fit. They have no derivative."""
         values = self(x)
-        return jnp.sum(jnp.abs(values[:, None] - values) <= eps(x) ** 0.5 * jnp.abs(values), axis=0) > 1
+        return xp.sum(xp.abs(values[:, None] - values) <= eps(x) ** 0.5 * xp.abs(values), axis=0) > 1

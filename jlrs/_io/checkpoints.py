@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jlrs._io import archive
 from jlrs._io.archive import Json
-from jlrs._jax.tracing import compiled
+from jlrs._jax.programs import compiled
 from jlrs._linalg.arithmetic import probe
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.runner import Results

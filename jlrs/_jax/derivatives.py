@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -12,7 +12,10 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jlrs._jax.tracing import as_pytree, concrete, precise, select
+from jlrs._jax.host import on_host
+from jlrs._jax.loops import select
+from jlrs._jax.tracing import as_pytree, concrete, precise
+from jlrs._jax.types import Operator
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Callable[..., object])
@@ -26,6 +29,8 @@ HIDDEN = (  # what `refuse_derivatives` says of iterations that a derivative has
 
 def constant(tree: T) -> T:
     """The same values with no derivatives. Under an eager `grad` they are concrete again."""
+    if on_host():
+        return tree
     return jax.tree.map(lambda leaf: leaf if concrete(leaf) else lax.stop_gradient(leaf), tree)
 
 
@@ -194,3 +199,26 @@ def lifted(function: F, *like: jax.ShapeDtypeStruct) -> F:
     return (
         cast(F, _Lifted(function, held, converted, tuple(each.shape for each in like))) if held else function
     )
+
+
+class Linear(NamedTuple):
+    """A linear map that knows its transpose, so that the host needs no autodiff for it."""
+
+    forward: Operator
+    backward: Operator
+
+    def __call__(self, v: Array) -> Array:
+        return self.forward(v)
+
+
+def transposed(linear: Operator, like: Array) -> Operator:
+    """The transpose of a linear map on arrays like this one."""
+    if on_host() and isinstance(linear, Linear):
+        return linear.backward
+    backward = jax.linear_transpose(linear, like)
+    return lambda c: backward(c)[0]
+
+
+def image_shape(function: Operator, like: Array) -> tuple[int, ...]:
+    """The shape of a function's value on arrays like this one."""
+    return (function(like) if on_host() else jax.eval_shape(lambda x: function(x), like)).shape

@@ -4,7 +4,7 @@ A compiled program cannot be interrupted. So an eager call runs its work in shor
 around them in Python. Under `jit` or `vmap` the same loops are compiled, and nothing is sliced.
 """
 
-import operator
+import functools
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import ArrayLike
 
+from jlrs._jax.host import on_host
+from jlrs._jax.loops import at_once, members, stack
 from jlrs._jax.sharding import sharded
 from jlrs._jax.tracing import zeros_of
 
@@ -40,33 +42,20 @@ def in_slices(advance: Callable[[S, np.int32], S], done: Callable[[S], ArrayLike
             budget = int(np.clip(budget * pace, 1, _LONGEST))
 
 
-def while_loop(more: Callable[[S], Array], body: Callable[[S], S], state: S, eager: bool) -> S:
-    """`lax.while_loop`, in Python for an eager call."""
-    if not eager:
-        return lax.while_loop(more, body, state)
-    while more(state):
-        state = body(state)
-    return state
-
-
 def map_over(function: Callable[[S], T], stacked: S, eager: bool) -> T:
     """`lax.map`, in Python and on the host for an eager call."""
     if not eager:
         return lax.map(function, stacked)
     if sharded(stacked):
-        count = len(jax.tree.leaves(stacked)[0])
-        found = [function(jax.tree.map(operator.itemgetter(i), stacked)) for i in range(count)]
-        return jax.tree.map(lambda *parts: jnp.stack(parts), *found)
-    leaves, tree = jax.tree.flatten(jax.device_get(stacked))
-    results = [jax.device_get(function(jax.tree.unflatten(tree, item))) for item in zip(*leaves, strict=True)]
-    return jax.tree.map(lambda *parts: np.stack(parts), *results)
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *map(function, members(stacked)))
+    return stack([jax.device_get(function(item)) for item in members(jax.device_get(stacked))])
 
 
 def map_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     """`vmap`, in batches small enough that `cost` numbers for each input stay in modest memory."""
     count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
-    if count <= batch:
-        return jax.vmap(function)(inputs)
+    if count <= batch or on_host():
+        return at_once(function, inputs)
     if batch == 1:
         return lax.map(function, inputs)
     padded = jax.tree.map(lambda a: jnp.concatenate([a, a[: -count % batch]]), inputs)
@@ -76,9 +65,11 @@ def map_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
 def sum_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     """The sum of a function over inputs, batched likewise. It must be zero on an input of zeros."""
     count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
+    if on_host() and count:
+        return functools.reduce(functools.partial(jax.tree.map, np.add), map(function, members(inputs)))
 
     def total(some: S) -> T:
-        return jax.tree.map(lambda a: a.sum(0), jax.vmap(function)(some))
+        return jax.tree.map(lambda a: a.sum(0), at_once(function, some))
 
     if count <= batch:
         return total(inputs)

@@ -1,5 +1,6 @@
 """Keeping a CPU's compiler from fusing kernels that run faster apart."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -7,9 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jlrs._jax import programs
+from jlrs._jax.host import on_host
+from jlrs._jax.programs import LARGE
 from jlrs._jax.tracing import platform
 
-LARGE = 2**15  # numbers, from which a kernel's speed matters more than its compilation
+_compiled = functools.cache(programs.kernel)
 
 
 def large_on_a_cpu(array: Array) -> bool:
@@ -21,10 +25,12 @@ def unfused(kernel: Callable[..., Array], *arguments: Array) -> Array:
 
     On a CPU, XLA otherwise fuses an operand's computation into a gather and repeats it for every read, or fuses
     the kernel into a concatenation and no longer vectorises it. Either is ten times slower. It fuses across
-    `optimization_barrier` there, but not across a conditional.
+    `optimization_barrier` there, but not across a conditional. The host compiles it, and keeps the program.
     """
     if not large_on_a_cpu(arguments[-1]):
         return kernel(*arguments)
+    if on_host():
+        return _compiled(kernel)(*arguments)
     out = jax.eval_shape(kernel, *arguments)
     always = lax.optimization_barrier(True)
     return lax.cond(always, kernel, lambda *_: jnp.zeros(out.shape, out.dtype), *arguments)

@@ -1,4 +1,4 @@
-"""Compilation, and telling concrete values from traced ones."""
+"""Telling concrete values from traced ones, and handling either."""
 
 import dataclasses
 import functools
@@ -11,18 +11,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
+from jlrs._jax.host import on_host, xp
+
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
 _ALIGNMENT = 64  # bytes
-_SMALL = 2**15  # numbers, on which even an unoptimised fit takes a fraction of a second
-# Where XLA still has its older code generator, that compiles in half the time, and its code is no slower.
-CPU_OPTIONS: dict[str, int | str] = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-)
-_UNOPTIMISED: dict[str, int | str] = {
-    "xla_backend_optimization_level": 0,
-    "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
-}
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=[], meta_fields=[], drop_fields=["value"])
@@ -61,49 +54,14 @@ def in_float64(function: F) -> F:
     return cast(F, wrapped)
 
 
-def compiled(*static: str) -> Callable[[F], F]:
-    """`jax.jit` with full-precision products and the named arguments static."""
-
-    def decorate(function: F) -> F:
-        return cast(F, jax.jit(precise(function), static_argnames=static))
-
-    return decorate
-
-
-def compiled_quickly(*static: str) -> Callable[[F], F]:
-    """Like `compiled`, but an eager call on a CPU has `CPU_OPTIONS`, and no optimiser for a small first argument.
-
-    Optimising would take seconds and save microseconds.
-    """
-
-    def decorate(function: F) -> F:
-        traced, large, small = (
-            jax.jit(precise(function), static_argnames=static, compiler_options=options)
-            for options in (None, CPU_OPTIONS, CPU_OPTIONS | _UNOPTIMISED)
-        )
-
-        @functools.wraps(function)
-        def call(*args: object, **kwargs: object) -> object:
-            if platform() != "cpu" or not eager(
-                args, kwargs
-            ):  # `jit` allows no compiler options below the top
-                return traced(*args, **kwargs)
-            size = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(args[0]))
-            return (small if size <= _SMALL else large)(*args, **kwargs)
-
-        return cast(F, call)
-
-    return decorate
-
-
 def concrete(*trees: object) -> bool:
     """Whether the values can be read now, as they cannot under `jit` or `vmap`."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return on_host() or not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def eager(*trees: object) -> bool:
     """Whether a call on these values runs now. Inside `jit` it does not, however concrete they are."""
-    return concrete(trees, jax.device_put(0))
+    return on_host() or concrete(trees, jax.device_put(0))
 
 
 def as_pytree(function: T) -> T:
@@ -114,19 +72,7 @@ def as_pytree(function: T) -> T:
 
 def zeros_of(shapes: T) -> T:
     """Zeros for what `jax.eval_shape` gives."""
-    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
-
-
-def select(condition: Array, yes: T, no: T) -> T:
-    """`jnp.where` over pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
-def when(condition: Array, update: Callable[[T], T], value: T) -> T:
-    """`update(value)` if the condition holds. Unlike `cond`, a batch skips it when no member needs it."""
-    return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), update(s[1])), (condition, value))[
-        1
-    ]
+    return jax.tree.map(lambda each: xp.zeros(each.shape, each.dtype), shapes)
 
 
 def as_array(value: ArrayLike | Sequence[float], dtype: DTypeLike) -> Array:

@@ -1,5 +1,8 @@
 """Arithmetic whose values and derivatives stay finite, and the accuracy that a dtype allows."""
 
+import math
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from jlrs._jax.derivatives import keeping_rules
+from jlrs._jax.host import on_host, xp
 from jlrs._jax.tracing import precise
 from jlrs._jax.types import AnyArray, Flat, Square
 
@@ -31,34 +35,72 @@ def negligible(strengths: Array, largest: Array) -> Array:
 
 def ratio(top: ArrayLike, bottom: Array, otherwise: ArrayLike = 0.0) -> Array:
     """`top / bottom` where the bottom is positive, with finite derivatives everywhere."""
-    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), otherwise)
+    return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), otherwise)
 
 
 def root(square: Array) -> Array:
     """The square root, zero and with a zero derivative at and below zero. NaN stays NaN."""
-    return jnp.where(square <= 0, 0, jnp.sqrt(jnp.where(square <= 0, 1, square)))
+    return xp.where(square <= 0, 0, xp.sqrt(xp.where(square <= 0, 1, square)))
 
 
 def norm(array: Array) -> Array:
     """The Frobenius norm, with a finite derivative at zero."""
-    return root(jnp.sum((array * array.conj()).real))
+    return root(xp.sum((array * array.conj()).real))
 
 
 def row_dot(a: Array, b: Array) -> Array:
     """Inner products along a short last axis. Written out, they fuse with the gathers that feed them."""
     if a.shape[-1] == 0:
-        return jnp.sum(a * b, axis=-1)
+        return xp.sum(a * b, axis=-1)
     total = a[..., 0] * b[..., 0]
     for column in range(1, a.shape[-1]):
-        total += a[..., column] * b[..., column]
+        total = total + a[..., column] * b[..., column]
     return total
+
+
+def take(array: AnyArray, index: ArrayLike | tuple[Array, int]) -> Array:
+    """`array[index]` for indices known to be in range."""
+    if on_host():
+        return cast(Array, array[index])
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def with_rows(array: Array, rows: Array, start: Array) -> Array:
+    """The array with these rows in place of its own from `start` on."""
+    if on_host():
+        return xp.concatenate([array[:start], rows, array[start + len(rows) :]])
+    return jax.lax.dynamic_update_slice_in_dim(array, rows, start, 0)
+
+
+def sums_at(places: Array, values: Array, size: int) -> Array:
+    """For each of `size` places, the sum of its values."""
+    if on_host():
+        return cast(Array, np.bincount(places, values, size).astype(values.dtype))
+    return jax.ops.segment_sum(values, places, size)
+
+
+def lowered_at(array: Array, places: Array, values: Array) -> Array:
+    """The array, with each of those places the least of itself and its values."""
+    if not on_host():
+        return array.at[places].min(values)
+    np.minimum.at(lowered := np.array(array), places, values)
+    return cast(Array, lowered)
+
+
+def scramble(integers: Array) -> Array:
+    """A hash of unsigned 32-bit integers."""
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        integers = (integers ^ (integers >> 16)) * np.uint32(multiplier)
+    return integers ^ (integers >> 16)
 
 
 def probe(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:
     """Standard normal numbers that are the same in every call: a generic direction, not a random one."""
-    if np.prod(shape) <= 2**14:  # a constant compiles faster than a generator
-        return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
-    return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+    if math.prod(shape) <= 2**14:  # a constant compiles faster than a generator
+        return xp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
+    counts = scramble(xp.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
+    u, v = (((scramble(counts + 2 * seed + j) >> 9).astype(dtype) + 0.5) / 2**23 for j in (1, 2))
+    return xp.sqrt(-2 * xp.log(u)) * xp.cos(2 * math.pi * v)
 
 
 def conjugate_basis(basis: Square, deviations: Flat, matrix: Square) -> Square:
@@ -66,7 +108,7 @@ def conjugate_basis(basis: Square, deviations: Flat, matrix: Square) -> Square:
 
     They change with the matrix so as to keep that so. Unlike eigenvectors, they do so smoothly through ties.
     """
-    return keeping_rules(_conjugate_basis)(basis, deviations, matrix)
+    return basis if on_host() else keeping_rules(_conjugate_basis)(basis, deviations, matrix)
 
 
 @jax.custom_jvp

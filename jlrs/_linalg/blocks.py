@@ -3,15 +3,15 @@
 import math
 from typing import TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jlrs._jax.fusion import unfused
+from jlrs._jax.host import xp
+from jlrs._jax.loops import scan
+from jlrs._jax.programs import traced_once
 from jlrs._jax.types import AnyArray, Operator
-from jlrs._linalg.arithmetic import eps, ratio, root
+from jlrs._linalg.arithmetic import eps, ratio, root, take
 
 Either = TypeVar("Either", Array, np.ndarray)
 _WIDEST_MAP = 32  # above it, one matrix that acts on whole triangles costs far more than two products
@@ -48,7 +48,7 @@ def outer_triangles(rows: Either) -> Either:
 def diagonal_triangles(rows: AnyArray) -> Array:
     """The triangles of the diagonal matrices that have these diagonals."""
     a, b = np.triu_indices(rows.shape[-1])
-    return jnp.where(a == b, rows[..., a], 0)
+    return xp.where(a == b, rows[..., a], 0)
 
 
 def diagonals(triangles: Array) -> Array:
@@ -75,34 +75,32 @@ def multiplier(triangles: Array) -> Operator:
     return lambda rows: unfused(products, cells, rows.T).T
 
 
-@jax.jit  # a fit inverts blocks of one shape in many places, and this traces once
+@traced_once
 def _eliminate(triangles: Array) -> tuple[Array, Array]:
     """Generalised inverses by the sweep operator, and its pivots: zero for a coordinate that was dropped."""
     size = _size_of(triangles)
     if size <= 1:
-        return ratio(1.0, triangles), jnp.maximum(triangles, 0)
+        return ratio(1.0, triangles), xp.maximum(triangles, 0)
     (a, b), places = np.triu_indices(size), _places(size)
     # The batch is the last axis, and each column is carried: XLA would work it out again for every cell.
     first = triangles.reshape(-1, len(a)).T
-    rounding = eps(first) * jnp.abs(first[np.diag(places)])
+    rounding = eps(first) * xp.abs(first[np.diag(places)])
 
     def column_of(swept: Array, j: ArrayLike) -> tuple[Array, Array, Array]:
-        column = swept.at[jnp.asarray(places)[j]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        column = take(swept, take(places, j))
         # Above the pivot stand its coordinate's coefficients on the earlier ones, which magnify their rounding.
-        inherited = jnp.sum(
-            jnp.where((jnp.arange(size) < j)[:, None], column * (column * rounding), 0), axis=0
-        )
-        pivot = jnp.where(column[j] > 100 * rounding[j] + 4 * inherited, column[j], 0)
-        column = jnp.where((jnp.arange(size) == j)[:, None], -1, column)
+        inherited = xp.sum(xp.where((xp.arange(size) < j)[:, None], column * (column * rounding), 0), axis=0)
+        pivot = xp.where(column[j] > 100 * rounding[j] + 4 * inherited, column[j], 0)
+        column = xp.where((xp.arange(size) == j)[:, None], -1, column)
         return pivot, column, column * ratio(1.0, pivot)
 
     def sweep(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
         swept, pivot, column, scaled = state
-        swept = jnp.where(((a == j) | (b == j))[:, None], 0, swept) - scaled[a] * column[b]
-        return (swept, *column_of(swept, jnp.minimum(j + 1, size - 1))), pivot
+        swept = xp.where(((a == j) | (b == j))[:, None], 0, swept) - scaled[a] * column[b]
+        return (swept, *column_of(swept, xp.minimum(j + 1, size - 1))), pivot
 
     start: tuple[Array, ...] = (first, *column_of(first, 0))
-    (swept, *_), pivots = lax.scan(sweep, start, jnp.arange(size))
+    (swept, *_), pivots = scan(sweep, start, xp.arange(size))
     return -swept.T.reshape(triangles.shape), pivots.T.reshape(*triangles.shape[:-1], size)
 
 
@@ -114,7 +112,7 @@ def sweep_inverse(matrices: Array) -> Array:
 def inverse_and_log_determinant(triangles: Array) -> tuple[Array, Array]:
     """As triangles. The logarithm is NaN for a matrix that is not clearly positive definite."""
     inverses, pivots = _eliminate(triangles)
-    return inverses, jnp.sum(jnp.log(jnp.where(pivots > 0, pivots, jnp.nan)), axis=-1)
+    return inverses, xp.sum(xp.log(xp.where(pivots > 0, pivots, xp.nan)), axis=-1)
 
 
 def block_cholesky(matrices: Array) -> Array:
@@ -124,13 +122,13 @@ def block_cholesky(matrices: Array) -> Array:
         return matrices
 
     def peel(rest: Array, j: Array) -> tuple[Array, Array]:
-        column = rest[..., j] * (jnp.arange(size) >= j) * ratio(1.0, root(rest[..., j, j, None]))
+        column = rest[..., j] * (xp.arange(size) >= j) * ratio(1.0, root(rest[..., j, j, None]))
         return rest - column[..., :, None] * column[..., None, :], column
 
-    return jnp.moveaxis(lax.scan(peel, matrices, jnp.arange(size))[1], 0, -1)
+    return xp.moveaxis(scan(peel, matrices, xp.arange(size))[1], 0, -1)
 
 
 def off_span(directions: Array) -> Operator:
-    """The orthogonal projection away from a few rows, which may be zero or dependent."""
+    """Projects a vector, or columns, away from a few rows, which may be zero or dependent."""
     overlap = sweep_inverse(directions @ directions.T)
-    return lambda v: v - (overlap @ (directions @ v)) @ directions
+    return lambda v: v - directions.T @ (overlap @ (directions @ v))

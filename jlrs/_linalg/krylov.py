@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from jlrs._jax.driver import map_in_batches
+from jlrs._jax.host import xp
+from jlrs._jax.loops import fori_loop, while_loop
 from jlrs._jax.types import Count, Flag, Flat, Operator, Scalar
-from jlrs._linalg.arithmetic import eps, norm, probe, ratio, root
+from jlrs._linalg.arithmetic import eps, norm, probe, ratio, root, with_rows
 from jlrs._linalg.lapack import eigh, qr
 
 
@@ -43,14 +43,14 @@ def conjugate_gradients(
         x, residual, direction, size, _, steps = state
         image = operator(direction)
         curvature = direction @ image
-        length = ratio(size, jnp.abs(curvature))
+        length = ratio(size, xp.abs(curvature))
         residual = residual - length * image
         z = precondition(residual)
         new = residual @ z
         return x + length * direction, residual, z + new / size * direction, new, ~(curvature > 0), steps + 1
 
-    state: tuple[Array, ...] = (jnp.zeros_like(b), b, first, start, jnp.array(False), jnp.int32(0))
-    x, _, _, size, indefinite, steps = lax.while_loop(unfinished, step, state)
+    state: tuple[Array, ...] = (xp.zeros_like(b), b, first, start, xp.array(False), xp.int32(0))
+    x, _, _, size, indefinite, steps = while_loop(unfinished, step, state)
     return Solve(x, root(ratio(size, start)), indefinite, steps)
 
 
@@ -61,7 +61,7 @@ def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Arr
     """
     size, block = start.shape
     if size <= max(depth * block, 32):
-        values, vectors = eigh(operator(jnp.eye(size, dtype=start.dtype)))
+        values, vectors = eigh(operator(xp.eye(size, dtype=start.dtype)))
         return values[::-1], vectors[:, ::-1]
 
     def extend(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -75,15 +75,15 @@ def ritz_pairs(operator: Operator, start: Array, depth: int) -> tuple[Array, Arr
             # A block that the basis nearly spans leaves mostly rounding error, and needs a second pass.
             return (state[2] == 0) | ((state[2] == 1) & (norm(state[1]) > 100 * eps(start)))
 
-        new = lax.while_loop(leaning, orthogonalise, (new, basis @ new, jnp.int32(0)))[0]
-        basis = lax.dynamic_update_slice_in_dim(basis, new.T, j * block, 0)
+        new = while_loop(leaning, orthogonalise, (new, basis @ new, xp.int32(0)))[0]
+        basis = with_rows(basis, new.T, j * block)
         new = operator(new)
-        return basis, lax.dynamic_update_slice_in_dim(projected, (basis @ new).T, j * block, 0), new
+        return basis, with_rows(projected, (basis @ new).T, j * block), new
 
     width = depth * block
-    empty = (jnp.zeros((width, size), start.dtype), jnp.zeros((width, width), start.dtype), start)
-    basis, projected, _ = lax.fori_loop(0, depth, extend, empty)
-    values, vectors = eigh(jnp.tril(projected) + jnp.tril(projected, -1).T)
+    empty = (xp.zeros((width, size), start.dtype), xp.zeros((width, width), start.dtype), start)
+    basis, projected, _ = fori_loop(depth, extend, empty)
+    values, vectors = eigh(xp.tril(projected) + xp.tril(projected, -1).T)
     return values[::-1], basis.T @ vectors[:, ::-1]
 
 
@@ -92,9 +92,9 @@ def extreme_eigenvalues(
 ) -> tuple[Array, Array]:
     """The least and greatest eigenvalues of a symmetric operator on vectors; by restarted Lanczos if large."""
     if size == 0:
-        return jnp.array(jnp.inf, dtype), jnp.array(0, dtype)
+        return xp.array(xp.inf, dtype), xp.array(0, dtype)
     if size <= exact_up_to:
-        values = eigh(map_in_batches(operator, jnp.eye(size, dtype=dtype), 2**16))[0]
+        values = eigh(map_in_batches(operator, xp.eye(size, dtype=dtype), 2**16))[0]
         return values[0], values[-1]
     block = jax.vmap(operator, 1, 1)
 
@@ -105,6 +105,6 @@ def extreme_eigenvalues(
         residual = norm(block(vectors) - vectors * values)
         return values, vectors, residual > eps(values) ** 0.5 * norm(values), state[3] + 1
 
-    start = (jnp.zeros(2, dtype), probe((size, 2), dtype), jnp.array(True), jnp.int32(0))
-    least, greatest = lax.while_loop(lambda state: state[2] & (state[3] < 100), restart, start)[0]
+    start = (xp.zeros(2, dtype), probe((size, 2), dtype), xp.array(True), xp.int32(0))
+    least, greatest = while_loop(lambda state: state[2] & (state[3] < 100), restart, start)[0]
     return least, greatest

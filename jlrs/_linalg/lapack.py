@@ -9,11 +9,15 @@ from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jax import lax
 from jaxtyping import Array
 
 from jlrs._jax.derivatives import constant, with_derivatives_of
-from jlrs._jax.tracing import platform, when
+from jlrs._jax.host import on_host, xp
+from jlrs._jax.loops import fori_loop, when
+from jlrs._jax.tracing import platform
 
 T = TypeVar("T")
 _TALL = 1000  # rows, from which the Gram matrix is the quicker way
@@ -23,6 +27,8 @@ def _sequential(function: Callable[..., T]) -> Callable[..., T]:
     sequential = jax.custom_batching.sequential_vmap(function)
 
     def run(*arrays: Array) -> T:
+        if on_host():
+            return function(*arrays)
         if jax.default_backend() == "cpu":
             return sequential(*arrays)
         return lax.platform_dependent(*arrays, cpu=sequential, default=function)  # a GPU's host has a CPU too
@@ -35,16 +41,44 @@ def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
 
     Derivatives, which cannot pass backwards through that loop, are batched as usual.
     """
-    return lambda *arrays: with_derivatives_of(function, _sequential(function)(*constant(arrays)), *arrays)
+
+    def run(*arrays: Array) -> T:
+        if on_host():
+            return function(*arrays)
+        return with_derivatives_of(function, _sequential(function)(*constant(arrays)), *arrays)
+
+    return run
 
 
-eigh = _sequential(lambda A: tuple(jnp.linalg.eigh(A)))
-_householder = _sequential(lambda A: cast(tuple[Array, Array], tuple(jnp.linalg.qr(A))))
-svd = _sequential(lambda A: tuple(jnp.linalg.svd(A, full_matrices=False)))
-cholesky = _sequential(lambda A: lax.linalg.cholesky(A, symmetrize_input=False))
-cholesky_solve = _sequential(lambda factor, b: jax.scipy.linalg.cho_solve((factor, True), b))
-_inverse_cholesky = _sequential(
-    lambda A: lax.linalg.triangular_solve(cholesky(A), jnp.eye(len(A), dtype=A.dtype), lower=True)
+def _nan_on_failure(decompose: Callable[[Array], T]) -> Callable[[Array], T]:
+    """NumPy raises where JAX gives NaN."""
+
+    def run(A: Array) -> T:
+        try:
+            return decompose(A)
+        except np.linalg.LinAlgError:
+            return jax.tree.map(lambda a: a * np.nan, decompose(xp.eye(*A.shape, dtype=A.dtype)))
+
+    return _sequential(run)
+
+
+def _cholesky_solve(factor: Array, b: Array) -> Array:
+    return (scipy if on_host() else jax.scipy).linalg.cho_solve((factor, True), b, check_finite=False)
+
+
+eigh = _nan_on_failure(lambda A: tuple(xp.linalg.eigh(A)))
+_householder = _nan_on_failure(lambda A: cast(tuple[Array, Array], tuple(xp.linalg.qr(A))))
+svd = _nan_on_failure(lambda A: tuple(xp.linalg.svd(A, full_matrices=False)))
+cholesky = _nan_on_failure(
+    lambda A: xp.linalg.cholesky(A) if on_host() else lax.linalg.cholesky(A, symmetrize_input=False)
+)
+cholesky_solve = _sequential(_cholesky_solve)
+_inverse_cholesky = _nan_on_failure(
+    lambda A: (
+        xp.linalg.inv(cholesky(A))
+        if on_host()
+        else lax.linalg.triangular_solve(cholesky(A), xp.eye(len(A), dtype=A.dtype), lower=True)
+    )
 )
 
 
@@ -56,7 +90,7 @@ def qr(A: Array) -> tuple[Array, Array]:
     """
     if len(A) < _TALL and platform() == "cpu":
         return _householder(A)
-    empty = jnp.diag(jnp.all(A == 0, axis=0)).astype(A.dtype)
-    Q = lax.fori_loop(0, 2, lambda _, V: V @ _inverse_cholesky(V.T @ V + empty).T, A)
-    error = jnp.max(jnp.abs(Q.T @ Q + empty - jnp.eye(A.shape[1], dtype=A.dtype)))
+    empty = xp.diag(xp.all(A == 0, axis=0)).astype(A.dtype)
+    Q = fori_loop(2, lambda _, V: V @ _inverse_cholesky(V.T @ V + empty).T, A)
+    error = xp.max(xp.abs(Q.T @ Q + empty - xp.eye(A.shape[1], dtype=A.dtype)))
     return when(~(error < 100 * jnp.finfo(A.dtype).eps), lambda _: _householder(A), (Q, Q.T @ A))

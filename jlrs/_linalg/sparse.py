@@ -4,46 +4,44 @@ import functools
 from types import ModuleType
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jlrs._jax.derivatives import constant, with_derivatives_of
 from jlrs._jax.fusion import unfused
+from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import capacity
+from jlrs._jax.programs import traced_once
 from jlrs._jax.tracing import concrete, platform
 from jlrs._jax.types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Products, Right
+from jlrs._linalg.arithmetic import take
 
 _LANES = 8  # float32 columns that a CPU reads and adds as one vector
 MOST_READS = 20  # for each entry in one kernel, which takes longer to compile with each
 
 
-def take(array: Array, index: Array | tuple[Array, int]) -> Array:
-    """`array[index]` for indices known to be in range."""
-    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-@jax.jit  # as with the other kernels here, a program uses it dozens of times, and this traces once
+@traced_once
 def cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
     """`(L @ R.T)[rows, cols]`. Column by column, each gather has one use, so all fuse into one loop."""
-    return sum((take(L, (rows, j)) * take(R, (cols, j)) for j in range(L.shape[1])), jnp.zeros((), L.dtype))
+    return sum((take(L, (rows, j)) * take(R, (cols, j)) for j in range(L.shape[1])), xp.zeros((), L.dtype))
 
 
-@jax.jit
+@traced_once
 def wide_cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
     """`cell_products` for many columns, which are read a vector at a time."""
     lanes = _LANES * -(-L.shape[1] // (_LANES * MOST_READS))
     L, R = (
-        jnp.pad(side, ((0, 0), (0, -side.shape[1] % lanes))).reshape(len(side), -1, lanes) for side in (L, R)
+        xp.pad(side, ((0, 0), (0, -side.shape[1] % lanes))).reshape(len(side), -1, lanes) for side in (L, R)
     )
     return unfused(cell_products, L, R, rows, cols).sum(1)
 
 
-class SortedRows(eqx.Module):
+class SortedRows(Module):
     """The compressed rows of a sparse matrix. Its arrays are at their capacity, and no row owns the padding."""
 
     starts: Int[Array, " height+1"]
@@ -52,11 +50,13 @@ class SortedRows(eqx.Module):
     source: Positions  # where each value comes from
 
     @classmethod
-    def of(cls, xp: ModuleType, rows: AnyArray, columns: AnyArray, height: int) -> "SortedRows":
-        """With each value's source its measurement. `xp` is NumPy or `jax.numpy`."""
-        order = xp.argsort(rows, stable=True).astype(np.int32)
-        starts = xp.searchsorted(rows[order], xp.arange(height + 1, dtype=np.int32)).astype(np.int32)
-        source = xp.pad(order, (0, capacity(len(rows)) - len(rows)), "edge")
+    def of(cls, library: ModuleType, rows: AnyArray, columns: AnyArray, height: int) -> "SortedRows":
+        """With each value's source its measurement. `library` is NumPy or `jax.numpy`."""
+        order = library.argsort(rows, stable=True).astype(np.int32)
+        starts = library.searchsorted(rows[order], library.arange(height + 1, dtype=np.int32)).astype(
+            np.int32
+        )
+        source = library.pad(order, (0, capacity(len(rows)) - len(rows)), "edge")
         return cls(starts, rows[source], columns[source], source)
 
     @jax.jit
@@ -70,8 +70,8 @@ class SortedRows(eqx.Module):
 
 def _summed(matrix: SortedRows, values: PerMeasurement, B: Array) -> Array:
     """In plain JAX, which has every derivative. Sorted sums do not contend on a GPU."""
-    height, real = len(matrix.starts) - 1, jnp.arange(len(values)) < matrix.starts[-1]
-    terms, rows = values[:, None] * take(B, matrix.columns), jnp.where(real, matrix.rows, height)
+    height, real = len(matrix.starts) - 1, xp.arange(len(values)) < matrix.starts[-1]
+    terms, rows = values[:, None] * take(B, matrix.columns), xp.where(real, matrix.rows, height)
     return jax.ops.segment_sum(terms, rows, height, indices_are_sorted=True)
 
 
@@ -82,7 +82,7 @@ def _native(matrix: SortedRows, values: PerMeasurement, B: Array) -> Array:
 
     sparse = BCSR((values, matrix.columns, matrix.starts), shape=(len(matrix.starts) - 1, len(B)))
     k, lanes = B.shape[1], _LANES * 4 // B.dtype.itemsize  # a part of a vector takes five times as long
-    return (sparse @ jnp.pad(B, ((0, 0), (0, -k % lanes))))[:, :k]
+    return (sparse @ xp.pad(B, ((0, 0), (0, -k % lanes))))[:, :k]
 
 
 @_native.def_vmap
@@ -95,10 +95,10 @@ def _(size: int, batched: list[Any], matrix: SortedRows, values: Array, B: Array
     def member(i: Count) -> Array:
         return _native(*jax.tree.map(lambda a, has: a[i] if has else a, [matrix, values, B], batched))
 
-    return lax.map(member, jnp.arange(size)), True
+    return lax.map(member, xp.arange(size)), True
 
 
-class Pattern(eqx.Module):
+class Pattern(Module):
     """Entries sorted both ways. The columns' values come from the rows', so that a product that is computed
     row by row never goes back to the order of the measurements."""
 
@@ -108,10 +108,12 @@ class Pattern(eqx.Module):
     def __init__(self, rows: AnyArray, cols: AnyArray, shape: tuple[int, int]) -> None:
         what = f"An index of a {shape[0]:,} x {shape[1]:,} matrix"  # with the factor, some six numbers a row
         require_memory(what, 48 * sum(shape), "number the rows and columns from 0, as jlrs.from_frame does")
-        xp: ModuleType = np if concrete(rows, cols) else jnp
-        by_row = SortedRows.of(xp, xp.asarray(rows), xp.asarray(cols), shape[0])
-        by_column = SortedRows.of(xp, by_row.columns[: len(rows)], by_row.rows[: len(rows)], shape[1])
-        self.by_row, self.by_column = jax.device_put((by_row, by_column))
+        library: ModuleType = np if concrete(rows, cols) else jnp
+        by_row = SortedRows.of(library, library.asarray(rows), library.asarray(cols), shape[0])
+        by_column = SortedRows.of(library, by_row.columns[: len(rows)], by_row.rows[: len(rows)], shape[1])
+        self.by_row, self.by_column = (
+            (by_row, by_column) if on_host() else jax.device_put((by_row, by_column))
+        )
 
     @property
     def room(self) -> int:
@@ -120,11 +122,15 @@ class Pattern(eqx.Module):
 
     def indexes(self, rows: Positions, cols: Positions) -> Flag:
         """Whether this is the pattern of those entries."""
-        own, at = self.by_row, jnp.minimum(self.by_row.source, len(rows) - 1)
+        own, at = self.by_row, xp.minimum(self.by_row.source, len(rows) - 1)
         same = (take(rows, at) == own.rows) & (take(cols, at) == own.columns)
-        return (own.starts[-1] == len(rows)) & jnp.all(same)
+        return (own.starts[-1] == len(rows)) & xp.all(same)
 
     def _products(self, values: PerMeasurement) -> Products:
+        if on_host():  # SciPy multiplies by the transpose as it stands
+            own, shape = self.by_row, (len(self.by_row.starts) - 1, len(self.by_column.starts) - 1)
+            G = scipy.sparse.csr_array((values, own.columns, own.starts), shape)
+            return lambda L, R: (G @ R, G.T @ L)
         transposed = take(values, self.by_column.source)
         return lambda L, R: (self.by_row.times(values, R), self.by_column.times(transposed, L))
 
@@ -136,7 +142,7 @@ class Pattern(eqx.Module):
         """`Measurements.curvature`."""
         return functools.partial(self._gauss_newton, unfused(take, w, self.by_row.source), L, R)
 
-    @jax.jit
+    @traced_once
     def _gauss_newton(self, weights: PerMeasurement, L: Left, R: Right, dL: Left, dR: Right) -> Pair:
-        left, right, own = jnp.hstack([dL, L]), jnp.hstack([R, dR]), self.by_row
+        left, right, own = xp.hstack([dL, L]), xp.hstack([R, dR]), self.by_row
         return self._products(weights * unfused(cell_products, left, right, own.rows, own.columns))(L, R)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, ClassVar, TypeAlias, cast
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
@@ -15,10 +14,11 @@ from jlrs._data.checks import numbers, require
 from jlrs._data.labels import Labels
 from jlrs._data.layout import Layout
 from jlrs._jax.driver import map_in_batches, sum_in_batches
+from jlrs._jax.host import Module, xp
 from jlrs._jax.sharding import host_if_whole, outside_any_mesh
 from jlrs._jax.tracing import OnHost, as_pytree, concrete, replace
 from jlrs._jax.types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right, Square
-from jlrs._linalg.arithmetic import probe
+from jlrs._linalg.arithmetic import probe, scramble
 from jlrs._linalg.lapack import one_at_a_time
 
 if TYPE_CHECKING:
@@ -42,20 +42,13 @@ def side_by_side(factors: Array) -> Array:
 
 def unit_of(values: Array, axis: int | None = None) -> Array:
     """The largest absolute value, or 1 where all are zero."""
-    largest = jnp.max(jnp.abs(values), axis)
-    return jnp.where(largest > 0, largest, 1)
+    largest = xp.max(xp.abs(values), axis)
+    return xp.where(largest > 0, largest, 1)
 
 
 def to_single(values: Array, unit: Array) -> Array:
     """The values in float32, in a unit that brings them into its range."""
-    return (values * (1 / unit)).astype(jnp.float32)
-
-
-def scramble(integers: Array) -> Array:
-    """A hash of unsigned 32-bit integers."""
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        integers = (integers ^ (integers >> 16)) * np.uint32(multiplier)
-    return integers ^ (integers >> 16)
+    return (values * (1 / unit)).astype(xp.float32)
 
 
 def chosen(name: str, indices: Indices, n: int) -> Positions:
@@ -78,7 +71,7 @@ def chosen(name: str, indices: Indices, n: int) -> Positions:
     return cast(Positions, host.reshape(-1).astype(np.int32))
 
 
-class Measurements(eqx.Module):
+class Measurements(Module):
     """Base class of n linear measurements `<X_i, M>` of a matrix given as `M = L @ R.T`.
 
     `X[indices]` picks some of them. A subclass defines `shape`, `__len__` and `apply`. The other methods are
@@ -121,6 +114,11 @@ class Measurements(eqx.Module):
     def _at(self, positions: Positions) -> "Measurements":
         return Subset(self, positions)
 
+    @property
+    def _portable(self) -> bool:
+        """Whether NumPy can run the kernels, as it cannot those of a subclass."""
+        return False
+
     def _is_complex(self) -> bool:
         """Whether they are known to need a Hermitian matrix."""
         return False
@@ -155,7 +153,7 @@ class Measurements(eqx.Module):
 
     def tangent(self, L: Left, R: Right, dL: Left, dR: Right) -> PerMeasurement:
         """The derivative of `apply` along (dL, dR)."""
-        return self.apply(jnp.hstack([dL, L]), jnp.hstack([R, dR]))
+        return self.apply(xp.hstack([dL, L]), xp.hstack([R, dR]))
 
     def apply_sum(self, Ls: Array, Rs: Array) -> Array:
         """The sum of `apply` over stacks of factors."""
@@ -172,7 +170,7 @@ class Measurements(eqx.Module):
         level = w @ z**2 / (4 * rows * columns)
 
         def spread(A: Array, count: int) -> Array:
-            return jnp.broadcast_to(level * A.sum(0), (count, A.shape[1]))
+            return xp.broadcast_to(level * A.sum(0), (count, A.shape[1]))
 
         return lambda L, R: (spread(R, rows), spread(L, columns))
 
@@ -182,7 +180,7 @@ class Measurements(eqx.Module):
 
     def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
         """The sums of `squared` along each row of M and along each column."""
-        left, right = self.squared(w)(*(jnp.ones((size, 1), w.dtype) for size in self.shape))
+        left, right = self.squared(w)(*(xp.ones((size, 1), w.dtype) for size in self.shape))
         return left[:, 0], right[:, 0]
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
@@ -195,7 +193,7 @@ class Measurements(eqx.Module):
 
     def jacobian(self, L: Left, R: Right, pushforward: Pushforward, size: int) -> Float[Array, "size n"]:
         """The `tangent` along each of `size` coordinates, which the linear map `pushforward` takes to (dL, dR)."""
-        units = jnp.eye(size, dtype=L.dtype)
+        units = xp.eye(size, dtype=L.dtype)
         return map_in_batches(lambda v: self.tangent(L, R, *pushforward(v)), units, self.workspace())
 
     def gram(self, w: PerMeasurement, L: Left, R: Right, pushforward: Pushforward, size: int) -> Square:
@@ -218,7 +216,7 @@ class Measurements(eqx.Module):
 
     def shuffle_keys(self, symmetric: bool) -> Array:
         """Pseudo-random integers that assign folds. Copies of one measurement should share theirs."""
-        return scramble(jnp.arange(1, len(self) + 1, dtype=jnp.uint32))
+        return scramble(xp.arange(1, len(self) + 1, dtype=xp.uint32))
 
     def __repr__(self) -> str:
         return (
@@ -228,7 +226,7 @@ class Measurements(eqx.Module):
 
 def pick(array: Array, positions: Positions, axis: int = 0) -> Array:
     """Lines of an array. One that is out of range, as a traced position may be, is NaN or a negative integer."""
-    return jnp.take(array, positions, axis, mode="fill")
+    return xp.take(array, positions, axis, mode="fill")
 
 
 class Subset(Measurements):

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
@@ -14,10 +13,13 @@ from jaxtyping import Array, Float
 from jlrs._data.alignment import Lines, Source
 from jlrs._data.checks import finite
 from jlrs._data.labels import Labels
+from jlrs._jax.host import xp
+from jlrs._jax.loops import fori_loop
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import beside, pad
+from jlrs._jax.programs import compiled
 from jlrs._jax.sharding import sharded
-from jlrs._jax.tracing import OnHost, compiled, concrete, on_device, platform, precise, replace
+from jlrs._jax.tracing import OnHost, concrete, on_device, platform, precise, replace
 from jlrs._jax.types import Count, Left, Numbers, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.blocks import from_triangles
 from jlrs._measurements.base import (
@@ -60,7 +62,7 @@ class _Explicit(Measurements):
     def _product(self, vector: Array, axis: str) -> Array:
         """The design contracted with a vector along the named axis."""
         vector, design = self._along(vector), self.design
-        return vector @ design if self.axes[0] == axis else jnp.inner(vector, design)
+        return vector @ design if self.axes[0] == axis else xp.inner(vector, design)
 
     @precise
     def apply(self, L: Left, R: Right) -> PerMeasurement:
@@ -74,28 +76,29 @@ class _Explicit(Measurements):
 
     def _copies(self) -> Array:
         """How many cells of M each coordinate stands for."""
-        return self.coordinates(jnp.ones(self.shape, self.design.dtype))
+        return self.coordinates(xp.ones(self.shape, self.design.dtype))
 
     def _sample(self) -> Array:
         """Evenly spread runs of the measurements. A run is read far sooner than as many single ones."""
         if len(self) <= _RUNS * _RUN:
             return self.design
         axis, starts = self.axes.index("n"), np.linspace(0, len(self) - _RUN, _RUNS, dtype=int)
-        return jnp.concatenate(
-            [jax.lax.slice_in_dim(self.design, i, i + _RUN, 1, axis) for i in starts], axis
+        return xp.concatenate(
+            [self.design[(slice(None),) * axis + (slice(i, i + _RUN),)] for i in starts], axis
         )
 
     def squared(self, w: PerMeasurement) -> Products:
         # The added mean keeps a cell that the sample misses from dropping out.
-        squares = jnp.mean(self._sample() ** 2, axis=self.axes.index("n")) * self._copies()
-        return products(self.matrix(jnp.sum(w) * (squares + 0.01 * jnp.mean(squares))))
+        squares = xp.mean(self._sample() ** 2, axis=self.axes.index("n")) * self._copies()
+        return products(self.matrix(xp.sum(w) * (squares + 0.01 * xp.mean(squares))))
 
     def norms(self) -> Array:
-        return jnp.sqrt(jnp.einsum(f"q,{self.axes}->n", self._copies(), self.design**2))
+        return xp.sqrt(xp.einsum(f"q,{self.axes}->n", self._copies(), self.design**2))
 
     def workspace(self) -> int:
         return len(self) + self.shape[0] * self.shape[1]
 
+    @memoised(most=1)
     def single(self) -> tuple[Measurements, Array] | None:
         if self.design.size < _SINGLE_FROM:
             return None
@@ -139,6 +142,10 @@ class Packed(_Explicit):
     def matrix(self, line: Array) -> Array:
         return from_triangles(line)
 
+    @property
+    def _portable(self) -> bool:
+        return type(self) is Packed
+
     def _at(self, positions: Positions) -> Measurements:
         return Packed(pick(self.columns, positions, -1), self.shape)
 
@@ -160,8 +167,8 @@ def _pack(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
         some = _pack_at_once(lax.dynamic_slice_in_dim(A, i * block, block))
         return lax.dynamic_update_slice_in_dim(packed, some, i * block, 1)
 
-    blank = jnp.zeros((len(_triangle(A.shape[-1])[0]), len(A)), A.dtype)
-    return lax.fori_loop(0, -(-len(A) // block), fill, blank)
+    blank = xp.zeros((len(_triangle(A.shape[-1])[0]), len(A)), A.dtype)
+    return fori_loop(-(-len(A) // block), fill, blank)
 
 
 @memoised(most=8)
@@ -213,8 +220,12 @@ class Dense(_Explicit):
     def _at(self, positions: Positions) -> Measurements:
         return replace(self, A=pick(self.A, positions, -3)) if type(self) is Dense else super()._at(positions)
 
+    @property
+    def _portable(self) -> bool:
+        return type(self) is Dense
+
     def _is_complex(self) -> bool:
-        return jnp.iscomplexobj(self.A)
+        return xp.iscomplexobj(self.A)
 
     def _for_labels(self, labels: Labels) -> Measurements:
         found = (self._known() or Source()).places(labels)

@@ -1,10 +1,10 @@
 """Measurements of single entries."""
 
 import contextlib
+import math
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -12,15 +12,18 @@ from jlrs._data.alignment import Source
 from jlrs._data.checks import numbers, require, whole
 from jlrs._data.labels import LabelPair, Labels, Sides
 from jlrs._data.layout import Cells, Layout, in_order_of
-from jlrs._jax.fusion import LARGE, unfused
+from jlrs._jax.fusion import unfused
+from jlrs._jax.host import xp
+from jlrs._jax.loops import when
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import capacity, pad
+from jlrs._jax.programs import LARGE
 from jlrs._jax.sharding import host_if_whole, sharded
-from jlrs._jax.tracing import OnHost, concrete, on_device, platform, precise, replace, when
+from jlrs._jax.tracing import OnHost, concrete, on_device, platform, precise, replace
 from jlrs._jax.types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
-from jlrs._linalg.arithmetic import row_dot
-from jlrs._linalg.sparse import MOST_READS, Pattern, cell_products, take, wide_cell_products
-from jlrs._measurements.base import Measurements, Pushforward, pick, products, scramble, side_by_side
+from jlrs._linalg.arithmetic import row_dot, scramble, sums_at, take
+from jlrs._linalg.sparse import MOST_READS, Pattern, cell_products, wide_cell_products
+from jlrs._measurements.base import Measurements, Pushforward, pick, products, side_by_side
 
 
 def checked_positions(name: str, values: Numbers, axis: str, size: int) -> AnyArray:
@@ -92,6 +95,10 @@ class Entries(Measurements):
         """Whether matrix products over a mask beat gathers. The mask is at most 4 times the data's size."""
         return 4 * capacity(len(self)) >= self.shape[0] * self.shape[1]
 
+    @property
+    def _portable(self) -> bool:
+        return type(self) is Entries
+
     def _layout(self) -> Layout:
         cells = Cells(self.rows, self.cols, self.shape)
         return Layout(len(self), super()._layout().lines, cells, self.labels, self._sides)
@@ -132,7 +139,7 @@ class Entries(Measurements):
 
     def valid(self) -> Array:
         rows, cols = self.rows, self.cols
-        return jnp.all((rows >= 0) & (rows < self.shape[0]) & (cols >= 0) & (cols < self.shape[1]))
+        return xp.all((rows >= 0) & (rows < self.shape[0]) & (cols >= 0) & (cols < self.shape[1]))
 
     @precise
     def apply(self, L: Left, R: Right) -> PerMeasurement:
@@ -154,8 +161,7 @@ class Entries(Measurements):
         return super().apply_sum(Ls, Rs)
 
     def _mask(self, w: PerMeasurement) -> Array:
-        flat = jnp.zeros(self.shape[0] * self.shape[1], w.dtype).at[self.rows * self.shape[1] + self.cols]
-        return flat.add(w, wrap_negative_indices=False).reshape(self.shape)
+        return sums_at(self.rows * self.shape[1] + self.cols, w, math.prod(self.shape)).reshape(self.shape)
 
     def adjoint(self, w: PerMeasurement) -> Products:
         if self._mostly_observed:
@@ -170,7 +176,7 @@ class Entries(Measurements):
             return super()._margins(w)
         # For one column a CPU's scatter is quicker than putting w in order.
         rows, columns = self.shape
-        return jax.ops.segment_sum(w, self.rows, rows), jax.ops.segment_sum(w, self.cols, columns)
+        return sums_at(self.rows, w, rows), sums_at(self.cols, w, columns)
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         if not self._mostly_observed:
@@ -178,20 +184,20 @@ class Entries(Measurements):
         mask = self._mask(w)
 
         def product(dL: Left, dR: Right) -> Pair:
-            return products(mask * (jnp.hstack([dL, L]) @ jnp.hstack([R, dR]).T))(L, R)
+            return products(mask * (xp.hstack([dL, L]) @ xp.hstack([R, dR]).T))(L, R)
 
         return product
 
     def single(self) -> tuple[Measurements, Array] | None:
-        return (self, jnp.ones((), jnp.float32)) if len(self) >= LARGE else None
+        return (self, xp.ones((), xp.float32)) if len(self) >= LARGE else None
 
     def gram(self, w: PerMeasurement, L: Left, R: Right, pushforward: Pushforward, size: int) -> Array:
-        pullback = jax.linear_transpose(pushforward, jnp.zeros(size, w.dtype))
+        pullback = jax.linear_transpose(pushforward, xp.zeros(size, w.dtype))
         mask = self._mask(w)
 
         def within(A: Array, weights: Array) -> Array:  # blocks on the diagonal
-            blocks = jnp.tensordot(weights, A[:, :, None] * A[:, None, :], 1)
-            return blocks[:, :, None, :] * jnp.eye(len(weights), dtype=w.dtype)[:, None, :, None]
+            blocks = xp.tensordot(weights, A[:, :, None] * A[:, None, :], 1)
+            return blocks[:, :, None, :] * xp.eye(len(weights), dtype=w.dtype)[:, None, :, None]
 
         def pull_back_last(left: Array, right: Array) -> Array:
             return jax.vmap(jax.vmap(lambda *pair: pullback(pair)[0]))(left, right)
@@ -202,7 +208,7 @@ class Entries(Measurements):
         return jax.vmap(lambda *pair: pullback(pair)[0], in_axes=2)(top, bottom)
 
     def norms(self) -> Array:
-        return jnp.ones(len(self))
+        return xp.ones(len(self))
 
     def workspace(self) -> int:
         return len(self) + self._mostly_observed * self.shape[0] * self.shape[1]
@@ -211,13 +217,13 @@ class Entries(Measurements):
         """For each entry, the first that measures the same cell."""
         rows, cols = self.rows, self.cols
         if symmetric:
-            rows, cols = jnp.minimum(rows, cols), jnp.maximum(rows, cols)
-        order = jnp.lexsort((cols, rows))
-        differs = (jnp.diff(rows[order], prepend=-1) != 0) | (jnp.diff(cols[order], prepend=-1) != 0)
-        return order.at[order].set(order[jax.lax.cummax(jnp.where(differs, jnp.arange(len(self)), 0))])
+            rows, cols = xp.minimum(rows, cols), xp.maximum(rows, cols)
+        order = xp.lexsort((cols, rows))
+        differs = (xp.diff(rows[order], prepend=-1) != 0) | (xp.diff(cols[order], prepend=-1) != 0)
+        return order.at[order].set(order[jax.lax.cummax(xp.where(differs, xp.arange(len(self)), 0))])
 
     def shuffle_keys(self, symmetric: bool) -> Array:
-        a, b = self.rows.astype(jnp.uint32), self.cols.astype(jnp.uint32)
+        a, b = self.rows.astype(xp.uint32), self.cols.astype(xp.uint32)
         if symmetric:
-            a, b = jnp.minimum(a, b), jnp.maximum(a, b)
+            a, b = xp.minimum(a, b), xp.maximum(a, b)
         return scramble(scramble(a + 1) + b)

@@ -2,7 +2,6 @@
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jlrs._data.alignment import Source
@@ -10,6 +9,7 @@ from jlrs._data.checks import finite
 from jlrs._data.frames import axes
 from jlrs._data.labels import Labels
 from jlrs._data.layout import in_order_of
+from jlrs._jax.host import xp
 from jlrs._jax.padding import pad
 from jlrs._jax.tracing import OnHost, on_device, precise, replace
 from jlrs._jax.types import Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
@@ -57,8 +57,12 @@ class RankOne(Measurements):
             return super()._at(positions)
         return jax.tree.map(lambda vectors: pick(vectors, positions, -2), self)
 
+    @property
+    def _portable(self) -> bool:
+        return type(self) is RankOne
+
     def _is_complex(self) -> bool:
-        return jnp.iscomplexobj(self.a) or jnp.iscomplexobj(self._right)
+        return xp.iscomplexobj(self.a) or xp.iscomplexobj(self._right)
 
     def _for_labels(self, labels: Labels) -> Measurements:
         if (found := (self._known() or Source()).places(labels)) is None:
@@ -91,11 +95,11 @@ class RankOne(Measurements):
 
     def squared(self, w: PerMeasurement) -> Products:
         # As if the squares of a and of b were uncorrelated.
-        left, right = w @ self.a**2, jnp.mean(self._right**2, axis=0)
-        return lambda L, R: (jnp.outer(left, right @ R), jnp.outer(right, left @ L))
+        left, right = w @ self.a**2, xp.mean(self._right**2, axis=0)
+        return lambda L, R: (xp.outer(left, right @ R), xp.outer(right, left @ L))
 
     def norms(self) -> Array:
-        return jnp.linalg.norm(self.a, axis=1) * jnp.linalg.norm(self._right, axis=1)
+        return xp.linalg.norm(self.a, axis=1) * xp.linalg.norm(self._right, axis=1)
 
     def workspace(self) -> int:
         return 8 * len(self)

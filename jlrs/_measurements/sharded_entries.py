@@ -11,7 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
 from jlrs._jax.memo import memoised
-from jlrs._jax.tracing import compiled, replace
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import replace
 from jlrs._jax.types import Left, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.sparse import Pattern
 from jlrs._measurements.entries import Entries

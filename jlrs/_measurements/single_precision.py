@@ -1,14 +1,13 @@
 """Products in float32, for the start and the inner iterations of a float64 solve."""
 
-import equinox as eqx
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jlrs._jax.host import Module, xp
 from jlrs._jax.types import Left, Pair, PerMeasurement, Products, Right, Scalar
 from jlrs._measurements.base import Measurements, to_single, unit_of
 
 
-class SinglePrecision(eqx.Module):
+class SinglePrecision(Module):
     """Measurements in float32, divided by `unit`. Their products read half the bytes.
 
     Every operand is scaled into float32's range, the factors column by column, so units do not matter.
@@ -20,7 +19,7 @@ class SinglePrecision(eqx.Module):
     @classmethod
     def of(cls, X: Measurements, dtype: DTypeLike) -> "SinglePrecision | None":
         """None unless the problem is in float64 and X gains from such a version."""
-        found = X.single() if dtype == jnp.float64 else None
+        found = X.single() if dtype == xp.float64 else None
         return found and cls(*found)
 
     def adjoint(self, w: PerMeasurement) -> Products:
@@ -37,14 +36,14 @@ class SinglePrecision(eqx.Module):
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         """`Measurements.curvature`, to float32's precision."""
-        heaviest, left, right = unit_of(w), jnp.max(jnp.abs(L), 0), jnp.max(jnp.abs(R), 0)
+        heaviest, left, right = unit_of(w), xp.max(xp.abs(L), 0), xp.max(xp.abs(R), 0)
         multiply = self.X.curvature(
             to_single(w, heaviest), to_single(L, unit_of(L, 0)), to_single(R, unit_of(R, 0))
         )
 
         def product(dL: Left, dR: Right) -> Pair:
             dL, dR = dL * right, dR * left
-            largest = unit_of(jnp.vstack([dL, dR]))
+            largest = unit_of(xp.vstack([dL, dR]))
             GR, GL = multiply(to_single(dL, largest), to_single(dR, largest))
             scale = heaviest * self.unit * largest * self.unit
             return GR * (scale * right), GL * (scale * left)

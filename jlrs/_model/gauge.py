@@ -3,17 +3,17 @@
 import dataclasses
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jlrs._jax.host import Module, xp
 from jlrs._jax.types import Flat
 from jlrs._linalg.blocks import sweep_inverse
 from jlrs._model.objective import Metric
 from jlrs._model.parameters import Invariances, Parameters
 
 
-class HorizontalProjection(eqx.Module):
+class HorizontalProjection(Module):
     """Removes a vector's part along the gauge, in the metric of the information's blocks.
 
     On each side of M, a gauge direction moves every row by the same affine map of that row of the orbit. So the
@@ -32,25 +32,25 @@ class HorizontalProjection(eqx.Module):
         self.parameters = parameters
         self.metric = metric
         columns = parameters.structure.orbit(parameters.theta(x))
-        self.rows = jnp.hstack([columns, jnp.ones((len(columns), 1), x.dtype)])
+        self.rows = xp.hstack([columns, xp.ones((len(columns), 1), x.dtype)])
         # The maps can be read off the gauge of a small factor whose rows are the unit vectors and zero.
         small = dataclasses.replace(
             parameters, structure=dataclasses.replace(parameters.structure, shape=(k + 1, k + 1))
         )
         units = np.tile(np.eye(small.structure.height // len(sides), k, dtype=x.dtype), (len(sides), 1))
-        at = small.with_theta(jnp.zeros(small.size, x.dtype), jnp.asarray(units))
+        at = small.with_theta(xp.zeros(small.size, x.dtype), xp.asarray(units))
         images, self.coefficients = small.split(small.gauge(at, free))
         images = images.reshape(len(images), len(sides), parameters.structure.parts, k + 1, parameters.width)
         linear = (images[:, :, :, :k] - images[:, :, :, k:]).reshape(
             len(images), len(sides), len(self.rows.T) - 1, parameters.width
         )
-        self.maps = jnp.concatenate([linear, images[:, :, 0, k:]], axis=2)
+        self.maps = xp.concatenate([linear, images[:, :, 0, k:]], axis=2)
 
         gram = self.coefficients @ metric.coef @ self.coefficients.T
         for side, maps in zip(sides, self.maps.swapaxes(0, 1), strict=True):
             rows = self.rows[side]
-            moments = jnp.tensordot(rows[:, :, None] * rows[:, None, :], metric.rows[side], (0, 0))
-            gram += jnp.tensordot(jnp.tensordot(maps, moments, ((1, 2), (0, 2))), maps, ((1, 2), (1, 2)))
+            moments = xp.tensordot(rows[:, :, None] * rows[:, None, :], metric.rows[side], (0, 0))
+            gram = gram + xp.tensordot(xp.tensordot(maps, moments, ((1, 2), (0, 2))), maps, ((1, 2), (1, 2)))
         self.inverse_gram = sweep_inverse(gram)
 
     def __call__(self, v: Flat) -> Flat:
@@ -58,10 +58,8 @@ class HorizontalProjection(eqx.Module):
             return v
         sides = self.parameters.structure.sides
         embedding, coefficients = self.parameters.split(self.metric(v))
-        moments = jnp.stack([self.rows[side].T @ embedding[side] for side in sides])
-        amounts = self.inverse_gram @ (
-            jnp.tensordot(self.maps, moments, 3) + self.coefficients @ coefficients
-        )
-        maps = jnp.tensordot(amounts, self.maps, 1)
-        motion = jnp.vstack([self.rows[side] @ each for side, each in zip(sides, maps, strict=True)])
+        moments = xp.stack([self.rows[side].T @ embedding[side] for side in sides])
+        amounts = self.inverse_gram @ (xp.tensordot(self.maps, moments, 3) + self.coefficients @ coefficients)
+        maps = xp.tensordot(amounts, self.maps, 1)
+        motion = xp.vstack([self.rows[side] @ each for side, each in zip(sides, maps, strict=True)])
         return v - self.parameters.join(motion, amounts @ self.coefficients)

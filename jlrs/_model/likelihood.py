@@ -1,18 +1,40 @@
 """A loss together with the observations that it is taken over."""
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
+from collections.abc import Callable
 
+import jax
+from jaxtyping import Array, ArrayLike
+
+from jlrs._jax.host import Module, on_host, xp
+from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
+from jlrs._jax.programs import kernel, needs_jax
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
 from jlrs._linalg.arithmetic import eps, ratio, root
+from jlrs._model.objective import Norms
 from jlrs._model.observations import Observations
 from jlrs.losses import Loss
 
+_FALLING = 0.6  # on an exponential tail, a Newton step leaves 1 / e of the slope
+_TERMS: dict[str, Callable[[Loss, PerMeasurement, PerMeasurement], PerMeasurement]] = {
+    "loss": lambda loss, z, y: loss(z, y),
+    "slope": lambda loss, z, y: loss.derivative(z, y),
+    "curvature": lambda loss, z, y: loss.derivative(z, y, 2),
+    "safe": lambda loss, z, y: loss.safe_curvature(z, y),
+    "information": lambda loss, z, y: loss.information(z, y),
+    "saturated": lambda loss, z, y: loss._saturated(z, y),
+}
 
-class Likelihood(eqx.Module):
+
+@memoised(most=4)
+@needs_jax
+def _all_terms(loss: Loss, z: PerMeasurement, y: PerMeasurement) -> dict[str, PerMeasurement]:
+    """A loss is JAX's code. For a small fit on the host, this one program is all that is compiled."""
+    return {name: term(loss, z, y) for name, term in _TERMS.items()}
+
+
+class Likelihood(Module):
     """The weighted losses as functions of z. It owns the loss's own parameters and the dispersion.
 
     A weight is a precision: it multiplies the information, and so divides the variance of the loss's slope.
@@ -22,29 +44,39 @@ class Likelihood(eqx.Module):
     observations: Observations
     tilt: PerMeasurement | None = None  # a term linear in z, which `resampled` adds
 
+    def _term(self, name: str, z: PerMeasurement) -> PerMeasurement:
+        arguments = (self.loss, z, self.observations.y)
+        return _all_terms(*arguments)[name] if on_host() else _TERMS[name](*arguments)
+
     def _weigh(self, values: PerMeasurement) -> PerMeasurement:
         return self.observations.weigh(values, finite=self.loss._stays_finite)
 
     def losses(self, z: PerMeasurement) -> PerMeasurement:
-        values = self._weigh(self.loss(z, self.observations.y))
+        values = self._weigh(self._term("loss", z))
         return values if self.tilt is None else values + self.tilt * z
 
+    @kernel
     def slopes(self, z: PerMeasurement) -> PerMeasurement:
-        values = self._weigh(self.loss.derivative(z, self.observations.y))
+        values = self._weigh(self._term("slope", z))
         return values if self.tilt is None else values + self.tilt
 
+    @kernel
     def curvatures(self, z: PerMeasurement) -> PerMeasurement:
-        return self._weigh(self.loss.derivative(z, self.observations.y, 2))
+        return self._weigh(self._term("curvature", z))
 
+    @kernel
     def safe_curvatures(self, z: PerMeasurement) -> PerMeasurement:
-        return self._weigh(self.loss.safe_curvature(z, self.observations.y))
+        return self._weigh(self._term("safe", z))
 
+    @kernel
     def information(self, z: PerMeasurement) -> PerMeasurement:
-        return self._weigh(self.loss.information(z, self.observations.y))
+        return self._weigh(self._term("information", z))
 
+    @needs_jax
     def skewness(self, z: PerMeasurement, dispersion: Scalar) -> PerMeasurement:
         return self._weigh(self.loss.skewness(z, self.observations.y, dispersion))
 
+    @needs_jax
     def held_out(self, z: PerMeasurement) -> PerMeasurement:
         return self._weigh(self.loss.held_out(z, self.observations.y))
 
@@ -53,58 +85,118 @@ class Likelihood(eqx.Module):
         y = self.observations.y
         value, slope, curvature = self.loss._expected(z, variance, y)
         sure = variance <= (100 * eps(z) * z) ** 2  # too narrow for a quadrature to see a curvature
-        curvature = jnp.where(sure, self.loss.safe_curvature(z, y), curvature)
+        curvature = xp.where(sure, self.loss.safe_curvature(z, y), curvature)
         return tuple(map(self._weigh, (value, slope, curvature)))
 
     def normalisers(self, dispersion: Scalar) -> PerMeasurement:
         """What the losses over the dispersion lack of a negative log-likelihood, as far as a fit can change it."""
         used = self.observations.used() > 0
-        weights = jnp.where(used, self.observations.precisions(), 1)
+        weights = xp.where(used, self.observations.precisions(), 1)
         terms = self.loss._normaliser(self.observations.y, weights)
         if self.loss.estimates_dispersion:
-            terms += jnp.log(2 * jnp.pi * dispersion / weights) / 2
-        return jnp.where(used, terms, 0)
+            terms = terms + xp.log(2 * xp.pi * dispersion / weights) / 2
+        return xp.where(used, terms, 0)
 
+    @kernel
     def saturated(self, z: PerMeasurement) -> MeasurementMask:
         """Which measurements sit where the loss has flattened out, as it does at a separated outcome."""
-        flat = self.loss._saturated(z, self.observations.y) & (self.observations.used() > 0)
+        flat = self._term("saturated", z) & (self.observations.used() > 0)
         return flat if self.tilt is None else flat & (self.tilt == 0)
+
+    @kernel
+    def total(self, z: PerMeasurement) -> tuple[Scalar, Scalar]:
+        """The sum of the losses, and the magnitude that its rounding error goes by."""
+        losses = self.losses(z)
+        return xp.sum(losses), xp.sum(xp.abs(losses) + xp.abs(self.slopes(z) * z))
+
+    @kernel
+    def expansion(self, z: PerMeasurement, caution: ArrayLike) -> tuple[PerMeasurement, PerMeasurement]:
+        """The slopes, and the curvatures moved by the share `caution` toward the safe ones."""
+        exact = self.curvatures(z)
+        return self.slopes(z), exact + caution * (self.safe_curvatures(z) - exact)
+
+    @kernel
+    def norms(self, z: PerMeasurement, linear: tuple[PerMeasurement, PerMeasurement] | None) -> Norms:
+        """`linear` is what z holds besides M, and the sum of the sizes of those terms."""
+        w, residual = self.safe_curvatures(z), self.residual_norm(z)
+        if linear is None:
+            return Norms(root(w @ z**2), residual, xp.zeros_like(residual))
+        # A large level, trend or effect must not hide M. It counts only as far as its rounding error does.
+        terms, size = linear
+        return Norms(root(w @ (z - terms) ** 2), residual, 4 * eps(z) * root(w @ (xp.abs(z) + size) ** 2))
+
+    def motion(self, before: PerMeasurement, after: PerMeasurement) -> PerMeasurement:
+        """How far each z that is in use moved."""
+        return xp.abs(after - before) * self.observations.used()
+
+    @kernel
+    def settled(self, before: PerMeasurement, z: PerMeasurement, tol: Scalar) -> Flag:
+        """Whether no z moved much. The information metric hardly sees a small count beside a huge one."""
+        moved = xp.where(self.saturated(z), 0, self.motion(before, z))
+        unit = ratio(self.residual_norm(z), root(xp.sum(self.safe_curvatures(z))))
+        return xp.max(moved) <= xp.sqrt(tol) * (xp.max(xp.abs(z) * self.observations.used()) + unit)
+
+    @kernel
+    def curves_otherwise(self, before: PerMeasurement, after: PerMeasurement) -> Flag:
+        """Whether any curvature changed by a half."""
+        old, new = self.safe_curvatures(before), self.safe_curvatures(after)
+        return xp.max(xp.abs(new - old) - old / 2) > 0
+
+    @kernel
+    def escaped(
+        self, before: PerMeasurement, z: PerMeasurement, tol: Scalar, overdue: Flag, free: Flag | bool
+    ) -> Flag:
+        """`QuotientObjective.escaped`, for a factor that may be `free` of any penalty."""
+        saturated = self.saturated(z)
+        plain = (xp.sum(saturated) == self.observations.size()) | (overdue & xp.any(saturated) & free)
+        if self.loss._built_in:
+            return plain
+        # A user's loss may lose its slope to rounding before the solver stops, so catch it while it still falls.
+        falling = xp.abs(self.slopes(z)) < _FALLING * xp.abs(self.slopes(before))
+        return plain | (xp.any(saturated & falling) & self.settled(before, z, tol) & free)
 
     def residual_norm(self, z: PerMeasurement) -> Scalar:
         """About the distance from z to a perfect fit, in the information metric."""
-        slopes, curvature = self.slopes(z), jnp.sum(self.safe_curvatures(z))
+        slopes, curvature = self.slopes(z), xp.sum(self.safe_curvatures(z))
         return root(ratio(slopes @ slopes, curvature) * self.observations.size())
 
+    @kernel
     def score_ratio(self, z: PerMeasurement, df: Scalar) -> Scalar:
         """The variance of the loss's slope over its curvature: 1 for a true likelihood."""
         observations = self.observations
         shares = self.loss._score_weights(z)
-        squares = jnp.sum(observations.weigh(shares * self.loss.derivative(z, observations.y) ** 2))
-        curvature = observations.mean(shares * self.loss.information(z, observations.y))
-        return ratio(squares, (df > 0.5) * curvature * df, jnp.inf)
+        squares = xp.sum(observations.weigh(shares * self._term("slope", z) ** 2))
+        curvature = observations.mean(shares * self._term("information", z))
+        return ratio(squares, (df > 0.5) * curvature * df, xp.inf)
 
     def dispersion(self, score_ratio: Scalar) -> Scalar:
         """The noise variance, estimated or given, where the loss has one; else 1."""
         return (
             score_ratio
             if self.loss.estimates_dispersion
-            else jnp.full_like(score_ratio, self.loss._dispersion)
+            else xp.full_like(score_ratio, self.loss._dispersion)
         )
 
+    @needs_jax
     def noise_variance(self, z: PerMeasurement) -> Scalar:
         """For a loss that estimates it, the variance of the residuals at a weight of 1."""
         return self.loss._noise_variance(z, self.observations.y, self.observations.precisions())
+
+    def own_information(self, z: PerMeasurement) -> tuple[Array, Array] | None:
+        """`Loss._own_information`."""
+        return _own_information(self, z) if self.adaptive else None
 
     @property
     def adaptive(self) -> bool:
         """Whether the loss has parameters of its own to estimate."""
         return type(self.loss).refit is not Loss.refit and getattr(self.loss, "adaptive", True)
 
+    @needs_jax
     def refitted(self, z: PerMeasurement, df: Scalar, tol: Scalar) -> tuple[Loss, Flag]:
         """The loss with its parameters estimated, and whether any moved by more than `tol` of itself."""
         loss = self.loss.refit(z, self.observations.y, self.observations.precisions(), df)
         pairs = zip(jax.tree.leaves(loss), jax.tree.leaves(self.loss), strict=True)
-        return loss, jnp.any(jnp.array([jnp.any(jnp.abs(a - b) > tol * jnp.abs(b)) for a, b in pairs]))
+        return loss, xp.any(xp.array([xp.any(xp.abs(a - b) > tol * xp.abs(b)) for a, b in pairs]))
 
     def refitted_in_expectation(self, z: PerMeasurement, variance: PerMeasurement, df: Scalar) -> Loss:
         """The loss with its parameters estimated, when z is normal with this variance."""
@@ -124,21 +216,26 @@ class Likelihood(eqx.Module):
         if weights is None or loss._has_noise:
             y = loss.sample(key, z, root(ratio(dispersion, self.observations.precisions())))
             return replace(self, observations=replace(self.observations, y=y))
-        y, drawn_at = loss._sample_weighted(key, z, jnp.where(weights > 0, weights, 1))
-        excess = jnp.where(drawn_at == weights, 0, root(weights * drawn_at) - weights)
-        tilt = jnp.where(excess != 0, excess * loss.derivative(z, y), 0)
+        y, drawn_at = loss._sample_weighted(key, z, xp.where(weights > 0, weights, 1))
+        excess = xp.where(drawn_at == weights, 0, root(weights * drawn_at) - weights)
+        tilt = xp.where(excess != 0, excess * loss.derivative(z, y), 0)
         return Likelihood(loss, replace(self.observations, y=y), tilt)
 
     def valid(self) -> Flag:
         drawn = self.tilt is not None  # such an outcome may be a mean of several
-        return self.observations.valid() & (drawn | jnp.all(self.loss.accepts(self.observations.y)))
+        return self.observations.valid() & (drawn | xp.all(self.loss.accepts(self.observations.y)))
 
     def at(self, positions: Positions) -> "Likelihood":
         """For some of the measurements. Any array of the loss with a value for each measurement goes along."""
         shape = self.observations.y.shape
-        return jax.tree.map(lambda leaf: leaf[positions] if jnp.shape(leaf)[:1] == shape else leaf, self)
+        return jax.tree.map(lambda leaf: leaf[positions] if xp.shape(leaf)[:1] == shape else leaf, self)
 
     def padded(self) -> "Likelihood":
         shape = self.observations.y.shape
         loss = jax.tree.map(lambda leaf: pad(leaf) if leaf.shape == shape else leaf, self.loss)
         return Likelihood(loss, self.observations.padded())
+
+
+@needs_jax
+def _own_information(likelihood: Likelihood, z: PerMeasurement) -> tuple[Array, Array] | None:
+    return likelihood.loss._own_information(z, likelihood.observations.precisions())

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jlrs._jax.host import Module
 from jlrs._jax.types import Blocks, Embedding, Flat, PerMeasurement, PerRow, Triangles
 from jlrs._linalg.blocks import diagonals, from_triangles, outer_triangles, triangles
 from jlrs._measurements import Entries
@@ -18,7 +19,7 @@ from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
 
 
-class MeanField(eqx.Module):
+class MeanField(Module):
     """The coefficients are points. A slot of the embedding that is not in use has mean and variance zero."""
 
     x: Flat

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jlrs._jax.tracing import when
+from jlrs._jax.host import Module, xp
+from jlrs._jax.loops import when
 from jlrs._jax.types import Directions, Factor, Flag, Flat, Operator, Scalar, Square
 from jlrs._linalg.arithmetic import resolution, root, row_dot
 from jlrs._linalg.blocks import off_span, sweep_inverse
@@ -40,11 +40,11 @@ class Norms(NamedTuple):
     def goal(self, tol: Scalar) -> Scalar:
         """The error that a tolerance allows. A finer one than the default allows less for rounding too."""
         return (
-            tol * (self.signal + self.residual) + jnp.minimum(tol / resolution(tol.dtype), 1) * self.rounding
+            tol * (self.signal + self.residual) + xp.minimum(tol / resolution(tol.dtype), 1) * self.rounding
         )
 
 
-class Metric(eqx.Module):
+class Metric(Module):
     """The blocks on the information's diagonal: one for each row of the embedding, one for the coefficients."""
 
     rows: Float[Array, "height width width"]
@@ -55,22 +55,22 @@ class Metric(eqx.Module):
         """Zeros, for a state that has yet to measure one."""
         rows = (parameters.structure.height, parameters.width, parameters.width)
         coef = parameters.size - parameters.embedding_size
-        return cls(jnp.zeros(rows, dtype), jnp.zeros((coef, coef), dtype))
+        return cls(xp.zeros(rows, dtype), xp.zeros((coef, coef), dtype))
 
     @classmethod
     def identity(cls, parameters: Parameters, dtype: DTypeLike) -> "Metric":
-        return jax.tree.map(lambda a: a + jnp.eye(a.shape[-1], dtype=dtype), cls.blank(parameters, dtype))
+        return jax.tree.map(lambda a: a + xp.eye(a.shape[-1], dtype=dtype), cls.blank(parameters, dtype))
 
     def inverse(self) -> "Metric":
         return Metric(sweep_inverse(self.rows), sweep_inverse(self.coef))
 
     def diagonal(self) -> Flat:
-        return jnp.concatenate([jnp.diagonal(self.rows, axis1=1, axis2=2).ravel(), jnp.diagonal(self.coef)])
+        return xp.concatenate([xp.diagonal(self.rows, axis1=1, axis2=2).ravel(), xp.diagonal(self.coef)])
 
     def __call__(self, v: Flat) -> Flat:
         height, width, _ = self.rows.shape
         embedding = row_dot(self.rows, v[: height * width].reshape(height, 1, width))
-        return jnp.concatenate([embedding.ravel(), self.coef @ v[height * width :]])
+        return xp.concatenate([embedding.ravel(), self.coef @ v[height * width :]])
 
 
 class Curvature(abc.ABC):
@@ -93,7 +93,7 @@ class Curvature(abc.ABC):
         """Approximate diagonal blocks of the first part."""
 
 
-class QuotientObjective(eqx.Module):
+class QuotientObjective(Module):
     """A smooth function of the flat parameters that is constant along the gauge directions."""
 
     if TYPE_CHECKING:
@@ -135,7 +135,7 @@ class QuotientObjective(eqx.Module):
                 curvature.operator(0.0), g, blocks, _DECREMENT_ACCURACY, _DECREMENT_STEPS
             )
             # A gradient of pure rounding error is in no range, and the solve runs off.
-            return jnp.where(step.residual < 1, root(g @ step.x), rough)
+            return xp.where(step.residual < 1, root(g @ step.x), rough)
 
         rough = root(g @ blocks(g))
         return when(rough <= goal, newton_decrement, rough)
@@ -168,13 +168,13 @@ class QuotientObjective(eqx.Module):
 
     def settled(self, before: Point, after: Point, tol: Scalar) -> Flag:
         """False if a step that the solver thinks small still moved something that matters."""
-        return jnp.array(True)
+        return xp.array(True)
 
     def moved_far(self, before: Point, after: Point) -> Flag:
         """Whether a step has outdated the blocks that precondition, by moving a component a tenth of its norm."""
         old, new = self.parameters.theta(before.x), self.parameters.theta(after.x)
-        return jnp.any(jnp.sum((new - old) ** 2, axis=0) > 0.01 * jnp.sum(new**2, axis=0))
+        return xp.any(xp.sum((new - old) ** 2, axis=0) > 0.01 * xp.sum(new**2, axis=0))
 
     def escaped(self, before: Point, after: Point, tol: Scalar, overdue: Flag) -> Flag:
         """True once it is plain that the infimum lies at infinity. `overdue`: a finite one takes fewer steps."""
-        return jnp.array(False)
+        return xp.array(False)

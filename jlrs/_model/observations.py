@@ -1,17 +1,16 @@
 """The outcomes and their weights, and every sum over measurements."""
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jlrs._jax.host import Module, xp
 from jlrs._jax.padding import capacity, pad
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Flag, PerMeasurement, Scalar
 from jlrs._linalg.arithmetic import ratio
 
 
-class Observations(eqx.Module):
+class Observations(Module):
     """Outcomes with precision weights. Padding has a weight of zero, as has whatever else is left out."""
 
     y: PerMeasurement
@@ -26,34 +25,34 @@ class Observations(eqx.Module):
         if self.weights is None:
             return values
         return self.weights * (
-            values if finite else jnp.where((self.weights > 0) | jnp.isfinite(values), values, 0)
+            values if finite else xp.where((self.weights > 0) | xp.isfinite(values), values, 0)
         )
 
     def precisions(self) -> PerMeasurement:
         """The weights, with ones where none were given."""
-        return jnp.ones_like(self.y) if self.weights is None else self.weights
+        return xp.ones_like(self.y) if self.weights is None else self.weights
 
     def used(self) -> PerMeasurement:
         """1 for each measurement with a positive weight, else 0."""
-        return jnp.sign(self.precisions())
+        return xp.sign(self.precisions())
 
     def size(self) -> Scalar:
         """How many measurements are used."""
-        return jnp.sum(self.used())
+        return xp.sum(self.used())
 
     def mean(self, values: PerMeasurement) -> Scalar:
         """The plain mean over the measurements that are used."""
-        return ratio(jnp.sum(jnp.where(self.used() > 0, values, 0)), self.size())
+        return ratio(xp.sum(xp.where(self.used() > 0, values, 0)), self.size())
 
     def reweighted(self, multipliers: PerMeasurement) -> "Observations":
         return replace(self, weights=self.weigh(multipliers.astype(self.y.dtype)))
 
     def valid(self) -> Flag:
         """The checks that raise on concrete input, for input that was traced."""
-        good, weights = jnp.all(jnp.isfinite(self.y)), self.weights
+        good, weights = xp.all(xp.isfinite(self.y)), self.weights
         if weights is None:
             return good
-        return good & jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.any(weights > 0)
+        return good & xp.all(xp.isfinite(weights) & (weights >= 0)) & xp.any(weights > 0)
 
     def padded(self) -> "Observations":
         """Concrete observations at their capacity."""

@@ -4,11 +4,11 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jlrs._jax.host import xp
 from jlrs._jax.memory import require_memory
 from jlrs._jax.types import (
     Coefficients,
@@ -87,7 +87,7 @@ class Parameters:
         return embedding, x[..., self.embedding_size :]
 
     def join(self, embedding: Embedding, coef: Coefficients) -> Flat:
-        return jnp.concatenate([embedding.reshape(*embedding.shape[:-2], self.embedding_size), coef], axis=-1)
+        return xp.concatenate([embedding.reshape(*embedding.shape[:-2], self.embedding_size), coef], axis=-1)
 
     def theta(self, x: Flat) -> Factor:
         """The stacked factor."""
@@ -95,29 +95,27 @@ class Parameters:
 
     def with_theta(self, x: Flat, theta: Factor) -> Flat:
         embedding, coef = self.split(x)
-        return self.join(jnp.hstack([theta, embedding[:, self.rank :]]), coef)
+        return self.join(xp.hstack([theta, embedding[:, self.rank :]]), coef)
 
     def in_factor(self, dtype: DTypeLike) -> Flat:
         """1 at the factor's coordinates, else 0."""
-        return self.with_theta(
-            jnp.zeros(self.size, dtype), jnp.ones((self.structure.height, self.rank), dtype)
-        )
+        return self.with_theta(xp.zeros(self.size, dtype), xp.ones((self.structure.height, self.rank), dtype))
 
     def _constrain(self, embedding: Embedding) -> Embedding:
-        return jnp.hstack([self.structure.constrain(embedding[:, : self.rank]), embedding[:, self.rank :]])
+        return xp.hstack([self.structure.constrain(embedding[:, : self.rank]), embedding[:, self.rank :]])
 
     def _sides(self, embedding: Embedding, one: float) -> Pair:
         """The affine part of the map to (L, R); with `one=0`, its linear part."""
         left, right = self.structure.split(embedding)
         if self.width == 0:  # measurements are never asked about a pair without columns
-            return jnp.zeros((len(left), 1), left.dtype), jnp.zeros((len(right), 1), left.dtype)
+            return xp.zeros((len(left), 1), left.dtype), xp.zeros((len(right), 1), left.dtype)
         k = self.rank
         L, R = [left[:, :k]], [self.structure.signed(right[:, :k])]
         if self.row_effects:
-            L, R = [*L, left[:, k:]], [*R, jnp.full_like(right[:, k:], one)]
+            L, R = [*L, left[:, k:]], [*R, xp.full_like(right[:, k:], one)]
         if self.column_effects:
-            L, R = [*L, jnp.full_like(left[:, k:], one)], [*R, right[:, k:]]
-        return jnp.hstack(L), jnp.hstack(R)
+            L, R = [*L, xp.full_like(left[:, k:], one)], [*R, right[:, k:]]
+        return xp.hstack(L), xp.hstack(R)
 
     def factors(self, x: Flat) -> Pair:
         """(L, R), effects included."""
@@ -141,11 +139,11 @@ class Parameters:
 
     def _from_left(self, A: Array) -> Array:
         k = self.rank
-        return jnp.concatenate([A[..., :k], A[..., k : self.width] * float(self.row_effects)], -1)
+        return xp.concatenate([A[..., :k], A[..., k : self.width] * float(self.row_effects)], -1)
 
     def _from_right(self, A: Array) -> Array:
         effect = A[..., A.shape[-1] - self.effects :] * float(self.column_effects)
-        return jnp.concatenate([self.structure.signed(A[..., : self.rank]), effect], -1)
+        return xp.concatenate([self.structure.signed(A[..., : self.rank]), effect], -1)
 
     def pullback(self, x: Flat, dL: Left, dR: Right) -> Float[Array, " embedding"]:
         """The transpose of `pushforward`, as a flat embedding."""
@@ -218,13 +216,13 @@ class Parameters:
         """From parameters for covariates less their origin, those that give the same z without that."""
         if origin is None:
             return x
-        return x - jnp.sum(x[self.size - self.covariates :] * origin) * jnp.asarray(self.level(), x.dtype)
+        return x - xp.sum(x[self.size - self.covariates :] * origin) * xp.asarray(self.level(), x.dtype)
 
     def factor_gauge(self, theta: Factor) -> Float[Array, "directions height rank"]:
         """The factor's part of every gauge direction that moves it."""
         units = np.eye(self.rank, dtype=theta.dtype)[:, None, :]
         translations = [units * other[:, None] for _, other in self._effect_sides()]
-        return jnp.concatenate([self.structure.gauge(theta)[0], *translations])
+        return xp.concatenate([self.structure.gauge(theta)[0], *translations])
 
     def gauge(self, x: Flat, free: Invariances) -> Directions:
         """The directions, one a row, along which the objective is constant. Some rows may be zero."""
@@ -234,13 +232,13 @@ class Parameters:
         motions, keeps_norm = self.factor_gauge(theta), self.structure.gauge(theta)[1]
         if self.effects:  # adding a vector to all of one factor's rows is undone by the other side's effects
             undo = [-self.structure.signed(theta).T * own for own, _ in self._effect_sides()]
-            effects = jnp.concatenate([jnp.zeros((len(keeps_norm), len(theta)), x.dtype), *undo])
-            motions = jnp.concatenate([motions, effects[:, :, None]], axis=2)
+            effects = xp.concatenate([xp.zeros((len(keeps_norm), len(theta)), x.dtype), *undo])
+            motions = xp.concatenate([motions, effects[:, :, None]], axis=2)
         rotates = np.append(keeps_norm, np.zeros(len(motions) - len(keeps_norm), bool))
         spares_effects = np.arange(len(motions)) < len(keeps_norm)
-        flat = jnp.asarray(rotates & free.rotations | free.factor) & (spares_effects | free.effects)
-        directions = self.join(motions, jnp.zeros((len(motions), self.size - self.embedding_size), x.dtype))
-        return jnp.vstack(
+        flat = xp.asarray(rotates & free.rotations | free.factor) & (spares_effects | free.effects)
+        directions = self.join(motions, xp.zeros((len(motions), self.size - self.embedding_size), x.dtype))
+        return xp.vstack(
             [
                 directions * flat[:, None],
                 *(shift.astype(x.dtype) * free.effects for shift, _ in self._shifts()),
@@ -257,19 +255,21 @@ class Parameters:
 
         def mean(rows: np.ndarray, values: Array) -> Array:
             weights = (anchors & rows).astype(x.dtype)
-            return ratio(weights @ values, jnp.sum(weights))
+            return ratio(weights @ values, xp.sum(weights))
 
         for own, other in self._effect_sides():
             centre = mean(other, theta)
-            theta -= other[:, None] * centre
-            effects += own * ((theta + self.structure.symmetric * centre / 2) @ self.structure.signed(centre))
-        x = self.join(jnp.column_stack([theta, effects]), coef)
+            theta = theta - other[:, None] * centre
+            effects = effects + own * (
+                (theta + self.structure.symmetric * centre / 2) @ self.structure.signed(centre)
+            )
+        x = self.join(xp.column_stack([theta, effects]), coef)
         for shift, rows in self._shifts():
-            x -= mean(rows, self.split(x)[0][:, -1]) * shift.astype(x.dtype)
+            x = x - mean(rows, self.split(x)[0][:, -1]) * shift.astype(x.dtype)
         return x
 
     def horizontal_basis(self, theta: Factor) -> Float[Array, "free height rank"]:
         """An orthonormal basis of the changes in the factor that are orthogonal to the gauge."""
         if self.rank == 0:
-            return jnp.zeros((0, *theta.shape), theta.dtype)
+            return xp.zeros((0, *theta.shape), theta.dtype)
         return Complement(self.factor_gauge(theta).reshape(-1, theta.size)).basis().reshape(-1, *theta.shape)

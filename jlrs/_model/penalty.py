@@ -3,16 +3,16 @@
 import abc
 from typing import ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlrs._jax.host import Module, xp
 from jlrs._jax.types import Factor, Flag, Flat, Scalar
 from jlrs._model.parameters import Invariances, Parameters
 
 
-class Penalty(eqx.Module):
+class Penalty(Module):
     """A sum of smooth convex terms, one for each coordinate, that is least at zero.
 
     A subclass defines `__call__`. The gradient, the curvature and what is left free follow by autodiff.
@@ -30,25 +30,25 @@ class Penalty(eqx.Module):
         return self(embedding[:, : parameters.rank], embedding[:, parameters.rank :])
 
     def gradient(self, parameters: Parameters, x: Flat) -> Flat:
-        return jax.grad(self.value, 1)(parameters, jnp.asarray(x))
+        return jax.grad(self.value, 1)(parameters, xp.asarray(x))
 
     def curvature(self, parameters: Parameters, x: Flat) -> Flat:
         """The diagonal of the Hessian, which has nothing else."""
-        return jax.jvp(lambda x: self.gradient(parameters, x), (x,), (jnp.ones_like(x),))[1]
+        return jax.jvp(lambda x: self.gradient(parameters, x), (x,), (xp.ones_like(x),))[1]
 
     def invariances(self, parameters: Parameters, dtype: jnp.dtype) -> Invariances:
         """What the penalty leaves free."""
-        free = parameters.split(self.curvature(parameters, jnp.zeros(parameters.size, dtype)))[0] == 0
-        factor = jnp.all(free[:, : parameters.rank])
-        return Invariances(factor, factor | self.isotropic, jnp.all(free[:, parameters.rank :]))
+        free = parameters.split(self.curvature(parameters, xp.zeros(parameters.size, dtype)))[0] == 0
+        factor = xp.all(free[:, : parameters.rank])
+        return Invariances(factor, factor | self.isotropic, xp.all(free[:, parameters.rank :]))
 
     def valid(self) -> Flag:
         """False if there is bad input that could not be refused because it was traced."""
-        return jnp.array(True)
+        return xp.array(True)
 
     def as_ridge(self) -> Scalar:
         """The ridge that this is; NaN if it is none."""
-        return jnp.array(jnp.nan)
+        return xp.array(xp.nan)
 
     def plus_ridge(self, extra: Scalar) -> "Penalty":
         return _Sum(self, Ridge(extra))
@@ -61,7 +61,7 @@ class Ridge(Penalty):
     isotropic = True
 
     def __call__(self, factor: Factor, effects: Float[Array, "height kinds"]) -> Scalar:
-        return self.strength / 2 * jnp.sum(factor**2)
+        return self.strength / 2 * xp.sum(factor**2)
 
     # Closed forms, since a fit asks dozens of times and autodiff is slow to trace.
     def gradient(self, parameters: Parameters, x: Flat) -> Flat:
@@ -74,7 +74,7 @@ class Ridge(Penalty):
         return Invariances((self.strength == 0) | (parameters.rank == 0), True, True)
 
     def valid(self) -> Flag:
-        return jnp.isfinite(self.strength) & (self.strength >= 0)
+        return xp.isfinite(self.strength) & (self.strength >= 0)
 
     def as_ridge(self) -> Scalar:
         return self.strength

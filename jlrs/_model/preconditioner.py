@@ -1,9 +1,9 @@
 """An approximate inverse of the information, for conjugate gradients."""
 
 import equinox as eqx
-import jax.numpy as jnp
 from jaxtyping import Array
 
+from jlrs._jax.host import Module, xp
 from jlrs._jax.types import Factor, Flat
 from jlrs._linalg.blocks import sweep_inverse
 from jlrs._model.objective import Metric
@@ -12,7 +12,7 @@ from jlrs._model.parameters import Parameters
 HIGHEST_RANK = 10  # above it, a system of rank^2 unknowns costs more than the iteration that it saves
 
 
-class Preconditioner(eqx.Module):
+class Preconditioner(Module):
     """The inverse of the information's diagonal blocks, halved along the span of the factor's own columns.
 
     A change `theta @ C` moves M through both of its factors at once, so its curvature is twice what the
@@ -31,7 +31,7 @@ class Preconditioner(eqx.Module):
 
         def span(rows: slice) -> Array:
             theta = self.theta[rows]
-            gram = jnp.tensordot(theta[:, :, None] * theta[:, None, :], metric.rows[rows, :k, :k], (0, 0))
+            gram = xp.tensordot(theta[:, :, None] * theta[:, None, :], metric.rows[rows, :k, :k], (0, 0))
             return sweep_inverse(gram.transpose(0, 2, 1, 3).reshape(theta.shape[1] * k, -1))
 
         self.spans = tuple(map(span, self._sides()))
@@ -45,4 +45,4 @@ class Preconditioner(eqx.Module):
             theta = self.theta[rows]
             C = inverse @ (theta.T @ parameters.theta(r)[rows]).ravel()
             halves.append(theta @ C.reshape(-1, parameters.rank) / 2)
-        return parameters.with_theta(z, parameters.theta(z) - jnp.vstack(halves)) if halves else z
+        return parameters.with_theta(z, parameters.theta(z) - xp.vstack(halves)) if halves else z

@@ -1,15 +1,15 @@
 """Normal priors on the factor and the effects."""
 
 import equinox as eqx
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlrs._jax.host import Module, xp
 from jlrs._jax.types import BySide, Factor, PerComponent, Scalar
 from jlrs._model.parameters import Parameters
 from jlrs._model.penalty import Penalty
 
 
-class Prior(eqx.Module):
+class Prior(Module):
     """The standard deviations that `fit(prior="auto")` learned. Every prior is normal with mean zero.
 
     Attributes:
@@ -31,14 +31,14 @@ class Prior(eqx.Module):
 def for_each_row(parameters: Parameters, values: Array) -> Array:
     """What is given for each side of M, repeated for that side's rows of the embedding."""
     counts = parameters.structure.shape[: len(values)]
-    return jnp.concatenate(
-        [jnp.broadcast_to(each, (count, *each.shape)) for each, count in zip(values, counts, strict=True)]
+    return xp.concatenate(
+        [xp.broadcast_to(each, (count, *each.shape)) for each, count in zip(values, counts, strict=True)]
     )
 
 
 def for_each_side(parameters: Parameters, values: Array) -> Array:
     """The sum over each side's rows of the embedding."""
-    return jnp.stack([values[side].sum(0) for side in parameters.structure.sides])
+    return xp.stack([values[side].sum(0) for side in parameters.structure.sides])
 
 
 class NormalPenalty(Penalty):
@@ -49,15 +49,15 @@ class NormalPenalty(Penalty):
     parameters: Parameters = eqx.field(static=True)
 
     def __call__(self, factor: Factor, effects: Float[Array, "height kinds"]) -> Scalar:
-        precisions = self.dispersion / jnp.where(self.variances > 0, self.variances, 1)
-        return jnp.sum(for_each_row(self.parameters, precisions) * jnp.hstack([factor, effects]) ** 2) / 2
+        precisions = self.dispersion / xp.where(self.variances > 0, self.variances, 1)
+        return xp.sum(for_each_row(self.parameters, precisions) * xp.hstack([factor, effects]) ** 2) / 2
 
     def as_ridge(self) -> Scalar:
-        return jnp.full_like(self.dispersion, jnp.nan)
+        return xp.full_like(self.dispersion, xp.nan)
 
     def deviations(self) -> Prior:
         """As users see them, for one fit or a stack."""
-        k, deviations = self.parameters.rank, jnp.sqrt(self.variances)
+        k, deviations = self.parameters.rank, xp.sqrt(self.variances)
         effects = deviations[..., k:].sum(-1)
-        factor = jnp.sqrt(deviations[..., 0, :k] * deviations[..., -1, :k])
-        return Prior(factor, effects[..., 0], effects[..., -1], jnp.sqrt(self.dispersion))
+        factor = xp.sqrt(deviations[..., 0, :k] * deviations[..., -1, :k])
+        return Prior(factor, effects[..., 0], effects[..., -1], xp.sqrt(self.dispersion))

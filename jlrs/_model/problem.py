@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
 from jlrs._jax.derivatives import branch
+from jlrs._jax.host import xp
 from jlrs._jax.padding import capacity
 from jlrs._jax.sharding import sharded
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Factor, Flag, Flat, PerComponent, PerMeasurement, PerRow, RowMask, Scalar
-from jlrs._linalg.arithmetic import eps, probe, ratio, root
+from jlrs._linalg.arithmetic import eps, probe, root
 from jlrs._linalg.blocks import sweep_inverse
 from jlrs._measurements import Measurements
 from jlrs._measurements.single_precision import SinglePrecision
@@ -19,7 +20,7 @@ from jlrs._model.likelihood import Likelihood
 from jlrs._model.objective import ROUNDINGS, Norms, Point, QuotientObjective
 from jlrs._model.observations import Observations
 from jlrs._model.parameters import Invariances, Parameters
-from jlrs._model.penalty import Penalty
+from jlrs._model.penalty import Penalty, Ridge
 from jlrs._model.predictor import Predictor
 from jlrs.losses import Loss
 from jlrs.manifold._structures import Structure
@@ -27,7 +28,6 @@ from jlrs.manifold._structures import Structure
 # With this many even measurements for each parameter, the information is within about a half of its
 # expectation, so a few CG steps solve it and the landscape has no spurious minima.
 _WELL_SAMPLED = 20
-_FALLING = 0.6  # on an exponential tail, a Newton step leaves 1 / e of the slope
 _LARGEST_JACOBIAN = 2**26  # numbers: half a gigabyte
 
 
@@ -72,6 +72,10 @@ class Problem(QuotientObjective):
     def fits_in_full(self) -> bool:
         return self.X.cellwise or len(self.X) * self.parameters.size <= _LARGEST_JACOBIAN
 
+    @property
+    def _portable(self) -> bool:
+        return self.predictor._portable and type(self.penalty) is Ridge
+
     def with_loss(self, loss: Loss) -> "Problem":
         return replace(self, likelihood=replace(self.likelihood, loss=loss))
 
@@ -98,9 +102,8 @@ class Problem(QuotientObjective):
 
     def point(self, x: Flat, z: PerMeasurement) -> Point:
         """`evaluate`, where z is known."""
-        losses, penalty = self.likelihood.losses(z), self.penalty.value(self.parameters, x)
-        magnitude = jnp.sum(jnp.abs(losses) + jnp.abs(self.likelihood.slopes(z) * z)) + penalty
-        return Point(x, jnp.sum(losses) + penalty, ROUNDINGS * eps(x) * magnitude, z)
+        (total, magnitude), penalty = self.likelihood.total(z), self.penalty.value(self.parameters, x)
+        return Point(x, total + penalty, ROUNDINGS * eps(x) * (magnitude + penalty), z)
 
     def gradient(self, point: Point) -> Flat:
         slopes = self.likelihood.slopes(point.z)
@@ -120,19 +123,13 @@ class Problem(QuotientObjective):
         return prior + structure.multiplier(parameters.theta(point.x), gradient)
 
     def curvature(self, point: Point, caution: ArrayLike = 0.0) -> Hessian:
-        x, z, exact = point.x, point.z, self.likelihood.curvatures(point.z)
-        w = exact + caution * (self.likelihood.safe_curvatures(z) - exact)
+        x, (slopes, w) = point.x, self.likelihood.expansion(point.z, caution)
         information = Information(self.predictor, x, w, self.prior(x), self.single)
-        return Hessian(information, self.likelihood.slopes(z), self.penalty.gradient(self.parameters, x))
+        return Hessian(information, slopes, self.penalty.gradient(self.parameters, x))
 
     def norms(self, point: Point) -> Norms:
-        z, w = point.z, self.likelihood.safe_curvatures(point.z)
-        residual = self.likelihood.residual_norm(z)
-        if self.predictor.offset is None and not self.parameters.has_linear_terms:
-            return Norms(root(w @ z**2), residual, jnp.zeros_like(residual))
-        # A large level, trend or effect must not hide M. It counts only as far as its rounding error does.
-        terms, size = self.predictor.linear_terms(point.x)
-        return Norms(root(w @ (z - terms) ** 2), residual, 4 * eps(z) * root(w @ (jnp.abs(z) + size) ** 2))
+        linear = self.predictor.offset is not None or self.parameters.has_linear_terms
+        return self.likelihood.norms(point.z, self.predictor.linear_terms(point.x) if linear else None)
 
     def retract(self, x: Flat) -> Flat:
         balanced = self.parameters.structure.orthogonal and not self.parameters.effects
@@ -148,7 +145,7 @@ class Problem(QuotientObjective):
             x = parameters.join(embedding * (self.counts > 0)[:, None], coefficients)
         theta = structure.constrain(parameters.theta(x))
         if not self.penalty.isotropic or parameters.rank == 0:
-            left, right = (root(jnp.sum(side**2, axis=0)) for side in structure.split(theta))
+            left, right = (root(xp.sum(side**2, axis=0)) for side in structure.split(theta))
             return parameters.with_theta(x, theta), left * right
         theta, strengths = structure.canonical(theta)
         return parameters.with_theta(x, theta), strengths
@@ -156,14 +153,14 @@ class Problem(QuotientObjective):
     @property
     def measured(self) -> RowMask:
         """Which rows of the embedding have a measurement that counts."""
-        return jnp.asarray(self.counts) > 0
+        return xp.asarray(self.counts) > 0
 
     @property
     def anchors(self) -> RowMask | None:
         """The rows that have enough measurements to take part in fixing the gauge."""
         if self.counts is None:
             return None
-        return self.counts >= jnp.where(
+        return self.counts >= xp.where(
             self.invariances.factor, self.parameters.rank + self.parameters.has_effect, 1
         )
 
@@ -173,33 +170,14 @@ class Problem(QuotientObjective):
         anchors = self.anchors
         return None if anchors is None else anchors & self.invariances.effects & self.invariances.rotations
 
-    def motion(self, before: Point, after: Point) -> PerMeasurement:
-        """How far each z that is in use moved."""
-        return jnp.abs(after.z - before.z) * self.observations.used()
-
     def settled(self, before: Point, after: Point, tol: Scalar) -> Flag:
-        # The information metric hardly sees a small count beside a huge one, so look at each z too.
-        likelihood, z = self.likelihood, after.z
-        moved = jnp.where(likelihood.saturated(z), 0, self.motion(before, after))
-        unit = ratio(likelihood.residual_norm(z), root(jnp.sum(likelihood.safe_curvatures(z))))
-        return jnp.max(moved) <= jnp.sqrt(tol) * (jnp.max(jnp.abs(z) * self.observations.used()) + unit)
+        return self.likelihood.settled(before.z, after.z, tol)
 
     def moved_far(self, before: Point, after: Point) -> Flag:
-        old, new = (self.likelihood.safe_curvatures(point.z) for point in (before, after))
-        return super().moved_far(before, after) | (jnp.max(jnp.abs(new - old) - old / 2) > 0)
+        return super().moved_far(before, after) | self.likelihood.curves_otherwise(before.z, after.z)
 
     def escaped(self, before: Point, after: Point, tol: Scalar, overdue: Flag) -> Flag:
-        likelihood, saturated = self.likelihood, self.likelihood.saturated(after.z)
-        plain = (jnp.sum(saturated) == self.observations.size()) | (
-            overdue & jnp.any(saturated) & self.invariances.factor
-        )
-        if likelihood.loss._built_in:
-            return plain
-        # A user's loss may lose its slope to rounding before the solver stops, so catch it while it still falls.
-        falling = jnp.abs(likelihood.slopes(after.z)) < _FALLING * jnp.abs(likelihood.slopes(before.z))
-        return plain | (
-            jnp.any(saturated & falling) & self.settled(before, after, tol) & self.invariances.factor
-        )
+        return self.likelihood.escaped(before.z, after.z, tol, overdue, self.invariances.factor)
 
     def row_totals(self, w: PerMeasurement) -> PerRow:
         """The sum of w over the measurements that touch each row of the embedding; exact for entries."""
@@ -212,7 +190,7 @@ class Problem(QuotientObjective):
             return self.row_totals(used) / structure.parts
         vectors = structure.split(probe((structure.height, 1), used.dtype))
         images = structure.join(*self.X.adjoint(used * probe(used.shape, used.dtype, 1))(*vectors))
-        return (images[:, 0] != 0) * jnp.sum(used)
+        return (images[:, 0] != 0) * xp.sum(used)
 
     def residual_df(self, x: Flat, z: PerMeasurement, rank: Count) -> Scalar:
         """Residual degrees of freedom: measurements less free parameters.
@@ -221,15 +199,13 @@ class Problem(QuotientObjective):
         """
         parameters, n = self.parameters, self.observations.size()
         counts = self.count_rows() if self.counts is None else self.counts
-        free = jnp.sum(jnp.minimum(counts, rank + parameters.has_effect))
-        free += parameters.size - parameters.embedding_size - parameters.gauge_size(rank)
+        free = xp.sum(xp.minimum(counts, rank + parameters.has_effect))
+        free = free + (parameters.size - parameters.embedding_size - parameters.gauge_size(rank))
 
         def effective(_: Scalar) -> Scalar:
             prior = self.prior(x)
             blocks = Information(self.predictor, x, self.likelihood.safe_curvatures(z), prior).metric().rows
-            shrunk = parameters.split(prior)[0] * jnp.diagonal(sweep_inverse(blocks), axis1=1, axis2=2)
-            return parameters.size - parameters.gauge_size(rank) - jnp.sum(shrunk)
+            shrunk = parameters.split(prior)[0] * xp.diagonal(sweep_inverse(blocks), axis1=1, axis2=2)
+            return parameters.size - parameters.gauge_size(rank) - xp.sum(shrunk)
 
-        return n - branch(
-            (free >= n) & ~jnp.asarray(self.invariances.factor), effective, free.astype(x.dtype)
-        )
+        return n - branch((free >= n) & ~xp.asarray(self.invariances.factor), effective, free.astype(x.dtype))

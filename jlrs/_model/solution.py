@@ -3,9 +3,9 @@
 import functools
 from typing import Self
 
-import equinox as eqx
 import numpy as np
 
+from jlrs._jax.host import Module
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
 from jlrs._jax.tracing import eager, on_device, replace
@@ -18,7 +18,7 @@ from jlrs._model.problem import Problem
 from jlrs.losses import Loss
 
 
-class Estimate(eqx.Module):
+class Estimate(Module):
     """The minimiser and what was learned on the way to it."""
 
     x: Flat
@@ -32,7 +32,7 @@ class Estimate(eqx.Module):
     score_ratio: Scalar  # as in `Likelihood`
 
 
-class Solution(eqx.Module):
+class Solution(Module):
     """A problem, with its penalty and loss as they were fitted, and its estimate."""
 
     problem: Problem
@@ -45,6 +45,10 @@ class Solution(eqx.Module):
     @property
     def loss(self) -> Loss:
         return self.problem.likelihood.loss
+
+    @property
+    def _portable(self) -> bool:
+        return self.problem._portable
 
     @property
     def converged(self) -> Flag:

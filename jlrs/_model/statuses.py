@@ -2,10 +2,10 @@
 
 from typing import ClassVar, cast
 
-import equinox as eqx
 import numpy as np
 from jax.typing import DTypeLike
 
+from jlrs._jax.host import Module
 from jlrs._jax.tracing import concrete
 from jlrs._jax.types import AnyArray, Flag
 
@@ -27,7 +27,7 @@ CONVERGED, MAX_STEPS, STALLED, DIVERGED, COLLAPSED, NON_FINITE, BAD_INPUT = rang
 RUNNING = -1
 
 
-class Status(eqx.Module):
+class Status(Module):
     """Why a solver stopped. Compare it with a constant or a name: `fit.status == "converged"`.
 
     The constants are `CONVERGED`, `MAX_STEPS`, `STALLED`, `DIVERGED`, `COLLAPSED`, `NON_FINITE` and

@@ -16,7 +16,8 @@ from jaxtyping import Array, Bool, Float
 from jlrs._api.fitting import fit
 from jlrs._engines.batching import batch_size
 from jlrs._engines.variational.limits import numbers_held_with_priors
-from jlrs._jax.tracing import compiled, on_device
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import on_device
 from jlrs._measurements import Entries
 from jlrs._panel.design import Grid, Mask
 from jlrs._panel.least_squares import Covariance, PerUnit

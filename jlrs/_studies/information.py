@@ -10,7 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import compiled, precise
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import precise
 from jlrs._jax.types import Flat, Key, PerMeasurement, Square
 from jlrs._linalg.arithmetic import eps
 from jlrs._model.information import Information

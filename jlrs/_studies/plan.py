@@ -24,7 +24,8 @@ from jlrs._inference.factorisation import Factorisation, Spectral
 from jlrs._inference.intervals import covariances
 from jlrs._inference.targets import Spectrum, Target, workspace
 from jlrs._jax.derivatives import without_derivative
-from jlrs._jax.tracing import compiled, compiled_quickly, concrete, eager, replace
+from jlrs._jax.programs import compiled, compiled_quickly
+from jlrs._jax.tracing import concrete, eager, replace
 from jlrs._jax.types import AnyArray, Flat, Numbers, PerTarget, Square
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.complex import from_parts

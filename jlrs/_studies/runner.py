@@ -15,7 +15,8 @@ from jaxtyping import ArrayLike
 
 from jlrs._engines.batching import budget
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import CPU_OPTIONS, platform, precise, zeros_of
+from jlrs._jax.programs import CPU_OPTIONS
+from jlrs._jax.tracing import platform, precise, zeros_of
 from jlrs._studies.experiment import Experiment
 
 Results = dict[str, np.ndarray]

@@ -14,7 +14,8 @@ from jlrs._data.checks import generator
 from jlrs._inference.new_row import kept_components, of_whole_rows
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import capacity
-from jlrs._jax.tracing import compiled_quickly, on_device, replace
+from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.tracing import on_device, replace
 from jlrs._jax.types import Key
 from jlrs._measurements import Entries
 from jlrs._model.posterior import Posterior

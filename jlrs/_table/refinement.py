@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._jax.tracing import compiled, replace
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Key, Scalar, Triangles
 from jlrs._linalg.arithmetic import ratio, root, row_dot
 from jlrs._linalg.blocks import (

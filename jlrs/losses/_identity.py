@@ -77,10 +77,10 @@ class IdentityPoisson(Poisson):
         return z
 
     def _effective_count(self, z: Array) -> Array:
-        return jnp.maximum(z / _NEARLY_NORMAL, 1)
+        return (z / _NEARLY_NORMAL).clip(1)
 
     def _score_weights(self, z: Array) -> Array:
-        return jnp.maximum(z, 0)  # Pearson's statistic; otherwise the darkest count would decide
+        return z.clip(0)  # Pearson's statistic; otherwise the darkest count would decide
 
     def _saturated(self, z: Array, y: Array) -> Array:
         return jnp.zeros(z.shape, bool)

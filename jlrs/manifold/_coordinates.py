@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import compiled
+from jlrs._jax.programs import compiled
 from jlrs._jax.types import Count, Directions, Factor, Flat, Numbers
 from jlrs._linalg.arithmetic import norm, ratio
 from jlrs.manifold._geometry import Matrix, Tangent, floats, from_real_form, real_form, rotations_of

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jlrs._jax.tracing import as_pytree, compiled
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import as_pytree
 from jlrs._jax.types import Factor, Scalar
 from jlrs._linalg.krylov import extreme_eigenvalues
 from jlrs.manifold._coordinates import horizontal_frame

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._jax.tracing import compiled, precise
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import precise
 from jlrs._jax.types import Factor, Numbers, Scalar
 from jlrs._linalg.arithmetic import eps, norm, ratio
 from jlrs._linalg.complex import stacked, unstacked

@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jlrs._data.checks import finite, require
-from jlrs._jax.tracing import as_pytree, compiled, concrete
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import as_pytree, concrete
 from jlrs._jax.types import Count, Factor, Flag, Key, Numbers, Scalar
 from jlrs._linalg.arithmetic import eps, norm, probe, ratio, root
 from jlrs._linalg.lapack import eigh, svd

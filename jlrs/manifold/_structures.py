@@ -4,11 +4,11 @@ import abc
 import dataclasses
 from typing import ClassVar, TypeVar, cast
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jlrs._data.checks import whole
+from jlrs._jax.host import xp
 from jlrs._jax.types import Count, Factor, Numbers, Pair, PerComponent, Rank, Scalar
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.lapack import eigh, qr, svd
@@ -20,13 +20,13 @@ _TIE = 0.999  # entries this close to a column's largest count as tied with it, 
 
 def leading_entries(factor: Array) -> Array:
     """The first of each column's largest entries."""
-    first = jnp.argmax(jnp.abs(factor) >= _TIE * jnp.max(jnp.abs(factor), axis=0), axis=0)
-    return factor[first, jnp.arange(factor.shape[1])]
+    first = xp.argmax(xp.abs(factor) >= _TIE * xp.max(xp.abs(factor), axis=0), axis=0)
+    return factor[first, xp.arange(factor.shape[1])]
 
 
 def component_signs(theta: Factor) -> PerComponent:
     """What makes the leading entries positive."""
-    return jnp.where(leading_entries(theta) < 0, -1, 1).astype(theta.dtype)
+    return xp.where(leading_entries(theta) < 0, -1, 1).astype(theta.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Structure(abc.ABC):
 
     def multiplier(self, theta: Factor, gradient: Factor) -> Scalar:
         """What a constraint adds to the curvature along a new column. This is that of one on theta's norm."""
-        return -ratio(jnp.sum(gradient * theta), jnp.sum(theta**2))
+        return -ratio(xp.sum(gradient * theta), xp.sum(theta**2))
 
     def natural_factors(self, theta: Factor) -> Pair:
         """The pair with `M = L @ R.T` as users see it."""
@@ -201,12 +201,12 @@ class Psd(Structure):
 
     def canonical(self, theta: Factor) -> tuple[Factor, PerComponent]:
         theta = theta @ eigh(theta.T @ theta)[1][:, ::-1]
-        return theta, jnp.sum(theta**2, axis=0)
+        return theta, xp.sum(theta**2, axis=0)
 
 
 def _significant(values: Array) -> Array:
     """Without rounding error, whose square root would be a column that is not zero."""
-    return jnp.where(values > 4 * eps(values) * jnp.max(values), values, 0)
+    return xp.where(values > 4 * eps(values) * xp.max(values), values, 0)
 
 
 class Rectangular(Structure):
@@ -219,7 +219,7 @@ class Rectangular(Structure):
         return theta[: self.shape[0]], theta[self.shape[0] :]
 
     def join(self, left: Array, right: Array) -> Array:
-        return jnp.concatenate([left, right])
+        return xp.concatenate([left, right])
 
     def gauge_size(self, rank: Count | int) -> Count | int:
         return rank * rank
@@ -230,7 +230,7 @@ class Rectangular(Structure):
         (A, B), skew = self.split(theta), skew_basis(self.rank)
         stretches = np.concatenate([np.abs(skew), np.eye(self.rank)[:, :, None] * np.eye(self.rank)])
         W = np.concatenate([skew, stretches]).astype(theta.dtype)
-        return jnp.concatenate([A @ W, -B @ W.mT], axis=1), np.arange(len(W)) < len(skew)
+        return xp.concatenate([A @ W, -B @ W.mT], axis=1), np.arange(len(W)) < len(skew)
 
     def vertical(self, theta: Factor, anchored: Factor, V: Factor) -> Factor:
         (A, B), (a, b), (dA, dB) = map(self.split, (theta, anchored, V))
@@ -270,7 +270,7 @@ class Indefinite(Structure):
     def align(self, V: Factor, theta: Factor) -> Factor:
         p, q = self.rank_argument
         parts = [part for part, size in ((np.s_[:, :p], p), (np.s_[:, p:], q)) if size]
-        return jnp.hstack([align(V[part], theta[part]) for part in parts])
+        return xp.hstack([align(V[part], theta[part]) for part in parts])
 
     def canonical(self, theta: Factor) -> tuple[Factor, PerComponent]:
         (p, q), (Q, R) = self.rank_argument, qr(theta)

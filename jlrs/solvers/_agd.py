@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jlrs._jax.tracing import select
+from jlrs._jax.loops import select
 from jlrs._jax.types import Flat, Numbers, Scalar
 from jlrs._model.objective import Point, QuotientObjective
 from jlrs.solvers._loop import Solver, Step

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from jlrs._display.progress import note_step
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import trim
+from jlrs._jax.programs import needs_jax
 from jlrs._jax.tracing import as_pytree, concrete, replace
 from jlrs._jax.types import Count, Factor, Scalar
 from jlrs._model.objective import Point, QuotientObjective
@@ -83,6 +84,7 @@ class Recorder(eqx.Module):
             self, history=jax.tree.map(lambda values: jnp.full_like(values, jnp.nan), self.history)
         )
 
+    @needs_jax
     def record(self, objective: QuotientObjective, point: Point, step: Count) -> "Recorder":
         norm = point.value if self.history is None else jnp.linalg.norm(objective.gradient(point))
         structure, theta = objective.parameters.structure, objective.parameters.theta(point.x)

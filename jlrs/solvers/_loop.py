@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jlrs._jax.tracing import select, when
+from jlrs._jax.host import xp
+from jlrs._jax.loops import select, when, while_loop
 from jlrs._jax.types import Count, Flag, Scalar
 from jlrs._model import statuses
 from jlrs._model.objective import Point, QuotientObjective
@@ -55,6 +54,11 @@ class Solver(eqx.Module):
     def step(self, objective: QuotientObjective, point: Point, state: PyTree[Array], goal: Scalar) -> Step:
         """Take one step. The loop stops once the error is below `goal`, so more accuracy is wasted."""
 
+    @property
+    def _portable(self) -> bool:
+        """Whether NumPy can run the steps."""
+        return False
+
     def _passes(self, state: PyTree[Array]) -> Count | int:
         """About how many passes over the data the step that left this state made."""
         return 2
@@ -71,7 +75,7 @@ class Run(NamedTuple):
 
     @classmethod
     def start(cls, point: Point, recorder: Recorder | None = None) -> "Run":
-        return cls(point, point, jnp.int32(0), jnp.int32(statuses.RUNNING), recorder)
+        return cls(point, point, xp.int32(0), xp.int32(statuses.RUNNING), recorder)
 
     @property
     def gave_up(self) -> Flag:
@@ -102,11 +106,11 @@ class Iteration(NamedTuple):
     state: PyTree[Array]
 
 
-def begin(objective: QuotientObjective, solver: Solver, run: Run, limit: Count) -> Iteration:
+def begin(objective: QuotientObjective, run: Run, limit: Count) -> Run:
     """Set a run going from where it stands."""
-    status = jnp.where(run.steps < limit, statuses.RUNNING, statuses.MAX_STEPS)
-    status = jnp.where(jnp.isfinite(run.point.value), status, statuses.NON_FINITE).astype(jnp.int32)
-    return Iteration(run._replace(status=status).recorded(objective), solver.init(objective, run.point))
+    status = xp.where(run.steps < limit, statuses.RUNNING, statuses.MAX_STEPS)
+    status = xp.where(xp.isfinite(run.point.value), status, statuses.NON_FINITE).astype(xp.int32)
+    return run._replace(status=status).recorded(objective)
 
 
 def _step(
@@ -116,23 +120,23 @@ def _step(
     norms = objective.norms(run.point)
     goal = norms.goal(tol) + slack * norms.residual
     point, state, error, stuck = solver.step(objective, run.point, state, goal)
-    broken = ~jnp.isfinite(point.value) | jnp.isnan(error)
+    broken = ~xp.isfinite(point.value) | xp.isnan(error)
     point = select(broken, run.point, point)
-    close, overdue = error <= goal, run.steps >= jnp.maximum(limit, solver.default_steps) // _OVERDUE
+    close, overdue = error <= goal, run.steps >= xp.maximum(limit, solver.default_steps) // _OVERDUE
 
     def inspect(_: tuple[Flag, Flag]) -> tuple[Flag, Flag]:
         # The residuals before the step may have been mostly the error that it removed.
         near = error <= goal + slack * (objective.norms(point).residual - norms.residual)
-        converged = close & jnp.where(jnp.asarray(slack) > 0, near, objective.settled(run.point, point, tol))
+        converged = close & xp.where(xp.asarray(slack) > 0, near, objective.settled(run.point, point, tol))
         return converged, objective.escaped(run.point, point, tol, overdue & ~converged)
 
     converged, escaped = when(close | (run.steps >= _EARLIEST_ESCAPE), inspect, (close, close))
-    status = jnp.select(
-        [broken, escaped, converged, jnp.asarray(stuck), run.steps + 1 >= limit],
+    status = xp.select(
+        [broken, escaped, converged, xp.asarray(stuck), run.steps + 1 >= limit],
         [statuses.NON_FINITE, statuses.DIVERGED, statuses.CONVERGED, statuses.STALLED, statuses.MAX_STEPS],
         statuses.RUNNING,
     )
-    run = Run(point, run.point, run.steps + 1, status.astype(jnp.int32), run.recorder)
+    run = Run(point, run.point, run.steps + 1, status.astype(xp.int32), run.recorder)
     return Iteration(run.recorded(objective), state)
 
 
@@ -152,7 +156,14 @@ def iterate(
         following, left = _step(objective, solver, carry[0], stopping), carry[1]
         return following, None if left is None else left - solver._passes(following.state)
 
-    return lax.while_loop(more, advance, (iteration, budget))
+    return while_loop(more, advance, (iteration, budget))
+
+
+def in_one_go(objective: QuotientObjective, solver: Solver, run: Run, stopping: Stopping) -> Run:
+    """Take a run that has begun to its end."""
+    return iterate(objective, solver, Iteration(run, solver.init(objective, run.point)), stopping, None)[
+        0
+    ].run
 
 
 def line_search(trial: Callable[[Scalar], Point], start: Point, slope: Scalar) -> tuple[Point, Scalar]:
@@ -167,16 +178,16 @@ def line_search(trial: Callable[[Scalar], Point], start: Point, slope: Scalar) -
         best, taken, t, tries = state
         point = trial(t)
         change = point.value - start.value
-        good = jnp.isfinite(change) & jnp.where(
+        good = xp.isfinite(change) & xp.where(
             taken > 0, point.value < best.value, change <= _ARMIJO * t * slope + start.rounding
         )
         parabola = -slope * t * t / (2 * (change - slope * t))
-        shorter = jnp.where(jnp.isfinite(parabola), jnp.clip(parabola, 0.1 * t, 0.5 * t), 0.1 * t)
+        shorter = xp.where(xp.isfinite(parabola), xp.clip(parabola, 0.1 * t, 0.5 * t), 0.1 * t)
         further = (t >= 1) & (t < _LONGEST_STEP) & (change < 0.6 * t * slope - start.rounding)
-        following = jnp.where(good, jnp.where(further, 2 * t, 0), jnp.where(taken > 0, 0, shorter))
-        return select(good, point, best), jnp.where(good, t, taken), following, tries + 1
+        following = xp.where(good, xp.where(further, 2 * t, 0), xp.where(taken > 0, 0, shorter))
+        return select(good, point, best), xp.where(good, t, taken), following, tries + 1
 
-    zero = jnp.zeros_like(start.value)
-    state = (start, zero, jnp.where(slope < 0, 1, zero), jnp.int32(0))
-    best, taken, _, _ = lax.while_loop(lambda s: (s[2] > 0) & (s[3] < _TRIALS), attempt, state)
+    zero = xp.zeros_like(start.value)
+    state = (start, zero, xp.where(slope < 0, 1, zero), xp.int32(0))
+    best, taken, _, _ = while_loop(lambda s: (s[2] > 0) & (s[3] < _TRIALS), attempt, state)
     return best, taken

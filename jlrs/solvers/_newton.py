@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
+from jlrs._jax.host import Module, on_host, xp
+from jlrs._jax.loops import when, while_loop
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import platform, when
+from jlrs._jax.programs import traced_once
+from jlrs._jax.tracing import platform, zeros_of
 from jlrs._jax.types import Count, Directions, Flag, Flat, Scalar
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.blocks import sweep_inverse
@@ -28,7 +29,7 @@ _LOOSEST_SOLVE = 0.3  # the relative residual that a step may leave
 _FULL_STEP = 0.7  # the length from which the quadratic model counts as having been right
 
 
-class _Horizontal(eqx.Module):
+class _Horizontal(Module):
     """A preconditioner among the directions orthogonal to the gauge in the metric of the information's blocks.
 
     At a high rank nothing is projected, which would cost the rank's sixth power. The gradient is orthogonal to the
@@ -42,7 +43,7 @@ class _Horizontal(eqx.Module):
         return self.inverse(r) if self.projection is None else self.projection(self.inverse(r))
 
 
-@functools.partial(jax.jit, static_argnums=0)  # a fit needs its shapes several times, and this traces once
+@functools.partial(traced_once, static_argnums=0)
 def _horizontal(parameters: Parameters, free: Invariances, x: Flat, metric: Metric) -> _Horizontal:
     return _Horizontal(
         Preconditioner(parameters, x, metric),
@@ -69,39 +70,39 @@ class _Direction(NamedTuple):
 
 
 def _more(damping: Flat) -> Array:
-    return jnp.clip(4 * damping, 0.02, 1)
+    return xp.clip(4 * damping, 0.02, 1)
 
 
 def _direct(curvature: Curvature, gauge: Directions, x: Flat, g: Flat, state: _State) -> _Direction:
     """Solve by Cholesky, damping until the matrix is positive definite off the gauge directions."""
     first, second = curvature.matrices()
-    diagonal = jnp.abs(jnp.diagonal(first))
+    diagonal = xp.abs(xp.diagonal(first))
     unborn = (x == 0) & (g == 0)  # components that the start has yet to fill stay at zero
-    scale = jnp.where(unborn & jnp.any(second != 0, axis=0), 0, ratio(1.0, root(diagonal)))
+    scale = xp.where(unborn & xp.any(second != 0, axis=0), 0, ratio(1.0, root(diagonal)))
     Q = gauge * root(diagonal)
-    floor = jnp.where(scale > 0, 10 * len(x) ** 0.5 * eps(x), 1).astype(x.dtype)
-    first = scale[:, None] * first * scale + Q.T @ sweep_inverse(Q @ Q.T) @ Q + jnp.diag(floor)
-    second, identity = scale[:, None] * second * scale, jnp.eye(len(x), dtype=x.dtype)
+    floor = xp.where(scale > 0, 10 * len(x) ** 0.5 * eps(x), 1).astype(x.dtype)
+    first = scale[:, None] * first * scale + Q.T @ sweep_inverse(Q @ Q.T) @ Q + xp.diag(floor)
+    second, identity = scale[:, None] * second * scale, xp.eye(len(x), dtype=x.dtype)
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, _, damping = carry
-        factor = cholesky(first + jnp.where(damping > 1, damping / 4 * identity, (1 - damping) * second))
+        factor = cholesky(first + xp.where(damping > 1, damping / 4 * identity, (1 - damping) * second))
         # Past 1, the objective is not convex in M and a multiple of the identity is added.
-        return factor, damping, jnp.where(damping < 1, _more(damping), 2 * damping)
+        return factor, damping, xp.where(damping < 1, _more(damping), 2 * damping)
 
     def failed(carry: tuple[Array, Array, Array]) -> Array:
-        return jnp.isnan(carry[0][-1, -1]) & (carry[1] < 1e6)
+        return xp.isnan(carry[0][-1, -1]) & (carry[1] < 1e6)
 
-    untried = (jnp.full_like(first, jnp.nan), jnp.zeros_like(state.damping), state.damping)
-    factor, damping, _ = lax.while_loop(failed, attempt, untried)
+    untried = (xp.full_like(first, xp.nan), xp.zeros_like(state.damping), state.damping)
+    factor, damping, _ = while_loop(failed, attempt, untried)
     v = -scale * cholesky_solve(factor, scale * g)
-    solved = jnp.isfinite(factor[-1, -1])
+    solved = xp.isfinite(factor[-1, -1])
     return _Direction(
-        jnp.where(solved, v, 0),
-        jnp.minimum(damping, 1),
-        jnp.where(solved, 0, jnp.ones_like(damping)),
+        xp.where(solved, v, 0),
+        xp.minimum(damping, 1),
+        xp.where(solved, 0, xp.ones_like(damping)),
         state.gradient,
-        jnp.int32(len(x) // 4),  # forming the Hessian costs about as much
+        xp.int32(len(x) // 4),  # forming the Hessian costs about as much
     )
 
 
@@ -111,11 +112,11 @@ def _iterative(curvature: Curvature, g: Flat, state: _State, goal: Scalar) -> _D
     assert precondition is not None
     size = root(g @ precondition.inverse.blocks(g))
     # Solve as accurately as the last step's progress warrants, and no further than the goal.
-    forcing = jnp.minimum(ratio(size, state.gradient, 1.0) ** 1.5, _LOOSEST_SOLVE)
-    forcing = jnp.clip(0.2 * ratio(goal, size), forcing, _LOOSEST_SOLVE)
+    forcing = xp.minimum(ratio(size, state.gradient, 1.0) ** 1.5, _LOOSEST_SOLVE)
+    forcing = xp.clip(0.2 * ratio(goal, size), forcing, _LOOSEST_SOLVE)
     solve = conjugate_gradients(curvature.operator(1 - state.damping), -g, precondition, forcing, _CG_STEPS)
-    damping = jnp.where(solve.indefinite, _more(state.damping), state.damping)
-    return _Direction(solve.x, damping, jnp.where(solve.indefinite, 1, solve.residual), size, solve.steps)
+    damping = xp.where(solve.indefinite, _more(state.damping), state.damping)
+    return _Direction(solve.x, damping, xp.where(solve.indefinite, 1, solve.residual), size, solve.steps)
 
 
 class Newton(Solver):
@@ -133,21 +134,31 @@ class Newton(Solver):
     default_steps = 500
     builds_start = True
 
+    @property
+    def _portable(self) -> bool:
+        return type(self) is Newton
+
     def init(self, objective: QuotientObjective, point: Point) -> _State:
-        one, zero = jnp.ones_like(point.value), jnp.zeros_like(point.value)
+        one, zero = xp.ones_like(point.value), xp.zeros_like(point.value)
         small = len(point.x) <= _DIRECT_SIZE and objective.fits_in_full
-        small &= not (objective.well_sampled and platform() == "cpu")
+        small = small & (not (objective.well_sampled and platform() == "cpu"))
         if self.direct:
             size = 8 * len(point.x) ** 2 * point.x.dtype.itemsize
             require_memory("The Hessian in full", size, "leave direct out")
         if small if self.direct is None else self.direct:
-            return _State(one, one, zero, zero, None, jnp.array(True), jnp.int32(0))
-        metric = Metric.blank(objective.parameters, point.x.dtype)
-        blank = jax.tree.map(
-            jnp.zeros_like,
-            jax.eval_shape(lambda: _horizontal(objective.parameters, objective.invariances, point.x, metric)),
+            return _State(one, one, zero, zero, None, xp.array(True), xp.int32(0))
+        arguments = (
+            objective.parameters,
+            objective.invariances,
+            point.x,
+            Metric.blank(objective.parameters, point.x.dtype),
         )
-        return _State(one, one, zero, zero, blank, jnp.array(True), jnp.int32(0))
+        blank = (
+            _horizontal(*arguments)
+            if on_host()
+            else zeros_of(jax.eval_shape(lambda: _horizontal(*arguments)))
+        )
+        return _State(one, one, zero, zero, blank, xp.array(True), xp.int32(0))
 
     def step(self, objective: QuotientObjective, point: Point, state: _State, goal: Scalar) -> Step:
         curvature = objective.curvature(point, state.caution)
@@ -165,17 +176,17 @@ class Newton(Solver):
 
         new, length = line_search(lambda t: objective.evaluate(objective.retract(x + t * v)), point, g @ v)
         decrement = root(-g @ v)
-        rate = jnp.maximum(ratio(decrement, state.decrement, 1.0), inexactness)
+        rate = xp.maximum(ratio(decrement, state.decrement, 1.0), inexactness)
         full = length >= _FULL_STEP
-        error = decrement * jnp.where(full, jnp.minimum(2 * rate, 1), 1)
-        error = jnp.where((decrement == 0) & (inexactness >= 1), jnp.inf, error)
+        error = decrement * xp.where(full, xp.minimum(2 * rate, 1), 1)
+        error = xp.where((decrement == 0) & (inexactness >= 1), xp.inf, error)
 
         # Gauss-Newton is cheaper and as fast while the residuals are small beside the step.
         eager = full & (damping == state.damping)
-        relaxed = jnp.where(decrement > 0.5 * objective.norms(point).residual, damping, 0.1 * damping**2)
+        relaxed = xp.where(decrement > 0.5 * objective.norms(point).residual, damping, 0.1 * damping**2)
         following = _State(
-            jnp.where(eager, relaxed, jnp.where(full, damping / 2, _more(damping))),
-            jnp.where(full & (inexactness < 1), 0.1 * state.caution**2, jnp.clip(10 * state.caution, 0.1, 1)),
+            xp.where(eager, relaxed, xp.where(full, damping / 2, _more(damping))),
+            xp.where(full & (inexactness < 1), 0.1 * state.caution**2, xp.clip(10 * state.caution, 0.1, 1)),
             decrement,
             size,
             state.preconditioner,

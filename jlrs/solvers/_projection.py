@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jlrs._jax.tracing import compiled
+from jlrs._jax.programs import compiled
 from jlrs._linalg.arithmetic import eps, ratio
 from jlrs._linalg.lapack import eigh, svd
 from jlrs.manifold._geometry import Matrix, floats

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jlrs._data.checks import finite, require
-from jlrs._jax.tracing import when
+from jlrs._jax.loops import when
 from jlrs._jax.types import Flat, Numbers, Scalar
 from jlrs._linalg.arithmetic import eps, probe, ratio, root
 from jlrs._linalg.blocks import off_span

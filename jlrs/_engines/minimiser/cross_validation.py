@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jlrs._engines.minimiser.preparation import Preparation, prepare
@@ -10,7 +9,9 @@ from jlrs._engines.minimiser.search import best_minimiser
 from jlrs._engines.minimiser.stages import Minimised, Task, run_stages
 from jlrs._engines.minimiser.verdict import conclude
 from jlrs._jax.driver import map_over
-from jlrs._jax.tracing import compiled, compiled_quickly, eager
+from jlrs._jax.host import xp
+from jlrs._jax.programs import compiled, hosted, portable
+from jlrs._jax.tracing import eager
 from jlrs._jax.types import AnyArray, ComponentMask, Count, Flat, MeasurementMask, PerMeasurement, Scalar
 from jlrs._linalg.arithmetic import resolution
 from jlrs._model import statuses
@@ -30,7 +31,7 @@ _STEPS_A_COMPONENT = 10
 def fold_masks(problem: Problem, folds: int, count: int) -> Bool[Array, "count n"]:
     """Which measurements each of the first `count` folds holds out."""
     keys = problem.X.shuffle_keys(problem.parameters.structure.symmetric)
-    return (keys % folds == jnp.arange(count, dtype=keys.dtype)[:, None]) & (problem.observations.used() > 0)
+    return (keys % folds == xp.arange(count, dtype=keys.dtype)[:, None]) & (problem.observations.used() > 0)
 
 
 class Fold(NamedTuple):
@@ -45,20 +46,21 @@ class Fold(NamedTuple):
     norms: Norms
 
 
-@compiled_quickly()
+@portable()
 def _scored(problem: Problem, preparation: Preparation, minimised: Minimised, task: Task) -> Fold:
     problem, point = problem.with_loss(minimised.loss), minimised.run.point
     training, losses = preparation.applied_to(problem), problem.likelihood.held_out(point.z)
     estimate = conclude(training, minimised, task, preparation.infinite_effects, preparation.valid)
     # An infinite effect predicts alike in every model.
     if problem.parameters.effects and problem.parameters.cellwise:
-        losses = jnp.where(problem.predictor.touching(estimate.separated != 0, problem.dtype), 0, losses)
+        losses = xp.where(problem.predictor.touching(estimate.separated != 0, problem.dtype), 0, losses)
     variance = training.likelihood.noise_variance(point.z)
     return Fold(
         point.x, minimised.loss, losses, estimate.status, estimate.df, variance, training.norms(point)
     )
 
 
+@hosted
 def fit_folds(
     problem: Problem,
     masks: Bool[Array, "folds n"],

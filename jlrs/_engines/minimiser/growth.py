@@ -1,11 +1,10 @@
 """The spectral start: fill empty components of the factor from the leading eigenvectors of the residuals."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
+from jlrs._jax.host import xp
+from jlrs._jax.loops import while_loop
 from jlrs._jax.types import ComponentMask, Count, Factor, Flag, Scalar
 from jlrs._linalg.arithmetic import probe, ratio, root
 from jlrs._linalg.blocks import off_span
@@ -34,15 +33,15 @@ def descents(
     """
     parameters, structure, z = problem.parameters, problem.parameters.structure, point.z
     totals = problem.row_totals(problem.likelihood.safe_curvatures(z))
-    scale = jnp.where(thorough, 1, ratio(1.0, root(totals + _THIN_ROW * jnp.mean(totals))))
-    scale = jnp.where(totals > 0, scale, 0)[:, None]
+    scale = xp.where(thorough, 1, ratio(1.0, root(totals + _THIN_ROW * xp.mean(totals))))
+    scale = xp.where(totals > 0, scale, 0)[:, None]
     prior = problem.empty_component_curvature(point)[:, component, None]
     residual = (problem.single or problem.X).adjoint(problem.likelihood.slopes(z))
-    outside = jax.vmap(off_span(structure.orbit(parameters.theta(point.x)).T * thorough), 1, 1)
+    outside = off_span(structure.orbit(parameters.theta(point.x)).T * thorough)
 
     def operator(V: Factor) -> Factor:
         image = structure.join(*residual(*structure.split(outside(scale * V))))
-        return -sign * scale * outside(image) - prior * jnp.where(thorough, 1, scale**2) * V
+        return -sign * scale * outside(image) - prior * xp.where(thorough, 1, scale**2) * V
 
     def restart(state: tuple[Array, Factor, Flag, Count]) -> tuple[Array, Factor, Flag, Count]:
         before, block, _, restarts = state
@@ -50,28 +49,26 @@ def descents(
             found[..., : block.shape[1]] for found in ritz_pairs(operator, block, _KRYLOV_DEPTH)
         )
         # A rate near zero is judged beside the penalty that it has to overcome.
-        rising = rates[0] - before[0] > _SETTLED * jnp.maximum(
-            jnp.abs(rates[0]), jnp.abs(jnp.mean(prior)) / 10
-        )
+        rising = rates[0] - before[0] > _SETTLED * xp.maximum(xp.abs(rates[0]), xp.abs(xp.mean(prior)) / 10)
         return rates, vectors, thorough & rising & (restarts < _RESTARTS), restarts + 1
 
     # Each rate comes once for each part of the factor, and a block that is a whole orbit finds those together.
     start = structure.orbit(probe((structure.height, min(count + 1, structure.natural_height)), z.dtype))
-    state = (jnp.full(start.shape[1], -jnp.inf, z.dtype), start, jnp.array(True), jnp.int32(0))
-    rates, vectors, *_ = lax.while_loop(lambda state: state[2], restart, state)
+    state = (xp.full(start.shape[1], -xp.inf, z.dtype), start, xp.array(True), xp.int32(0))
+    rates, vectors, *_ = while_loop(lambda state: state[2], restart, state)
     # An eigenvector is zero on every connected part of the data but one, and zero rows would stay at a saddle.
     rates = rates[:: structure.parts]
     vectors = vectors[:, :: structure.parts][:, :count]
     small = 0.01 / structure.height**0.5
-    vectors = jnp.where(jnp.abs(vectors) < 1e-3 * small, small * jnp.abs(start[:, :count]), vectors)
-    return jnp.append(rates, 0)[: count + 1], scale * vectors
+    vectors = xp.where(xp.abs(vectors) < 1e-3 * small, small * xp.abs(start[:, :count]), vectors)
+    return xp.append(rates, 0)[: count + 1], scale * vectors
 
 
 def _spiky(V: Factor) -> ComponentMask:
     """Which components rest on a few rows. Sparse sampling makes such eigenvectors out of one strong direction,
     and a component spent on one can end as a spike on an unmeasured entry."""
     share = max(0.1, 6 * np.log(len(V)) / len(V))  # three times a random vector's largest
-    return jnp.max(V**2, axis=0) > share * jnp.sum(V**2, axis=0)
+    return xp.max(V**2, axis=0) > share * xp.sum(V**2, axis=0)
 
 
 def grow(
@@ -87,25 +84,25 @@ def grow(
     for sign in sorted(set(structure.signs), reverse=True):
         mine = empty[signs == sign]
         values, vectors = descents(
-            problem, point, jnp.argmax(empty & (signs == sign)), sign, len(mine), thorough
+            problem, point, xp.argmax(empty & (signs == sign)), sign, len(mine), thorough
         )
-        turn = jnp.maximum(jnp.cumsum(mine) - 1, 0)
-        rates.append(jnp.where(mine, values[turn], 0))
-        edges.append(jnp.full(len(mine), values[jnp.sum(mine)]))
+        turn = xp.maximum(xp.cumsum(mine) - 1, 0)
+        rates.append(xp.where(mine, values[turn], 0))
+        edges.append(xp.full(len(mine), values[xp.sum(mine)]))
         components.append(vectors[:, turn])
-    rate, edge, V = jnp.concatenate(rates), jnp.concatenate(edges), jnp.hstack(components)
-    best = jnp.max(rate)
+    rate, edge, V = xp.concatenate(rates), xp.concatenate(edges), xp.hstack(components)
+    best = xp.max(rate)
     clear = (rate >= _CLOSE_TO_BEST * best) | (
         (rate > _FAR_BELOW_BEST * best) & (rate > _CLEAR_OF_NOISE * edge)
     )
     # At a penalised minimiser, whatever overcomes the penalty is wanted, and no spike can run off.
-    clear = (clear & ~jnp.any(clear & _spiky(V))) | (thorough & ~jnp.asarray(problem.invariances.factor))
+    clear = (clear & ~xp.any(clear & _spiky(V))) | (thorough & ~xp.asarray(problem.invariances.factor))
     chosen = (rate > 0) & ((rate == best) | clear)
-    V *= root(jnp.where(chosen, rate, 0))
+    V = V * root(xp.where(chosen, rate, 0))
 
     # z is linear in t along theta + sqrt(t) V, since V occupies components that were zero; a constraint aside.
     change = problem.X.apply(*structure.relaxed().factors(V))
-    slope = likelihood.slopes(point.z) @ change + jnp.sum(problem.empty_component_curvature(point) * V**2) / 2
+    slope = likelihood.slopes(point.z) @ change + xp.sum(problem.empty_component_curvature(point) * V**2) / 2
     step = ratio(-slope, likelihood.safe_curvatures(point.z) @ change**2)
     # What the solver's own error could explain is not worth a component.
     norms = problem.norms(point)
@@ -115,5 +112,5 @@ def grow(
         x = parameters.with_theta(point.x, parameters.theta(point.x) + root(t * step) * V)
         return problem.evaluate(x) if structure.constrained else problem.point(x, point.z + t * step * change)
 
-    new, length = line_search(trial, point, jnp.where(worthwhile, jnp.minimum(slope, 0) * jnp.abs(step), 0))
+    new, length = line_search(trial, point, xp.where(worthwhile, xp.minimum(slope, 0) * xp.abs(step), 0))
     return new, chosen & (length > 0)

@@ -9,7 +9,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jlrs._jax.derivatives import constant, with_derivatives_of, without_derivative, without_derivative_in
-from jlrs._jax.tracing import compiled, concrete, replace
+from jlrs._jax.programs import compiled
+from jlrs._jax.tracing import concrete, replace
 from jlrs._jax.types import Flag, Flat, PerMeasurement
 from jlrs._linalg.arithmetic import resolution
 from jlrs._model.problem import Problem

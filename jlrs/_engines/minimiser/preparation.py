@@ -5,10 +5,10 @@ A row whose outcomes all lie at one end of the loss's range is set aside, since 
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
-
-from jlrs._jax.tracing import compiled_quickly, replace
+from jlrs._jax.host import xp
+from jlrs._jax.loops import while_loop
+from jlrs._jax.programs import portable
+from jlrs._jax.tracing import replace
 from jlrs._jax.types import Flag, MeasurementMask, PerMeasurement, PerRow
 from jlrs._model.observations import Observations
 from jlrs._model.problem import Problem
@@ -30,21 +30,21 @@ def without_separated_rows(problem: Problem) -> tuple[Observations, PerRow]:
     other rows one-sided, and the rows removed earlier get the larger effects.
     """
     parameters, likelihood, observations = problem.parameters, problem.likelihood, problem.observations
-    y, infinite = observations.y, jnp.zeros(parameters.structure.height, problem.dtype)
+    y, infinite = observations.y, xp.zeros(parameters.structure.height, problem.dtype)
     if not may_separate(problem):
         return observations, infinite
-    ends = [likelihood.saturated(jnp.full_like(y, far)).astype(y.dtype) for far in (FAR, -FAR)]
+    ends = [likelihood.saturated(xp.full_like(y, far)).astype(y.dtype) for far in (FAR, -FAR)]
 
     def remove(state: tuple[PerMeasurement, PerRow, Flag]) -> tuple[PerMeasurement, PerRow, Flag]:
         weights, infinite, _ = state
         up, down = (problem.row_totals((weights > 0) * (1 - end)) == 0 for end in ends)
         new = (up.astype(y.dtype) - down) * parameters.has_effect
-        weights = jnp.where(problem.predictor.touching(new != 0, y.dtype), 0, weights)
-        found = jnp.any(new != 0)
-        return weights, infinite + INFINITY * (new + found * jnp.sign(infinite)), found
+        weights = xp.where(problem.predictor.touching(new != 0, y.dtype), 0, weights)
+        found = xp.any(new != 0)
+        return weights, infinite + INFINITY * (new + found * xp.sign(infinite)), found
 
-    start = (observations.precisions(), infinite, jnp.asarray(problem.invariances.effects))
-    weights, infinite, _ = lax.while_loop(lambda state: state[2], remove, start)
+    start = (observations.precisions(), infinite, xp.asarray(problem.invariances.effects))
+    weights, infinite, _ = while_loop(lambda state: state[2], remove, start)
     return replace(observations, weights=weights), infinite
 
 
@@ -61,7 +61,7 @@ class Preparation(NamedTuple):
         return replace(problem, counts=self.counts)
 
 
-@compiled_quickly()
+@portable()
 def prepare(problem: Problem, held_out: MeasurementMask | None = None) -> Preparation:
     """Leave out any held measurements and the separated rows, and count what each row has left."""
     valid = problem.valid()
@@ -69,4 +69,4 @@ def prepare(problem: Problem, held_out: MeasurementMask | None = None) -> Prepar
         problem = problem.with_observations(problem.observations.reweighted(~held_out))
     observations, infinite = without_separated_rows(problem)
     counts = problem.with_observations(observations).count_rows()
-    return Preparation(observations.weights, counts, infinite, jnp.asarray(valid))
+    return Preparation(observations.weights, counts, infinite, xp.asarray(valid))

@@ -11,9 +11,11 @@ from jaxtyping import Array, Bool, Float, Int
 from jlrs._engines.minimiser.cross_validation import Fold, failed, fit_folds, fold_masks
 from jlrs._engines.minimiser.growth import descents
 from jlrs._engines.minimiser.preparation import prepare
-from jlrs._jax.driver import while_loop
+from jlrs._jax.host import xp
+from jlrs._jax.loops import while_loop
 from jlrs._jax.padding import capacity
-from jlrs._jax.tracing import as_array, compiled_quickly, concrete, eager, replace
+from jlrs._jax.programs import compiled_quickly, portable
+from jlrs._jax.tracing import as_array, concrete, eager, replace
 from jlrs._jax.types import ComponentMask, Count, Flag, Flat, PerMeasurement, Scalar
 from jlrs._linalg.arithmetic import ratio
 from jlrs._model.observations import Observations
@@ -51,14 +53,14 @@ class _Path(NamedTuple):
     more: Flag
 
 
-@compiled_quickly()
+@portable()
 def _largest_useful(problem: Problem, x: Flat) -> Scalar:
     """The ridge from which the factor is zero: the spectral norm of the slopes at x, which has no factor."""
     point, signs = problem.evaluate(x), sorted(set(problem.parameters.structure.signs))
     # A semidefinite model may have no descent at all, and any ridge then leaves it at zero.
-    rates = [descents(problem, point, jnp.int32(0), sign, 1, jnp.array(True))[0][0] for sign in signs]
-    top = jnp.max(jnp.array(rates))
-    return jnp.where(top > 0, top, 1)
+    rates = [descents(problem, point, xp.int32(0), sign, 1, xp.array(True))[0][0] for sign in signs]
+    top = xp.max(xp.array(rates))
+    return xp.where(top > 0, top, 1)
 
 
 @compiled_quickly()

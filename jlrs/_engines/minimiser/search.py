@@ -14,16 +14,17 @@ import functools
 from typing import NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jlrs._engines.minimiser.spreading import can_spread, first_rows, next_rows, poorly_connected
 from jlrs._engines.minimiser.stages import Minimised, Task, run_stages
 from jlrs._engines.minimiser.verdict import is_exact
-from jlrs._jax.driver import while_loop
+from jlrs._jax.host import xp
+from jlrs._jax.loops import select, when, while_loop
 from jlrs._jax.padding import capacity
+from jlrs._jax.programs import portable
 from jlrs._jax.sharding import sharded
-from jlrs._jax.tracing import as_array, compiled_quickly, eager, replace, select, when, zeros_of
+from jlrs._jax.tracing import as_array, eager, replace, zeros_of
 from jlrs._jax.types import ComponentMask, Count, Flag, Flat, PerMeasurement, PerRow, RowMask, Scalar
 from jlrs._linalg.arithmetic import probe, ratio, root
 from jlrs._model import statuses
@@ -71,7 +72,7 @@ def _scales(problem: Problem, point: Point) -> tuple[Scalar, Scalar]:
     Both come from the fitted values, which stay finite where the factor runs off.
     """
     (rows, columns), parameters = problem.X.shape, problem.parameters
-    per_cell = jnp.sum(problem.row_totals(problem.likelihood.safe_curvatures(point.z))) / (rows * columns)
+    per_cell = xp.sum(problem.row_totals(problem.likelihood.safe_curvatures(point.z))) / (rows * columns)
     top = problem.norms(point).signal * root(per_cell / parameters.rank)
     return top, root(ratio(top, per_cell) / parameters.structure.height)
 
@@ -80,8 +81,8 @@ def _wins(problem: Problem, found: Minimised, best: Minimised, tol: Scalar) -> F
     """Whether an attempt reached a finite minimiser that is lower by more than the solvers' error."""
     point, problem = found.run.point, problem.with_loss(found.loss)
     margin = 10 * point.rounding + (10 * problem.norms(point).goal(tol)) ** 2
-    margin = jnp.where(best.run.status == statuses.CONVERGED, margin, -margin)
-    running_off = jnp.any(problem.likelihood.saturated(point.z)) & problem.invariances.factor
+    margin = xp.where(best.run.status == statuses.CONVERGED, margin, -margin)
+    running_off = xp.any(problem.likelihood.saturated(point.z)) & problem.invariances.factor
     return (
         (found.run.status == statuses.CONVERGED)
         & (point.value < best.run.point.value - margin)
@@ -95,20 +96,20 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
     problem, parameters, dtype = problem.with_loss(best.loss), problem.parameters, problem.dtype
     top, size = _scales(problem, best.run.point)
     theta = parameters.theta(best.run.point.x)
-    noise = size * jnp.roll(probe(theta.shape, dtype), attempt, axis=0) * task.components
-    falling = jnp.array([*_FALLING_RIDGES, 0], dtype)[jnp.minimum(search.legs, len(_FALLING_RIDGES))]
+    noise = size * xp.roll(probe(theta.shape, dtype), attempt, axis=0) * task.components
+    falling = xp.array([*_FALLING_RIDGES, 0], dtype)[xp.minimum(search.legs, len(_FALLING_RIDGES))]
     theta = theta + _NUDGE * noise if given_start else _START_SIZE * noise
     start = parameters.with_theta(best.run.point.x, parameters.structure.constrain(theta))
-    extra = jnp.where(
+    extra = xp.where(
         (attempt % 2 == 1) & (not given_start and not parameters.structure.constrained), falling, 0
     )
     rows, weights, counts = search.rows, search.leg.weights, search.leg.counts
     if can_spread(problem) and not given_start:
         spreading = attempt == _SPREAD
-        start = jnp.where(spreading, 0, start)
-        extra = jnp.where(spreading, _SPREADING_RIDGE * (fresh | ~jnp.all(rows)).astype(dtype), extra)
+        start = xp.where(spreading, 0, start)
+        extra = xp.where(spreading, _SPREADING_RIDGE * (fresh | ~xp.all(rows)).astype(dtype), extra)
         rows = (
-            jnp.where(fresh, first_rows(problem), next_rows(problem, rows))
+            xp.where(fresh, first_rows(problem), next_rows(problem, rows))
             | ~spreading
             | (search.legs >= _MOST_LEGS)
         )
@@ -116,14 +117,14 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
         weights, counts = observations.weights, problem.with_observations(observations).count_rows()
     last = extra == 0
     leg_task = task._replace(
-        limit=jnp.minimum(
-            task.limit, jnp.where(last, task.limit if given_start else _LAST_LEG_STEPS, _LEG_STEPS)
-        ).astype(jnp.int32),
-        slack=jnp.where(last, task.slack, _LEG_SLACK),
-        refit=jnp.array(False),  # objectives compare only under one loss
+        limit=xp.minimum(
+            task.limit, xp.where(last, task.limit if given_start else _LAST_LEG_STEPS, _LEG_STEPS)
+        ).astype(xp.int32),
+        slack=xp.where(last, task.slack, _LEG_SLACK),
+        refit=xp.array(False),  # objectives compare only under one loss
     )
     leg = _Leg(
-        jnp.where(fresh, start, reached),
+        xp.where(fresh, start, reached),
         weights,
         counts,
         problem.penalty.plus_ridge(top * extra),
@@ -133,7 +134,7 @@ def _plan(problem: Problem, task: Task, given_start: bool, reached: Flat, search
     return search._replace(leg=leg, rows=rows, last=last)
 
 
-@compiled_quickly("given_start", "restarts")
+@portable("given_start", "restarts")
 def _take_in(
     problem: Problem, task: Task, search: _Search, found: Minimised, given_start: bool, restarts: int
 ) -> _Search:
@@ -149,7 +150,7 @@ def _take_in(
     attempt = search.attempt + ended + (ended & first & (not spreads))
     attempts = _SPREAD + (1 if given_start else restarts)
     more = ~ended | ((attempt <= attempts) & suspect(problem, best, task, given_start, restarts > 0, first))
-    search = search._replace(best=best, attempt=attempt, legs=jnp.where(ended, 0, search.legs + 1), more=more)
+    search = search._replace(best=best, attempt=attempt, legs=xp.where(ended, 0, search.legs + 1), more=more)
     search = when(
         more & ~refit, functools.partial(_plan, problem, task, given_start, found.run.point.x), search
     )
@@ -222,22 +223,22 @@ def _concentration(problem: Problem, z: PerMeasurement) -> Scalar:
     """How far the worst row's residuals stand above the rest."""
     likelihood = problem.likelihood
     squares, w = likelihood.slopes(z) ** 2, likelihood.safe_curvatures(z)
-    expected = w * ratio(jnp.sum(squares), jnp.sum(w))
+    expected = w * ratio(xp.sum(squares), xp.sum(w))
     # The square of a rare count varies far more than that of a normal residual.
     variances = 2 * expected**2 + (0 if likelihood.loss._has_noise else expected)
-    return jnp.max(ratio(problem.row_totals(squares - expected), root(problem.row_totals(variances))))
+    return xp.max(ratio(problem.row_totals(squares - expected), root(problem.row_totals(variances))))
 
 
 def _has_weak_component(problem: Problem, x: Flat, components: ComponentMask, norms: Norms) -> Flag:
     """Whether the weakest component is so like one fitted to the residuals that they may swap."""
-    strengths = jnp.sum(problem.parameters.theta(x) ** 2, axis=0)
+    strengths = xp.sum(problem.parameters.theta(x) ** 2, axis=0)
     weakest = norms.signal**2 * ratio(
-        jnp.min(strengths, initial=jnp.inf, where=components) ** 2, strengths @ strengths
+        xp.min(strengths, initial=xp.inf, where=components) ** 2, strengths @ strengths
     )
     return weakest < 2 * sum(problem.X.shape) * norms.residual**2 / problem.observations.size()
 
 
-@compiled_quickly("given_start", "restart")
+@portable("given_start", "restart")
 def suspect(
     problem: Problem, minimised: Minimised, task: Task, given_start: bool, restart: bool, first: Flag
 ) -> Flag:
@@ -248,10 +249,10 @@ def suspect(
     """
     problem, (run, _, empty) = problem.with_loss(minimised.loss), minimised
     norms, converged = problem.norms(run.point), run.status == statuses.CONVERGED
-    inexact = ~is_exact(norms, task.tol) & jnp.any(task.components)
+    inexact = ~is_exact(norms, task.tol) & xp.any(task.components)
     if given_start:
         return converged & inexact & (run.steps <= _AT_ONCE)
-    penalised, signs = ~jnp.asarray(problem.invariances.factor), np.array(problem.parameters.structure.signs)
+    penalised, signs = ~xp.asarray(problem.invariances.factor), np.array(problem.parameters.structure.signs)
     if problem.X.cellwise:
         misfit = when(inexact, lambda _: _concentration(problem, run.point.z) > _CONCENTRATED, inexact)
         if is_small(problem):
@@ -259,10 +260,10 @@ def suspect(
     else:
         few = problem.observations.size() < _UNDERSAMPLED * problem.parameters.size
         misfit = few & (norms.residual > _MISFIT * norms.signal)
-    misfit |= penalised & _has_weak_component(problem, run.point.x, task.components, norms)
+    misfit = misfit | penalised & _has_weak_component(problem, run.point.x, task.components, norms)
     # With a component of each sign to spare, and no use for it, the minimiser is that of a convex problem.
-    spare = jnp.all(jnp.array([jnp.any(empty & task.components & (signs == sign)) for sign in set(signs)]))
+    spare = xp.all(xp.array([xp.any(empty & task.components & (signs == sign)) for sign in set(signs)]))
     # An unpenalised run that gave up with saturated outcomes has no minimiser to find.
-    gave_up = run.gave_up & (penalised | ~jnp.any(problem.likelihood.saturated(run.point.z)))
+    gave_up = run.gave_up & (penalised | ~xp.any(problem.likelihood.saturated(run.point.z)))
     found = inexact & ((converged & misfit & ~spare) | (gave_up & (run.steps >= _LONG_RUN)))
     return found if restart else when(found, lambda _: poorly_connected(problem), found)

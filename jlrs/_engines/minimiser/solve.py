@@ -11,6 +11,7 @@ from jlrs._engines.minimiser.search import best_minimiser
 from jlrs._engines.minimiser.stages import Task, run_stages
 from jlrs._engines.minimiser.verdict import conclude
 from jlrs._jax.padding import trim
+from jlrs._jax.programs import hosted
 from jlrs._jax.tracing import as_array, eager, replace
 from jlrs._jax.types import Flat
 from jlrs._model.likelihood import Likelihood
@@ -35,6 +36,7 @@ def _spectral_start(problem: Problem, solver: Solver, task: Task) -> Flat:
     return run_stages(problem, Newton(), zeros, filling).run.point.x
 
 
+@hosted
 def solve(
     problem: Problem,
     solver: Solver,

@@ -6,10 +6,8 @@ and no small step reconciles them. A fit that spreads from one place has one rot
 
 from typing import cast
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
+from jlrs._jax.host import xp
+from jlrs._jax.loops import fori_loop
 from jlrs._jax.types import Count, Flag, PerRow, RowMask, Scalar
 from jlrs._linalg.arithmetic import probe, ratio
 from jlrs._measurements import Entries
@@ -27,13 +25,13 @@ def _from_neighbours(problem: Problem, values: PerRow) -> PerRow:
     X, structure, used = cast(Entries, problem.X), problem.parameters.structure, problem.observations.used()
     left, right = structure.split(values)
     sums = structure.join(X._margins(used * right[X.cols])[0], X._margins(used * left[X.rows])[1])
-    return ratio(sums, jnp.asarray(problem.counts))
+    return ratio(sums, xp.asarray(problem.counts))
 
 
 def _seed(problem: Problem) -> PerRow:
     """1 at the most measured row."""
-    counts = jnp.asarray(problem.counts)
-    return jax.nn.one_hot(jnp.argmax(counts), len(counts), dtype=counts.dtype)
+    counts = xp.asarray(problem.counts)
+    return (xp.arange(len(counts)) == xp.argmax(counts)).astype(counts.dtype)
 
 
 def can_spread(problem: Problem) -> bool:
@@ -44,26 +42,26 @@ def can_spread(problem: Problem) -> bool:
 
 def first_rows(problem: Problem) -> RowMask:
     """Those closest to the most measured row."""
-    heat = lax.fori_loop(0, _WALK, lambda _, heat: heat + _from_neighbours(problem, heat), _seed(problem))
-    return (heat > 0) & (heat >= jnp.sort(heat)[-len(heat) // _FIRST_SHARE])
+    heat = fori_loop(_WALK, lambda _, heat: heat + _from_neighbours(problem, heat), _seed(problem))
+    return (heat > 0) & (heat >= xp.sort(heat)[-len(heat) // _FIRST_SHARE])
 
 
 def next_rows(problem: Problem, rows: RowMask) -> RowMask:
     """With the rows that are at least half as well tied to them as the best is; with all, if none is tied."""
-    ties = jnp.where(rows, 0, _from_neighbours(problem, rows.astype(problem.dtype)))
-    return rows | (ties >= jnp.max(ties) / 2)
+    ties = xp.where(rows, 0, _from_neighbours(problem, rows.astype(problem.dtype)))
+    return rows | (ties >= xp.max(ties) / 2)
 
 
 def poorly_connected(problem: Problem) -> Flag:
     """Whether a random walk over the entries mixes slowly."""
-    counts = jnp.asarray(problem.counts)
+    counts = xp.asarray(problem.counts)
     if not can_spread(problem):
-        return jnp.array(False)
+        return xp.array(False)
 
     def smooth(_: Count, state: tuple[PerRow, Scalar]) -> tuple[PerRow, Scalar]:
-        v = state[0] - ratio(counts @ state[0], jnp.sum(counts))
+        v = state[0] - ratio(counts @ state[0], xp.sum(counts))
         walked = _from_neighbours(problem, v)
         return (v + walked) / 2, ratio(counts @ (v * walked), counts @ v**2)
 
-    start = (probe(counts.shape, counts.dtype), jnp.zeros((), counts.dtype))
-    return lax.fori_loop(0, _SMOOTHINGS, smooth, start)[1] > _SLOW
+    start = (probe(counts.shape, counts.dtype), xp.zeros((), counts.dtype))
+    return fori_loop(_SMOOTHINGS, smooth, start)[1] > _SLOW

@@ -8,16 +8,17 @@ import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
 
 from jlrs._engines.minimiser.growth import grow
 from jlrs._engines.minimiser.starts import seeded
 from jlrs._jax.driver import in_slices
+from jlrs._jax.host import xp
+from jlrs._jax.loops import select, when, while_loop
 from jlrs._jax.memo import memoised
-from jlrs._jax.tracing import as_array, compiled, compiled_quickly, eager, replace, select, when, zeros_of
+from jlrs._jax.programs import compiled, compiled_quickly, hosted, portable
+from jlrs._jax.tracing import as_array, eager, replace
 from jlrs._jax.types import ComponentMask, Count, Flag, Flat, Scalar
 from jlrs._linalg.arithmetic import negligible
 from jlrs._measurements.base import LARGEST_COPY
@@ -27,7 +28,7 @@ from jlrs._model.objective import Point, QuotientObjective
 from jlrs._model.problem import Problem
 from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
-from jlrs.solvers._loop import Iteration, Run, Solver, Step, Stopping, begin, iterate
+from jlrs.solvers._loop import Iteration, Run, Solver, Step, Stopping, begin, in_one_go, iterate
 
 _ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
 _ROUGH_STEPS = 15  # by then it is crawling, and the next component will help more
@@ -36,7 +37,6 @@ _REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
 # chase each other. After this many stages, each change of rank halves the share of a refit that is taken. That
 # closes in on the loss at which the rank changes, until the share is too small to matter.
 _PATIENCE, _LEAST_SHARE = 10, 1 / 32
-_GROWTH_PASSES = 8  # about what opening and closing a stage cost
 _NUMBERS_A_SLICE = 2**30  # what a CPU works through in about half a second
 _FIRST_SLICE = 128  # passes at most, since a user's own loss or measurements may be of any speed
 
@@ -74,14 +74,12 @@ class _Stage(NamedTuple):
     number: Count
     fills: Count  # the stages so far that began by filling a component, with no change of loss to cause it
     rough: Flag
-    stop: Count  # its step limit
     exhausted: Flag  # whether it began with a thorough look, at a minimiser, that found no component to fill
     refitted: Flag  # whether it ended by changing the loss
 
 
 class _State(NamedTuple):
     minimised: Minimised
-    solver_state: PyTree[Array]  # None where stages are never interrupted
     stage: _Stage
     share: Scalar  # of a refit that is taken
     largest: Scalar  # the largest singular value so far, beside which a component counts as zero
@@ -95,7 +93,7 @@ class _Stay(Solver):
         return None
 
     def step(self, objective: QuotientObjective, point: Point, state: None, goal: Scalar) -> Step:
-        return Step(point, None, jnp.zeros_like(goal))
+        return Step(point, None, xp.zeros_like(goal))
 
 
 def _growth_stages(problem: Problem) -> int:
@@ -108,79 +106,82 @@ def _with_refitted_loss(problem: Problem, point: Point, rank: Count, tol: Scalar
 
 
 def _part_way(share: Scalar, old: Array, new: Array) -> Array:
-    return jnp.where(share < 1, share * new + (1 - share) * old, new).astype(jnp.result_type(new))
+    return xp.where(share < 1, share * new + (1 - share) * old, new).astype(xp.result_type(new))
 
 
+@portable()
 def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> _State:
     x = seeded(problem, x, task.components, task.tol)
-    point, no = problem.evaluate(x), jnp.array(False)
+    point, no = problem.evaluate(x), xp.array(False)
     if problem.likelihood.adaptive:
-        loss = _with_refitted_loss(problem, point, jnp.int32(0), task.tol)[0]
+        loss = _with_refitted_loss(problem, point, xp.int32(0), task.tol)[0]
         problem = problem.with_loss(select(task.refit, loss, problem.likelihood.loss))
         point = problem.point(x, point.z)
-    run = Run.start(point, recorder)._replace(status=jnp.int32(statuses.MAX_STEPS))
-    empty = jnp.all(problem.parameters.theta(x) == 0, axis=0)
-    stage = _Stage(jnp.int32(0), jnp.int32(0), no, jnp.int32(0), no, no)
+    run = Run.start(point, recorder)._replace(status=xp.int32(statuses.MAX_STEPS))
+    empty = xp.all(problem.parameters.theta(x) == 0, axis=0)
+    stage = _Stage(xp.int32(0), xp.int32(0), no, no, no)
     return _State(
         Minimised(run, problem.likelihood.loss, empty),
-        None,
         stage,
-        jnp.ones_like(point.value),
-        jnp.zeros_like(point.value),
+        xp.ones_like(point.value),
+        xp.zeros_like(point.value),
         task.limit < 0,
     )
 
 
-def _open(problem: Problem, solver: Solver, task: Task, state: _State) -> _State:
+@portable()
+def _open(problem: Problem, task: Task, state: _State) -> tuple[_State, Stopping]:
     """Fill what can be filled, and set the solver going."""
+    problem = _with_single(problem)
     (run, loss, empty), parameters, number = state.minimised, problem.parameters, state.stage.number
     wanted, at_minimiser = empty & task.components, (run.status == statuses.CONVERGED) & ~state.stage.rough
     # From nothing, the linear terms come first: their residuals are what the factor has to explain.
-    waits = (number == 0) & jnp.all(empty) & parameters.has_linear_terms & jnp.any(wanted)
-    point, filled = run.point, jnp.zeros_like(empty)
+    waits = (number == 0) & xp.all(empty) & parameters.has_linear_terms & xp.any(wanted)
+    point, filled = run.point, xp.zeros_like(empty)
     if parameters.rank:
-        looks = jnp.any(wanted) & ~waits & (state.stage.fills < _growth_stages(problem))
+        looks = xp.any(wanted) & ~waits & (state.stage.fills < _growth_stages(problem))
         point, filled = when(
             looks, lambda s: grow(problem, s[0], wanted, task.tol, at_minimiser), (point, filled)
         )
-    rough = waits | (jnp.any(filled) & jnp.any(wanted & ~filled))
-    stop = jnp.where(
+    rough = waits | (xp.any(filled) & xp.any(wanted & ~filled))
+    stop = xp.where(
         rough,
-        jnp.minimum(task.limit, run.steps + _ROUGH_STEPS),
-        jnp.where(task.finish, task.limit, run.steps),
+        xp.minimum(task.limit, run.steps + _ROUGH_STEPS),
+        xp.where(task.finish, task.limit, run.steps),
     )
-    exhausted = at_minimiser & ~jnp.any(filled)
-    started, solver_state = begin(problem, solver, run._replace(point=point), stop)
+    exhausted = at_minimiser & ~xp.any(filled)
+    started = begin(problem, run._replace(point=point), stop)
     # If looking for a component was all that was left to do, the last stage's result stands.
     started = select(exhausted & ~state.stage.refitted, run, started)
-    largest = jnp.maximum(state.largest, jnp.max(jnp.sum(parameters.theta(point.x) ** 2, axis=0), initial=0))
+    largest = xp.maximum(state.largest, xp.max(xp.sum(parameters.theta(point.x) ** 2, axis=0), initial=0))
     stage = _Stage(
         number,
-        state.stage.fills + (jnp.any(filled) & ~state.stage.refitted),
+        state.stage.fills + (xp.any(filled) & ~state.stage.refitted),
         rough,
-        stop,
         exhausted,
-        jnp.array(False),
+        xp.array(False),
     )
-    return _State(Minimised(started, loss, empty), solver_state, stage, state.share, largest, state.done)
+    stopping = Stopping(task.tol, stop, xp.where(rough, _ROUGH_SLACK, task.slack))
+    return _State(Minimised(started, loss, empty), stage, state.share, largest, state.done), stopping
 
 
+@portable()
 def _close(problem: Problem, task: Task, state: _State) -> _State:
     """Put the solver's result in canonical form, refit the loss, and see what is left to do."""
     (run, loss, before), parameters, stage = state.minimised, problem.parameters, state.stage
     x, strengths = problem.canonical(run.point.x)
-    largest = jnp.maximum(state.largest, jnp.max(strengths, initial=0))
+    largest = xp.maximum(state.largest, xp.max(strengths, initial=0))
     empty = negligible(strengths, largest)
-    point = run.point._replace(x=parameters.with_theta(x, jnp.where(empty, 0, parameters.theta(x))))
-    converged, refitted = (run.status == statuses.CONVERGED) & ~stage.rough, jnp.array(False)
+    point = run.point._replace(x=parameters.with_theta(x, xp.where(empty, 0, parameters.theta(x))))
+    converged, refitted = (run.status == statuses.CONVERGED) & ~stage.rough, xp.array(False)
     # A component that stayed empty or collapsed may have a direction to take.
-    unexplored = jnp.any(empty & task.components) & ~(stage.exhausted & jnp.all(empty == before))
+    unexplored = xp.any(empty & task.components) & ~(stage.exhausted & xp.all(empty == before))
     share = state.share
     if problem.likelihood.adaptive:
-        chasing = (stage.number - stage.fills > _PATIENCE) & jnp.any(empty != before)
-        share = jnp.where(chasing, share / 2, share)
-        accuracy = jnp.maximum(task.tol**0.75, 10 * task.slack)
-        estimated, refitted = _with_refitted_loss(problem, point, jnp.sum(~empty), accuracy)
+        chasing = (stage.number - stage.fills > _PATIENCE) & xp.any(empty != before)
+        share = xp.where(chasing, share / 2, share)
+        accuracy = xp.maximum(task.tol**0.75, 10 * task.slack)
+        estimated, refitted = _with_refitted_loss(problem, point, xp.sum(~empty), accuracy)
         # A refit that is not followed by a stage would leave x a minimiser of some other loss.
         allowed = task.refit & (stage.number < _growth_stages(problem) + _REFITS) & (share >= _LEAST_SHARE)
         moved = jax.tree.map(functools.partial(_part_way, share), loss, estimated)
@@ -189,72 +190,79 @@ def _close(problem: Problem, task: Task, state: _State) -> _State:
     unfinished = stage.rough | (converged & (unexplored | refitted))
     # At the step limit one more stage may still look for a component, since that takes no step.
     blocked = (run.status == statuses.NON_FINITE) | ((run.steps >= task.limit) & (stage.rough | refitted))
-    status = jnp.where(
+    status = xp.where(
         unfinished & blocked & (run.status == statuses.CONVERGED), statuses.MAX_STEPS, run.status
     )
     minimised = Minimised(run._replace(point=point, status=status), loss, empty)
     stage = stage._replace(number=stage.number + 1, refitted=refitted)
-    return _State(minimised, state.solver_state, stage, share, largest, ~unfinished | blocked)
+    return _State(minimised, stage, share, largest, ~unfinished | blocked)
 
 
-def _advance(problem: Problem, solver: Solver, task: Task, state: _State, budget: Count | None) -> _State:
-    """Run stages until they are done, or a budget of passes over the data is used."""
-    problem = replace(problem, single=problem.single or SinglePrecision.of(problem.X, problem.dtype))
-
-    def running(state: _State) -> Flag:
-        return state.minimised.run.status == statuses.RUNNING
-
-    def stage(carry: tuple[_State, Count | None]) -> tuple[_State, Count | None]:
-        state, left = carry
-        current = problem.with_loss(state.minimised.loss)
-        opening = functools.partial(_open, current, solver, task)
-        closing = functools.partial(_close, current, task)
-        state = opening(state) if left is None else when(~running(state), opening, state)
-        stopping = Stopping(
-            task.tol, state.stage.stop, jnp.where(state.stage.rough, _ROUGH_SLACK, task.slack)
-        )
-        (run, solver_state), left = iterate(
-            current, solver, Iteration(state.minimised.run, state.solver_state), stopping, left
-        )
-        state = state._replace(minimised=state.minimised._replace(run=run), solver_state=solver_state)
-        if left is None:
-            return closing(state)._replace(solver_state=None), None
-        return when(~running(state), closing, state), left - _GROWTH_PASSES
-
-    return lax.while_loop(lambda c: ~c[0].done & (c[1] is None or c[1] > 0), stage, (state, budget))[0]
-
-
-@compiled()
-def _in_one_go(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None) -> Minimised:
-    return _advance(problem, solver, task, _start(problem, x, task, recorder), None).minimised
+def _with_single(problem: Problem) -> Problem:
+    return replace(problem, single=problem.single or SinglePrecision.of(problem.X, problem.dtype))
 
 
 @compiled_quickly()
-def _resumable_start(
-    problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None
-) -> _State:
-    state = _start(problem, x, task, recorder)
-    shapes = jax.eval_shape(solver.init, problem, state.minimised.run.point)
-    return state._replace(solver_state=zeros_of(shapes))
+def _initial(problem: Problem, solver: Solver, run: Run) -> Iteration:
+    return Iteration(run, solver.init(_with_single(problem), run.point))
 
 
-_slice = compiled_quickly()(_advance)
+@compiled_quickly()
+def _slice(
+    problem: Problem, solver: Solver, stopping: Stopping, iteration: Iteration, budget: Count
+) -> Iteration:
+    return iterate(_with_single(problem), solver, iteration, stopping, budget)[0]
+
+
+def _numbers(problem: Problem) -> int:
+    """In one pass over the data."""
+    return sum(leaf.size for leaf in jax.tree.leaves(problem.X)) + len(problem.X) * problem.parameters.width
+
+
+def _in_slices(problem: Problem, solver: Solver, run: Run, stopping: Stopping) -> Run:
+    def stopped(iteration: Iteration) -> bool:
+        return int(iteration.run.status) != statuses.RUNNING
+
+    advance, first = (
+        functools.partial(_slice, problem, solver, stopping),
+        _NUMBERS_A_SLICE // _numbers(problem),
+    )
+    return in_slices(advance, stopped, _initial(problem, solver, run), min(first, _FIRST_SLICE)).run
+
+
+def _stages(
+    problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None, sliced: bool = False
+) -> Minimised:
+    problem = problem if sliced else _with_single(problem)
+
+    def stage(state: _State) -> _State:
+        current = problem.with_loss(state.minimised.loss)
+        state, stopping = _open(current, task, state)
+        run = (_in_slices if sliced else in_one_go)(current, solver, state.minimised.run, stopping)
+        return _close(current, task, state._replace(minimised=state.minimised._replace(run=run)))
+
+    start = _start(problem, x, task, recorder)
+    return while_loop(lambda state: not state.done if sliced else ~state.done, stage, start, sliced).minimised
+
+
+_traced = compiled()(_stages)
 _single = memoised(most=1)(compiled("dtype")(SinglePrecision.of))
+
+
+def _off_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None) -> Minimised:
+    if not eager(problem, solver, x, task, recorder):
+        return _traced(problem, solver, x, task, recorder)
+    if (
+        _numbers(problem) > LARGEST_COPY and not problem.X.cellwise
+    ):  # converting it takes as long as several steps
+        problem = replace(problem, single=_single(problem.X, problem.dtype))
+    return _stages(problem, solver, x, task, recorder, sliced=True)
 
 
 def run_stages(
     problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None = None
 ) -> Minimised:
     """Minimise a prepared problem from x. A negative limit does nothing."""
-    solver = solver if problem.parameters.size else _Stay()
-    arguments = (problem, solver, x, task, recorder)
-    if not eager(arguments):
-        return _in_one_go(*arguments)
-    numbers = (
-        sum(leaf.size for leaf in jax.tree.leaves(problem.X)) + len(problem.X) * problem.parameters.width
+    return hosted(_stages, _off_host)(
+        problem, solver if problem.parameters.size else _Stay(), x, task, recorder
     )
-    large = numbers > LARGEST_COPY and not problem.X.cellwise  # converting it takes as long as several steps
-    sliced = replace(problem, single=_single(problem.X, problem.dtype)) if large else problem
-    advance = functools.partial(_slice, sliced, solver, task)
-    first = min(_NUMBERS_A_SLICE // numbers, _FIRST_SLICE)
-    return in_slices(advance, lambda state: state.done, _resumable_start(*arguments), first).minimised

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jlrs._engines.variational.free_energy import Evaluated
 from jlrs._engines.variational.sweep import Pace, sweep
-from jlrs._jax.tracing import select
+from jlrs._jax.loops import select
 from jlrs._jax.types import Count, Flat, Scalar
 from jlrs._model import statuses
 from jlrs._model.problem import Problem

@@ -19,7 +19,9 @@ from jlrs._engines.variational.free_energy import (
 from jlrs._engines.variational.growth import with_components, with_effects
 from jlrs._engines.variational.outliers import winsorised
 from jlrs._jax.driver import in_slices
-from jlrs._jax.tracing import compiled_quickly, eager, replace, select, when
+from jlrs._jax.loops import select, when
+from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.tracing import eager, replace
 from jlrs._jax.types import Blocks, BySide, Count, Flag, PerRow, Scalar
 from jlrs._linalg.blocks import diagonal_triangles, from_triangles, outer_triangles
 from jlrs._model import statuses

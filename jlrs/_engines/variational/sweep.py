@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jlrs._engines.variational.expansion import expansion
 from jlrs._engines.variational.free_energy import Evaluated, Iterate, evaluate, expect, holds_dispersion
 from jlrs._engines.variational.variances import Scoring, score_effects
-from jlrs._jax.tracing import replace, select
+from jlrs._jax.loops import select
+from jlrs._jax.tracing import replace
 from jlrs._jax.types import Flag, Flat, Scalar, Triangles
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.blocks import diagonal_triangles, diagonals, multiplier, outer_triangles, sweep_inverse
