@@ -52,14 +52,14 @@ def test_ctrl_c_stops_the_steps_and_leaves_none_running(task, rng):
 
 def test_an_eager_fit_comes_back_to_python_between_slices_and_is_none_the_worse(rng, monkeypatch):
     (_, X, _, y), calls, original = oracle.example(rng), [], stages._slice
-    whole = jlrs.fit(X, y, 2)
+    whole = jlrs.fit(X, y, 2, solver=jlrs.solvers.AGD())
 
     def one_step(*arguments):
         calls.append(1)
         return original(*arguments[:-1], np.int32(1))
 
     monkeypatch.setattr(stages, "_slice", one_step)
-    sliced = jlrs.fit(X, y, 2)
+    sliced = jlrs.fit(X, y, 2, solver=jlrs.solvers.AGD())
     assert len(calls) >= sliced.steps == whole.steps > 1 and np.array_equal(sliced.factor, whole.factor)
 
 

@@ -14,14 +14,12 @@ from jlrs._engines.minimiser.ridge import RidgeChoice
 from jlrs._inference.credible import collinear
 from jlrs._inference.doubts import beyond_chance
 from jlrs._inference.intervals import absorbed
-from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.programs import portable
 from jlrs._jax.sharding import host_if_whole, sharded
 from jlrs._jax.tracing import concrete
 from jlrs._linalg.arithmetic import eps
 from jlrs._model import statuses
-from jlrs._model.objective import Point
 from jlrs._model.posterior import Posterior
-from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs._model.statuses import Status
 from jlrs.losses import Binomial, Logistic, Poisson
@@ -85,15 +83,13 @@ def _failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
         yield " ".join(notes)
 
 
-_norms = compiled_quickly()(Problem.norms)
+_norms = portable()(Solution.norms)
 
 
 def _rank_lost_in_rounding(solution: Solution) -> bool:
     if int(solution.estimate.effective_rank) == solution.parameters.rank or not _converged(solution):
         return False
-    padded = solution.padded()
-    problem, estimate = padded.problem, padded.estimate
-    norms = _norms(problem, Point(estimate.x, estimate.value, estimate.value, estimate.z))
+    norms = _norms(solution.padded())
     return 0 < float(norms.signal) + float(norms.residual) < _FEWEST_UNITS / 100 * float(norms.rounding)
 
 

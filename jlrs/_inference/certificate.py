@@ -115,11 +115,7 @@ def certify(solution: Solution) -> Certificate:
             problem.empty_component_curvature(point) - problem.parameters.theta(problem.prior(x))
         )
     critical = (status == statuses.CONVERGED) | (status == statuses.COLLAPSED)
-    rounding = (
-        10
-        * resolution(x.dtype)
-        * ratio(problem.norms(point).signal ** 2, norm(problem.parameters.theta(x)) ** 2)
-    )
+    rounding = 10 * resolution(x.dtype) * ratio(point.norms.signal**2, norm(problem.parameters.theta(x)) ** 2)
     provable = (
         problem.likelihood.loss.concordance is not None
         and structure.height <= _EXACT_SIZE

@@ -12,7 +12,6 @@ from jlrs._jax.host import xp
 from jlrs._jax.programs import needs_jax
 from jlrs._jax.types import AnyArray, Count, Directions, Flag, PerComponent, Scalar
 from jlrs._linalg.arithmetic import ratio, resolution
-from jlrs._model.objective import Point
 from jlrs._model.solution import Solution
 from jlrs.losses import Poisson
 
@@ -95,8 +94,7 @@ def beyond_chance(excess: Scalar | float, df: Scalar | float) -> Flag | bool:
 
 def within_tolerance(solution: Solution, tol: Scalar | float) -> Flag:
     """Whether the statistical error of the fitted values is below what a fit's tolerance allows."""
-    estimate = solution.estimate
-    signal = solution.problem.norms(Point(estimate.x, estimate.value, estimate.value, estimate.z)).signal
+    signal = solution.norms().signal
     return solution.dispersion * solution.parameters.size < (tol * signal) ** 2
 
 

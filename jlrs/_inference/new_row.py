@@ -25,7 +25,7 @@ from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.blocks import from_triangles, inverse_and_log_determinant, sweep_inverse, triangles
 from jlrs._measurements import Entries
 from jlrs._model.likelihood import Likelihood
-from jlrs._model.objective import ROUNDINGS, Point
+from jlrs._model.objective import ROUNDINGS, Norms, Point
 from jlrs._model.observations import Observations
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
@@ -195,7 +195,13 @@ def _maximise(row: NewRow, x: Flat) -> tuple[Array, Array, Array]:
         z = matrix @ scores + offset
         losses = problem.likelihood.losses(z)
         rounding = ROUNDINGS * eps(z) * jnp.sum(jnp.abs(losses) + jnp.abs(z * problem.likelihood.slopes(z)))
-        return Point(scores, jnp.sum(losses) + penalties @ scores**2 / 2, rounding, z)
+        return Point(
+            scores,
+            jnp.sum(losses) + penalties @ scores**2 / 2,
+            rounding,
+            z,
+            Norms(rounding, rounding, rounding),
+        )
 
     def information(w: Array) -> Array:
         return matrix.T * w @ matrix + jnp.diag(penalties)

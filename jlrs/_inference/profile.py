@@ -23,7 +23,7 @@ from jlrs._jax.tracing import concrete, eager, replace
 from jlrs._jax.types import Count, Flag, Flat, Operator, PerTarget, Scalar, Square
 from jlrs._linalg.arithmetic import eps, ratio, resolution, root
 from jlrs._model import statuses
-from jlrs._model.objective import ROUNDINGS, Curvature, Metric, Norms, Point, QuotientObjective
+from jlrs._model.objective import ROUNDINGS, Curvature, Metric, Point, QuotientObjective
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.problem import Problem
 from jlrs._model.sensitivity import Sensitivity
@@ -70,7 +70,9 @@ class _Anchored(QuotientObjective):
         point, reading = self.problem.evaluate(x), self.reading(x)
         force = self.stiffness * (reading - self.anchor)
         rounding = ROUNDINGS * eps(x) * jnp.abs(force) * (jnp.abs(reading) + jnp.abs(self.anchor))
-        return Point(x, point.value + force * (reading - self.anchor) / 2, point.rounding + rounding, point.z)
+        return point._replace(
+            value=point.value + force * (reading - self.anchor) / 2, rounding=point.rounding + rounding
+        )
 
     def gradient(self, point: Point) -> Flat:
         return self.problem.gradient(point) + jax.grad(self._spring)(point.x)
@@ -79,9 +81,6 @@ class _Anchored(QuotientObjective):
         return _WithSpring(
             self.problem.curvature(point, caution), *jax.linearize(jax.grad(self._spring), point.x)
         )
-
-    def norms(self, point: Point) -> Norms:
-        return self.problem.norms(point)
 
     def retract(self, x: Flat) -> Flat:
         return self.problem.retract(x)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 
 from jlrs._inference.contrast import Combination
 from jlrs._jax.derivatives import Linear
-from jlrs._jax.host import xp
+from jlrs._jax.host import on_host, xp
 from jlrs._jax.types import AnyArray, Flat, Operator, RowMask
 from jlrs._linalg.arithmetic import eps, probe, root
 from jlrs._linalg.blocks import sweep_inverse
@@ -77,7 +77,7 @@ class HorizontalChange(eqx.Module):
 
 def linearised(target: Target, x: Flat, shape: tuple[int, ...] = (-1,)) -> Operator:
     """The target's derivative at x, with its values in the given shape."""
-    if isinstance(target, Predictor):
+    if on_host() and isinstance(target, Predictor):
         return Linear(lambda v: target.change(x, v).reshape(shape), lambda c: target.transpose(x, c.ravel()))
     return jax.linearize(lambda x: target(x).reshape(shape), x)[1]
 

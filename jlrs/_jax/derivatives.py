@@ -213,7 +213,7 @@ class Linear(NamedTuple):
 
 def transposed(linear: Operator, like: Array) -> Operator:
     """The transpose of a linear map on arrays like this one."""
-    if on_host() and isinstance(linear, Linear):
+    if isinstance(linear, Linear):
         return linear.backward
     backward = jax.linear_transpose(linear, like)
     return lambda c: backward(c)[0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar, cast
 
@@ -80,14 +81,19 @@ def as_array(value: ArrayLike | Sequence[float], dtype: DTypeLike) -> Array:
     return value.astype(dtype) if isinstance(value, jax.Array) else cast(Array, np.asarray(value, dtype))
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Memory that a CPU device takes over as it stands."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
 def on_device(array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """Like `jnp.asarray`, which compiles a program for each new shape of host array, as this does not."""
     if isinstance(array, jax.Array):
         return jnp.asarray(array, dtype)
-    # A CPU device would share the caller's memory. It takes over an aligned copy, and is slow to make its own.
+    # A CPU device would share the caller's memory, and is slow to make its own copy.
     given = np.asarray(array, dtype)
-    memory = np.empty(given.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(given.shape, given.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy = aligned_empty(given.shape, given.dtype)
     copy[...] = given
     with jax.ensure_compile_time_eval():
         return jax.device_put(copy)

@@ -1,6 +1,7 @@
 """Arithmetic whose values and derivatives stay finite, and the accuracy that a dtype allows."""
 
 import math
+from collections.abc import Sequence
 from typing import cast
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
-from jlrs._jax.derivatives import keeping_rules
+from jlrs._jax.derivatives import constant, keeping_rules
 from jlrs._jax.host import on_host, xp
 from jlrs._jax.tracing import precise
 from jlrs._jax.types import AnyArray, Flat, Square
@@ -35,12 +36,14 @@ def negligible(strengths: Array, largest: Array) -> Array:
 
 def ratio(top: ArrayLike, bottom: Array, otherwise: ArrayLike = 0.0) -> Array:
     """`top / bottom` where the bottom is positive, with finite derivatives everywhere."""
-    return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), otherwise)
+    positive = bottom > 0
+    return xp.where(positive, top / xp.where(positive, bottom, 1), otherwise)
 
 
 def root(square: Array) -> Array:
     """The square root, zero and with a zero derivative at and below zero. NaN stays NaN."""
-    return xp.where(square <= 0, 0, xp.sqrt(xp.where(square <= 0, 1, square)))
+    zero = square <= 0
+    return xp.where(zero, 0, xp.sqrt(xp.where(zero, 1, square)))
 
 
 def norm(array: Array) -> Array:
@@ -50,12 +53,22 @@ def norm(array: Array) -> Array:
 
 def row_dot(a: Array, b: Array) -> Array:
     """Inner products along a short last axis. Written out, they fuse with the gathers that feed them."""
+    if on_host():
+        return xp.einsum("...i,...i->...", a, b)
     if a.shape[-1] == 0:
         return xp.sum(a * b, axis=-1)
     total = a[..., 0] * b[..., 0]
     for column in range(1, a.shape[-1]):
         total = total + a[..., column] * b[..., column]
     return total
+
+
+def rough_sums(*terms: Array) -> Sequence[Array]:
+    """The sums of some vectors of one length, in one pass. They are not pairwise, and have no derivative."""
+    if on_host():
+        return [each.sum() for each in terms]
+    zeros = tuple(np.zeros((), each.dtype) for each in terms)
+    return jax.lax.reduce(constant(terms), zeros, lambda a, b: tuple(map(jnp.add, a, b)), (0,))
 
 
 def take(array: AnyArray, index: ArrayLike | tuple[Array, int]) -> Array:

@@ -1,5 +1,6 @@
 """Many small symmetric matrices. Where speed matters each is packed as its upper triangle, along the last axis."""
 
+import functools
 import math
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jlrs._jax.fusion import unfused
 from jlrs._jax.host import xp
 from jlrs._jax.loops import scan
-from jlrs._jax.programs import traced_once
+from jlrs._jax.programs import kernel, traced_once
 from jlrs._jax.types import AnyArray, Operator
 from jlrs._linalg.arithmetic import eps, ratio, root, take
 
@@ -21,9 +22,15 @@ def _size_of(triangles: AnyArray) -> int:
     return math.isqrt(2 * triangles.shape[-1])
 
 
+@functools.cache
+def _upper(size: int) -> tuple[Int[np.ndarray, " cells"], Int[np.ndarray, " cells"]]:
+    return np.triu_indices(size)
+
+
+@functools.cache
 def _places(size: int) -> Int[np.ndarray, "size size"]:
     """Where each cell lies in a triangle."""
-    a, b = np.triu_indices(size)
+    a, b = _upper(size)
     places = np.zeros((size, size), np.int32)
     places[a, b] = places[b, a] = np.arange(len(a))
     return places
@@ -31,7 +38,7 @@ def _places(size: int) -> Int[np.ndarray, "size size"]:
 
 def triangles(matrices: Either) -> Either:
     """The upper triangle of each matrix."""
-    return matrices[..., *np.triu_indices(matrices.shape[-1])]
+    return matrices[..., *_upper(matrices.shape[-1])]
 
 
 def from_triangles(triangles: Either) -> Either:
@@ -41,13 +48,13 @@ def from_triangles(triangles: Either) -> Either:
 
 def outer_triangles(rows: Either) -> Either:
     """The triangle of each row's outer product with itself."""
-    a, b = np.triu_indices(rows.shape[-1])
+    a, b = _upper(rows.shape[-1])
     return rows[..., a] * rows[..., b]
 
 
 def diagonal_triangles(rows: AnyArray) -> Array:
     """The triangles of the diagonal matrices that have these diagonals."""
-    a, b = np.triu_indices(rows.shape[-1])
+    a, b = _upper(rows.shape[-1])
     return xp.where(a == b, rows[..., a], 0)
 
 
@@ -57,7 +64,7 @@ def diagonals(triangles: Array) -> Array:
 
 def congruent(triangles: Array, B: Float[Array, "size size"]) -> Array:
     """The triangle of `B @ A @ B.T` for each A."""
-    a, b = np.triu_indices(len(B))
+    a, b = _upper(len(B))
     if len(B) > _WIDEST_MAP:
         return (B @ from_triangles(triangles) @ B.T)[..., a, b]
     return triangles @ (B[a][:, a] * B[b][:, b] + (a != b) * B[a][:, b] * B[b][:, a]).T
@@ -75,13 +82,14 @@ def multiplier(triangles: Array) -> Operator:
     return lambda rows: unfused(products, cells, rows.T).T
 
 
+@kernel
 @traced_once
 def _eliminate(triangles: Array) -> tuple[Array, Array]:
     """Generalised inverses by the sweep operator, and its pivots: zero for a coordinate that was dropped."""
     size = _size_of(triangles)
     if size <= 1:
         return ratio(1.0, triangles), xp.maximum(triangles, 0)
-    (a, b), places = np.triu_indices(size), _places(size)
+    (a, b), places = _upper(size), _places(size)
     # The batch is the last axis, and each column is carried: XLA would work it out again for every cell.
     first = triangles.reshape(-1, len(a)).T
     rounding = eps(first) * xp.abs(first[np.diag(places)])

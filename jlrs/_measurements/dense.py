@@ -13,13 +13,13 @@ from jaxtyping import Array, Float
 from jlrs._data.alignment import Lines, Source
 from jlrs._data.checks import finite
 from jlrs._data.labels import Labels
-from jlrs._jax.host import xp
+from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import fori_loop
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import beside, pad
-from jlrs._jax.programs import compiled
+from jlrs._jax.programs import LARGE, compiled
 from jlrs._jax.sharding import sharded
-from jlrs._jax.tracing import OnHost, concrete, on_device, platform, precise, replace
+from jlrs._jax.tracing import OnHost, aligned_empty, concrete, on_device, platform, precise, replace
 from jlrs._jax.types import Count, Left, Numbers, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.blocks import from_triangles
 from jlrs._measurements.base import (
@@ -57,7 +57,7 @@ class _Explicit(Measurements):
 
     def _along(self, vector: Array) -> Array:
         """The vector, batched if the design is: XLA would transpose a batch of designs to meet a shared one."""
-        return vector + 0 * self.design[0, 0]
+        return vector if on_host() else vector + 0 * self.design[0, 0]
 
     def _product(self, vector: Array, axis: str) -> Array:
         """The design contracted with a vector along the named axis."""
@@ -180,10 +180,14 @@ def _packed(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
     with jax.ensure_compile_time_eval():  # once, and not in every call of an enclosing `jit`
         if sharded(A):
             return _pack_at_once(A)
-        if A.size > LARGEST_COPY:
+        if A.size > LARGEST_COPY and platform() != "cpu":
             return _pack(A)
         (above, below), flat = _triangle(A.shape[-1]), np.asarray(A).reshape(len(A), -1)
-        return beside((flat[:, above] + flat[:, below]).T / 2, A)  # so that a new n compiles nothing
+        packed, block = aligned_empty((len(above), len(A)), A.dtype), max(_BLOCK, LARGE // len(above))
+        for i in range(0, len(A), block):  # by NumPy, so that a new n compiles nothing
+            cells = flat[i : i + block].T.copy()
+            np.multiply(cells[above] + cells[below], 0.5, out=packed[:, i : i + block])
+        return beside(packed, A)
 
 
 class Dense(_Explicit):

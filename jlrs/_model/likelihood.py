@@ -10,8 +10,8 @@ from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
 from jlrs._jax.programs import kernel, needs_jax
 from jlrs._jax.tracing import replace
-from jlrs._jax.types import Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
-from jlrs._linalg.arithmetic import eps, ratio, root
+from jlrs._jax.types import Count, Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
+from jlrs._linalg.arithmetic import eps, ratio, root, rough_sums
 from jlrs._model.objective import Norms
 from jlrs._model.observations import Observations
 from jlrs.losses import Loss
@@ -104,10 +104,29 @@ class Likelihood(Module):
         return flat if self.tilt is None else flat & (self.tilt == 0)
 
     @kernel
-    def total(self, z: PerMeasurement) -> tuple[Scalar, Scalar]:
-        """The sum of the losses, and the magnitude that its rounding error goes by."""
-        losses = self.losses(z)
-        return xp.sum(losses), xp.sum(xp.abs(losses) + xp.abs(self.slopes(z) * z))
+    def totals(
+        self, z: PerMeasurement, linear: tuple[PerMeasurement, PerMeasurement] | None
+    ) -> tuple[Scalar, Scalar, Norms]:
+        """The sum of the losses, the magnitude that its rounding error goes by, and the norms.
+
+        `linear` is what z holds besides M, and the sum of the sizes of those terms.
+        """
+        losses, slopes, w = self.losses(z), self.slopes(z), self.safe_curvatures(z)
+        # A large level, trend or effect must not hide M. It counts only as far as its rounding error does.
+        parts = [z] if linear is None else [z - linear[0], xp.abs(z) + linear[1]]
+        magnitude, squares, curvature, used, signal, *sizes = rough_sums(
+            xp.abs(losses) + xp.abs(slopes * z),
+            slopes * slopes,
+            w,
+            self.observations.used(),
+            *(w * part * part for part in parts),
+        )
+        rounding = 4 * eps(z) * root(sizes[0]) if sizes else xp.zeros_like(signal)
+        return (
+            xp.sum(losses),
+            magnitude,
+            Norms(root(signal), root(ratio(squares, curvature) * used), rounding),
+        )
 
     @kernel
     def expansion(self, z: PerMeasurement, caution: ArrayLike) -> tuple[PerMeasurement, PerMeasurement]:
@@ -115,25 +134,15 @@ class Likelihood(Module):
         exact = self.curvatures(z)
         return self.slopes(z), exact + caution * (self.safe_curvatures(z) - exact)
 
-    @kernel
-    def norms(self, z: PerMeasurement, linear: tuple[PerMeasurement, PerMeasurement] | None) -> Norms:
-        """`linear` is what z holds besides M, and the sum of the sizes of those terms."""
-        w, residual = self.safe_curvatures(z), self.residual_norm(z)
-        if linear is None:
-            return Norms(root(w @ z**2), residual, xp.zeros_like(residual))
-        # A large level, trend or effect must not hide M. It counts only as far as its rounding error does.
-        terms, size = linear
-        return Norms(root(w @ (z - terms) ** 2), residual, 4 * eps(z) * root(w @ (xp.abs(z) + size) ** 2))
-
     def motion(self, before: PerMeasurement, after: PerMeasurement) -> PerMeasurement:
         """How far each z that is in use moved."""
         return xp.abs(after - before) * self.observations.used()
 
     @kernel
-    def settled(self, before: PerMeasurement, z: PerMeasurement, tol: Scalar) -> Flag:
+    def settled(self, before: PerMeasurement, z: PerMeasurement, residual: Scalar, tol: Scalar) -> Flag:
         """Whether no z moved much. The information metric hardly sees a small count beside a huge one."""
         moved = xp.where(self.saturated(z), 0, self.motion(before, z))
-        unit = ratio(self.residual_norm(z), root(xp.sum(self.safe_curvatures(z))))
+        unit = ratio(residual, root(*rough_sums(self.safe_curvatures(z))))
         return xp.max(moved) <= xp.sqrt(tol) * (xp.max(xp.abs(z) * self.observations.used()) + unit)
 
     @kernel
@@ -143,22 +152,13 @@ class Likelihood(Module):
         return xp.max(xp.abs(new - old) - old / 2) > 0
 
     @kernel
-    def escaped(
-        self, before: PerMeasurement, z: PerMeasurement, tol: Scalar, overdue: Flag, free: Flag | bool
-    ) -> Flag:
-        """`QuotientObjective.escaped`, for a factor that may be `free` of any penalty."""
-        saturated = self.saturated(z)
-        plain = (xp.sum(saturated) == self.observations.size()) | (overdue & xp.any(saturated) & free)
-        if self.loss._built_in:
-            return plain
-        # A user's loss may lose its slope to rounding before the solver stops, so catch it while it still falls.
-        falling = xp.abs(self.slopes(z)) < _FALLING * xp.abs(self.slopes(before))
-        return plain | (xp.any(saturated & falling) & self.settled(before, z, tol) & free)
-
-    def residual_norm(self, z: PerMeasurement) -> Scalar:
-        """About the distance from z to a perfect fit, in the information metric."""
-        slopes, curvature = self.slopes(z), xp.sum(self.safe_curvatures(z))
-        return root(ratio(slopes @ slopes, curvature) * self.observations.size())
+    def saturation(self, before: PerMeasurement, z: PerMeasurement) -> tuple[Count, Flag]:
+        """How many measurements are saturated, and whether the slope of any of them is still falling."""
+        saturated, falling = (
+            self.saturated(z),
+            xp.abs(self.slopes(z)) < _FALLING * xp.abs(self.slopes(before)),
+        )
+        return xp.sum(saturated), xp.any(saturated & falling)
 
     @kernel
     def score_ratio(self, z: PerMeasurement, df: Scalar) -> Scalar:

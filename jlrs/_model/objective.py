@@ -21,20 +21,11 @@ CAUTION = 0.01  # enough of the safe curvature to keep a flat loss from giving a
 _DECREMENT_ACCURACY, _DECREMENT_STEPS = 0.1, 50  # its square is then right to about a hundredth
 
 
-class Point(NamedTuple):
-    """Parameters `x` with their `value` and its `rounding` error. `z` is what the gradient will reuse."""
-
-    x: Flat
-    value: Scalar
-    rounding: Scalar
-    z: PyTree[Array]
-
-
 class Norms(NamedTuple):
     """Sizes in the information metric, beside which an error is judged."""
 
     signal: Scalar  # of the fitted values, less their linear terms
-    residual: Scalar
+    residual: Scalar  # about the distance to a perfect fit
     rounding: Scalar  # of the error that the linear terms leave in the fitted values
 
     def goal(self, tol: Scalar) -> Scalar:
@@ -42,6 +33,16 @@ class Norms(NamedTuple):
         return (
             tol * (self.signal + self.residual) + xp.minimum(tol / resolution(tol.dtype), 1) * self.rounding
         )
+
+
+class Point(NamedTuple):
+    """Parameters `x` with their `value` and its `rounding` error. `z` is what the gradient will reuse."""
+
+    x: Flat
+    value: Scalar
+    rounding: Scalar
+    z: PyTree[Array]
+    norms: Norms
 
 
 class Metric(Module):
@@ -113,9 +114,6 @@ class QuotientObjective(Module):
     @abc.abstractmethod
     def curvature(self, point: Point, caution: ArrayLike = 0.0) -> Curvature:
         """The Hessian. `caution`, from 0 to 1, moves the loss's curvature toward a safe positive one."""
-
-    @abc.abstractmethod
-    def norms(self, point: Point) -> Norms: ...
 
     def hessian(self, point: Point, gauss_newton: bool = False) -> Operator:
         return self.curvature(point).operator(0.0 if gauss_newton else 1.0)

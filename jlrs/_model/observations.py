@@ -38,7 +38,7 @@ class Observations(Module):
 
     def size(self) -> Scalar:
         """How many measurements are used."""
-        return xp.sum(self.used())
+        return xp.asarray(len(self), self.y.dtype) if self.weights is None else xp.sum(self.used())
 
     def mean(self, values: PerMeasurement) -> Scalar:
         """The plain mean over the measurements that are used."""

@@ -17,7 +17,7 @@ from jlrs._measurements import Measurements
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.information import Hessian, Information
 from jlrs._model.likelihood import Likelihood
-from jlrs._model.objective import ROUNDINGS, Norms, Point, QuotientObjective
+from jlrs._model.objective import ROUNDINGS, Point, QuotientObjective
 from jlrs._model.observations import Observations
 from jlrs._model.parameters import Invariances, Parameters
 from jlrs._model.penalty import Penalty, Ridge
@@ -102,8 +102,12 @@ class Problem(QuotientObjective):
 
     def point(self, x: Flat, z: PerMeasurement) -> Point:
         """`evaluate`, where z is known."""
-        (total, magnitude), penalty = self.likelihood.total(z), self.penalty.value(self.parameters, x)
-        return Point(x, total + penalty, ROUNDINGS * eps(x) * (magnitude + penalty), z)
+        linear = self.predictor.offset is not None or self.parameters.has_linear_terms
+        total, magnitude, norms = self.likelihood.totals(
+            z, self.predictor.linear_terms(x) if linear else None
+        )
+        penalty = self.penalty.value(self.parameters, x)
+        return Point(x, total + penalty, ROUNDINGS * eps(x) * (magnitude + penalty), z, norms)
 
     def gradient(self, point: Point) -> Flat:
         slopes = self.likelihood.slopes(point.z)
@@ -126,10 +130,6 @@ class Problem(QuotientObjective):
         x, (slopes, w) = point.x, self.likelihood.expansion(point.z, caution)
         information = Information(self.predictor, x, w, self.prior(x), self.single)
         return Hessian(information, slopes, self.penalty.gradient(self.parameters, x))
-
-    def norms(self, point: Point) -> Norms:
-        linear = self.predictor.offset is not None or self.parameters.has_linear_terms
-        return self.likelihood.norms(point.z, self.predictor.linear_terms(point.x) if linear else None)
 
     def retract(self, x: Flat) -> Flat:
         balanced = self.parameters.structure.orthogonal and not self.parameters.effects
@@ -171,13 +171,20 @@ class Problem(QuotientObjective):
         return None if anchors is None else anchors & self.invariances.effects & self.invariances.rotations
 
     def settled(self, before: Point, after: Point, tol: Scalar) -> Flag:
-        return self.likelihood.settled(before.z, after.z, tol)
+        return self.likelihood.settled(before.z, after.z, after.norms.residual, tol)
 
     def moved_far(self, before: Point, after: Point) -> Flag:
         return super().moved_far(before, after) | self.likelihood.curves_otherwise(before.z, after.z)
 
     def escaped(self, before: Point, after: Point, tol: Scalar, overdue: Flag) -> Flag:
-        return self.likelihood.escaped(before.z, after.z, tol, overdue, self.invariances.factor)
+        saturated, falling = self.likelihood.saturation(before.z, after.z)
+        plain = (saturated == self.observations.size()) | (
+            overdue & (saturated > 0) & self.invariances.factor
+        )
+        if self.likelihood.loss._built_in:
+            return plain
+        # A user's loss may lose its slope to rounding before the solver stops, so catch it while it still falls.
+        return plain | (falling & self.settled(before, after, tol) & self.invariances.factor)
 
     def row_totals(self, w: PerMeasurement) -> PerRow:
         """The sum of w over the measurements that touch each row of the embedding; exact for entries."""

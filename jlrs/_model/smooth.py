@@ -25,20 +25,16 @@ class Smooth(QuotientObjective):
         (value, G), (_, change) = jax.jvp(jax.value_and_grad(self.function), (M,), (M,))
         energy = jnp.abs(jnp.sum(M * change))
         rounding = ROUNDINGS * eps(x) * (jnp.abs(value) + jnp.sum(jnp.abs(G * M)) + energy)
-        return Point(
-            x, value.astype(x.dtype), rounding.astype(x.dtype), (G + G.T, ratio(energy, jnp.sum(M * M)))
-        )
+        S, curvature = G + G.T, ratio(energy, jnp.sum(M * M))
+        signal, residual = root(curvature) * norm(M), ratio(norm(S) / 2, root(curvature))
+        norms = Norms(signal, residual, jnp.zeros_like(signal))
+        return Point(x, value.astype(x.dtype), rounding.astype(x.dtype), (S, curvature), norms)
 
     def gradient(self, point: Point) -> Flat:
         return (point.z[0] @ self.parameters.theta(point.x)).ravel()
 
     def curvature(self, point: Point, caution: ArrayLike = 0.0) -> Curvature:
         return _Curvature(self, point, caution)
-
-    def norms(self, point: Point) -> Norms:
-        (S, curvature), theta = point.z, self.parameters.theta(point.x)
-        signal = root(curvature) * norm(theta.T @ theta)
-        return Norms(signal, ratio(norm(S) / 2, root(curvature)), jnp.zeros_like(signal))
 
 
 class _Curvature(Curvature):

@@ -11,6 +11,7 @@ from jlrs._jax.padding import pad
 from jlrs._jax.tracing import eager, on_device, replace
 from jlrs._jax.types import Count, Flag, Flat, PerMeasurement, PerRow, Scalar
 from jlrs._model import statuses
+from jlrs._model.objective import Norms
 from jlrs._model.parameters import Parameters
 from jlrs._model.penalty import Ridge
 from jlrs._model.predictor import Predictor
@@ -62,6 +63,9 @@ class Solution(Module):
     def uncentred(self) -> Flat:
         """The estimate, with the intercept and effects that go with the caller's own covariates."""
         return self.parameters.uncentred(self.estimate.x, self.problem.predictor.origin)
+
+    def norms(self) -> Norms:
+        return self.problem.point(self.estimate.x, self.estimate.z).norms
 
     def slopes(self) -> PerMeasurement:
         """Each measurement's slope at the estimate."""

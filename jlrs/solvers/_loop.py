@@ -117,7 +117,7 @@ def _step(
     objective: QuotientObjective, solver: Solver, iteration: Iteration, stopping: Stopping
 ) -> Iteration:
     (run, state), (tol, limit, slack) = iteration, stopping
-    norms = objective.norms(run.point)
+    norms = run.point.norms
     goal = norms.goal(tol) + slack * norms.residual
     point, state, error, stuck = solver.step(objective, run.point, state, goal)
     broken = ~xp.isfinite(point.value) | xp.isnan(error)
@@ -126,7 +126,7 @@ def _step(
 
     def inspect(_: tuple[Flag, Flag]) -> tuple[Flag, Flag]:
         # The residuals before the step may have been mostly the error that it removed.
-        near = error <= goal + slack * (objective.norms(point).residual - norms.residual)
+        near = error <= goal + slack * (point.norms.residual - norms.residual)
         converged = close & xp.where(xp.asarray(slack) > 0, near, objective.settled(run.point, point, tol))
         return converged, objective.escaped(run.point, point, tol, overdue & ~converged)
 

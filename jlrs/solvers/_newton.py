@@ -1,7 +1,7 @@
 """Safeguarded Newton steps on the quotient."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -153,10 +153,9 @@ class Newton(Solver):
             point.x,
             Metric.blank(objective.parameters, point.x.dtype),
         )
+        # It is stale, so only a trace needs even its shapes.
         blank = (
-            _horizontal(*arguments)
-            if on_host()
-            else zeros_of(jax.eval_shape(lambda: _horizontal(*arguments)))
+            cast(_Horizontal, ()) if on_host() else zeros_of(jax.eval_shape(lambda: _horizontal(*arguments)))
         )
         return _State(one, one, zero, zero, blank, xp.array(True), xp.int32(0))
 
@@ -183,7 +182,7 @@ class Newton(Solver):
 
         # Gauss-Newton is cheaper and as fast while the residuals are small beside the step.
         eager = full & (damping == state.damping)
-        relaxed = xp.where(decrement > 0.5 * objective.norms(point).residual, damping, 0.1 * damping**2)
+        relaxed = xp.where(decrement > 0.5 * point.norms.residual, damping, 0.1 * damping**2)
         following = _State(
             xp.where(eager, relaxed, xp.where(full, damping / 2, _more(damping))),
             xp.where(full & (inexactness < 1), 0.1 * state.caution**2, xp.clip(10 * state.caution, 0.1, 1)),

@@ -55,9 +55,7 @@ def _scored(problem: Problem, preparation: Preparation, minimised: Minimised, ta
     if problem.parameters.effects and problem.parameters.cellwise:
         losses = xp.where(problem.predictor.touching(estimate.separated != 0, problem.dtype), 0, losses)
     variance = training.likelihood.noise_variance(point.z)
-    return Fold(
-        point.x, minimised.loss, losses, estimate.status, estimate.df, variance, training.norms(point)
-    )
+    return Fold(point.x, minimised.loss, losses, estimate.status, estimate.df, variance, point.norms)
 
 
 @hosted

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 from jlrs._jax.host import xp
 from jlrs._jax.loops import while_loop
 from jlrs._jax.types import ComponentMask, Count, Factor, Flag, Scalar
-from jlrs._linalg.arithmetic import probe, ratio, root
+from jlrs._linalg.arithmetic import probe, ratio, root, rough_sums
 from jlrs._linalg.blocks import off_span
 from jlrs._linalg.krylov import ritz_pairs
 from jlrs._model.objective import Point
@@ -102,10 +102,13 @@ def grow(
 
     # z is linear in t along theta + sqrt(t) V, since V occupies components that were zero; a constraint aside.
     change = problem.X.apply(*structure.relaxed().factors(V))
-    slope = likelihood.slopes(point.z) @ change + xp.sum(problem.empty_component_curvature(point) * V**2) / 2
-    step = ratio(-slope, likelihood.safe_curvatures(point.z) @ change**2)
+    slope, curvature = rough_sums(
+        likelihood.slopes(point.z) * change, likelihood.safe_curvatures(point.z) * change**2
+    )
+    slope = slope + xp.sum(problem.empty_component_curvature(point) * V**2) / 2
+    step = ratio(-slope, curvature)
     # What the solver's own error could explain is not worth a component.
-    norms = problem.norms(point)
+    norms = point.norms
     worthwhile = root(-slope * step) > 10 * tol * (norms.signal + norms.residual) + 2 * norms.rounding
 
     def trial(t: Scalar) -> Point:

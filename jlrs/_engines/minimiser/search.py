@@ -73,14 +73,14 @@ def _scales(problem: Problem, point: Point) -> tuple[Scalar, Scalar]:
     """
     (rows, columns), parameters = problem.X.shape, problem.parameters
     per_cell = xp.sum(problem.row_totals(problem.likelihood.safe_curvatures(point.z))) / (rows * columns)
-    top = problem.norms(point).signal * root(per_cell / parameters.rank)
+    top = point.norms.signal * root(per_cell / parameters.rank)
     return top, root(ratio(top, per_cell) / parameters.structure.height)
 
 
 def _wins(problem: Problem, found: Minimised, best: Minimised, tol: Scalar) -> Flag:
     """Whether an attempt reached a finite minimiser that is lower by more than the solvers' error."""
     point, problem = found.run.point, problem.with_loss(found.loss)
-    margin = 10 * point.rounding + (10 * problem.norms(point).goal(tol)) ** 2
+    margin = 10 * point.rounding + (10 * point.norms.goal(tol)) ** 2
     margin = xp.where(best.run.status == statuses.CONVERGED, margin, -margin)
     running_off = xp.any(problem.likelihood.saturated(point.z)) & problem.invariances.factor
     return (
@@ -248,7 +248,7 @@ def suspect(
     Without `restart` the only attempt is to spread, which can help on no other design.
     """
     problem, (run, _, empty) = problem.with_loss(minimised.loss), minimised
-    norms, converged = problem.norms(run.point), run.status == statuses.CONVERGED
+    norms, converged = run.point.norms, run.status == statuses.CONVERGED
     inexact = ~is_exact(norms, task.tol) & xp.any(task.components)
     if given_start:
         return converged & inexact & (run.steps <= _AT_ONCE)

@@ -31,7 +31,7 @@ def _status_of(problem: Problem, minimised: Minimised, task: Task) -> Count:
     # A lower rank is the right answer if it fits exactly, or if a penalty chose it and left something.
     asked = xp.sum(task.components)
     lost = xp.sum(~minimised.empty) < xp.where(unpenalised, asked, xp.minimum(asked, 1))
-    exact = is_exact(problem.norms(run.point), task.tol)
+    exact = is_exact(run.point.norms, task.tol)
     collapsed, peaked = converged & lost & ~exact, xp.array(False)
     if not problem.likelihood.loss._built_in:
         # Slopes of zero are an exact fit only where the loss is convex.
