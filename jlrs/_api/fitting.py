@@ -59,7 +59,7 @@ def _minimise(
         if isinstance(ridge, str):
             enter("choosing the ridge")
             choice = choose_ridge(problem, task.components)
-            problem = replace(problem, penalty=Ridge(choice.ridge))
+            problem = replace(problem.for_many_fits(), penalty=Ridge(choice.ridge))  # as the folds were
             task = task._replace(components=choice.components)
             notes = about_folds(choice)
         enter("fitting")

@@ -23,6 +23,7 @@ from jlrs._model.solution import Solution
 
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
 _SMALL_BEND = 1 / 8  # of its reach, up to which a bend in z counts in full; at twice that it does not count
+_HOST_DIRECTIONS = 64  # each question loops over them, and a longer loop is worth compiling
 _STEP_ACCURACY = 1e-4  # of a step that is a few standard errors long in each of very many directions
 
 
@@ -42,6 +43,10 @@ class Analysis(Module):
     sampled: bool = eqx.field(static=True)  # whether the directions are a random sample
     second_order: bool = eqx.field(static=True)  # whether a target's curvature counts in its bias
     symmetric: bool = eqx.field(static=True)  # whether the limits are
+
+    @property
+    def _portable(self) -> bool:
+        return len(self.directions) <= _HOST_DIRECTIONS
 
 
 @needs_jax

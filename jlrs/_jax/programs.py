@@ -79,28 +79,25 @@ def traced_once(function: F, static_argnums: int | None = None) -> F:
     return cast(F, functools.wraps(function)(lambda *args: (function if on_host() else jitted)(*args)))
 
 
-def _suits_host(args: tuple[object, ...]) -> bool:
-    """Whether this is an eager call on one CPU device, with no function or module that needs JAX."""
-    known = all(getattr(each, "_portable", not callable(each)) for each in args)
-    if platform() != "cpu" or not known or not eager(args):
-        return False
-    devices = {
-        each
-        for leaf in jax.tree.leaves(args)
-        if isinstance(leaf, jax.Array)
-        for each in leaf.sharding.device_set
-    }
+def _on_one_cpu(args: tuple[object, ...]) -> bool:
+    arrays = (leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
+    devices = {device for array in arrays for device in array.sharding.device_set}
     return len(devices) <= 1 and all(device.platform == "cpu" for device in devices)
 
 
 def hosted(function: F, otherwise: F | None = None) -> F:
-    """The function, run on the host if its arguments suit that. Those that may not must be positional."""
+    """The function, run on the host in an eager call on one CPU device, unless a positional argument needs JAX.
+
+    Any callable does, and an argument can say so by `_portable`. Then `otherwise` runs, if it is given.
+    """
 
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> object:
+        suits = all(getattr(each, "_portable", not callable(each)) for each in args)
         if on_host():
-            return function(*args, **kwargs)
-        return (to_host(function) if _suits_host(args) else otherwise or function)(*args, **kwargs)
+            return (function if suits else from_host(otherwise or function))(*args, **kwargs)
+        suits = suits and platform() == "cpu" and eager(args) and _on_one_cpu(args)
+        return (to_host(function) if suits else otherwise or function)(*args, **kwargs)
 
     return cast(F, call)
 

@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jlrs._jax.fusion import unfused
-from jlrs._jax.host import xp
+from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import scan
 from jlrs._jax.programs import kernel, traced_once
-from jlrs._jax.types import AnyArray, Operator
+from jlrs._jax.types import AnyArray, Operator, Square
 from jlrs._linalg.arithmetic import eps, ratio, root, take
+from jlrs._linalg.lapack import inverse_cholesky
 
 Either = TypeVar("Either", Array, np.ndarray)
 _WIDEST_MAP = 32  # above it, one matrix that acts on whole triangles costs far more than two products
@@ -112,8 +113,17 @@ def _eliminate(triangles: Array) -> tuple[Array, Array]:
     return -swept.T.reshape(triangles.shape), pivots.T.reshape(*triangles.shape[:-1], size)
 
 
+def _plain_inverse(matrix: Square) -> Square | None:
+    """By LAPACK, which is quicker than a loop in Python. None if its non-zero rows are nearly dependent."""
+    scale = ratio(1.0, root(matrix.diagonal()))
+    half = inverse_cholesky(scale[:, None] * matrix * scale + xp.diag(scale == 0))
+    return (half * scale).T @ (half * scale) if xp.sum(half * half) < eps(half) ** -0.5 else None
+
+
 def sweep_inverse(matrices: Array) -> Array:
     """Generalised inverses of positive semidefinite matrices: dependent coordinates are dropped."""
+    if on_host() and matrices.ndim == 2 and (inverse := _plain_inverse(matrices)) is not None:
+        return inverse
     return from_triangles(_eliminate(triangles(matrices))[0])
 
 

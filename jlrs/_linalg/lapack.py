@@ -73,7 +73,7 @@ cholesky = _nan_on_failure(
     lambda A: xp.linalg.cholesky(A) if on_host() else lax.linalg.cholesky(A, symmetrize_input=False)
 )
 cholesky_solve = _sequential(_cholesky_solve)
-_inverse_cholesky = _nan_on_failure(
+inverse_cholesky = _nan_on_failure(
     lambda A: (
         xp.linalg.inv(cholesky(A))
         if on_host()
@@ -91,6 +91,6 @@ def qr(A: Array) -> tuple[Array, Array]:
     if len(A) < _TALL and platform() == "cpu":
         return _householder(A)
     empty = xp.diag(xp.all(A == 0, axis=0)).astype(A.dtype)
-    Q = fori_loop(2, lambda _, V: V @ _inverse_cholesky(V.T @ V + empty).T, A)
+    Q = fori_loop(2, lambda _, V: V @ inverse_cholesky(V.T @ V + empty).T, A)
     error = xp.max(xp.abs(Q.T @ Q + empty - xp.eye(A.shape[1], dtype=A.dtype)))
     return when(~(error < 100 * jnp.finfo(A.dtype).eps), lambda _: _householder(A), (Q, Q.T @ A))

@@ -28,6 +28,8 @@ MOST_READS = 20  # for each entry in one kernel, which takes longer to compile w
 @traced_once
 def cell_products(L: Left, R: Right, rows: Array, cols: Array) -> Array:
     """`(L @ R.T)[rows, cols]`. Column by column, each gather has one use, so all fuse into one loop."""
+    if on_host():
+        return xp.einsum("nk...,nk...->n...", L.take(rows, 0), R.take(cols, 0))
     return sum((take(L, (rows, j)) * take(R, (cols, j)) for j in range(L.shape[1])), xp.zeros((), L.dtype))
 
 

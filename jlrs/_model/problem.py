@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
@@ -28,6 +30,7 @@ from jlrs.manifold._structures import Structure
 # With this many even measurements for each parameter, the information is within about a half of its
 # expectation, so a few CG steps solve it and the landscape has no spurious minima.
 _WELL_SAMPLED = 20
+_LONG_PASS = 2**21  # numbers: some milliseconds
 _LARGEST_JACOBIAN = 2**26  # numbers: half a gigabyte
 
 
@@ -39,6 +42,9 @@ class Problem(QuotientObjective):
     penalty: Penalty
     counts: PerRow | None = None  # measurements in each row of the embedding, once they have been counted
     single: SinglePrecision | None = None  # a cheaper X for inner iterations, while a solver runs
+    repeated: bool = eqx.field(
+        static=True, default=False
+    )  # whether it takes so many steps that compiling pays
 
     @property
     def parameters(self) -> Parameters:
@@ -74,7 +80,16 @@ class Problem(QuotientObjective):
 
     @property
     def _portable(self) -> bool:
-        return self.predictor._portable and type(self.penalty) is Ridge
+        return self.predictor._portable and type(self.penalty) is Ridge and not self.repeated
+
+    @property
+    def numbers(self) -> int:
+        """How many a pass over the data works through."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.X)) + len(self.X) * self.parameters.width
+
+    def for_many_fits(self) -> "Problem":
+        """To be compiled, unless its passes are so long that the host's own time for a step hardly counts."""
+        return replace(self, repeated=self.numbers < _LONG_PASS)
 
     def with_loss(self, loss: Loss) -> "Problem":
         return replace(self, likelihood=replace(self.likelihood, loss=loss))

@@ -10,7 +10,7 @@ from jlrs._engines.minimiser.stages import Minimised, Task, run_stages
 from jlrs._engines.minimiser.verdict import conclude
 from jlrs._jax.driver import map_over
 from jlrs._jax.host import xp
-from jlrs._jax.programs import compiled, hosted, portable
+from jlrs._jax.programs import compiled, portable
 from jlrs._jax.tracing import eager
 from jlrs._jax.types import AnyArray, ComponentMask, Count, Flat, MeasurementMask, PerMeasurement, Scalar
 from jlrs._linalg.arithmetic import resolution
@@ -58,7 +58,6 @@ def _scored(problem: Problem, preparation: Preparation, minimised: Minimised, ta
     return Fold(point.x, minimised.loss, losses, estimate.status, estimate.df, variance, point.norms)
 
 
-@hosted
 def fit_folds(
     problem: Problem,
     masks: Bool[Array, "folds n"],
@@ -71,7 +70,7 @@ def fit_folds(
 
     `search` looks past a suspect minimum. A falling ridge does much the same, and needs none.
     """
-    steps = _STEPS + _STEPS_A_COMPONENT * problem.parameters.rank
+    problem, steps = problem.for_many_fits(), _STEPS + _STEPS_A_COMPONENT * problem.parameters.rank
     task = Task.of(problem, resolution(problem.dtype), steps, _SLACK)._replace(components=components)
 
     def fit(pair: tuple[MeasurementMask, Flat]) -> Fold:

@@ -19,7 +19,7 @@ import numpy as np
 from jlrs._engines.minimiser.spreading import can_spread, first_rows, next_rows, poorly_connected
 from jlrs._engines.minimiser.stages import Minimised, Task, run_stages
 from jlrs._engines.minimiser.verdict import is_exact
-from jlrs._jax.host import xp
+from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import select, when, while_loop
 from jlrs._jax.padding import capacity
 from jlrs._jax.programs import portable
@@ -41,6 +41,7 @@ _SPREADING_RIDGE = 0.01  # of the ridge at which the factor vanishes, as are tho
 _FALLING_RIDGES = (1 / 2, 1 / 8, 1 / 32, 1 / 128)
 _LEG_SLACK, _LEG_STEPS = 0.02, 30  # a rough leg need only settle in its basin
 _LAST_LEG_STEPS = 100  # an attempt that is going to win converges in tens
+_HOST_STEPS = 150  # after which the rest of a search is worth compiling
 _START_SIZE, _NUDGE = 0.1, 1e-3  # of the factor's expected size
 _FIRST, _SPREAD = 0, 1  # the numbers of those attempts; random starts follow
 
@@ -174,10 +175,15 @@ def best_minimiser(
     if parameters.rank == 0 or not (given_start or (solver.builds_start and hopeful)):
         return run_stages(problem, solver, x, task, recorder)
 
+    now, steps = eager(problem, solver, x, task), list[int]()
+
     def run(leg: _Leg) -> Minimised:
         current = problem.with_observations(replace(problem.observations, weights=leg.weights))
         current = replace(current.with_loss(leg.loss), penalty=leg.penalty, counts=leg.counts)
-        return run_stages(current, solver, leg.x, leg.task, recorder)
+        current = current.for_many_fits() if sum(steps) > _HOST_STEPS else current
+        found = run_stages(current, solver, leg.x, leg.task, recorder)
+        steps.extend([int(found.run.steps)] if now and on_host() else [])
+        return found
 
     def advance(search: _Search, found: Minimised) -> _Search:
         return _take_in(problem, task, search, found, given_start, restarts)
@@ -192,7 +198,6 @@ def best_minimiser(
     penalty = problem.penalty.plus_ridge(as_array(0, problem.dtype))
     leg = _Leg(x, weights, cast(PerRow, problem.counts), penalty, problem.likelihood.loss, task)
     yes, rows = as_array(True, bool), as_array(np.ones(parameters.structure.height), bool)
-    now = eager(problem, solver, x, task)
     if now:  # most fits end here, and never compile the rest
         found = run(leg)
         if not suspect(problem, found, task, given_start, restarts > 0, yes):

@@ -60,7 +60,8 @@ def solve(
     )
     estimate = conclude(problem, minimised, task, preparation.infinite_effects, preparation.valid)
     recorded = minimised.run.recorder
-    return Solution(problem.with_loss(minimised.loss), estimate), recorded.history if recorded else None
+    fitted = replace(problem.with_loss(minimised.loss), repeated=False)
+    return Solution(fitted, estimate), recorded.history if recorded else None
 
 
 def without_padding(solution: Solved, given: Problem) -> Solved:

@@ -214,18 +214,13 @@ def _slice(
     return iterate(_with_single(problem), solver, iteration, stopping, budget)[0]
 
 
-def _numbers(problem: Problem) -> int:
-    """In one pass over the data."""
-    return sum(leaf.size for leaf in jax.tree.leaves(problem.X)) + len(problem.X) * problem.parameters.width
-
-
 def _in_slices(problem: Problem, solver: Solver, run: Run, stopping: Stopping) -> Run:
     def stopped(iteration: Iteration) -> bool:
         return int(iteration.run.status) != statuses.RUNNING
 
     advance, first = (
         functools.partial(_slice, problem, solver, stopping),
-        _NUMBERS_A_SLICE // _numbers(problem),
+        _NUMBERS_A_SLICE // problem.numbers,
     )
     return in_slices(advance, stopped, _initial(problem, solver, run), min(first, _FIRST_SLICE)).run
 
@@ -253,7 +248,7 @@ def _off_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: R
     if not eager(problem, solver, x, task, recorder):
         return _traced(problem, solver, x, task, recorder)
     if (
-        _numbers(problem) > LARGEST_COPY and not problem.X.cellwise
+        problem.numbers > LARGEST_COPY and not problem.X.cellwise
     ):  # converting it takes as long as several steps
         problem = replace(problem, single=_single(problem.X, problem.dtype))
     return _stages(problem, solver, x, task, recorder, sliced=True)
