@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,18 +32,24 @@ from jlrs.solvers._history import History, Recorder, Watch
 from jlrs.solvers._loop import Solver
 
 
+class Request(NamedTuple):
+    """The arguments of `fit` that say how to solve the problem."""
+
+    ridge: inputs.RidgeLike
+    prior: str | None
+    solver: Solver | None
+    init: inputs.Init | None = None
+    tol: Numbers | None = None
+    max_steps: int | None = None
+    history: Watch = False
+    progress: bool | None = None
+
+
 def _minimise(
-    asked: Problem,
-    metadata: Metadata,
-    ridge: inputs.RidgeLike,
-    solver: Solver | None,
-    init: inputs.Init | None,
-    tol: Numbers | None,
-    max_steps: int | None,
-    history: Watch,
-    progress: bool | None,
+    asked: Problem, metadata: Metadata, request: Request
 ) -> tuple[Solution, History | None, list[str]]:
     """The solution without a prior, its history, and any notes on the choice of a ridge."""
+    ridge, _, solver, init, tol, max_steps, history, progress = request
     if isinstance(ridge, str):
         asked = refuse_derivatives(
             asked, 'a fit with ridge="auto"', "choose the ridge first, and pass fit.ridge"
@@ -153,14 +160,25 @@ def fit(
         ridge=ridge,
         trace=trace,
     )
+    return fitted(
+        problem,
+        metadata,
+        Request(ridge, prior, solver, init, tol, max_steps, history, progress),
+        rank is None,
+    )
+
+
+def fitted(problem: Problem, metadata: Metadata, request: Request, open_rank: bool = False) -> Fit:
+    """`fit`, once the problem has been read. With an `open_rank` a prior may raise the limit."""
+    ridge, prior, solver, init, tol, max_steps, history, progress = request
     if prior is not None:
         learning.check(problem, ridge, solver, init)
         problem = refuse_derivatives(problem, 'a fit with prior="auto"', "give a rank and a ridge")
 
     def solved(problem: Problem) -> tuple[Solution, History | None, list[str]]:
         if prior is None:
-            return _minimise(problem, metadata, ridge, solver, init, tol, max_steps, history, progress)
-        return learning.fit(problem, rank is None, tol, max_steps, history, progress)
+            return _minimise(problem, metadata, request)
+        return learning.fit(problem, open_rank, tol, max_steps, history, progress)
 
     solution, record, notes = solved(problem)
     if (
@@ -169,7 +187,7 @@ def fit(
         and (separation := separating_covariates.find(problem))
     ):
         solution, record, notes = solved(separation.removed_from(problem))
-        names = ("intercept",) * intercept + metadata.names
+        names = ("intercept",) * problem.parameters.intercept + metadata.names
         metadata = dataclasses.replace(
             metadata, infinite=tuple(itertools.compress(names, separation.direction))
         )

@@ -110,9 +110,7 @@ def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
     parameters, loss = solution.parameters, solution.loss
     n = problem.observations.size()
     free = n - estimate.df
-    few = (
-        n if robust else xp.sum(problem.observations.used() * loss._effective_count(estimate.z))
-    ) < FEWEST * free
+    few = (n if robust else n * problem.observations.mean(loss._effective_count(estimate.z))) < FEWEST * free
     if loss.concordance:  # a logistic or count loss, which bends on a scale of 1
         few = few | ((n <= 2 * FEWEST * free) | (free > _LOOSEST * xp.sum(solution.information_weights())))
     variances = _component_variances(solution, directions)

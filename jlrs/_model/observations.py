@@ -1,12 +1,12 @@
 """The outcomes and their weights, and every sum over measurements."""
 
-import jax
+import equinox as eqx
 import numpy as np
 
 from jlrs._jax.host import Module, xp
-from jlrs._jax.padding import capacity, pad
+from jlrs._jax.padding import beside, capacity, pad
 from jlrs._jax.tracing import replace
-from jlrs._jax.types import Count, Flag, PerMeasurement, Scalar
+from jlrs._jax.types import Flag, PerMeasurement, Scalar
 from jlrs._linalg.arithmetic import ratio
 
 
@@ -15,10 +15,21 @@ class Observations(Module):
 
     y: PerMeasurement
     weights: PerMeasurement | None = None
-    count: Count | None = None  # of the measurements before the padding, if there is any
+    is_padded: bool = eqx.field(static=True, default=False)  # to its capacity
+    least: int | None = eqx.field(
+        static=True, default=None
+    )  # in use, where one program serves several numbers
+    absorbed: int = eqx.field(
+        static=True, default=0
+    )  # further measurements, which sufficient statistics stand for
 
     def __len__(self) -> int:
         return self.y.shape[-1]
+
+    @property
+    def nominal(self) -> int:
+        """The number of measurements that a fit is planned for."""
+        return capacity(self.least or len(self) + self.absorbed)
 
     def weigh(self, values: PerMeasurement, finite: bool = False) -> PerMeasurement:
         """Times the weights. A weight of zero removes even an infinite value, unless they are known `finite`."""
@@ -38,11 +49,14 @@ class Observations(Module):
 
     def size(self) -> Scalar:
         """How many measurements are used."""
+        return self._listed() + self.absorbed
+
+    def _listed(self) -> Scalar:
         return xp.asarray(len(self), self.y.dtype) if self.weights is None else xp.sum(self.used())
 
-    def mean(self, values: PerMeasurement) -> Scalar:
+    def mean(self, values: PerMeasurement | float) -> Scalar:
         """The plain mean over the measurements that are used."""
-        return ratio(xp.sum(xp.where(self.used() > 0, values, 0)), self.size())
+        return ratio(xp.sum(xp.where(self.used() > 0, values, 0)), self._listed())
 
     def reweighted(self, multipliers: PerMeasurement) -> "Observations":
         return replace(self, weights=self.weigh(multipliers.astype(self.y.dtype)))
@@ -58,4 +72,4 @@ class Observations(Module):
         """Concrete observations at their capacity."""
         weights = np.zeros(capacity(len(self)), self.y.dtype)
         weights[: len(self)] = 1 if self.weights is None else self.weights
-        return Observations(pad(self.y), *jax.device_put((weights, np.int32(len(self)))))
+        return Observations(pad(self.y), beside(weights, self.y), is_padded=True)

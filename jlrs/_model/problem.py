@@ -9,7 +9,6 @@ from jaxtyping import ArrayLike
 
 from jlrs._jax.derivatives import branch
 from jlrs._jax.host import xp
-from jlrs._jax.padding import capacity
 from jlrs._jax.sharding import sharded
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Factor, Flag, Flat, PerComponent, PerMeasurement, PerRow, RowMask, Scalar
@@ -72,7 +71,7 @@ class Problem(QuotientObjective):
 
     @property
     def oversampled(self) -> bool:
-        return capacity(len(self.X)) >= _WELL_SAMPLED * self.parameters.size
+        return self.observations.nominal >= _WELL_SAMPLED * self.parameters.size
 
     @property
     def fits_in_full(self) -> bool:
@@ -103,7 +102,7 @@ class Problem(QuotientObjective):
 
     def padded(self) -> "Problem":
         """A concrete problem at its capacity. Users' own code is left alone: it may hold arrays of length n."""
-        unfit = self.observations.count is not None or not self.likelihood.loss._built_in or sharded(self)
+        unfit = self.observations.is_padded or not self.likelihood.loss._built_in or sharded(self)
         if unfit or (predictor := self.predictor.padded()) is None:
             return self
         return replace(self, predictor=predictor, likelihood=self.likelihood.padded())

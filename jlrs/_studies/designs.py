@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jlrs._data.checks import finite, one_of, require, whole
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import as_pytree, cast_floats, concrete
-from jlrs._jax.types import AnyArray, Key, Numbers
+from jlrs._jax.types import AnyArray, Count, Key, Numbers
 from jlrs._measurements import Dense, Entries, Measurements, Packed, RankOne
 from jlrs._measurements.realified import count_of
 from jlrs._model.assembly import for_structure
@@ -30,6 +30,10 @@ class Design(eqx.Module):
 
     @abc.abstractmethod
     def draw(self, key: Key) -> Measurements: ...
+
+    def draw_first(self, key: Key, count: Count) -> Measurements:
+        """A draw that begins with that of a design of `count`. A random number depends on its place alone."""
+        return self.draw(key)
 
     def support(self) -> tuple[Measurements, Array] | None:
         """Every possible measurement and its probability, if there are finitely many."""
@@ -63,6 +67,13 @@ class Drawn(Design):
 class _Named(Design):
     n: int = eqx.field(static=True)
     structure: Structure = eqx.field(static=True)
+
+
+def in_rows(numbers: Array, height: int, count: Count | int) -> Array:
+    """A vector as a matrix whose first `count` columns hold its first numbers, row by row."""
+    if isinstance(count, int):
+        return numbers.reshape(height, count)
+    return numbers[count * jnp.arange(height)[:, None] + jnp.arange(len(numbers) // height)]
 
 
 def _inner_products(B: np.ndarray) -> np.ndarray:
@@ -104,8 +115,11 @@ class Rademacher(_Named):
 
 class GaussianRankOne(_Named):
     def draw(self, key: Key) -> Measurements:
-        vectors = normals(key, (self.structure.height, self.n))
-        a, b = self.structure.split(vectors)
+        return self.draw_first(key, self.n)
+
+    def draw_first(self, key: Key, count: Count | int) -> Measurements:
+        height = self.structure.height
+        a, b = self.structure.split(in_rows(normals(key, (height * self.n,)), height, count))
         return RankOne(a.T, None if self.structure.symmetric else b.T)
 
     def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray | None:
@@ -127,12 +141,14 @@ class SampledEntries(_Named):
         return Entries(rows, cols, self.structure.shape)
 
     def draw(self, key: Key) -> Measurements:
+        return self.draw_first(key, self.n)
+
+    def draw_first(self, key: Key, count: Count | int) -> Measurements:
         shape = self.structure.shape
         if self.probabilities is None:
-            rows, cols = jax.random.randint(
-                key, (2, self.n), 0, np.array(shape, np.int32)[:, None], jnp.int32
-            )
-            return Entries(rows, cols, shape)
+            sizes = jnp.where(jnp.arange(2 * self.n) < count, *np.array(shape, np.int32))
+            rows, cols = in_rows(jax.random.randint(key, sizes.shape, 0, sizes, jnp.int32), 2, count)
+            return Entries(rows % shape[0], cols % shape[1], shape)  # those beyond the count may be too large
         return self._at(jax.random.choice(key, shape[0] * shape[1], (self.n,), p=self.probabilities.ravel()))
 
     def support(self) -> tuple[Measurements, Array]:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._api import queries
-from jlrs._api.fitting import fit
+from jlrs._api import inputs, queries
+from jlrs._api.fitting import Request, fitted
 from jlrs._api.queries import TargetLike
 from jlrs._api.result import Fit
 from jlrs._engines.batching import numbers_held
@@ -20,12 +20,14 @@ from jlrs._inference.contrast import Contrast
 from jlrs._inference.doubts import within_tolerance
 from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import Target
-from jlrs._jax.types import Directions, Factor, Flat, PerTarget, Rank, Scalar
+from jlrs._jax.tracing import replace
+from jlrs._jax.types import Count, Directions, Factor, Flat, Key, PerTarget, Rank, Scalar
 from jlrs._linalg.complex import in_parts
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
 from jlrs._studies.designs import Fixed
 from jlrs._studies.population import Population
+from jlrs._studies.sufficient import Rotation
 from jlrs.solvers import Solver
 
 
@@ -47,6 +49,11 @@ class Experiment(eqx.Module):
     static_ridge: float | str = eqx.field(static=True)  # otherwise: 0 or "auto"
     prior: str | None = eqx.field(static=True)
     fit_rank: Rank = eqx.field(static=True)
+    rotation: Rotation | None = None  # to sufficient statistics
+    count: Count | None = (
+        None  # of the population's measurements that are used, where several n share a program
+    )
+    least: int | None = eqx.field(static=True, default=None)  # of those n
 
     @property
     def parameters(self) -> Parameters:
@@ -68,12 +75,12 @@ class Experiment(eqx.Module):
 
     def _leading(self, result: Fit) -> Factor:
         """The fitted factor in the truth's shape: the strongest components of each sign, then any zeros."""
-        true, fitted = self.parameters.structure, result._parameters.structure
-        factor = fitted.stacked(result.factor)
-        if true.signs == fitted.signs:
+        true, found = self.parameters.structure, result._parameters.structure
+        factor = found.stacked(result.factor)
+        if true.signs == found.signs:
             return factor
-        same_turn = np.equal.outer(fitted.precedes.sum(1), true.precedes.sum(1))
-        return factor @ (np.equal.outer(fitted.signs, true.signs) & same_turn).astype(self.basis.dtype)
+        same_turn = np.equal.outer(found.precedes.sum(1), true.precedes.sum(1))
+        return factor @ (np.equal.outer(found.signs, true.signs) & same_turn).astype(self.basis.dtype)
 
     def _comparable(self, values: PerTarget, absent: float) -> PerTarget:
         """A fit's values, one for each of the truth's, though its spectrum may be longer or shorter."""
@@ -92,6 +99,31 @@ class Experiment(eqx.Module):
             high, jnp.append(filler, values[len(values) - fitted_low :])[true.rank + fitted_low - low :]
         )
 
+    def _fit(self, key: Key) -> Fit:
+        """To the data set that the key draws."""
+        population, parameters = self.population, self.parameters
+        (predictor, y), ridge = (
+            population.draw(key, self.count),
+            self.static_ridge if self.ridge is None else self.ridge,
+        )
+        problem, metadata = inputs.read_problem(
+            predictor.X,
+            y,
+            self.fit_rank,
+            prior=self.prior is not None,
+            loss=population.loss,
+            structure=parameters.structure.name,
+            trace=parameters.structure.trace,
+            intercept=parameters.intercept,
+            effects=parameters.effects_argument,
+            covariates=population.covariates,
+            weights=None if self.count is None else jnp.arange(population.n) < self.count,
+            ridge=ridge,
+        )
+        problem = problem.with_observations(replace(problem.observations, least=self.least))
+        request = Request(ridge, self.prior, self.solver, tol=self.tol)
+        return fitted(self.rotation(problem) if self.rotation else problem, metadata, request)
+
     def replicate(self, number: Array) -> dict[str, Array]:
         """What is kept of one replicate. The fit sees only its own data, never the truth.
 
@@ -99,24 +131,9 @@ class Experiment(eqx.Module):
         """
         key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
         population, parameters = self.population, self.parameters
-        predictor, y = population.draw(key)
         structure = parameters.structure
         theta = parameters.theta(population.x)
-        result = fit(
-            predictor.X,
-            y,
-            self.fit_rank,
-            loss=population.loss,
-            structure=structure.name,
-            trace=structure.trace,
-            intercept=parameters.intercept,
-            effects=parameters.effects_argument,
-            covariates=population.covariates,
-            ridge=self.static_ridge if self.ridge is None else self.ridge,
-            prior=self.prior,
-            solver=self.solver,
-            tol=self.tol,
-        )
+        result = self._fit(key)
         interval = result.interval(
             self.targets,
             level=self.level,
@@ -132,7 +149,7 @@ class Experiment(eqx.Module):
             "upper": self._comparable(interval.upper.ravel(), jnp.inf),
         }
         return (limits if self.method == "profile" else {}) | {
-            "errors": population.n**0.5
+            "errors": (population.n if self.count is None else self.count.astype(theta.dtype)) ** 0.5
             * jnp.tensordot(self.basis, structure.align(self._leading(result), theta) - theta, 2),
             "estimates": self._comparable(interval.estimate.ravel(), 0),
             "stderrs": self._comparable(interval.stderr.ravel(), jnp.inf),
@@ -145,9 +162,15 @@ class Experiment(eqx.Module):
 
     def numbers_held(self) -> int:
         """About how many numbers a replicate holds while it runs."""
-        drawn = jax.eval_shape(self.population.design.draw, jax.random.key(0))
+        drawn = (
+            self.rotation.X
+            if self.rotation
+            else jax.eval_shape(self.population.design.draw, jax.random.key(0))
+        )
         structure = type(self.parameters.structure).checked(self.parameters.structure.shape, self.fit_rank)
-        fitted = dataclasses.replace(self.parameters, structure=structure)
+        wide = dataclasses.replace(self.parameters, structure=structure)
         if self.prior is not None and self.method != "debiased":
-            return numbers_held_with_priors(fitted.structure.height, fitted.width, self.population.n)
-        return numbers_held(drawn, fitted.size, isinstance(self.population.design, Fixed))
+            return numbers_held_with_priors(wide.structure.height, wide.width, self.population.n)
+        return numbers_held(drawn, wide.size, isinstance(self.population.design, Fixed)) + (
+            2 * self.population.n if self.rotation else 0
+        )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._jax.types import AnyArray, Key
+from jlrs._jax.types import AnyArray, Count, Key
 from jlrs._measurements import Measurements, Pauli, RankOne
 from jlrs._measurements.realified import Realified
 from jlrs._studies import designs
@@ -39,9 +39,12 @@ class ComplexRankOne(Design):
     structure: Structure = eqx.field(static=True)
 
     def draw(self, key: Key) -> Measurements:
-        return Realified(
-            RankOne(normals(key, (self.structure.height, self.n)).T * 0.5**0.5), self.structure.shape
-        )
+        return self.draw_first(key, self.n)
+
+    def draw_first(self, key: Key, count: Count | int) -> Measurements:
+        height = self.structure.height
+        vectors = designs.in_rows(normals(key, (height * self.n,)), height, count)
+        return Realified(RankOne(vectors.T * 0.5**0.5), self.structure.shape)
 
     def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray | None:
         traces = np.trace(B, axis1=1, axis2=2).real

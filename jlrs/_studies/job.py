@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jlrs._api.queries import Named, TargetLike
-from jlrs._data.checks import non_negative, random_key, whole
+from jlrs._data.checks import non_negative, one_of, random_key, whole
 from jlrs._engines.batching import batch_size
 from jlrs._engines.variational.limits import FIRST_LIMIT
 from jlrs._inference.robust import Cluster
@@ -26,7 +26,10 @@ from jlrs._studies.experiment import Experiment
 from jlrs._studies.population import Population, population_of
 from jlrs._studies.runner import Results, chunks
 from jlrs._studies.study import LEVEL, Study
+from jlrs._studies.sufficient import Rotation
 from jlrs.solvers import Solver
+
+_A_COMPILATION = 2**29  # numbers held by replicates, which a CPU works through in about that time
 
 
 def progress_bar(total: int, progress: bool | None) -> "tqdm.tqdm":
@@ -42,6 +45,7 @@ class Job(NamedTuple):
     chunk: int
     devices: Sequence[jax.Device]
     ridge: float | str  # as it was given
+    shared: Experiment | None = None  # what runs in its place: a longer one, of which it is the beginning
 
     def _collect(self, out: Path | None, bar: "tqdm.tqdm") -> Results:
         """Run what the checkpoint lacks."""
@@ -67,7 +71,7 @@ class Job(NamedTuple):
         keep(stored, 0)
         bar.update(done)
         try:
-            for part in chunks(experiment, done, replicates, self.chunk, self.devices):
+            for part in chunks(self.shared or experiment, done, replicates, self.chunk, self.devices):
                 keep(part, done)
                 done += len(part["status"])
                 bar.update(len(part["status"]))
@@ -87,7 +91,11 @@ def _at_level(job: Job, level: float) -> Results:
     """The replicates again, on this host alone: the others may not ask."""
     experiment = replace(job.experiment, level=on_device(level, job.experiment.level.dtype))
     with progress_bar(job.replicates, None) as bar:
-        return job._replace(experiment=experiment, devices=jax.local_devices())._collect(None, bar)
+        return job._replace(
+            experiment=experiment,
+            shared=job.shared and replace(job.shared, level=experiment.level),
+            devices=jax.local_devices(),
+        )._collect(None, bar)
 
 
 def _targets(population: Population, targets: TargetLike | None, replicates: int) -> TargetLike:
@@ -136,6 +144,15 @@ def job_for(
     if isinstance(covariance, Cluster) and isinstance(design := truth["design"], Measurements):
         covariance = covariance._aligned(design._layout())
     strength = non_negative("ridge", 0 if isinstance(ridge, str) else ridge, dtype)
+    one_of("prior", prior, (None, "auto"))
+    # The other choices look at each residual.
+    by_sums = (
+        isinstance(covariance, str)
+        and covariance == "model"
+        and method != "bootstrap"
+        and prior is None
+        and not isinstance(ridge, str)
+    )
     experiment = Experiment(
         population=population,
         targets=_targets(population, targets, replicates),
@@ -152,6 +169,7 @@ def job_for(
         static_ridge=ridge if isinstance(ridge, str) else 0.0,
         prior=prior,
         fit_rank=fitted.rank_argument,
+        rotation=Rotation.of(population) if by_sums else None,
     )
     experiment, devices = cast_floats(experiment, dtype), list(devices or jax.devices())
     if chunk is None:
@@ -169,3 +187,25 @@ def job_for(
 def of_the_job(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Among the arguments of `simulate`, those that `job_for` takes."""
     return {name: value for name, value in arguments.items() if name not in ("out", "progress")}
+
+
+def sharing_programs(jobs: Sequence[Job]) -> list[Job]:
+    """Jobs that differ in n alone. Each runs in a longer one's program, if that wastes less than compiling does."""
+    population = jobs[0].experiment.population
+    if (
+        population.sampler is not None or not population.loss._built_in
+    ):  # a user's code may look at its length
+        return list(jobs)
+    groups: list[list[int]] = []
+    numbers = [job.replicates * job.experiment.numbers_held() for job in jobs]
+    for i in sorted(range(len(jobs)), key=lambda i: -jobs[i].experiment.population.n):
+        if not groups or numbers[groups[-1][0]] - numbers[i] > _A_COMPILATION:
+            groups.append([])
+        groups[-1].append(i)
+    found = list(jobs)
+    for group in (group for group in groups if len(group) > 1):
+        longest, least = jobs[group[0]], jobs[group[-1]].experiment.population.n
+        for i in group:
+            shared = replace(longest.experiment, count=np.int32(jobs[i].experiment.population.n), least=least)
+            found[i] = jobs[i]._replace(shared=shared, chunk=longest.chunk)
+    return found

@@ -19,7 +19,7 @@ from jlrs._data.frames import axes
 from jlrs._data.labels import Labels
 from jlrs._data.layout import Layout
 from jlrs._jax.tracing import as_pytree, cast_floats, concrete, precise
-from jlrs._jax.types import Directions, Flat, Key, Numbers, PerMeasurement, Rank, Scalar
+from jlrs._jax.types import Count, Directions, Flat, Key, Numbers, PerMeasurement, Rank, Scalar
 from jlrs._linalg.arithmetic import eps
 from jlrs._measurements import Measurements
 from jlrs._measurements.realified import is_paired
@@ -67,11 +67,12 @@ class Population(eqx.Module):
         y = self.loss.sample(key, z, self.noise) if self.sampler is None else self.sampler(key, z)
         return jnp.asarray(y, z.dtype)
 
-    def draw(self, key: Key) -> tuple[Predictor, PerMeasurement]:
-        """The measurements and outcomes of one data set."""
+    def draw(self, key: Key, count: Count | None = None) -> tuple[Predictor, PerMeasurement]:
+        """The measurements and outcomes of one data set. The first `count` are those that so many would be."""
         for_design, for_outcomes = jax.random.split(key)
         structure = self.parameters.structure
-        X = assembly.for_structure(structure, self.design.draw(for_design))
+        X = self.design.draw(for_design) if count is None else self.design.draw_first(for_design, count)
+        X = assembly.for_structure(structure, X)
         predictor = self.predictor(X.kernel(structure.symmetric))
         return predictor, self.outcomes(for_outcomes, predictor(self.x))
 

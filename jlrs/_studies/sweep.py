@@ -19,7 +19,7 @@ from jlrs._jax.imports import pd
 from jlrs._jax.types import Numbers, Path, Seed
 from jlrs._measurements import Measurements
 from jlrs._studies import designs
-from jlrs._studies.job import Job, job_for, of_the_job, progress_bar
+from jlrs._studies.job import Job, job_for, of_the_job, progress_bar, sharing_programs
 from jlrs._studies.simulate import simulate
 from jlrs._studies.study import Study
 from jlrs.losses import Loss
@@ -145,8 +145,8 @@ def sweep(
 
     A list is an axis of the grid in `n`, `noise`, `loss`, `ridge`, `prior`, `solver`, `method`, `covariance` and
     `fit_rank`, and in no other argument. Every cell has the same key, so cells that differ only in how they
-    are fitted see the same data. Those that differ only in numbers, such as the noise or a positive ridge, share
-    one compiled program.
+    are fitted see the same data. Those that differ only in numbers, such as n, the noise or a positive ridge,
+    share one compiled program.
 
     `out` is a folder, with a checkpoint for each cell. The same call resumes, and so does one with longer axes.
     """
@@ -166,6 +166,11 @@ def sweep(
         name = ",".join(f"{axis}={label}" for axis, label in zip(axes, cell, strict=True))
         jobs[name] = job_for(**(fixed | dict(zip(axes, settings, strict=True))))
     _rehearse(jobs)
+    alike = collections.defaultdict(list)
+    for cell, name in zip(cells, jobs, strict=True):
+        alike[tuple(label for axis, label in zip(axes, cell, strict=True) if axis != "n")].append(name)
+    for names in alike.values():
+        jobs |= zip(names, sharing_programs([jobs[name] for name in names]), strict=True)
 
     folder = None if out is None else pathlib.Path(out).expanduser()
     if folder is not None:

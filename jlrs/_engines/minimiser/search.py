@@ -21,7 +21,6 @@ from jlrs._engines.minimiser.stages import Minimised, Task, run_stages
 from jlrs._engines.minimiser.verdict import is_exact
 from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import select, when, while_loop
-from jlrs._jax.padding import capacity
 from jlrs._jax.programs import portable
 from jlrs._jax.sharding import sharded
 from jlrs._jax.tracing import as_array, eager, replace, zeros_of
@@ -221,7 +220,7 @@ _AT_ONCE = 2  # steps; a start from which a solver converges so soon was a criti
 
 def is_small(problem: Problem) -> bool:
     """Whether a whole search takes less time than compiling the fit does."""
-    return capacity(len(problem.X)) * problem.parameters.width <= _SMALL
+    return problem.observations.nominal * problem.parameters.width <= _SMALL
 
 
 def _concentration(problem: Problem, z: PerMeasurement) -> Scalar:

@@ -67,7 +67,7 @@ def solve(
 def without_padding(solution: Solved, given: Problem) -> Solved:
     """The solution of a padded problem, in the shapes of the problem that was given."""
     fitted, observations, n = solution.problem, given.observations, len(given.observations)
-    if fitted.observations.count is None:
+    if not fitted.observations.is_padded:
         return solution
     if may_separate(given) and not isinstance(solution, Posterior):
         observations = replace(observations, weights=trim(fitted.observations.precisions(), n))
