@@ -27,6 +27,7 @@ from jlrs._inference.results import Ellipses, Interval, TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._io import archive, fits
 from jlrs._jax.derivatives import refuse_derivatives
+from jlrs._jax.driver import filling_the_device
 from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.sharding import outside_any_mesh
@@ -71,7 +72,8 @@ class Fit(reports.Shown, eqx.Module):
         """Apply a function to this fit, or to each of the fits that `vmap` has stacked into it."""
         if self.steps.ndim:
             return jax.vmap(lambda fit: fit._each(function, *args, **kwargs))(self)
-        return function(self._solution, self._metadata, *args, **kwargs)
+        with filling_the_device(self, args, kwargs):
+            return function(self._solution, self._metadata, *args, **kwargs)
 
     def _read(
         self, function: Callable[Concatenate[Solution, P], Array], *args: P.args, **kwargs: P.kwargs

@@ -2,7 +2,7 @@
 
 import numpy as np
 import scipy
-from jax.scipy.special import betainc, gammaincc, ndtr, ndtri
+from jax.scipy.special import betainc, erfinv, gammaincc, ndtr, ndtri
 from jaxtyping import Array, Float
 
 from jlrs._jax.derivatives import constant, without_derivative_in
@@ -12,7 +12,7 @@ from jlrs._jax.loops import fori_loop
 from jlrs._jax.programs import compiled, needs_jax, portable
 from jlrs._jax.tracing import as_array, concrete
 from jlrs._jax.types import Count, PerTarget, Scalar
-from jlrs._linalg.arithmetic import probe, ratio
+from jlrs._linalg.arithmetic import eps, probe, ratio
 
 _NORMAL_DRAWS = 8000  # a 95% quantile of the maximum to about 1%
 _FEWEST_BEYOND = 40  # draws in the tail, below which its quantile is too noisy to use
@@ -51,8 +51,8 @@ def _critical(tail: Scalar, residual_df: Scalar) -> Array:
 
 
 def normal_critical(tail: Scalar) -> Array:
-    """The z with `P(|Z| > z) = tail`."""
-    return -(scipy.special.ndtri if on_host() else ndtri)(tail / 2)
+    """The z with `P(|Z| > z) = tail`, roughly for a tail near the rounding unit."""
+    return 2**0.5 * (scipy.special.erfinv if on_host() else erfinv)(1 - xp.maximum(tail, eps(tail)))
 
 
 def sidak(tail: Scalar, count: Count | int) -> Array:

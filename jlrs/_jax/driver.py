@@ -4,6 +4,7 @@ A compiled program cannot be interrupted. So an eager call runs its work in shor
 around them in Python. Under `jit` or `vmap` the same loops are compiled, and nothing is sliced.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -17,16 +18,28 @@ from jaxtyping import ArrayLike
 
 from jlrs._jax.host import on_host
 from jlrs._jax.loops import at_once, members, stack
+from jlrs._jax.memory import total_memory
 from jlrs._jax.sharding import sharded
-from jlrs._jax.tracing import zeros_of
+from jlrs._jax.tracing import eager, platform, zeros_of
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 _SLICE_SECONDS = 0.6  # each call pays for fresh working memory, which can take a twentieth of this
 _GROWTH = 8  # of a slice over the one before, whose time says little of one much longer
-AT_ONCE = 2**22  # numbers that one batch may hold
+AT_ONCE = 2**22  # numbers that one batch may hold on a CPU
 _LONGEST = 2**24  # passes, so that a budget stays far inside int32
+
+
+_room = jax.make_user_context(AT_ONCE)  # `jit` keeps programs apart by it
+_SHARE = 256  # of an accelerator's bytes for each number of a batch, since a number has several copies
+
+
+def filling_the_device(*arguments: object) -> contextlib.AbstractContextManager[None]:
+    """For an eager call, batches that follow an accelerator's memory. Under `vmap` each member has its own."""
+    if platform() == "cpu" or not eager(arguments):
+        return contextlib.nullcontext()
+    return _room(max(AT_ONCE, total_memory() // _SHARE))
 
 
 def in_slices(advance: Callable[[S, np.int32], S], done: Callable[[S], ArrayLike], state: S, first: int) -> S:
@@ -53,7 +66,7 @@ def map_over(function: Callable[[S], T], stacked: S, eager: bool) -> T:
 
 def map_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     """`vmap`, in batches small enough that `cost` numbers for each input stay in modest memory."""
-    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
+    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, _room.value // max(cost, 1))
     if count <= batch or on_host():
         return at_once(function, inputs)
     if batch == 1:
@@ -64,7 +77,7 @@ def map_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
 
 def sum_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     """The sum of a function over inputs, batched likewise. It must be zero on an input of zeros."""
-    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, AT_ONCE // max(cost, 1))
+    count, batch = len(jax.tree.leaves(inputs)[0]), max(1, _room.value // max(cost, 1))
     if on_host() and count:
         return functools.reduce(functools.partial(jax.tree.map, np.add), map(function, members(inputs)))
 

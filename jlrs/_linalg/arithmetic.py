@@ -71,6 +71,14 @@ def rough_sums(*terms: Array) -> Sequence[Array]:
     return jax.lax.reduce(constant(terms), zeros, lambda a, b: tuple(map(jnp.add, a, b)), (0,))
 
 
+def largest(values: Array, axis: int | None = None) -> Array:
+    """The largest absolute value, with no derivative. Their bits are in the same order, and compare far sooner."""
+    if on_host():
+        return xp.abs(values).max(axis)
+    bits = jax.lax.bitcast_convert_type(jnp.abs(constant(values)), f"int{8 * values.dtype.itemsize}")
+    return jax.lax.bitcast_convert_type(bits.max(axis), values.dtype)
+
+
 def take(array: AnyArray, index: ArrayLike | tuple[Array, int]) -> Array:
     """`array[index]` for indices known to be in range."""
     if on_host():

@@ -18,7 +18,7 @@ from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.sharding import host_if_whole, outside_any_mesh
 from jlrs._jax.tracing import OnHost, aligned_empty, as_pytree, concrete, replace
 from jlrs._jax.types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right, Square
-from jlrs._linalg.arithmetic import probe, scramble
+from jlrs._linalg.arithmetic import largest, probe, scramble
 from jlrs._linalg.lapack import one_at_a_time
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ def side_by_side(factors: Array) -> Array:
 
 def unit_of(values: Array, axis: int | None = None) -> Array:
     """The largest absolute value, or 1 where all are zero."""
-    largest = xp.max(xp.abs(values), axis)
-    return xp.where(largest > 0, largest, 1)
+    size = largest(values, axis)
+    return xp.where(size > 0, size, 1)
 
 
 def to_single(values: Array, unit: Array) -> Array:

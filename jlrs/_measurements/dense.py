@@ -62,7 +62,7 @@ class _Explicit(Measurements):
     def _product(self, vector: Array, axis: str) -> Array:
         """The design contracted with a vector along the named axis."""
         vector, design = self._along(vector), self.design
-        return vector @ design if self.axes[0] == axis else xp.inner(vector, design)
+        return vector @ design if self.axes[0] == axis else design @ vector
 
     @precise
     def apply(self, L: Left, R: Right) -> PerMeasurement:
@@ -82,10 +82,9 @@ class _Explicit(Measurements):
         """Evenly spread runs of the measurements. A run is read far sooner than as many single ones."""
         if len(self) <= _RUNS * _RUN:
             return self.design
-        axis, starts = self.axes.index("n"), np.linspace(0, len(self) - _RUN, _RUNS, dtype=int)
-        return xp.concatenate(
-            [self.design[(slice(None),) * axis + (slice(i, i + _RUN),)] for i in starts], axis
-        )
+        lines, stride = xp.moveaxis(self.design, axis := self.axes.index("n"), -1), len(self) // _RUNS
+        runs = lines[:, : _RUNS * stride].reshape(-1, _RUNS, stride)[:, :, :_RUN]
+        return xp.moveaxis(runs.reshape(len(runs), -1), -1, axis)
 
     def squared(self, w: PerMeasurement) -> Products:
         # The added mean keeps a cell that the sample misses from dropping out.
@@ -141,6 +140,10 @@ class Packed(_Explicit):
 
     def matrix(self, line: Array) -> Array:
         return from_triangles(line)
+
+    def adjoint(self, w: PerMeasurement) -> Products:
+        G = self.matrix(self._product(w, "n"))
+        return lambda L, R: (G @ R, G @ L)
 
     @property
     def _portable(self) -> bool:

@@ -11,7 +11,7 @@ from jlrs._jax.padding import pad
 from jlrs._jax.programs import kernel, needs_jax
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
-from jlrs._linalg.arithmetic import eps, ratio, root, rough_sums
+from jlrs._linalg.arithmetic import eps, largest, ratio, root, rough_sums
 from jlrs._model.objective import Norms
 from jlrs._model.observations import Observations
 from jlrs.losses import Loss
@@ -143,13 +143,13 @@ class Likelihood(Module):
         """Whether no z moved much. The information metric hardly sees a small count beside a huge one."""
         moved = xp.where(self.saturated(z), 0, self.motion(before, z))
         unit = ratio(residual, root(*rough_sums(self.safe_curvatures(z))))
-        return xp.max(moved) <= xp.sqrt(tol) * (xp.max(xp.abs(z) * self.observations.used()) + unit)
+        return largest(moved) <= xp.sqrt(tol) * (largest(z * self.observations.used()) + unit)
 
     @kernel
     def curves_otherwise(self, before: PerMeasurement, after: PerMeasurement) -> Flag:
         """Whether any curvature changed by a half."""
         old, new = self.safe_curvatures(before), self.safe_curvatures(after)
-        return xp.max(xp.abs(new - old) - old / 2) > 0
+        return xp.any(xp.abs(new - old) > old / 2)
 
     @kernel
     def saturation(self, before: PerMeasurement, z: PerMeasurement) -> tuple[Count, Flag]:
@@ -158,7 +158,7 @@ class Likelihood(Module):
             self.saturated(z),
             xp.abs(self.slopes(z)) < _FALLING * xp.abs(self.slopes(before)),
         )
-        return xp.sum(saturated), xp.any(saturated & falling)
+        return xp.sum(saturated, dtype=xp.int32), xp.any(saturated & falling)
 
     @kernel
     def score_ratio(self, z: PerMeasurement, df: Scalar) -> Scalar:

@@ -190,7 +190,7 @@ def of_the_job(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sharing_programs(jobs: Sequence[Job]) -> list[Job]:
-    """Jobs that differ in n alone. Each runs in a longer one's program, if that wastes less than compiling does."""
+    """Jobs that differ in n alone. Each runs in a longer one's program, if compiling would cost more."""
     population = jobs[0].experiment.population
     if (
         population.sampler is not None or not population.loss._built_in

@@ -18,7 +18,8 @@ from jlrs._data.checks import finite, non_negative, require
 from jlrs._data.frames import axes
 from jlrs._data.labels import Labels
 from jlrs._data.layout import Layout
-from jlrs._jax.tracing import as_pytree, cast_floats, concrete, precise
+from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.tracing import as_array, as_pytree, cast_floats, concrete, on_device, precise
 from jlrs._jax.types import Count, Directions, Flat, Key, Numbers, PerMeasurement, Rank, Scalar
 from jlrs._linalg.arithmetic import eps
 from jlrs._measurements import Measurements
@@ -112,7 +113,7 @@ def _true_factor(
         )
     if is_complex and kind.parts == 1:
         raise ValueError(f'theta is complex, and structure="{kind.name}" is real: use structure="hermitian".')
-    factor = kind.stacked(jnp.concatenate(sides))
+    factor = kind.stacked(jnp.concatenate(sides) if pair else on_device(sides[0]))
     if kind.trace is not None:
         own = jnp.sum(factor**2)
         require(
@@ -125,7 +126,8 @@ def _true_factor(
 
 
 def _vector(name: str, values: Numbers | None, size: int, dtype: DTypeLike) -> Array:
-    vector = jnp.zeros(size, dtype) if values is None else jnp.atleast_1d(finite(name, values, dtype))
+    vector = as_array(np.zeros(size), dtype) if values is None else finite(name, values, dtype)
+    vector = vector if vector.ndim else vector[None]
     if vector.shape != (size,):
         raise ValueError(f"{name} has shape {vector.shape}, but it needs {size} values.")
     return vector
@@ -164,9 +166,15 @@ def _true_parameters(
         _vector("intercept", intercept, int(parameters.intercept), dtype),
         _vector("coef", by_label("coef", coef, labels[2]), parameters.covariates, dtype),
     ]
-    x = parameters.centred(parameters.join(theta, jnp.concatenate(linear)), jnp.ones(len(theta), bool))
-    return parameters, x if structure.orthogonal else parameters.with_theta(
-        x, structure.canonical(parameters.theta(x))[0]
+    return parameters, _as_fitted(theta, *linear, parameters=parameters)
+
+
+@compiled_quickly("parameters")
+def _as_fitted(embedding: Array, intercept: Array, coef: Array, parameters: Parameters) -> Flat:
+    structure, x = parameters.structure, parameters.join(embedding, jnp.concatenate([intercept, coef]))
+    x = parameters.centred(x, jnp.ones(len(embedding), bool))
+    return (
+        x if structure.orthogonal else parameters.with_theta(x, structure.canonical(parameters.theta(x))[0])
     )
 
 
