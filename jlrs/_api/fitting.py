@@ -66,7 +66,7 @@ def _minimise(
         if isinstance(ridge, str):
             enter("choosing the ridge")
             choice = choose_ridge(problem, task.components)
-            problem = replace(problem.for_many_fits(), penalty=Ridge(choice.ridge))  # as the folds were
+            problem = replace(problem, penalty=Ridge(choice.ridge), repeated=True)  # as the folds were
             task = task._replace(components=choice.components)
             notes = about_folds(choice)
         enter("fitting")

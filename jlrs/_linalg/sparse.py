@@ -12,11 +12,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jlrs._jax.derivatives import constant, with_derivatives_of
-from jlrs._jax.fusion import unfused
+from jlrs._jax.fusion import large_on_a_cpu, unfused
 from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import capacity
-from jlrs._jax.programs import traced_once
+from jlrs._jax.programs import kernel, traced_once
 from jlrs._jax.tracing import concrete, platform
 from jlrs._jax.types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.arithmetic import take
@@ -61,10 +61,15 @@ class SortedRows(Module):
         source = library.pad(order, (0, capacity(len(rows)) - len(rows)), "edge")
         return cls(starts, rows[source], columns[source], source)
 
-    @jax.jit
+    @traced_once
     def times(self, values: PerMeasurement, B: Float[Array, "columns k"]) -> Float[Array, "height k"]:
         """The matrix with these values, times B."""
         values = values.astype(B.dtype)
+        if on_host():
+            return (
+                scipy.sparse.csr_array((values, self.columns, self.starts), (len(self.starts) - 1, len(B)))
+                @ B
+            )
         if platform() != "cpu" or B.size == 0:
             return _summed(self, values, B)
         return with_derivatives_of(_summed, _native(*constant((self, values, B))), self, values, B)
@@ -128,23 +133,42 @@ class Pattern(Module):
         same = (take(rows, at) == own.rows) & (take(cols, at) == own.columns)
         return (own.starts[-1] == len(rows)) & xp.all(same)
 
-    def _products(self, values: PerMeasurement) -> Products:
-        if on_host():  # SciPy multiplies by the transpose as it stands
-            own, shape = self.by_row, (len(self.by_row.starts) - 1, len(self.by_column.starts) - 1)
-            G = scipy.sparse.csr_array((values, own.columns, own.starts), shape)
-            return lambda L, R: (G @ R, G.T @ L)
-        transposed = take(values, self.by_column.source)
-        return lambda L, R: (self.by_row.times(values, R), self.by_column.times(transposed, L))
+    @kernel
+    def _in_order(self, w: PerMeasurement) -> tuple[PerMeasurement, PerMeasurement]:
+        """Row by row, and column by column."""
+        values = unfused(take, w, self.by_row.source)
+        return values, take(values, self.by_column.source)
 
-    def adjoint(self, w: PerMeasurement) -> Products:
-        """`Measurements.adjoint`."""
-        return self._products(unfused(take, w, self.by_row.source))
+    @kernel
+    def _products(self, values: PerMeasurement, transposed: PerMeasurement, L: Left, R: Right) -> Pair:
+        return self.by_row.times(values, R), self.by_column.times(transposed, L)
 
-    def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
-        """`Measurements.curvature`."""
-        return functools.partial(self._gauss_newton, unfused(take, w, self.by_row.source), L, R)
-
+    @kernel
     @traced_once
     def _gauss_newton(self, weights: PerMeasurement, L: Left, R: Right, dL: Left, dR: Right) -> Pair:
         left, right, own = xp.hstack([dL, L]), xp.hstack([R, dR]), self.by_row
-        return self._products(weights * unfused(cell_products, left, right, own.rows, own.columns))(L, R)
+        values = weights * unfused(cell_products, left, right, own.rows, own.columns)
+        return self._products(values, take(values, self.by_column.source), L, R)
+
+    @kernel
+    def _unless_alike(self, w: PerMeasurement) -> tuple[PerMeasurement, PerMeasurement]:
+        """`_in_order`, whose gathers are slow and needless when w is all one number, as weights often are."""
+        if not large_on_a_cpu(w):
+            return self._in_order(w)
+        differ = (w != w[0]) & (jnp.arange(len(w), dtype=jnp.int32) < self.by_row.starts[-1])
+        found = lax.cond(
+            jnp.any(differ), self._in_order, lambda w: (jnp.full(self.room, w[0]),) * 2, constant(w)
+        )
+        return with_derivatives_of(Pattern._in_order, found, self, w)
+
+    def squared(self, w: PerMeasurement) -> Products:
+        """`Measurements.squared`."""
+        return functools.partial(self._products, *self._unless_alike(w))
+
+    def adjoint(self, w: PerMeasurement) -> Products:
+        """`Measurements.adjoint`."""
+        return functools.partial(self._products, *self._in_order(w))
+
+    def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
+        """`Measurements.curvature`."""
+        return functools.partial(self._gauss_newton, self._unless_alike(w)[0], L, R)

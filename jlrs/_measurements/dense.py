@@ -2,6 +2,8 @@
 
 import abc
 import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
 import equinox as eqx
@@ -33,7 +35,7 @@ from jlrs._measurements.base import (
 )
 
 _RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
-_BLOCK = 32  # matrices that are packed at a time, which stay in the cache while they are transposed
+_BLOCK = 16  # matrices that are packed at a time, which stay in the cache while they are transposed
 _SINGLE_FROM = 2**16  # numbers in the design, from which halving its bytes repays the copy
 
 
@@ -86,10 +88,14 @@ class _Explicit(Measurements):
         runs = lines[:, : _RUNS * stride].reshape(-1, _RUNS, stride)[:, :, :_RUN]
         return xp.moveaxis(runs.reshape(len(runs), -1), -1, axis)
 
-    def squared(self, w: PerMeasurement) -> Products:
-        # The added mean keeps a cell that the sample misses from dropping out.
+    @memoised(most=8)
+    def _mean_squares(self) -> Array:
+        """Of each cell. The added mean keeps one that the sample misses from dropping out."""
         squares = xp.mean(self._sample() ** 2, axis=self.axes.index("n")) * self._copies()
-        return products(self.matrix(xp.sum(w) * (squares + 0.01 * xp.mean(squares))))
+        return self.matrix(squares + 0.01 * xp.mean(squares))
+
+    def squared(self, w: PerMeasurement) -> Products:
+        return products(xp.sum(w) * self._mean_squares())
 
     def norms(self) -> Array:
         return xp.sqrt(xp.einsum(f"q,{self.axes}->n", self._copies(), self.design**2))
@@ -174,6 +180,21 @@ def _pack(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
     return fori_loop(-(-len(A) // block), fill, blank)
 
 
+def _pack_on_host(A: Float[np.ndarray, "n d d"]) -> Float[np.ndarray, "triangle n"]:
+    """By NumPy, so that a new n compiles nothing."""
+    (above, below), flat = _triangle(A.shape[-1]), A.reshape(len(A), -1)
+    packed, block = aligned_empty((len(above), len(A)), A.dtype), max(_BLOCK, LARGE // len(above))
+
+    def fill(first: int) -> None:
+        sums = flat[first : first + block].take(above, 1)
+        np.add(sums, flat[first : first + block].take(below, 1), out=sums)
+        np.multiply(sums.T, 0.5, out=packed[:, first : first + block])
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(fill, range(0, len(A), block)))
+    return packed
+
+
 @memoised(most=8)
 def _packed(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
     if A.ndim > 3:
@@ -185,12 +206,7 @@ def _packed(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
             return _pack_at_once(A)
         if A.size > LARGEST_COPY and platform() != "cpu":
             return _pack(A)
-        (above, below), flat = _triangle(A.shape[-1]), np.asarray(A).reshape(len(A), -1)
-        packed, block = aligned_empty((len(above), len(A)), A.dtype), max(_BLOCK, LARGE // len(above))
-        for i in range(0, len(A), block):  # by NumPy, so that a new n compiles nothing
-            cells = flat[i : i + block].T.copy()
-            np.multiply(cells[above] + cells[below], 0.5, out=packed[:, i : i + block])
-        return beside(packed, A)
+        return beside(_pack_on_host(np.asarray(A)), A)
 
 
 class Dense(_Explicit):

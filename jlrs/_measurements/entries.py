@@ -169,7 +169,7 @@ class Entries(Measurements):
         return self._grouped().adjoint(w)
 
     def squared(self, w: PerMeasurement) -> Products:
-        return self.adjoint(w)
+        return self.adjoint(w) if self._mostly_observed else self._grouped().squared(w)
 
     def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
         if self._mostly_observed or platform() != "cpu":

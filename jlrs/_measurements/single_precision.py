@@ -4,7 +4,13 @@ from jax.typing import DTypeLike
 
 from jlrs._jax.host import Module, xp
 from jlrs._jax.types import Left, Pair, PerMeasurement, Products, Right, Scalar
+from jlrs._linalg.arithmetic import rough_sums
 from jlrs._measurements.base import Measurements, to_single, unit_of
+
+
+def _bound(w: PerMeasurement) -> Scalar:
+    """The sum of the absolute values, which takes one pass; or 1."""
+    return unit_of(*rough_sums(xp.abs(w)))
 
 
 class SinglePrecision(Module):
@@ -24,7 +30,7 @@ class SinglePrecision(Module):
 
     def adjoint(self, w: PerMeasurement) -> Products:
         """`Measurements.adjoint`, to float32's precision."""
-        largest = unit_of(w)
+        largest = _bound(w)
         multiply = self.X.adjoint(to_single(w, largest))
 
         def product(L: Left, R: Right) -> Pair:
@@ -36,7 +42,7 @@ class SinglePrecision(Module):
 
     def curvature(self, w: PerMeasurement, L: Left, R: Right) -> Products:
         """`Measurements.curvature`, to float32's precision."""
-        heaviest, left, right = unit_of(w), xp.max(xp.abs(L), 0), xp.max(xp.abs(R), 0)
+        heaviest, left, right = _bound(w), xp.max(xp.abs(L), 0), xp.max(xp.abs(R), 0)
         multiply = self.X.curvature(
             to_single(w, heaviest), to_single(L, unit_of(L, 0)), to_single(R, unit_of(R, 0))
         )

@@ -132,6 +132,8 @@ class Likelihood(Module):
     def expansion(self, z: PerMeasurement, caution: ArrayLike) -> tuple[PerMeasurement, PerMeasurement]:
         """The slopes, and the curvatures moved by the share `caution` toward the safe ones."""
         exact = self.curvatures(z)
+        if self.loss.concordance == 0 and self.loss._built_in:  # they are the same
+            return self.slopes(z), exact
         return self.slopes(z), exact + caution * (self.safe_curvatures(z) - exact)
 
     def motion(self, before: PerMeasurement, after: PerMeasurement) -> PerMeasurement:

@@ -45,7 +45,7 @@ class Observations(Module):
 
     def used(self) -> PerMeasurement:
         """1 for each measurement with a positive weight, else 0."""
-        return xp.sign(self.precisions())
+        return (self.precisions() > 0).astype(self.y.dtype)
 
     def size(self) -> Scalar:
         """How many measurements are used."""

@@ -15,6 +15,7 @@ from jlrs._jax.types import Count, Factor, Flag, Flat, PerComponent, PerMeasurem
 from jlrs._linalg.arithmetic import eps, probe, root
 from jlrs._linalg.blocks import sweep_inverse
 from jlrs._measurements import Measurements
+from jlrs._measurements.base import LARGEST_COPY
 from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model.information import Hessian, Information
 from jlrs._model.likelihood import Likelihood
@@ -29,7 +30,6 @@ from jlrs.manifold._structures import Structure
 # With this many even measurements for each parameter, the information is within about a half of its
 # expectation, so a few CG steps solve it and the landscape has no spurious minima.
 _WELL_SAMPLED = 20
-_LONG_PASS = 2**21  # numbers: some milliseconds
 _LARGEST_JACOBIAN = 2**26  # numbers: half a gigabyte
 
 
@@ -41,9 +41,7 @@ class Problem(QuotientObjective):
     penalty: Penalty
     counts: PerRow | None = None  # measurements in each row of the embedding, once they have been counted
     single: SinglePrecision | None = None  # a cheaper X for inner iterations, while a solver runs
-    repeated: bool = eqx.field(
-        static=True, default=False
-    )  # whether it takes so many steps that compiling pays
+    repeated: bool = eqx.field(static=True, default=False)  # whether it is one of many fits of its shapes
 
     @property
     def parameters(self) -> Parameters:
@@ -79,16 +77,18 @@ class Problem(QuotientObjective):
 
     @property
     def _portable(self) -> bool:
-        return self.predictor._portable and type(self.penalty) is Ridge and not self.repeated
+        """Whether the host can run it, and should.
+
+        A short pass costs it more in Python than in arithmetic. A long one is as quick as a program's if it is a
+        matrix product, and half as quick over entries. Compiling pays for long passes over entries, or many short.
+        """
+        suits = not self.X.cellwise if self.numbers > LARGEST_COPY else not self.repeated
+        return suits and self.predictor._portable and type(self.penalty) is Ridge
 
     @property
     def numbers(self) -> int:
         """How many a pass over the data works through."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.X)) + len(self.X) * self.parameters.width
-
-    def for_many_fits(self) -> "Problem":
-        """To be compiled, unless its passes are so long that the host's own time for a step hardly counts."""
-        return replace(self, repeated=self.numbers < _LONG_PASS)
 
     def with_loss(self, loss: Loss) -> "Problem":
         return replace(self, likelihood=replace(self.likelihood, loss=loss))

@@ -11,7 +11,7 @@ from jlrs._engines.minimiser.verdict import conclude
 from jlrs._jax.driver import map_over
 from jlrs._jax.host import xp
 from jlrs._jax.programs import compiled, portable
-from jlrs._jax.tracing import eager
+from jlrs._jax.tracing import eager, replace
 from jlrs._jax.types import AnyArray, ComponentMask, Count, Flat, MeasurementMask, PerMeasurement, Scalar
 from jlrs._linalg.arithmetic import resolution
 from jlrs._model import statuses
@@ -70,7 +70,7 @@ def fit_folds(
 
     `search` looks past a suspect minimum. A falling ridge does much the same, and needs none.
     """
-    problem, steps = problem.for_many_fits(), _STEPS + _STEPS_A_COMPONENT * problem.parameters.rank
+    problem, steps = replace(problem, repeated=True), _STEPS + _STEPS_A_COMPONENT * problem.parameters.rank
     task = Task.of(problem, resolution(problem.dtype), steps, _SLACK)._replace(components=components)
 
     def fit(pair: tuple[MeasurementMask, Flat]) -> Fold:

@@ -179,7 +179,7 @@ def best_minimiser(
     def run(leg: _Leg) -> Minimised:
         current = problem.with_observations(replace(problem.observations, weights=leg.weights))
         current = replace(current.with_loss(leg.loss), penalty=leg.penalty, counts=leg.counts)
-        current = current.for_many_fits() if sum(steps) > _HOST_STEPS else current
+        current = replace(current, repeated=problem.repeated or sum(steps) > _HOST_STEPS)
         found = run_stages(current, solver, leg.x, leg.task, recorder)
         steps.extend([int(found.run.steps)] if now and on_host() else [])
         return found
