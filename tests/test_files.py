@@ -52,6 +52,15 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     )  # the design is drawn in float32, and machines round it differently
 
 
+def test_a_checkpoint_of_many_measurements_is_recognised(tmp_path):
+    """Above 2**14 measurements its digests take their weights from another generator."""
+    path = shutil.copy(STORED / "study-1-long.jlrs", tmp_path)
+    study = jlrs.simulate(
+        np.array([[1.0], [-0.5], [0.3]]), "entries", n=20_000, replicates=2, key=0, out=path
+    )
+    assert np.array_equal(study.errors, archive.read(STORED / "study-1-long.jlrs", "study")[1]["errors"])
+
+
 @pytest.mark.parametrize("kind", ["entries", "dense", long("rank_one")])
 def test_round_trip(kind, rng, tmp_path):
     if kind == "entries":

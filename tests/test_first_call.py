@@ -9,8 +9,8 @@ from jax._src import compiler
 
 import jlrs
 
-# Programs, and the HLO instructions that JAX hands to XLA in them. Each bound is about a tenth above the count.
-BOUNDS = {"fit": (9, 6000), "study": (15, 7900)}
+# Programs, and the HLO instructions that JAX hands to XLA in them. Each bound is a little above the count.
+BOUNDS = {"fit": (3, 200), "entries": (26, 1100), "study": (8, 7700)}
 
 
 def fit(rng):
@@ -19,12 +19,20 @@ def fit(rng):
     found.interval(jlrs.Entries([0], [1], (10, 10)))
 
 
+def entries(rng):
+    theta, (rows, cols) = rng.normal(size=(800, 2)), rng.integers(0, 800, (2, 40_000))
+    y = np.sum(theta[rows] * theta[cols], 1) + rng.normal(size=len(rows))
+    jlrs.fit(jlrs.Entries(rows, cols, (800, 800)), y, 2).interval(
+        jlrs.Entries(np.arange(50), np.arange(50) + 1, (800, 800))
+    )
+
+
 def study(rng):
     jlrs.simulate(rng.normal(size=(10, 2)) / 3, "gaussian", n=2000, loss="logistic", replicates=2, key=0)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("call", [fit, study])
+@pytest.mark.parametrize("call", [fit, entries, study])
 def test_a_first_call_compiles_no_more_than_it_did(call, rng, monkeypatch):
     sizes, original = [], compiler.compile_or_get_cached
 
@@ -36,4 +44,4 @@ def test_a_first_call_compiles_no_more_than_it_did(call, rng, monkeypatch):
     jax.clear_caches()
     call(rng)
     programs, instructions = BOUNDS[call.__name__]
-    assert 0 < len(sizes) <= programs and 0 < sum(sizes) <= instructions
+    assert 0 < len(sizes) <= programs and 0 < sum(sizes) <= instructions, (len(sizes), sum(sizes))

@@ -203,9 +203,8 @@ class Layout:
         names, lines = list(self.sides[:2]), self.lines.index if self.lines else None
         if index.name is None or names.count(index.name) != 1 or self.sides.unordered or not index.is_unique:
             return None
-        if (
-            lines is not None and lines.name == index.name
-        ):  # a frame's index may be named as one of its columns
+        # A frame's index may be named as one of its columns.
+        if lines is not None and lines.name == index.name:
             return None
         axis = names.index(index.name)
         if not (self.cells and self.labels and self.labels[axis] and concrete(self.cells)):

@@ -103,7 +103,7 @@ def _finish(
     if isinstance(target, Spectrum):  # one that is zero sits on a boundary, where it has no gradient
         values = xp.abs(target(solution.estimate.x)).reshape(determined.shape)
         determined = determined & ~negligible(values, xp.max(values))
-    unknown = xp.where(xp.eye(covariance.shape[-1], dtype=bool), xp.inf, xp.nan)
+    unknown = xp.where(xp.eye(covariance.shape[-1], dtype=bool), xp.inf, xp.nan).astype(covariance.dtype)
     known, scale = determined[:, :, None] & determined[:, None, :], xp.nan_to_num(analysis.scale, posinf=0)
     return xp.where(known, scale * xp.where(known, covariance, 0), unknown)
 

@@ -1,9 +1,10 @@
 """Control over what JAX differentiates: derivatives given to a value, withheld from it, or refused."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -201,13 +202,14 @@ def lifted(function: F, *like: jax.ShapeDtypeStruct) -> F:
     )
 
 
-class Linear(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Linear:
     """A linear map that knows its transpose, so that the host needs no autodiff for it."""
 
     forward: Operator
     backward: Operator
 
-    def __call__(self, v: Array) -> Array:
+    def __call__(self, v: Array, /) -> Array:
         return self.forward(v)
 
 

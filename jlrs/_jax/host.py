@@ -2,7 +2,7 @@
 
 Code that takes its arrays from `xp` and its loops from `loops` is the same algorithm in both. On the host it
 decides in Python, so a path that is not taken costs nothing, and Ctrl-C stops it anywhere. It must not change
-an array in place. `programs.py` has the ways in and out.
+an array in place, and NumPy's integers widen float32 where JAX's do not. `programs.py` has the ways in and out.
 """
 
 import contextlib

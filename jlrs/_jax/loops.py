@@ -27,7 +27,7 @@ def when(condition: Array, update: Callable[[T], T], value: T) -> T:
     return while_loop(lambda s: s[0], lambda s: (xp.array(False), update(s[1])), (condition, value))[1]
 
 
-def while_loop(more: Callable[[S], Array], body: Callable[[S], S], state: S, eager: bool = False) -> S:
+def while_loop(more: Callable[[S], Array | bool], body: Callable[[S], S], state: S, eager: bool = False) -> S:
     """`lax.while_loop`. An `eager` one is in Python off the host too, round compiled programs."""
     if not (eager or on_host()):
         return lax.while_loop(more, body, state)
@@ -44,7 +44,7 @@ def fori_loop(count: int, body: Callable[[Array, S], S], state: S) -> S:
 def members(stacked: S) -> list[S]:
     """Along the first axis of every leaf."""
     leaves, tree = jax.tree.flatten(stacked)
-    return [tree.unflatten([leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
+    return [jax.tree.unflatten(tree, [leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
 
 
 def stack(trees: Sequence[T]) -> T:

@@ -21,13 +21,17 @@ def total_memory(device: jax.Device | None = None) -> int:
     return ((device or jax.local_devices()[0]).memory_stats() or {}).get("bytes_limit") or host_memory()
 
 
-def has_memory(size: float) -> bool:
-    """Whether so many bytes are at most half of the device's memory."""
-    return size <= total_memory() / 2
+def _available(host: bool) -> int:
+    return host_memory() if host else total_memory()
+
+
+def has_memory(size: float, host: bool = False) -> bool:
+    """Whether so many bytes are at most half of the device's memory, or the host's."""
+    return size <= _available(host) / 2
 
 
 def require_memory(what: str, size: float, alternative: str, *, host: bool = False) -> None:
     """Refuse at once something that there is no memory for: on the device, or for NumPy's arrays on the `host`."""
-    if size > (total := host_memory() if host else total_memory()) / 2:
-        needed, there = (f"{each / 1e9:,.0f} GB" for each in (size, total))
+    if not has_memory(size, host):
+        needed, there = (f"{each / 1e9:,.0f} GB" for each in (size, _available(host)))
         raise ValueError(f"{what} needs about {needed}, and there are {there}: {alternative}.")

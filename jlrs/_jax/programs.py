@@ -82,7 +82,7 @@ def traced_once(function: F, static_argnums: int | None = None) -> F:
 def _on_one_cpu(args: tuple[object, ...]) -> bool:
     arrays = (leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
     devices = {device for array in arrays for device in array.sharding.device_set}
-    return len(devices) <= 1 and all(device.platform == "cpu" for device in devices)
+    return len(devices) <= 1 and devices <= set(jax.local_devices(backend="cpu"))
 
 
 def hosted(function: F, otherwise: F | None = None) -> F:

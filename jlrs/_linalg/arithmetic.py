@@ -67,8 +67,9 @@ def rough_sums(*terms: Array) -> Sequence[Array]:
     """The sums of some vectors of one length, in one pass. They are not pairwise, and have no derivative."""
     if on_host():
         return [each.sum() for each in terms]
-    zeros = tuple(np.zeros((), each.dtype) for each in terms)
-    return jax.lax.reduce(constant(terms), zeros, lambda a, b: tuple(map(jnp.add, a, b)), (0,))
+    dtype = jnp.result_type(*terms)
+    terms, zeros = tuple(each.astype(dtype) for each in constant(terms)), (np.zeros((), dtype),) * len(terms)
+    return jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (0,))
 
 
 def largest(values: Array, axis: int | None = None) -> Array:
@@ -82,7 +83,7 @@ def largest(values: Array, axis: int | None = None) -> Array:
 def take(array: AnyArray, index: ArrayLike | tuple[Array, int]) -> Array:
     """`array[index]` for indices known to be in range."""
     if on_host():
-        return cast(Array, array[index])
+        return cast(Array, array)[index]
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -57,7 +57,7 @@ def _nan_on_failure(decompose: Callable[[Array], T]) -> Callable[[Array], T]:
         try:
             return decompose(A)
         except np.linalg.LinAlgError:
-            return jax.tree.map(lambda a: a * np.nan, decompose(xp.eye(*A.shape, dtype=A.dtype)))
+            return jax.tree.map(lambda a: a * np.nan, decompose(xp.eye(len(A), A.shape[1], dtype=A.dtype)))
 
     return _sequential(run)
 

@@ -114,7 +114,12 @@ class Pattern(Module):
 
     def __init__(self, rows: AnyArray, cols: AnyArray, shape: tuple[int, int]) -> None:
         what = f"An index of a {shape[0]:,} x {shape[1]:,} matrix"  # with the factor, some six numbers a row
-        require_memory(what, 48 * sum(shape), "number the rows and columns from 0, as jlrs.from_frame does")
+        require_memory(
+            what,
+            48 * sum(shape),
+            "number the rows and columns from 0, as jlrs.from_frame does",
+            host=concrete(rows, cols),
+        )
         library: ModuleType = np if concrete(rows, cols) else jnp
         by_row = SortedRows.of(library, library.asarray(rows), library.asarray(cols), shape[0])
         by_column = SortedRows.of(library, by_row.columns[: len(rows)], by_row.rows[: len(rows)], shape[1])

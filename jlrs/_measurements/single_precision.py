@@ -10,7 +10,7 @@ from jlrs._measurements.base import Measurements, to_single, unit_of
 
 def _bound(w: PerMeasurement) -> Scalar:
     """The sum of the absolute values, which takes one pass; or 1."""
-    return unit_of(*rough_sums(xp.abs(w)))
+    return unit_of(rough_sums(xp.abs(w))[0])
 
 
 class SinglePrecision(Module):

@@ -51,7 +51,7 @@ class Predictor(Module):
         parameters, regressors = self.parameters, self.regressors(x.dtype)
         coefficients, offset = parameters.split(x)[1], 0 if self.offset is None else self.offset
         terms = coefficients @ regressors + offset
-        size = xp.abs(coefficients) @ xp.abs(regressors) + xp.abs(offset)
+        size = xp.abs(coefficients) @ xp.abs(regressors) + abs(offset)
         if not parameters.effects:
             return terms, size
         effects = self.X.apply(*(side[:, parameters.rank :] for side in parameters.factors(x)))

@@ -227,6 +227,6 @@ class Problem(QuotientObjective):
             prior = self.prior(x)
             blocks = Information(self.predictor, x, self.likelihood.safe_curvatures(z), prior).metric().rows
             shrunk = parameters.split(prior)[0] * xp.diagonal(sweep_inverse(blocks), axis1=1, axis2=2)
-            return parameters.size - parameters.gauge_size(rank) - xp.sum(shrunk)
+            return xp.asarray(parameters.size - parameters.gauge_size(rank), x.dtype) - xp.sum(shrunk)
 
         return n - branch((free >= n) & ~xp.asarray(self.invariances.factor), effective, free.astype(x.dtype))

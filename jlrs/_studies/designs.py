@@ -146,7 +146,7 @@ class SampledEntries(_Named):
     def draw_first(self, key: Key, count: Count | int) -> Measurements:
         shape = self.structure.shape
         if self.probabilities is None:
-            sizes = jnp.where(jnp.arange(2 * self.n) < count, *np.array(shape, np.int32))
+            sizes = jnp.where(jnp.arange(2 * self.n) < count, np.int32(shape[0]), np.int32(shape[1]))
             rows, cols = in_rows(jax.random.randint(key, sizes.shape, 0, sizes, jnp.int32), 2, count)
             return Entries(rows % shape[0], cols % shape[1], shape)  # those beyond the count may be too large
         return self._at(jax.random.choice(key, shape[0] * shape[1], (self.n,), p=self.probabilities.ravel()))

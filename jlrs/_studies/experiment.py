@@ -149,7 +149,7 @@ class Experiment(eqx.Module):
             "upper": self._comparable(interval.upper.ravel(), jnp.inf),
         }
         return (limits if self.method == "profile" else {}) | {
-            "errors": (population.n if self.count is None else self.count.astype(theta.dtype)) ** 0.5
+            "errors": jnp.sqrt(jnp.asarray(population.n if self.count is None else self.count, theta.dtype))
             * jnp.tensordot(self.basis, structure.align(self._leading(result), theta) - theta, 2),
             "estimates": self._comparable(interval.estimate.ravel(), 0),
             "stderrs": self._comparable(interval.stderr.ravel(), jnp.inf),

@@ -166,12 +166,12 @@ def _true_parameters(
         _vector("intercept", intercept, int(parameters.intercept), dtype),
         _vector("coef", by_label("coef", coef, labels[2]), parameters.covariates, dtype),
     ]
-    return parameters, _as_fitted(theta, *linear, parameters=parameters)
+    return parameters, _as_fitted(theta, linear, parameters=parameters)
 
 
 @compiled_quickly("parameters")
-def _as_fitted(embedding: Array, intercept: Array, coef: Array, parameters: Parameters) -> Flat:
-    structure, x = parameters.structure, parameters.join(embedding, jnp.concatenate([intercept, coef]))
+def _as_fitted(embedding: Array, linear: list[Array], parameters: Parameters) -> Flat:
+    structure, x = parameters.structure, parameters.join(embedding, jnp.concatenate(linear))
     x = parameters.centred(x, jnp.ones(len(embedding), bool))
     return (
         x if structure.orthogonal else parameters.with_theta(x, structure.canonical(parameters.theta(x))[0])

@@ -1,5 +1,7 @@
 """The spectral start: fill empty components of the factor from the leading eigenvectors of the residuals."""
 
+import math
+
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -61,13 +63,13 @@ def descents(
     vectors = vectors[:, :: structure.parts][:, :count]
     small = 0.01 / structure.height**0.5
     vectors = xp.where(xp.abs(vectors) < 1e-3 * small, small * xp.abs(start[:, :count]), vectors)
-    return xp.append(rates, 0)[: count + 1], scale * vectors
+    return xp.pad(rates, (0, 1))[: count + 1], scale * vectors
 
 
 def _spiky(V: Factor) -> ComponentMask:
     """Which components rest on a few rows. Sparse sampling makes such eigenvectors out of one strong direction,
     and a component spent on one can end as a spike on an unmeasured entry."""
-    share = max(0.1, 6 * np.log(len(V)) / len(V))  # three times a random vector's largest
+    share = max(0.1, 6 * math.log(len(V)) / len(V))  # three times a random vector's largest
     return xp.max(V**2, axis=0) > share * xp.sum(V**2, axis=0)
 
 
