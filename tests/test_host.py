@@ -14,7 +14,7 @@ from scipy import stats
 
 import jlrs
 from jlrs._inference.analysis import analyse
-from jlrs._jax import driver, host, programs
+from jlrs._jax import arrays, driver, host, programs
 from jlrs._jax.tracing import cast_floats
 from jlrs._linalg import arithmetic, blocks, lapack
 
@@ -143,8 +143,8 @@ def test_a_failed_factorisation_is_nan_on_the_host_too():
 @pytest.mark.parametrize("run", [host.to_host, jax.jit])
 def test_the_largest_absolute_value(run):
     values = np.array([[0.0, -3.0, 2.0], [-0.0, 1e-30, -np.inf], [0.0, 1.0, 1.0]], np.float32)
-    assert np.array_equal(run(lambda a: arithmetic.largest(a, 0))(values), [0, 3, np.inf])
-    assert np.isnan(run(arithmetic.largest)(np.array([np.inf, -np.nan])))
+    assert np.array_equal(run(lambda a: arrays.largest(a, 0))(values), [0, 3, np.inf])
+    assert np.isnan(run(arrays.largest)(np.array([np.inf, -np.nan])))
 
 
 def test_batches_follow_an_accelerators_memory_except_under_vmap(monkeypatch):

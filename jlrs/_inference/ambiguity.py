@@ -3,12 +3,13 @@
 from jaxtyping import Array, Int
 
 from jlrs._inference.targets import Target
+from jlrs._jax.arrays import lowered_at
 from jlrs._jax.derivatives import constant
 from jlrs._jax.host import xp
 from jlrs._jax.loops import when, while_loop
 from jlrs._jax.programs import portable
 from jlrs._jax.types import MeasurementMask, PerMeasurement
-from jlrs._linalg.arithmetic import eps, lowered_at, probe
+from jlrs._linalg.arithmetic import eps, probe
 from jlrs._linalg.blocks import from_triangles, outer_triangles, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.solution import Solution

@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._inference.factorisation import Iterative
+from jlrs._jax.arrays import sums_at
 from jlrs._jax.derivatives import branch, constant
 from jlrs._jax.host import xp
 from jlrs._jax.loops import fori_loop
 from jlrs._jax.types import Count, Covariances, Determined, Flag, Operator
-from jlrs._linalg.arithmetic import eps, probe, ratio, root, sums_at
+from jlrs._linalg.arithmetic import eps, probe, ratio, root
 from jlrs._linalg.blocks import from_triangles, outer_triangles, sweep_inverse
 from jlrs._measurements import Entries
 from jlrs._model.preconditioner import Preconditioner

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jlrs._data.columns import categories
 from jlrs._data.frames import Axes, axes, cells_of, shape_of
 from jlrs._data.layout import Layout
+from jlrs._jax.arrays import sums_at
 from jlrs._jax.driver import map_in_batches, sum_in_batches
 from jlrs._jax.host import xp
 from jlrs._jax.imports import pd
@@ -27,7 +28,7 @@ from jlrs._jax.types import (
     Square,
     SupportsArray,
 )
-from jlrs._linalg.arithmetic import ratio, root, sums_at
+from jlrs._linalg.arithmetic import ratio, root
 from jlrs._model.information import Information
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution

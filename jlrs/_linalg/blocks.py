@@ -7,12 +7,13 @@ from typing import TypeVar
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jlrs._jax.arrays import take
 from jlrs._jax.fusion import unfused
 from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import scan
 from jlrs._jax.programs import kernel, traced_once
 from jlrs._jax.types import AnyArray, Operator, Square
-from jlrs._linalg.arithmetic import eps, ratio, root, take
+from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.lapack import inverse_cholesky
 
 Either = TypeVar("Either", Array, np.ndarray)

@@ -7,11 +7,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
+from jlrs._jax.arrays import with_rows
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.host import xp
 from jlrs._jax.loops import fori_loop, while_loop
 from jlrs._jax.types import Count, Flag, Flat, Operator, Scalar
-from jlrs._linalg.arithmetic import eps, norm, probe, ratio, root, with_rows
+from jlrs._linalg.arithmetic import eps, norm, probe, ratio, root
 from jlrs._linalg.lapack import eigh, qr
 
 

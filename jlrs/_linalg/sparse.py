@@ -11,6 +11,7 @@ import scipy
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jlrs._jax.arrays import take
 from jlrs._jax.derivatives import constant, with_derivatives_of
 from jlrs._jax.fusion import large_on_a_cpu, unfused
 from jlrs._jax.host import Module, on_host, xp
@@ -19,7 +20,6 @@ from jlrs._jax.padding import capacity
 from jlrs._jax.programs import kernel, traced_once
 from jlrs._jax.tracing import concrete, platform
 from jlrs._jax.types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Products, Right
-from jlrs._linalg.arithmetic import take
 
 _LANES = 8  # float32 columns that a CPU reads and adds as one vector
 MOST_READS = 20  # for each entry in one kernel, which takes longer to compile with each

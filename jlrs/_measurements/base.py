@@ -13,12 +13,13 @@ from jlrs._data.alignment import Source
 from jlrs._data.checks import numbers, require
 from jlrs._data.labels import Labels
 from jlrs._data.layout import Layout
+from jlrs._jax.arrays import largest
 from jlrs._jax.driver import map_in_batches, sum_in_batches
 from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.sharding import host_if_whole, outside_any_mesh
 from jlrs._jax.tracing import OnHost, aligned_empty, as_pytree, concrete, replace
 from jlrs._jax.types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right, Square
-from jlrs._linalg.arithmetic import largest, probe, scramble
+from jlrs._linalg.arithmetic import probe, scramble
 from jlrs._linalg.lapack import one_at_a_time
 
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ from jlrs._data.alignment import Source
 from jlrs._data.checks import numbers, require, whole
 from jlrs._data.labels import LabelPair, Labels, Sides
 from jlrs._data.layout import Cells, Layout, in_order_of
+from jlrs._jax.arrays import sums_at, take
 from jlrs._jax.fusion import unfused
 from jlrs._jax.host import xp
 from jlrs._jax.loops import when
@@ -21,7 +22,7 @@ from jlrs._jax.programs import LARGE
 from jlrs._jax.sharding import host_if_whole, sharded
 from jlrs._jax.tracing import OnHost, concrete, on_device, platform, precise, replace
 from jlrs._jax.types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
-from jlrs._linalg.arithmetic import row_dot, scramble, sums_at, take
+from jlrs._linalg.arithmetic import row_dot, scramble
 from jlrs._linalg.sparse import MOST_READS, Pattern, cell_products, wide_cell_products
 from jlrs._measurements.base import Measurements, Pushforward, pick, products, side_by_side
 

@@ -15,12 +15,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from jlrs._jax.arrays import take
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.fusion import unfused
 from jlrs._jax.padding import pad
 from jlrs._jax.tracing import concrete, on_device, precise, replace
 from jlrs._jax.types import Left, PerMeasurement, Positions, Products, Right
-from jlrs._linalg.arithmetic import take
 from jlrs._measurements.base import Measurements, pick, scramble, side_by_side
 
 _MOST_QUBITS = 30  # the masks are 32-bit integers

@@ -2,9 +2,9 @@
 
 from jax.typing import DTypeLike
 
+from jlrs._jax.arrays import rough_sums
 from jlrs._jax.host import Module, xp
 from jlrs._jax.types import Left, Pair, PerMeasurement, Products, Right, Scalar
-from jlrs._linalg.arithmetic import rough_sums
 from jlrs._measurements.base import Measurements, to_single, unit_of
 
 

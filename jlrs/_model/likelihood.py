@@ -5,13 +5,14 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, ArrayLike
 
+from jlrs._jax.arrays import largest, rough_sums
 from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
 from jlrs._jax.programs import kernel, needs_jax
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
-from jlrs._linalg.arithmetic import eps, largest, ratio, root, rough_sums
+from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._model.objective import Norms
 from jlrs._model.observations import Observations
 from jlrs.losses import Loss

@@ -36,7 +36,7 @@ class Norms(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Parameters `x` with their `value` and its `rounding` error. `z` is what the gradient will reuse."""
+    """Parameters `x` with their `value` and its `rounding` error. `z` and `norms` are for the objective's use."""
 
     x: Flat
     value: Scalar

@@ -90,6 +90,9 @@ class Problem(QuotientObjective):
         """How many a pass over the data works through."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.X)) + len(self.X) * self.parameters.width
 
+    def with_single(self) -> "Problem":
+        return replace(self, single=self.single or SinglePrecision.of(self.X, self.dtype))
+
     def with_loss(self, loss: Loss) -> "Problem":
         return replace(self, likelihood=replace(self.likelihood, loss=loss))
 

@@ -5,10 +5,11 @@ import math
 import numpy as np
 from jaxtyping import Array, Float
 
+from jlrs._jax.arrays import rough_sums
 from jlrs._jax.host import xp
 from jlrs._jax.loops import while_loop
 from jlrs._jax.types import ComponentMask, Count, Factor, Flag, Scalar
-from jlrs._linalg.arithmetic import probe, ratio, root, rough_sums
+from jlrs._linalg.arithmetic import probe, ratio, root
 from jlrs._linalg.blocks import off_span
 from jlrs._linalg.krylov import ritz_pairs
 from jlrs._model.objective import Point

@@ -181,7 +181,8 @@ def best_minimiser(
         current = replace(current.with_loss(leg.loss), penalty=leg.penalty, counts=leg.counts)
         current = replace(current, repeated=problem.repeated or sum(steps) > _HOST_STEPS)
         found = run_stages(current, solver, leg.x, leg.task, recorder)
-        steps.extend([int(found.run.steps)] if now and on_host() else [])
+        if on_host():
+            steps.append(int(found.run.steps))
         return found
 
     def advance(search: _Search, found: Minimised) -> _Search:

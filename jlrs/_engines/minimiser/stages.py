@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jlrs._engines.minimiser import slices
 from jlrs._engines.minimiser.growth import grow
 from jlrs._engines.minimiser.starts import seeded
-from jlrs._jax.driver import in_slices
 from jlrs._jax.host import xp
 from jlrs._jax.loops import select, when, while_loop
 from jlrs._jax.memo import memoised
-from jlrs._jax.programs import compiled, compiled_quickly, hosted, portable
+from jlrs._jax.programs import compiled, hosted, portable
 from jlrs._jax.tracing import as_array, eager, replace
 from jlrs._jax.types import ComponentMask, Count, Flag, Flat, Scalar
 from jlrs._linalg.arithmetic import negligible
@@ -28,7 +28,7 @@ from jlrs._model.objective import Point, QuotientObjective
 from jlrs._model.problem import Problem
 from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
-from jlrs.solvers._loop import Iteration, Run, Solver, Step, Stopping, begin, in_one_go, iterate
+from jlrs.solvers._loop import Run, Solver, Step, Stopping, begin, in_one_go
 
 _ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
 _ROUGH_STEPS = 15  # by then it is crawling, and the next component will help more
@@ -37,8 +37,6 @@ _REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
 # chase each other. After this many stages, each change of rank halves the share of a refit that is taken. That
 # closes in on the loss at which the rank changes, until the share is too small to matter.
 _PATIENCE, _LEAST_SHARE = 10, 1 / 32
-_NUMBERS_A_SLICE = 2**30  # what a CPU works through in about half a second
-_FIRST_SLICE = 128  # passes at most, since a user's own loss or measurements may be of any speed
 
 
 class Task(NamedTuple):
@@ -132,7 +130,7 @@ def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> 
 @portable()
 def _open(problem: Problem, task: Task, state: _State) -> tuple[_State, Stopping]:
     """Fill what can be filled, and set the solver going."""
-    problem = _with_single(problem)
+    problem = problem.with_single()
     (run, loss, empty), parameters, number = state.minimised, problem.parameters, state.stage.number
     wanted, at_minimiser = empty & task.components, (run.status == statuses.CONVERGED) & ~state.stage.rough
     # From nothing, the linear terms come first: their residuals are what the factor has to explain.
@@ -198,42 +196,15 @@ def _close(problem: Problem, task: Task, state: _State) -> _State:
     return _State(minimised, stage, share, largest, ~unfinished | blocked)
 
 
-def _with_single(problem: Problem) -> Problem:
-    return replace(problem, single=problem.single or SinglePrecision.of(problem.X, problem.dtype))
-
-
-@compiled_quickly()
-def _initial(problem: Problem, solver: Solver, run: Run) -> Iteration:
-    return Iteration(run, solver.init(_with_single(problem), run.point))
-
-
-@compiled_quickly()
-def _slice(
-    problem: Problem, solver: Solver, stopping: Stopping, iteration: Iteration, budget: Count
-) -> Iteration:
-    return iterate(_with_single(problem), solver, iteration, stopping, budget)[0]
-
-
-def _in_slices(problem: Problem, solver: Solver, run: Run, stopping: Stopping) -> Run:
-    def stopped(iteration: Iteration) -> bool:
-        return int(iteration.run.status) != statuses.RUNNING
-
-    advance, first = (
-        functools.partial(_slice, problem, solver, stopping),
-        _NUMBERS_A_SLICE // problem.numbers,
-    )
-    return in_slices(advance, stopped, _initial(problem, solver, run), min(first, _FIRST_SLICE)).run
-
-
 def _stages(
     problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None, sliced: bool = False
 ) -> Minimised:
-    problem = problem if sliced else _with_single(problem)
+    problem = problem if sliced else problem.with_single()
 
     def stage(state: _State) -> _State:
         current = problem.with_loss(state.minimised.loss)
         state, stopping = _open(current, task, state)
-        run = (_in_slices if sliced else in_one_go)(current, solver, state.minimised.run, stopping)
+        run = (slices.minimise if sliced else in_one_go)(current, solver, state.minimised.run, stopping)
         return _close(current, task, state._replace(minimised=state.minimised._replace(run=run)))
 
     start = _start(problem, x, task, recorder)
@@ -247,9 +218,8 @@ _single = memoised(most=1)(compiled("dtype")(SinglePrecision.of))
 def _off_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None) -> Minimised:
     if not eager(problem, solver, x, task, recorder):
         return _traced(problem, solver, x, task, recorder)
-    if (
-        problem.numbers > LARGEST_COPY and not problem.X.cellwise
-    ):  # converting it takes as long as several steps
+    # Each program converts a small design for itself. A large one takes as long as several steps.
+    if problem.numbers > LARGEST_COPY and not problem.X.cellwise:
         problem = replace(problem, single=_single(problem.X, problem.dtype))
     return _stages(problem, solver, x, task, recorder, sliced=True)
 
@@ -258,6 +228,5 @@ def run_stages(
     problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None = None
 ) -> Minimised:
     """Minimise a prepared problem from x. A negative limit does nothing."""
-    return hosted(_stages, _off_host)(
-        problem, solver if problem.parameters.size else _Stay(), x, task, recorder
-    )
+    solver = solver if problem.parameters.size else _Stay()
+    return hosted(_stages, _off_host)(problem, solver, x, task, recorder)
