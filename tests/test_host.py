@@ -13,6 +13,7 @@ from grids import extended, long
 from scipy import stats
 
 import jlrs
+from jlrs._engines.minimiser import slices
 from jlrs._inference.analysis import analyse
 from jlrs._jax import arrays, driver, host, programs
 from jlrs._jax.tracing import cast_floats
@@ -188,3 +189,14 @@ def test_float32_stays_so_in_every_loop(kind, model, request_, rng, monkeypatch)
     fit = jlrs.fit(cast_floats(X, np.float32), y.astype(np.float32), **{"rank": 2} | model)
     seen.update(leaf.dtype.name for leaf in jax.tree.leaves((fit, fit.interval(X[:3], **request_))))
     assert "float32" in seen and "float64" not in seen
+
+
+@pytest.mark.long
+def test_a_long_run_starts_again_compiled_and_reaches_the_same_fit(rng, monkeypatch):
+    (_, X, _, y), calls, original = oracle.example(rng), [], slices.minimise
+    whole = jlrs.fit(X, y, 2)
+    monkeypatch.setattr("jlrs._engines.minimiser.stages.HOST_STEPS", 2)
+    monkeypatch.setattr(slices, "minimise", lambda *arguments: calls.append(1) or original(*arguments))
+    again = jlrs.fit(X, y, 2)
+    assert calls and again.converged and again.steps == whole.steps > 2
+    close(again.factor, whole.factor, 0, 1e-9)

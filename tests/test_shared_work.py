@@ -45,15 +45,17 @@ def test_a_longer_draw_begins_with_a_shorter_one(structure, name, rng):
     assert np.isfinite(whole).all()
 
 
-@pytest.mark.parametrize(("design", "loss"), [long("gaussian", "logistic"), extended("entries", "gaussian")])
+@pytest.mark.parametrize(
+    ("design", "loss"), [long("gaussian", jlrs.losses.Binomial(50)), extended("entries", "gaussian")]
+)
 def test_a_sweep_over_n_is_its_studies_in_one_program(design, loss, compilations):
+    """So many trials are drawn by rejection."""
     options = {"loss": loss, "replicates": 8, "key": 1, "chunk": 1}
     alone = jlrs.simulate(THETA, design, n=300, **options)
-    jlrs.sweep(THETA, design, n=[150, 1000], **options)
     with compilations() as seen:
-        grid = jlrs.sweep(THETA, design, n=[150, 200, 300, 600, 1000], **options)
+        grid = jlrs.sweep(THETA, design, n=[1000, 150, 300], **options)
     cell = grid.studies[300,]
-    assert not seen and cell.n == 300 and cell.counts == alone.counts
+    assert len(seen) == 1 and cell.n == 300 and cell.counts == alone.counts
     for name in ("estimates", "stderrs", "errors", "doubtful"):
         close(getattr(cell, name), getattr(alone, name), 0, 1e-4)
 
@@ -69,7 +71,7 @@ def test_a_long_study_is_not_padded_far():
     for replicates, options, lengths in (
         (10, {}, [10**5] * 3),
         (10**4, {}, [200, None, 200]),
-        (10, {"sampler": lambda key, z: z - z.mean()}, [None] * 3),
+        (10, {"method": "bootstrap"}, [None] * 3),
     ):
         jobs = job.sharing_programs([planned(n, replicates, **options) for n in (100, 10**5, 200)])
         assert [each.shared and each.shared.population.n for each in jobs] == lengths

@@ -19,7 +19,7 @@ from jlrs._data.metadata import Metadata
 from jlrs._inference.targets import Target
 from jlrs._jax.memory import require_memory
 from jlrs._jax.programs import compiled_quickly
-from jlrs._jax.tracing import OnHost, as_array, cast_floats, eager, replace
+from jlrs._jax.tracing import Untraced, as_array, cast_floats, eager, replace
 from jlrs._jax.types import AnyArray, PerMeasurement
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import count_of, is_paired
@@ -58,7 +58,7 @@ def cells(solution: Solution, metadata: Metadata, rows: Selection, cols: Selecti
     down, across = (np.repeat(side, max(map(len, sides))) if len(side) == 1 else side for side in sides)
     X = Entries(down, across, solution.parameters.structure.shape, metadata.labels)
     return replace(
-        X, _sides=metadata.sides, _source=OnHost(Source(lines if lines and len(lines) == len(X) else None))
+        X, _sides=metadata.sides, _source=Untraced(Source(lines if lines and len(lines) == len(X) else None))
     )
 
 

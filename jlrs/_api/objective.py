@@ -9,7 +9,7 @@ from jlrs._api import inputs
 from jlrs._data.alignment import factor_sides
 from jlrs._data.labels import Labels
 from jlrs._jax.programs import compiled
-from jlrs._jax.tracing import OnHost
+from jlrs._jax.tracing import Untraced
 from jlrs._jax.types import Factor, Numbers, Positions, Rank, Scalar
 from jlrs._measurements import Measurements
 from jlrs._measurements.base import Indices, chosen
@@ -36,7 +36,7 @@ class FactorObjective(eqx.Module):
     """What `objective` returns: a pytree, and a function of the factor."""
 
     _problem: Problem
-    _labels: OnHost[Labels]
+    _labels: Untraced[Labels]
     _fixed_rank: bool = eqx.field(static=True)
 
     # `jax.jit` keeps its programs by the function's hash, and arrays have none.
@@ -108,4 +108,4 @@ def objective(
         ridge=ridge,
         trace=trace,
     )
-    return FactorObjective(problem, OnHost(metadata.labels), rank is not None)
+    return FactorObjective(problem, Untraced(metadata.labels), rank is not None)

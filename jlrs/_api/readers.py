@@ -11,7 +11,7 @@ from jlrs._data.alignment import Source
 from jlrs._data.frames import FrameLike
 from jlrs._data.labels import LabelPair
 from jlrs._jax.imports import nx
-from jlrs._jax.tracing import OnHost, on_device, replace
+from jlrs._jax.tracing import Untraced, on_device, replace
 from jlrs._jax.types import Numbers, PerMeasurement
 from jlrs._measurements import Entries
 
@@ -20,7 +20,7 @@ Data: TypeAlias = tuple[Entries, Float[np.ndarray, " n"]]
 
 def _measured(listing: entries.Listing) -> Data:
     X = Entries(listing.rows, listing.cols, listing.shape, listing.labels)
-    return replace(X, _sides=listing.sides, _source=OnHost(Source(listing.lines))), listing.y
+    return replace(X, _sides=listing.sides, _source=Untraced(Source(listing.lines))), listing.y
 
 
 def from_frame(

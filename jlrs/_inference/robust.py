@@ -17,7 +17,7 @@ from jlrs._jax.host import xp
 from jlrs._jax.imports import pd
 from jlrs._jax.programs import needs_jax
 from jlrs._jax.sharding import host_if_whole
-from jlrs._jax.tracing import OnHost, concrete, on_device, replace
+from jlrs._jax.tracing import Untraced, concrete, on_device, replace
 from jlrs._jax.types import (
     AnyArray,
     Directions,
@@ -44,12 +44,12 @@ class Cluster(eqx.Module):
 
     codes: Positions
     slots: int = eqx.field(static=True)
-    _axes: OnHost[Axes] = eqx.field(default=OnHost(), kw_only=True, repr=False)
+    _axes: Untraced[Axes] = eqx.field(default=Untraced(), kw_only=True, repr=False)
 
     def __init__(self, groups: Sequence[str | int] | AnyArray | SupportsArray) -> None:
         if len(shape := shape_of(groups)) not in (1, 2):
             raise ValueError(f"groups must hold one label for each measurement, not shape {shape}.")
-        self._axes = OnHost(axes(groups))
+        self._axes = Untraced(axes(groups))
         if not concrete(groups):
             traced = xp.asarray(groups)
             self.codes = xp.unique(traced, return_inverse=True, size=traced.size)[1].reshape(shape)
@@ -76,7 +76,7 @@ class Cluster(eqx.Module):
             return replace(self, codes=codes)
         if codes.min() < 0:
             raise ValueError(f"groups[{np.argmin(codes)}] is missing: every measurement needs a group.")
-        return replace(self, _axes=OnHost()) if np.array_equal(codes, self.codes) else Cluster(codes)
+        return replace(self, _axes=Untraced()) if np.array_equal(codes, self.codes) else Cluster(codes)
 
     def _sums(self, values: Array) -> Array:
         return sums_at(self.codes, values, self.slots)

@@ -13,7 +13,7 @@ from jlrs._jax.host import on_host
 from jlrs._jax.programs import LARGE
 from jlrs._jax.tracing import platform
 
-_compiled = functools.cache(programs.kernel)
+_compiled = functools.cache(programs.fused)
 
 
 def large_on_a_cpu(array: Array) -> bool:

@@ -24,9 +24,8 @@ class _Library(threading.local):
     """The array library of this thread."""
 
     module: ModuleType = jnp
-    sources: Mapping[int, jax.Array] = MappingProxyType(
-        {}
-    )  # of the views that the host was given, by their ids
+    # The JAX arrays that the host was given, by the ids of its views of them.
+    sources: Mapping[int, jax.Array] = MappingProxyType({})
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.module, name)

@@ -61,7 +61,7 @@ def needs_jax(function: F) -> F:
     return cast(F, functools.wraps(function)(lambda *args: (program if on_host() else function)(*args)))
 
 
-def kernel(function: F) -> F:
+def fused(function: F) -> F:
     """A pass over arrays, which the host compiles if one is large: NumPy would make a pass for each operation."""
     program = from_host(jax.jit(precise(function), compiler_options=CPU_OPTIONS))
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from jlrs._jax.tracing import OnHost, concrete
+from jlrs._jax.tracing import Untraced, concrete
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
@@ -67,7 +67,7 @@ def outside_any_mesh(function: F) -> F:
             return function(*args, **kwargs)
         given = jax.sharding.get_mesh() if given is None else given
         args, kwargs = jax.tree.map(
-            _with_auto_axes, (args, kwargs), is_leaf=lambda node: type(node) is OnHost
+            _with_auto_axes, (args, kwargs), is_leaf=lambda node: type(node) is Untraced
         )
         with jax.set_mesh(None):
             result = function(*args, **kwargs)

@@ -21,7 +21,7 @@ _ALIGNMENT = 64  # bytes
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=[], meta_fields=[], drop_fields=["value"])
 @dataclasses.dataclass(frozen=True, eq=False)
-class OnHost(Generic[T]):
+class Untraced(Generic[T]):
     """A field that no transformation carries along. So it makes no two pytrees differ, and cannot go stale."""
 
     value: T | None = None

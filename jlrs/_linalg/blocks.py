@@ -11,7 +11,7 @@ from jlrs._jax.arrays import take
 from jlrs._jax.fusion import unfused
 from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import scan
-from jlrs._jax.programs import kernel, traced_once
+from jlrs._jax.programs import fused, traced_once
 from jlrs._jax.types import AnyArray, Operator, Square
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.lapack import inverse_cholesky
@@ -84,7 +84,7 @@ def multiplier(triangles: Array) -> Operator:
     return lambda rows: unfused(products, cells, rows.T).T
 
 
-@kernel
+@fused
 @traced_once
 def _eliminate(triangles: Array) -> tuple[Array, Array]:
     """Generalised inverses by the sweep operator, and its pivots: zero for a coordinate that was dropped."""

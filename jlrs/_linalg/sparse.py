@@ -17,7 +17,7 @@ from jlrs._jax.fusion import large_on_a_cpu, unfused
 from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import capacity
-from jlrs._jax.programs import kernel, traced_once
+from jlrs._jax.programs import fused, traced_once
 from jlrs._jax.tracing import concrete, platform
 from jlrs._jax.types import AnyArray, Count, Flag, Left, Pair, PerMeasurement, Positions, Products, Right
 
@@ -138,29 +138,30 @@ class Pattern(Module):
         same = (take(rows, at) == own.rows) & (take(cols, at) == own.columns)
         return (own.starts[-1] == len(rows)) & xp.all(same)
 
-    @kernel
+    @fused
     def _in_order(self, w: PerMeasurement) -> tuple[PerMeasurement, PerMeasurement]:
         """Row by row, and column by column."""
         values = unfused(take, w, self.by_row.source)
         return values, take(values, self.by_column.source)
 
-    @kernel
+    @fused
     def _products(self, values: PerMeasurement, transposed: PerMeasurement, L: Left, R: Right) -> Pair:
         return self.by_row.times(values, R), self.by_column.times(transposed, L)
 
-    @kernel
+    @fused
     @traced_once
     def _gauss_newton(self, weights: PerMeasurement, L: Left, R: Right, dL: Left, dR: Right) -> Pair:
         left, right, own = xp.hstack([dL, L]), xp.hstack([R, dR]), self.by_row
         values = weights * unfused(cell_products, left, right, own.rows, own.columns)
         return self._products(values, take(values, self.by_column.source), L, R)
 
-    @kernel
+    @fused
     def _unless_alike(self, w: PerMeasurement) -> tuple[PerMeasurement, PerMeasurement]:
         """`_in_order`, whose gathers are slow and needless when w is all one number, as weights often are."""
         if not large_on_a_cpu(w):
             return self._in_order(w)
-        differ = (w != w[0]) & (jnp.arange(len(w), dtype=jnp.int32) < self.by_row.starts[-1])
+        seen = lax.optimization_barrier(constant(w))  # XLA would take seconds to fold constant weights
+        differ = (seen != seen[0]) & (jnp.arange(len(w), dtype=jnp.int32) < self.by_row.starts[-1])
         found = lax.cond(
             jnp.any(differ), self._in_order, lambda w: (jnp.full(self.room, w[0]),) * 2, constant(w)
         )

@@ -17,7 +17,7 @@ from jlrs._jax.arrays import largest
 from jlrs._jax.driver import map_in_batches, sum_in_batches
 from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.sharding import host_if_whole, outside_any_mesh
-from jlrs._jax.tracing import OnHost, aligned_empty, as_pytree, concrete, replace
+from jlrs._jax.tracing import Untraced, aligned_empty, as_pytree, concrete, replace
 from jlrs._jax.types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right, Square
 from jlrs._linalg.arithmetic import probe, scramble
 from jlrs._linalg.lapack import one_at_a_time
@@ -110,7 +110,7 @@ class Measurements(Module):
             if source.lines and concrete(positions)
             else None
         )
-        return replace(found, _source=OnHost(source._replace(lines=lines)))
+        return replace(found, _source=Untraced(source._replace(lines=lines)))
 
     __iter__ = None  # or NumPy would read measurements as nested lists without end
 
@@ -128,7 +128,7 @@ class Measurements(Module):
 
     def _known(self) -> Source | None:
         """The labels of the containers that these were made from, until a transformation drops them."""
-        return getattr(self, "_source", OnHost()).value
+        return getattr(self, "_source", Untraced()).value
 
     def _layout(self) -> Layout:
         """What arguments are aligned with."""

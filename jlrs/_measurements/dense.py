@@ -21,7 +21,7 @@ from jlrs._jax.memo import memoised
 from jlrs._jax.padding import beside, pad
 from jlrs._jax.programs import LARGE, compiled
 from jlrs._jax.sharding import sharded
-from jlrs._jax.tracing import OnHost, aligned_empty, concrete, on_device, platform, precise, replace
+from jlrs._jax.tracing import Untraced, aligned_empty, concrete, on_device, platform, precise, replace
 from jlrs._jax.types import Count, Left, Numbers, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.blocks import from_triangles
 from jlrs._measurements.base import (
@@ -218,12 +218,12 @@ class Dense(_Explicit):
     """
 
     A: Float[Array, "n rows columns"]
-    _source: OnHost[Source] = eqx.field(default=OnHost(), kw_only=True, repr=False)
+    _source: Untraced[Source] = eqx.field(default=Untraced(), kw_only=True, repr=False)
     axes = "nq"
 
     def __init__(self, A: Numbers) -> None:
         named = getattr(A, "indexes", {})  # of an xarray
-        self._source = OnHost(Source(Lines.of(A), *map(named.get, getattr(A, "dims", ())[1:3])))
+        self._source = Untraced(Source(Lines.of(A), *map(named.get, getattr(A, "dims", ())[1:3])))
         A = finite("A", A, real=False)
         if A.ndim < 3 or 0 in A.shape:
             raise ValueError(f"A must have shape (n, d1, d2), not {A.shape}; for one matrix C pass C[None].")

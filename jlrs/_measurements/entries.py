@@ -20,7 +20,7 @@ from jlrs._jax.memo import memoised
 from jlrs._jax.padding import capacity, pad
 from jlrs._jax.programs import LARGE
 from jlrs._jax.sharding import host_if_whole, sharded
-from jlrs._jax.tracing import OnHost, concrete, on_device, platform, precise, replace
+from jlrs._jax.tracing import Untraced, concrete, on_device, platform, precise, replace
 from jlrs._jax.types import AnyArray, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.arithmetic import row_dot, scramble
 from jlrs._linalg.sparse import MOST_READS, Pattern, cell_products, wide_cell_products
@@ -65,7 +65,7 @@ class Entries(Measurements):
     labels: Labels | None = eqx.field(static=True)
     _pattern: Pattern | None  # an index, which `kernel` checks against rows and cols before it is used
     _sides: Sides = eqx.field(static=True, default=Sides(), kw_only=True)
-    _source: OnHost[Source] = eqx.field(default=OnHost(), kw_only=True, repr=False)
+    _source: Untraced[Source] = eqx.field(default=Untraced(), kw_only=True, repr=False)
     cellwise = True
 
     def __init__(
@@ -75,7 +75,7 @@ class Entries(Measurements):
             raise ValueError(f"shape must be (number of rows, number of columns), not {shape!r}.")
         self.shape = (whole("shape[0]", shape[0]), whole("shape[1]", shape[1]))
         order, lines = in_order_of(rows, "cols", cols)
-        self._sides, self._source = Sides(), OnHost(Source(lines))
+        self._sides, self._source = Sides(), Untraced(Source(lines))
         rows = checked_positions("rows", rows, "row", self.shape[0])
         cols = checked_positions("cols", cols, "column", self.shape[1])
         cols = cols if order is None else cols[order]

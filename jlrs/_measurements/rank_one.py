@@ -11,7 +11,7 @@ from jlrs._data.labels import Labels
 from jlrs._data.layout import in_order_of
 from jlrs._jax.host import xp
 from jlrs._jax.padding import pad
-from jlrs._jax.tracing import OnHost, on_device, precise, replace
+from jlrs._jax.tracing import Untraced, on_device, precise, replace
 from jlrs._jax.types import Left, Numbers, Pair, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.arithmetic import row_dot
 from jlrs._measurements.base import LARGEST_COPY, Measurements, pick
@@ -26,12 +26,12 @@ class RankOne(Measurements):
 
     a: Float[Array, "n rows"]
     b: Float[Array, "n columns"] | None
-    _source: OnHost[Source] = eqx.field(default=OnHost(), kw_only=True, repr=False)
+    _source: Untraced[Source] = eqx.field(default=Untraced(), kw_only=True, repr=False)
 
     def __init__(self, a: Numbers, b: Numbers | None = None) -> None:
         source = Source(None, axes(a).columns, axes(a if b is None else b).columns)
         order, lines = in_order_of(a, "b", b)
-        self._source = OnHost(source._replace(lines=lines))
+        self._source = Untraced(source._replace(lines=lines))
         self.a = on_device(finite("a", a, real=False))
         self.b = None if b is None else on_device(finite("b", b, real=False)[... if order is None else order])
         for name, vectors in (("a", self.a), ("b", self._right)):

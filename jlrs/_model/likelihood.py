@@ -9,7 +9,7 @@ from jlrs._jax.arrays import largest, rough_sums
 from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
-from jlrs._jax.programs import kernel, needs_jax
+from jlrs._jax.programs import fused, needs_jax
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Flag, Key, MeasurementMask, PerMeasurement, Positions, Scalar
 from jlrs._linalg.arithmetic import eps, ratio, root
@@ -45,6 +45,11 @@ class Likelihood(Module):
     observations: Observations
     tilt: PerMeasurement | None = None  # a term linear in z, which `resampled` adds
 
+    @property
+    def _quadratic(self) -> bool:
+        """Whether the curvatures are the weights, wherever z is."""
+        return self.loss.concordance == 0 and self.loss._built_in
+
     def _term(self, name: str, z: PerMeasurement) -> PerMeasurement:
         arguments = (self.loss, z, self.observations.y)
         return _all_terms(*arguments)[name] if on_host() else _TERMS[name](*arguments)
@@ -56,20 +61,20 @@ class Likelihood(Module):
         values = self._weigh(self._term("loss", z))
         return values if self.tilt is None else values + self.tilt * z
 
-    @kernel
+    @fused
     def slopes(self, z: PerMeasurement) -> PerMeasurement:
         values = self._weigh(self._term("slope", z))
         return values if self.tilt is None else values + self.tilt
 
-    @kernel
+    @fused
     def curvatures(self, z: PerMeasurement) -> PerMeasurement:
         return self._weigh(self._term("curvature", z))
 
-    @kernel
+    @fused
     def safe_curvatures(self, z: PerMeasurement) -> PerMeasurement:
         return self._weigh(self._term("safe", z))
 
-    @kernel
+    @fused
     def information(self, z: PerMeasurement) -> PerMeasurement:
         return self._weigh(self._term("information", z))
 
@@ -98,13 +103,13 @@ class Likelihood(Module):
             terms = terms + xp.log(2 * xp.pi * dispersion / weights) / 2
         return xp.where(used, terms, 0)
 
-    @kernel
+    @fused
     def saturated(self, z: PerMeasurement) -> MeasurementMask:
         """Which measurements sit where the loss has flattened out, as it does at a separated outcome."""
         flat = self._term("saturated", z) & (self.observations.used() > 0)
         return flat if self.tilt is None else flat & (self.tilt == 0)
 
-    @kernel
+    @fused
     def totals(
         self, z: PerMeasurement, linear: tuple[PerMeasurement, PerMeasurement] | None
     ) -> tuple[Scalar, Scalar, Norms]:
@@ -129,11 +134,11 @@ class Likelihood(Module):
             Norms(root(signal), root(ratio(squares, curvature) * used), rounding),
         )
 
-    @kernel
+    @fused
     def expansion(self, z: PerMeasurement, caution: ArrayLike) -> tuple[PerMeasurement, PerMeasurement]:
         """The slopes, and the curvatures moved by the share `caution` toward the safe ones."""
         exact = self.curvatures(z)
-        if self.loss.concordance == 0 and self.loss._built_in:  # they are the same
+        if self._quadratic:
             return self.slopes(z), exact
         return self.slopes(z), exact + caution * (self.safe_curvatures(z) - exact)
 
@@ -141,20 +146,22 @@ class Likelihood(Module):
         """How far each z that is in use moved."""
         return xp.abs(after - before) * self.observations.used()
 
-    @kernel
+    @fused
     def settled(self, before: PerMeasurement, z: PerMeasurement, residual: Scalar, tol: Scalar) -> Flag:
         """Whether no z moved much. The information metric hardly sees a small count beside a huge one."""
         moved = xp.where(self.saturated(z), 0, self.motion(before, z))
         unit = ratio(residual, root(*rough_sums(self.safe_curvatures(z))))
         return largest(moved) <= xp.sqrt(tol) * (largest(z * self.observations.used()) + unit)
 
-    @kernel
+    @fused
     def curves_otherwise(self, before: PerMeasurement, after: PerMeasurement) -> Flag:
         """Whether any curvature changed by a half."""
+        if self._quadratic:
+            return xp.array(False)
         old, new = self.safe_curvatures(before), self.safe_curvatures(after)
         return xp.any(xp.abs(new - old) > old / 2)
 
-    @kernel
+    @fused
     def saturation(self, before: PerMeasurement, z: PerMeasurement) -> tuple[Count, Flag]:
         """How many measurements are saturated, and whether the slope of any of them is still falling."""
         saturated, falling = (
@@ -163,7 +170,7 @@ class Likelihood(Module):
         )
         return xp.sum(saturated, dtype=xp.int32), xp.any(saturated & falling)
 
-    @kernel
+    @fused
     def score_ratio(self, z: PerMeasurement, df: Scalar) -> Scalar:
         """The variance of the loss's slope over its curvature: 1 for a true likelihood."""
         observations = self.observations

@@ -16,12 +16,10 @@ class Observations(Module):
     y: PerMeasurement
     weights: PerMeasurement | None = None
     is_padded: bool = eqx.field(static=True, default=False)  # to its capacity
-    least: int | None = eqx.field(
-        static=True, default=None
-    )  # in use, where one program serves several numbers
-    absorbed: int = eqx.field(
-        static=True, default=0
-    )  # further measurements, which sufficient statistics stand for
+    # The fewest that are in use, where one program serves several numbers of measurements.
+    least: int | None = eqx.field(static=True, default=None)
+    # Further measurements, which sufficient statistics stand for.
+    summarised: int = eqx.field(static=True, default=0)
 
     def __len__(self) -> int:
         return self.y.shape[-1]
@@ -29,7 +27,7 @@ class Observations(Module):
     @property
     def nominal(self) -> int:
         """The number of measurements that a fit is planned for."""
-        return capacity(self.least or len(self) + self.absorbed)
+        return capacity(self.least or len(self) + self.summarised)
 
     def weigh(self, values: PerMeasurement, finite: bool = False) -> PerMeasurement:
         """Times the weights. A weight of zero removes even an infinite value, unless they are known `finite`."""
@@ -49,7 +47,7 @@ class Observations(Module):
 
     def size(self) -> Scalar:
         """How many measurements are used."""
-        return self._listed() + self.absorbed
+        return self._listed() + self.summarised
 
     def _listed(self) -> Scalar:
         return xp.asarray(len(self), self.y.dtype) if self.weights is None else xp.sum(self.used())

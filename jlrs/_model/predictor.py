@@ -49,9 +49,12 @@ class Predictor(Module):
     def linear_terms(self, x: Flat) -> tuple[PerMeasurement, PerMeasurement]:
         """What z holds besides M, and the sum of the sizes of those terms."""
         parameters, regressors = self.parameters, self.regressors(x.dtype)
-        coefficients, offset = parameters.split(x)[1], 0 if self.offset is None else self.offset
+        coefficients, offset = (
+            parameters.split(x)[1],
+            xp.zeros((), x.dtype) if self.offset is None else self.offset,
+        )
         terms = coefficients @ regressors + offset
-        size = xp.abs(coefficients) @ xp.abs(regressors) + abs(offset)
+        size = xp.abs(coefficients) @ xp.abs(regressors) + xp.abs(offset)
         if not parameters.effects:
             return terms, size
         effects = self.X.apply(*(side[:, parameters.rank :] for side in parameters.factors(x)))

@@ -32,7 +32,7 @@ class Design(eqx.Module):
     def draw(self, key: Key) -> Measurements: ...
 
     def draw_first(self, key: Key, count: Count) -> Measurements:
-        """A draw that begins with that of a design of `count`. A random number depends on its place alone."""
+        """A draw that begins with that of a design of `count`. Threefry's normals depend on their place alone."""
         return self.draw(key)
 
     def support(self) -> tuple[Measurements, Array] | None:

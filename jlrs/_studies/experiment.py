@@ -50,10 +50,9 @@ class Experiment(eqx.Module):
     prior: str | None = eqx.field(static=True)
     fit_rank: Rank = eqx.field(static=True)
     rotation: Rotation | None = None  # to sufficient statistics
-    count: Count | None = (
-        None  # of the population's measurements that are used, where several n share a program
-    )
-    least: int | None = eqx.field(static=True, default=None)  # of those n
+    # Where several n share a program: all of them, and how many of the population's measurements are used.
+    counts: tuple[int, ...] = eqx.field(static=True, default=())
+    count: Count | None = None
 
     @property
     def parameters(self) -> Parameters:
@@ -103,7 +102,7 @@ class Experiment(eqx.Module):
         """To the data set that the key draws."""
         population, parameters = self.population, self.parameters
         (predictor, y), ridge = (
-            population.draw(key, self.count),
+            population.draw(key, self.count, self.counts),
             self.static_ridge if self.ridge is None else self.ridge,
         )
         problem, metadata = inputs.read_problem(
@@ -120,7 +119,9 @@ class Experiment(eqx.Module):
             weights=None if self.count is None else jnp.arange(population.n) < self.count,
             ridge=ridge,
         )
-        problem = problem.with_observations(replace(problem.observations, least=self.least))
+        problem = problem.with_observations(
+            replace(problem.observations, least=min(self.counts, default=None))
+        )
         request = Request(ridge, self.prior, self.solver, tol=self.tol)
         return fitted(self.rotation(problem) if self.rotation else problem, metadata, request)
 
@@ -148,8 +149,10 @@ class Experiment(eqx.Module):
             "lower": self._comparable(interval.lower.ravel(), -jnp.inf),
             "upper": self._comparable(interval.upper.ravel(), jnp.inf),
         }
-        return (limits if self.method == "profile" else {}) | {
-            "errors": jnp.sqrt(jnp.asarray(population.n if self.count is None else self.count, theta.dtype))
+        n = jnp.asarray(population.n if self.count is None else self.count, theta.dtype)
+        found: dict[str, Array] = limits if self.method == "profile" else {}
+        return found | {
+            "errors": jnp.sqrt(n)
             * jnp.tensordot(self.basis, structure.align(self._leading(result), theta) - theta, 2),
             "estimates": self._comparable(interval.estimate.ravel(), 0),
             "stderrs": self._comparable(interval.stderr.ravel(), jnp.inf),

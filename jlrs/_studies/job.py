@@ -191,10 +191,10 @@ def of_the_job(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def sharing_programs(jobs: Sequence[Job]) -> list[Job]:
     """Jobs that differ in n alone. Each runs in a longer one's program, if compiling would cost more."""
-    population = jobs[0].experiment.population
-    if (
-        population.sampler is not None or not population.loss._built_in
-    ):  # a user's code may look at its length
+    experiment = jobs[0].experiment
+    # A user's loss and a bootstrap may look at the length, and so does JAX's older generator.
+    by_place = jax.config.jax_threefry_partitionable and experiment.generator == "threefry2x32"  # type: ignore[attr-defined]
+    if not (by_place and experiment.population.loss._built_in) or experiment.method == "bootstrap":
         return list(jobs)
     groups: list[list[int]] = []
     numbers = [job.replicates * job.experiment.numbers_held() for job in jobs]
@@ -204,8 +204,10 @@ def sharing_programs(jobs: Sequence[Job]) -> list[Job]:
         groups[-1].append(i)
     found = list(jobs)
     for group in (group for group in groups if len(group) > 1):
-        longest, least = jobs[group[0]], jobs[group[-1]].experiment.population.n
+        longest, counts = jobs[group[0]], tuple(jobs[i].experiment.population.n for i in group[::-1])
         for i in group:
-            shared = replace(longest.experiment, count=np.int32(jobs[i].experiment.population.n), least=least)
+            shared = replace(
+                longest.experiment, count=np.int32(jobs[i].experiment.population.n), counts=counts
+            )
             found[i] = jobs[i]._replace(shared=shared, chunk=longest.chunk)
     return found

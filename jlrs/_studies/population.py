@@ -1,5 +1,6 @@
 """Where a study's data come from: the truth, the design and the distribution of outcomes."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, cast
 
@@ -68,14 +69,27 @@ class Population(eqx.Module):
         y = self.loss.sample(key, z, self.noise) if self.sampler is None else self.sampler(key, z)
         return jnp.asarray(y, z.dtype)
 
-    def draw(self, key: Key, count: Count | None = None) -> tuple[Predictor, PerMeasurement]:
-        """The measurements and outcomes of one data set. The first `count` are those that so many would be."""
+    def draw(
+        self, key: Key, count: Count | None = None, counts: Sequence[int] = ()
+    ) -> tuple[Predictor, PerMeasurement]:
+        """The measurements and outcomes of one data set.
+
+        With a `count`, which is among the rising `counts`, it begins with the data set of so many measurements.
+        """
         for_design, for_outcomes = jax.random.split(key)
         structure = self.parameters.structure
         X = self.design.draw(for_design) if count is None else self.design.draw_first(for_design, count)
-        X = assembly.for_structure(structure, X)
-        predictor = self.predictor(X.kernel(structure.symmetric))
-        return predictor, self.outcomes(for_outcomes, predictor(self.x))
+        predictor = self.predictor(assembly.for_structure(structure, X).kernel(structure.symmetric))
+        z = predictor(self.x)
+        if count is None:
+            return predictor, self.outcomes(for_outcomes, z)
+
+        def first(n: int) -> PerMeasurement:  # a draw by rejection depends on all the others
+            y = self.outcomes(for_outcomes, z[: n * len(z) // self.n])
+            return jnp.pad(y, (0, len(z) - len(y)), "edge")
+
+        branches = [functools.partial(first, n) for n in counts]
+        return predictor, jax.lax.switch(jnp.sum(np.array(counts) < count), branches)
 
     @property
     def dispersion(self) -> Scalar:

@@ -54,5 +54,5 @@ class Rotation(eqx.Module):
         y = problem.observations.y
         inside = y @ self.basis
         outcomes = jnp.append(inside, jnp.linalg.norm(y - self.basis @ inside))
-        problem = problem.with_observations(Observations(outcomes, absorbed=len(y) - len(outcomes)))
+        problem = problem.with_observations(Observations(outcomes, summarised=len(y) - len(outcomes)))
         return replace(problem, predictor=replace(problem.predictor, X=self.X))

@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike
 
 from jlrs._data.checks import FINITE, float_dtype, numbers, require
 from jlrs._data.frames import Axes, axes
-from jlrs._jax.tracing import OnHost, as_array
+from jlrs._jax.tracing import Untraced, as_array
 from jlrs._jax.types import AnyArray, Numbers
 from jlrs._linalg.arithmetic import eps
 from jlrs.losses._links import Canonical, binary, sigmoid
@@ -50,11 +50,11 @@ class Binomial(Canonical):
     """
 
     trials: Array
-    _axes: OnHost[Axes] = eqx.field(default=OnHost(), kw_only=True, repr=False)
+    _axes: Untraced[Axes] = eqx.field(default=Untraced(), kw_only=True, repr=False)
     outcomes = "numbers of successes, from 0 to the number of trials"
 
     def __init__(self, trials: Numbers) -> None:
-        self._axes = OnHost(axes(trials))
+        self._axes = Untraced(axes(trials))
         given = numbers("trials", trials)
         gap = (given != given) & (given.ndim > 0)  # it may stand where there is no outcome either
         require("trials", given, gap | (given != jnp.inf), FINITE)

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from jlrs._data.checks import finite, one_of, require
 from jlrs._data.frames import Axes, axes
-from jlrs._jax.tracing import OnHost, replace
+from jlrs._jax.tracing import Untraced, replace
 from jlrs._jax.types import AnyArray, Numbers
 from jlrs._linalg.arithmetic import ratio, root
 from jlrs.losses._base import Loss
@@ -88,13 +88,13 @@ class NegativeBinomial(Loss):
 
     dispersion: Array
     adaptive: bool = eqx.field(static=True)
-    _axes: OnHost[Axes] = eqx.field(default=OnHost(), kw_only=True, repr=False)
+    _axes: Untraced[Axes] = eqx.field(default=Untraced(), kw_only=True, repr=False)
     outcomes = Poisson.outcomes
     likelihood = True
     concordance = 1.0
 
     def __init__(self, dispersion: Numbers | None = None) -> None:
-        self.adaptive, self._axes = dispersion is None, OnHost(axes(dispersion))
+        self.adaptive, self._axes = dispersion is None, Untraced(axes(dispersion))
         self.dispersion = finite("dispersion", 1.0 if dispersion is None else dispersion)
         require("dispersion", self.dispersion, self.dispersion > 0, "it must be positive")
 

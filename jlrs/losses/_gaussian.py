@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from jlrs._data.checks import finite, require
 from jlrs._data.frames import Axes, axes
-from jlrs._jax.tracing import OnHost, replace
+from jlrs._jax.tracing import Untraced, replace
 from jlrs._jax.types import AnyArray, Numbers
 from jlrs._linalg.arithmetic import eps, ratio
 from jlrs.losses._base import Loss, mean_over
@@ -98,12 +98,12 @@ class Huber(Gaussian):
 
     delta: Array
     adaptive: bool = eqx.field(static=True)
-    _axes: OnHost[Axes] = eqx.field(default=OnHost(), kw_only=True, repr=False)
+    _axes: Untraced[Axes] = eqx.field(default=Untraced(), kw_only=True, repr=False)
     likelihood = False
     concordance = None
 
     def __init__(self, delta: Numbers | None = None) -> None:
-        self.adaptive, self._axes = delta is None, OnHost(axes(delta))
+        self.adaptive, self._axes = delta is None, Untraced(axes(delta))
         self.delta = finite("delta", 1.345 if delta is None else delta)
         require("delta", self.delta, self.delta > 0, "it must be positive")
 

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jlrs._engines.minimiser.spreading import can_spread, first_rows, next_rows, poorly_connected
-from jlrs._engines.minimiser.stages import Minimised, Task, run_stages
+from jlrs._engines.minimiser.stages import HOST_STEPS, Minimised, Task, run_stages
 from jlrs._engines.minimiser.verdict import is_exact
 from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import select, when, while_loop
@@ -40,7 +40,6 @@ _SPREADING_RIDGE = 0.01  # of the ridge at which the factor vanishes, as are tho
 _FALLING_RIDGES = (1 / 2, 1 / 8, 1 / 32, 1 / 128)
 _LEG_SLACK, _LEG_STEPS = 0.02, 30  # a rough leg need only settle in its basin
 _LAST_LEG_STEPS = 100  # an attempt that is going to win converges in tens
-_HOST_STEPS = 150  # after which the rest of a search is worth compiling
 _START_SIZE, _NUDGE = 0.1, 1e-3  # of the factor's expected size
 _FIRST, _SPREAD = 0, 1  # the numbers of those attempts; random starts follow
 
@@ -179,7 +178,7 @@ def best_minimiser(
     def run(leg: _Leg) -> Minimised:
         current = problem.with_observations(replace(problem.observations, weights=leg.weights))
         current = replace(current.with_loss(leg.loss), penalty=leg.penalty, counts=leg.counts)
-        current = replace(current, repeated=problem.repeated or sum(steps) > _HOST_STEPS)
+        current = replace(current, repeated=problem.repeated or sum(steps) > HOST_STEPS)
         found = run_stages(current, solver, leg.x, leg.task, recorder)
         if on_host():
             steps.append(int(found.run.steps))

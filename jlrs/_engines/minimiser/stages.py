@@ -32,6 +32,7 @@ from jlrs.solvers._loop import Run, Solver, Step, Stopping, begin, in_one_go
 
 _ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
 _ROUGH_STEPS = 15  # by then it is crawling, and the next component will help more
+HOST_STEPS = 150  # on the host, after which a run or a search is worth compiling
 _REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
 # A loss's estimate depends on the rank, and the rank that a penalty leaves depends on the loss, so the two can
 # chase each other. After this many stages, each change of rank halves the share of a refit that is taken. That
@@ -224,9 +225,17 @@ def _off_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: R
     return _stages(problem, solver, x, task, recorder, sliced=True)
 
 
+def _on_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None) -> Minimised:
+    """A run that turns out to be long starts again, compiled, if that is quicker."""
+    again = replace(problem, repeated=True)
+    limit = task.limit if again._portable else xp.minimum(task.limit, HOST_STEPS)
+    found = _stages(problem, solver, x, task._replace(limit=limit), recorder)
+    return run_stages(again, solver, x, task, recorder) if found.run.steps >= limit < task.limit else found
+
+
 def run_stages(
     problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None = None
 ) -> Minimised:
     """Minimise a prepared problem from x. A negative limit does nothing."""
     solver = solver if problem.parameters.size else _Stay()
-    return hosted(_stages, _off_host)(problem, solver, x, task, recorder)
+    return hosted(_on_host, _off_host)(problem, solver, x, task, recorder)
