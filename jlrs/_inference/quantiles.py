@@ -52,7 +52,9 @@ def _critical(tail: Scalar, residual_df: Scalar) -> Array:
 
 def normal_critical(tail: Scalar) -> Array:
     """The z with `P(|Z| > z) = tail`, roughly for a tail near the rounding unit."""
-    return 2**0.5 * (scipy.special.erfinv if on_host() else erfinv)(1 - xp.maximum(tail, eps(tail)))
+    return 2**0.5 * (scipy.special.erfinv if on_host() else erfinv)(
+        1 - xp.maximum(tail, eps(xp.asarray(tail)))
+    )
 
 
 def sidak(tail: Scalar, count: Count | int) -> Array:

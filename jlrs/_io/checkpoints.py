@@ -1,6 +1,5 @@
 """A study's results so far, on disk with the settings that made them."""
 
-import math
 import os
 import time
 import zlib
@@ -9,24 +8,17 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jlrs._io import archive
 from jlrs._io.archive import Json
 from jlrs._jax.programs import compiled
+from jlrs._linalg.arithmetic import probe
 from jlrs._studies.experiment import Experiment
 from jlrs._studies.runner import Results
 from jlrs.solvers import Optax
 
 _SECONDS_APART = 2.0
-
-
-def _weights(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Stored digests rest on these numbers, so they are part of the format."""
-    if math.prod(shape) <= 2**14:
-        return jnp.asarray(np.random.default_rng(0).standard_normal(shape), dtype)
-    return jax.random.normal(jax.random.key(0), shape, jnp.float32).astype(dtype)
 
 
 @compiled()
@@ -35,11 +27,11 @@ def _behaviour(experiment: Experiment) -> dict[str, Array]:
 
     def digest(values: Array) -> Array:
         values = jnp.nan_to_num(jnp.ravel(values))
-        return jnp.append(values[:16], values @ _weights(values.shape, values.dtype) / len(values) ** 0.5)
+        return jnp.append(values[:16], values @ probe(values.shape, values.dtype) / len(values) ** 0.5)
 
     population = experiment.population
     key, x = jax.random.key(0), population.x
-    anywhere = _weights(x.shape, x.dtype)
+    anywhere = probe(x.shape, x.dtype)
     z = jnp.linspace(-3, 3, population.n, dtype=x.dtype)
     optimizer = {"optimizer": experiment.solver._trial()} if isinstance(experiment.solver, Optax) else {}
     return optimizer | {

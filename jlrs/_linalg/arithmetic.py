@@ -69,12 +69,13 @@ def scramble(integers: Array) -> Array:
 
 
 def probe(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> Array:
-    """Standard normal numbers that are the same in every call: a generic direction, not a random one."""
+    """Standard normal numbers that are the same in every call: a generic direction, not a random one.
+
+    Checkpoints' digests and stored fits' answers rest on these very numbers.
+    """
     if math.prod(shape) <= 2**14:  # a constant compiles faster than a generator
         return xp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
-    counts = scramble(xp.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
-    u, v = (((scramble(counts + 2 * seed + j) >> 9).astype(dtype) + 0.5) / 2**23 for j in (1, 2))
-    return xp.sqrt(-2 * xp.log(u)) * xp.cos(2 * math.pi * v)
+    return xp.asarray(jax.random.normal(jax.random.key(seed), shape, np.float32)).astype(dtype)
 
 
 def conjugate_basis(basis: Square, deviations: Flat, matrix: Square) -> Square:

@@ -26,7 +26,8 @@ def _size_of(triangles: AnyArray) -> int:
 
 @functools.cache
 def _upper(size: int) -> tuple[Int[np.ndarray, " cells"], Int[np.ndarray, " cells"]]:
-    return np.triu_indices(size)
+    a, b = np.triu_indices(size)
+    return a.astype(np.int32), b.astype(np.int32)  # JAX remembers an array's type across `enable_x64`
 
 
 @functools.cache

@@ -85,6 +85,9 @@ class ShardedEntries(Entries):
     def adjoint(self, w: PerMeasurement) -> Products:
         return functools.partial(self._on_each, lambda X, w, L, R: X.adjoint(w)(L, R), w, summed=True)
 
+    def squared(self, w: PerMeasurement) -> Products:
+        return self.adjoint(w)
+
     def _margins(self, w: PerMeasurement) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
         return self._on_each(Entries._margins, w, summed=True)
 

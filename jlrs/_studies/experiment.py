@@ -150,8 +150,7 @@ class Experiment(eqx.Module):
             "upper": self._comparable(interval.upper.ravel(), jnp.inf),
         }
         n = jnp.asarray(population.n if self.count is None else self.count, theta.dtype)
-        found: dict[str, Array] = limits if self.method == "profile" else {}
-        return found | {
+        return (limits if self.method == "profile" else {}) | {
             "errors": jnp.sqrt(n)
             * jnp.tensordot(self.basis, structure.align(self._leading(result), theta) - theta, 2),
             "estimates": self._comparable(interval.estimate.ravel(), 0),
@@ -159,7 +158,7 @@ class Experiment(eqx.Module):
             "freedom": interval.df,
             "doubtful": interval.doubtful
             | (self.tol is not None and within_tolerance(result._solution, self.tol)),
-            "status": result.status.code,
+            "status": jnp.asarray(result.status.code),
             "steps": result.steps,
         }
 
