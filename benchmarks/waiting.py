@@ -23,6 +23,12 @@ def study(dtype):
     )
 
 
+def sweep(dtype):
+    truth = (np.linalg.qr(np.random.default_rng(0).normal(size=(10, 2)))[0] * [1.1, 0.8]).astype(dtype)
+    options = {"loss": "logistic", "replicates": 256, "key": 0, "progress": False}
+    return lambda: jlrs.sweep(truth, "gaussian", n=[500, 1000, 2000, 3000, 4000], **options)
+
+
 def fit(dtype):
     rng = np.random.default_rng(0)
     truth, (rows, cols) = rng.normal(size=(2000, 5)), rng.integers(0, 2000, (2, 100_100))
@@ -37,7 +43,7 @@ def fit(dtype):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", sys.argv[2] == "float64")
-    run = {"small": small, "study": study, "fit": fit}[sys.argv[1]](np.dtype(sys.argv[2]))
+    run = {"small": small, "study": study, "sweep": sweep, "fit": fit}[sys.argv[1]](np.dtype(sys.argv[2]))
     start = time.perf_counter()
     run()
     print(time.perf_counter() - start)

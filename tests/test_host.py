@@ -28,7 +28,9 @@ RECTANGULAR = {"structure": "rectangular"}
         ("dense", np.float32, {"loss": "logistic", "intercept": True}, {}),
         long("entries", np.float32, RECTANGULAR | {"effects": "both", "ridge": 0.3}, {"simultaneous": True}),
         long("sparse", np.float64, RECTANGULAR, {"covariance": "sandwich"}),
-        extended("sparse", np.float32, RECTANGULAR | {"loss": "poisson", "effects": "rows"}, {}),
+        extended(
+            "sparse", np.float32, RECTANGULAR | {"loss": "poisson", "effects": "rows", "offset": 3.0}, {}
+        ),
         extended("rank_one", np.float32, {"loss": "huber"}, {"covariance": "sandwich"}),
         extended("dense", np.float64, {"structure": "indefinite", "rank": (2, 0), "ridge": 1.0}, {}),
         extended("entries", np.float64, {"loss": "poisson"}, {"method": "wald"}),
@@ -42,7 +44,9 @@ def test_the_host_and_a_program_give_the_same_values_and_dtypes(
     X = cast_floats(X, dtype)
     theta = oracle.factor(rng, d, np.array([0.6, 0.5]) * d**0.5)
     loss = model.get("loss", "gaussian").replace("huber", "gaussian")
-    y = oracle.outcomes(loss, rng, oracle.measure(A, theta @ theta.T), 0.1).astype(dtype)
+    y = oracle.outcomes(loss, rng, oracle.measure(A, theta @ theta.T) + model.get("offset", 0), 0.1).astype(
+        dtype
+    )
 
     def answers():
         fit = jlrs.fit(X, y, **{"rank": 2} | model)
@@ -54,7 +58,7 @@ def test_the_host_and_a_program_give_the_same_values_and_dtypes(
         eager = answers()
         monkeypatch.setattr(programs, "_on_one_cpu", lambda _: False)
         compiled = answers()
-    assert eager[0].x.dtype == dtype
+    assert eager[0].x.dtype == dtype and jlrs.Status(eager[0].status) == "converged"
     assert eager[0].status == compiled[0].status and abs(int(eager[0].steps) - int(compiled[0].steps)) <= 2
     for ours, theirs in zip(jax.tree.leaves(eager), jax.tree.leaves(compiled), strict=True):
         assert (ours.dtype, ours.shape, type(ours)) == (theirs.dtype, theirs.shape, type(theirs))
