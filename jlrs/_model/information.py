@@ -27,13 +27,8 @@ class Information:
         prior: Flat | None = None,
         single: SinglePrecision | None = None,
     ) -> None:
-        self.predictor, self.X, self.parameters, self.x, self.w = (
-            predictor,
-            predictor.X,
-            predictor.parameters,
-            x,
-            w,
-        )
+        self.predictor, self.X, self.parameters = predictor, predictor.X, predictor.parameters
+        self.x, self.w = x, w
         self.prior, self.single = xp.zeros_like(x) if prior is None else prior, single
         self.L, self.R = self.parameters.factors(x)
         self.pushforward = jax.tree_util.Partial(self.parameters.pushforward, x)

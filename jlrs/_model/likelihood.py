@@ -164,10 +164,8 @@ class Likelihood(Module):
     @fused
     def saturation(self, before: PerMeasurement, z: PerMeasurement) -> tuple[Count, Flag]:
         """How many measurements are saturated, and whether the slope of any of them is still falling."""
-        saturated, falling = (
-            self.saturated(z),
-            xp.abs(self.slopes(z)) < _FALLING * xp.abs(self.slopes(before)),
-        )
+        saturated = self.saturated(z)
+        falling = xp.abs(self.slopes(z)) < _FALLING * xp.abs(self.slopes(before))
         return xp.sum(saturated, dtype=xp.int32), xp.any(saturated & falling)
 
     @fused

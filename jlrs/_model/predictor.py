@@ -49,10 +49,8 @@ class Predictor(Module):
     def linear_terms(self, x: Flat) -> tuple[PerMeasurement, PerMeasurement]:
         """What z holds besides M, and the sum of the sizes of those terms."""
         parameters, regressors = self.parameters, self.regressors(x.dtype)
-        coefficients, offset = (
-            parameters.split(x)[1],
-            xp.zeros((), x.dtype) if self.offset is None else self.offset,
-        )
+        coefficients = parameters.split(x)[1]
+        offset = xp.zeros((), x.dtype) if self.offset is None else self.offset
         terms = coefficients @ regressors + offset
         size = xp.abs(coefficients) @ xp.abs(regressors) + xp.abs(offset)
         if not parameters.effects:

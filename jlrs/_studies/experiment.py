@@ -101,10 +101,8 @@ class Experiment(eqx.Module):
     def _fit(self, key: Key) -> Fit:
         """To the data set that the key draws."""
         population, parameters = self.population, self.parameters
-        (predictor, y), ridge = (
-            population.draw(key, self.count, self.counts),
-            self.static_ridge if self.ridge is None else self.ridge,
-        )
+        predictor, y = population.draw(key, self.count, self.counts)
+        ridge = self.static_ridge if self.ridge is None else self.ridge
         problem, metadata = inputs.read_problem(
             predictor.X,
             y,

@@ -161,9 +161,8 @@ def iterate(
 
 def in_one_go(objective: QuotientObjective, solver: Solver, run: Run, stopping: Stopping) -> Run:
     """Take a run that has begun to its end."""
-    return iterate(objective, solver, Iteration(run, solver.init(objective, run.point)), stopping, None)[
-        0
-    ].run
+    start = Iteration(run, solver.init(objective, run.point))
+    return iterate(objective, solver, start, stopping, None)[0].run
 
 
 def line_search(trial: Callable[[Scalar], Point], start: Point, slope: Scalar) -> tuple[Point, Scalar]:

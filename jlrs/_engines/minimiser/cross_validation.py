@@ -70,7 +70,8 @@ def fit_folds(
 
     `search` looks past a suspect minimum. A falling ridge does much the same, and needs none.
     """
-    problem, steps = replace(problem, repeated=True), _STEPS + _STEPS_A_COMPONENT * problem.parameters.rank
+    problem = replace(problem, repeated=True)
+    steps = _STEPS + _STEPS_A_COMPONENT * problem.parameters.rank
     task = Task.of(problem, resolution(problem.dtype), steps, _SLACK)._replace(components=components)
 
     def fit(pair: tuple[MeasurementMask, Flat]) -> Fold:

@@ -264,7 +264,7 @@ def suspect(
     else:
         few = problem.observations.size() < _UNDERSAMPLED * problem.parameters.size
         misfit = few & (norms.residual > _MISFIT * norms.signal)
-    misfit = misfit | penalised & _has_weak_component(problem, run.point.x, task.components, norms)
+    misfit = misfit | (penalised & _has_weak_component(problem, run.point.x, task.components, norms))
     # With a component of each sign to spare, and no use for it, the minimiser is that of a convex problem.
     spare = xp.all(xp.array([xp.any(empty & task.components & (signs == sign)) for sign in set(signs)]))
     # An unpenalised run that gave up with saturated outcomes has no minimiser to find.

@@ -230,7 +230,8 @@ def _on_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Re
     again = replace(problem, repeated=True)
     limit = task.limit if again._portable else xp.minimum(task.limit, HOST_STEPS)
     found = _stages(problem, solver, x, task._replace(limit=limit), recorder)
-    return run_stages(again, solver, x, task, recorder) if found.run.steps >= limit < task.limit else found
+    cut_short = limit < task.limit and found.run.steps >= limit
+    return run_stages(again, solver, x, task, recorder) if cut_short else found
 
 
 def run_stages(
