@@ -40,7 +40,7 @@ def test_a_longer_draw_begins_with_a_shorter_one(structure, name, rng):
         return for_structure(kind, X).apply(*pair)
 
     short = jax.jit(lambda key: measured(named[name](13, kind).draw(key)))(jax.random.key(3))
-    whole = jax.jit(lambda key, n: measured(named[name](40, kind).draw_first(key, n)))(jax.random.key(3), 13)
+    whole = jax.jit(lambda key, n: measured(named[name](40, kind).draw(key, n)))(jax.random.key(3), 13)
     close(whole[: len(short)], short, 1e-6, 1e-6)
     assert np.isfinite(whole).all()
 

@@ -32,7 +32,7 @@ from jlrs.solvers._history import History, Recorder, Watch
 from jlrs.solvers._loop import Solver
 
 
-class Request(NamedTuple):
+class Settings(NamedTuple):
     """The arguments of `fit` that say how to solve the problem."""
 
     ridge: inputs.RidgeLike
@@ -46,10 +46,10 @@ class Request(NamedTuple):
 
 
 def _minimise(
-    asked: Problem, metadata: Metadata, request: Request
+    asked: Problem, metadata: Metadata, settings: Settings
 ) -> tuple[Solution, History | None, list[str]]:
     """The solution without a prior, its history, and any notes on the choice of a ridge."""
-    ridge, _, solver, init, tol, max_steps, history, progress = request
+    ridge, _, solver, init, tol, max_steps, history, progress = settings
     if isinstance(ridge, str):
         asked = refuse_derivatives(
             asked, 'a fit with ridge="auto"', "choose the ridge first, and pass fit.ridge"
@@ -163,21 +163,21 @@ def fit(
     return fitted(
         problem,
         metadata,
-        Request(ridge, prior, solver, init, tol, max_steps, history, progress),
+        Settings(ridge, prior, solver, init, tol, max_steps, history, progress),
         rank is None,
     )
 
 
-def fitted(problem: Problem, metadata: Metadata, request: Request, open_rank: bool = False) -> Fit:
+def fitted(problem: Problem, metadata: Metadata, settings: Settings, open_rank: bool = False) -> Fit:
     """`fit`, once the problem has been read. With an `open_rank` a prior may raise the limit."""
-    ridge, prior, solver, init, tol, max_steps, history, progress = request
+    ridge, prior, solver, init, tol, max_steps, history, progress = settings
     if prior is not None:
         learning.check(problem, ridge, solver, init)
         problem = refuse_derivatives(problem, 'a fit with prior="auto"', "give a rank and a ridge")
 
     def solved(problem: Problem) -> tuple[Solution, History | None, list[str]]:
         if prior is None:
-            return _minimise(problem, metadata, request)
+            return _minimise(problem, metadata, settings)
         return learning.fit(problem, open_rank, tol, max_steps, history, progress)
 
     solution, record, notes = solved(problem)

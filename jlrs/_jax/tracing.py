@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar, cast
 
 import jax
@@ -17,6 +19,7 @@ from jlrs._jax.host import on_host, xp
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
 _ALIGNMENT = 64  # bytes
+_BLOCK = 2**21  # numbers that one core copies at a time
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=[], meta_fields=[], drop_fields=["value"])
@@ -87,14 +90,32 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
+def in_blocks(fill: Callable[[slice], object], length: int, block: int) -> None:
+    """Call `fill` on each block of lines, on every core, since the first touch of memory is slow."""
+    blocks = [slice(first, first + block) for first in range(0, length, block)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list((pool.map if len(blocks) > 1 else map)(fill, blocks))
+
+
+def written(
+    function: Callable[[np.ndarray, np.ndarray], object], source: np.ndarray, dtype: DTypeLike
+) -> np.ndarray:
+    """A new array of the source's shape, which `function(source, out)` fills."""
+    out = aligned_empty(source.shape, dtype)
+    if source.size <= _BLOCK:
+        function(source, out)
+    else:
+        in_blocks(lambda at: function(source[at], out[at]), len(out), -(-len(out) * _BLOCK // out.size))
+    return out
+
+
 def on_device(array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """Like `jnp.asarray`, which compiles a program for each new shape of host array, as this does not."""
     if isinstance(array, jax.Array):
         return jnp.asarray(array, dtype)
     # A CPU device would share the caller's memory, and is slow to make its own copy.
     given = np.asarray(array, dtype)
-    copy = aligned_empty(given.shape, given.dtype)
-    copy[...] = given
+    copy = written(lambda source, out: np.copyto(out, source), given, given.dtype)
     with jax.ensure_compile_time_eval():
         return jax.device_put(copy)
 

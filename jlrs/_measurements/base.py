@@ -17,7 +17,7 @@ from jlrs._jax.arrays import largest
 from jlrs._jax.driver import map_in_batches, sum_in_batches
 from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.sharding import host_if_whole, outside_any_mesh
-from jlrs._jax.tracing import Untraced, aligned_empty, as_pytree, concrete, replace
+from jlrs._jax.tracing import Untraced, as_pytree, concrete, replace, written
 from jlrs._jax.types import Flat, Left, Numbers, Pair, PerMeasurement, Positions, Products, Right, Square
 from jlrs._linalg.arithmetic import probe, scramble
 from jlrs._linalg.lapack import one_at_a_time
@@ -50,7 +50,10 @@ def unit_of(values: Array, axis: int | None = None) -> Array:
 def to_single(values: Array, unit: Array) -> Array:
     """The values in float32, in a unit that brings them into its range."""
     if on_host():  # with no copy in float64 on the way
-        return cast(Array, np.multiply(values, 1 / unit, out=aligned_empty(values.shape, np.float32)))
+        source = np.asarray(values)
+        return cast(
+            Array, written(lambda part, out: np.multiply(part, 1 / unit, out=out), source, np.float32)
+        )
     return (values * (1 / unit)).astype(xp.float32)
 
 

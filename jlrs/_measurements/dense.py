@@ -2,8 +2,6 @@
 
 import abc
 import functools
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
 import equinox as eqx
@@ -21,7 +19,16 @@ from jlrs._jax.memo import memoised
 from jlrs._jax.padding import beside, pad
 from jlrs._jax.programs import LARGE, compiled
 from jlrs._jax.sharding import sharded
-from jlrs._jax.tracing import Untraced, aligned_empty, concrete, on_device, platform, precise, replace
+from jlrs._jax.tracing import (
+    Untraced,
+    aligned_empty,
+    concrete,
+    in_blocks,
+    on_device,
+    platform,
+    precise,
+    replace,
+)
 from jlrs._jax.types import Count, Left, Numbers, PerMeasurement, Positions, Products, Right
 from jlrs._linalg.blocks import from_triangles
 from jlrs._measurements.base import (
@@ -36,6 +43,7 @@ from jlrs._measurements.base import (
 
 _RUNS, _RUN = 8, 16  # a sample of the measurements is this many runs of this many
 _BLOCK = 16  # matrices that are packed at a time, which stay in the cache while they are transposed
+_HOST_BLOCK = 64  # and by NumPy, whose writes are then whole lines of the cache
 _SINGLE_FROM = 2**16  # numbers in the design, from which halving its bytes repays the copy
 
 
@@ -183,15 +191,14 @@ def _pack(A: Float[Array, "n d d"]) -> Float[Array, "triangle n"]:
 def _pack_on_host(A: Float[np.ndarray, "n d d"]) -> Float[np.ndarray, "triangle n"]:
     """By NumPy, so that a new n compiles nothing."""
     (above, below), flat = _triangle(A.shape[-1]), A.reshape(len(A), -1)
-    packed, block = aligned_empty((len(above), len(A)), A.dtype), max(_BLOCK, LARGE // len(above))
+    packed = aligned_empty((len(above), len(A)), A.dtype)
 
-    def fill(first: int) -> None:
-        sums = flat[first : first + block].take(above, 1)
-        np.add(sums, flat[first : first + block].take(below, 1), out=sums)
-        np.multiply(sums.T, 0.5, out=packed[:, first : first + block])
+    def fill(lines: slice) -> None:
+        sums = flat[lines].take(above, 1)
+        np.add(sums, flat[lines].take(below, 1), out=sums)
+        np.multiply(sums.T, 0.5, out=packed[:, lines])
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(fill, range(0, len(A), block)))
+    in_blocks(fill, len(A), max(_HOST_BLOCK, LARGE // len(above)))
     return packed
 
 

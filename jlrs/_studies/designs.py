@@ -29,11 +29,8 @@ class Design(eqx.Module):
     """A way to draw n measurements."""
 
     @abc.abstractmethod
-    def draw(self, key: Key) -> Measurements: ...
-
-    def draw_first(self, key: Key, count: Count) -> Measurements:
-        """A draw that begins with that of a design of `count`. Threefry's normals depend on their place alone."""
-        return self.draw(key)
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
+        """With a `count`, it begins with the draw of that many. Normals depend on their place alone."""
 
     def support(self) -> tuple[Measurements, Array] | None:
         """Every possible measurement and its probability, if there are finitely many."""
@@ -47,7 +44,7 @@ class Design(eqx.Module):
 class Fixed(Design):
     X: Measurements
 
-    def draw(self, key: Key) -> Measurements:
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
         return self.X
 
     def support(self) -> tuple[Measurements, Array]:
@@ -57,7 +54,7 @@ class Fixed(Design):
 class Drawn(Design):
     function: Callable[[Key], Measurements]
 
-    def draw(self, key: Key) -> Measurements:
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
         X = self.function(key)
         if not isinstance(X, Measurements):
             raise ValueError(f"design must return measurements such as jlrs.Dense, not {type(X).__name__}.")
@@ -69,10 +66,10 @@ class _Named(Design):
     structure: Structure = eqx.field(static=True)
 
 
-def in_rows(numbers: Array, height: int, count: Count | int) -> Array:
+def in_rows(numbers: Array, height: int, count: Count | None) -> Array:
     """A vector as a matrix whose first `count` columns hold its first numbers, row by row."""
-    if isinstance(count, int):
-        return numbers.reshape(height, count)
+    if count is None:
+        return numbers.reshape(height, -1)
     return numbers[count * jnp.arange(height)[:, None] + jnp.arange(len(numbers) // height)]
 
 
@@ -85,7 +82,7 @@ class Gaussian(_Named):
 
     scale: float = eqx.field(static=True, default=1.0)
 
-    def draw(self, key: Key) -> Measurements:
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
         shape = self.structure.shape
         if not self.structure.symmetric:
             return Dense(normals(key, (self.n, *shape)))
@@ -106,7 +103,7 @@ class Gaussian(_Named):
 
 
 class Rademacher(_Named):
-    def draw(self, key: Key) -> Measurements:
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
         return Dense(jax.random.rademacher(key, (self.n, *self.structure.shape), jnp.float32))
 
     def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray | None:
@@ -114,10 +111,7 @@ class Rademacher(_Named):
 
 
 class GaussianRankOne(_Named):
-    def draw(self, key: Key) -> Measurements:
-        return self.draw_first(key, self.n)
-
-    def draw_first(self, key: Key, count: Count | int) -> Measurements:
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
         height = self.structure.height
         a, b = self.structure.split(in_rows(normals(key, (height * self.n,)), height, count))
         return RankOne(a.T, None if self.structure.symmetric else b.T)
@@ -140,13 +134,11 @@ class SampledEntries(_Named):
         rows, cols = divmod(cells, self.structure.shape[1])
         return Entries(rows, cols, self.structure.shape)
 
-    def draw(self, key: Key) -> Measurements:
-        return self.draw_first(key, self.n)
-
-    def draw_first(self, key: Key, count: Count | int) -> Measurements:
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
         shape = self.structure.shape
         if self.probabilities is None:
-            sizes = jnp.where(jnp.arange(2 * self.n) < count, np.int32(shape[0]), np.int32(shape[1]))
+            first = jnp.arange(2 * self.n) < (self.n if count is None else count)
+            sizes = jnp.where(first, np.int32(shape[0]), np.int32(shape[1]))
             rows, cols = in_rows(jax.random.randint(key, sizes.shape, 0, sizes, jnp.int32), 2, count)
             return Entries(rows % shape[0], cols % shape[1], shape)  # those beyond the count may be too large
         return self._at(jax.random.choice(key, shape[0] * shape[1], (self.n,), p=self.probabilities.ravel()))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._api import inputs, queries
-from jlrs._api.fitting import Request, fitted
+from jlrs._api.fitting import Settings, fitted
 from jlrs._api.queries import TargetLike
 from jlrs._api.result import Fit
 from jlrs._engines.batching import numbers_held
@@ -120,8 +120,8 @@ class Experiment(eqx.Module):
         problem = problem.with_observations(
             replace(problem.observations, least=min(self.counts, default=None))
         )
-        request = Request(ridge, self.prior, self.solver, tol=self.tol)
-        return fitted(self.rotation(problem) if self.rotation else problem, metadata, request)
+        settings = Settings(ridge, self.prior, self.solver, tol=self.tol)
+        return fitted(self.rotation(problem) if self.rotation else problem, metadata, settings)
 
     def replicate(self, number: Array) -> dict[str, Array]:
         """What is kept of one replicate. The fit sees only its own data, never the truth.

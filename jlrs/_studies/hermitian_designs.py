@@ -24,8 +24,8 @@ class OfBothParts(Design):
 
     design: Design
 
-    def draw(self, key: Key) -> Measurements:
-        X = self.design.draw(key)
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
+        X = self.design.draw(key, count)
         return Realified(X, X.shape)
 
     def information(self, B: np.ndarray, M: np.ndarray, curvature: Curvature | None) -> np.ndarray | None:
@@ -38,10 +38,7 @@ class ComplexRankOne(Design):
     n: int = eqx.field(static=True)
     structure: Structure = eqx.field(static=True)
 
-    def draw(self, key: Key) -> Measurements:
-        return self.draw_first(key, self.n)
-
-    def draw_first(self, key: Key, count: Count | int) -> Measurements:
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
         height = self.structure.height
         vectors = designs.in_rows(normals(key, (height * self.n,)), height, count)
         return Realified(RankOne(vectors.T * 0.5**0.5), self.structure.shape)
@@ -68,7 +65,7 @@ class SampledPauli(Design):
             *divmod(jnp.asarray(numbers, jnp.int32), self.structure.shape[0]), self.structure.shape
         )
 
-    def draw(self, key: Key) -> Measurements:
+    def draw(self, key: Key, count: Count | None = None) -> Measurements:
         return self._at(jax.random.randint(key, (self.n,), 1, self.structure.shape[0] ** 2, jnp.int32))
 
     def support(self) -> tuple[Measurements, Array] | None:

@@ -78,7 +78,7 @@ class Population(eqx.Module):
         """
         for_design, for_outcomes = jax.random.split(key)
         structure = self.parameters.structure
-        X = self.design.draw(for_design) if count is None else self.design.draw_first(for_design, count)
+        X = self.design.draw(for_design, count)
         predictor = self.predictor(assembly.for_structure(structure, X).kernel(structure.symmetric))
         z = predictor(self.x)
         if count is None:
