@@ -208,3 +208,19 @@ def test_a_long_run_starts_again_compiled_and_reaches_the_same_fit(rng, monkeypa
 def test_the_normal_critical_value_leaves_its_tail(run):
     for tail in (0.5, 0.05, 1e-6):
         close(math.erfc(float(run(quantiles.normal_critical)(np.float64(tail))) / 2**0.5), tail, 1e-8)
+
+
+@pytest.mark.long
+def test_a_raised_step_limit_lets_a_slow_fit_converge_on_the_host_too():
+    rng = np.random.default_rng(49)
+    theta, (rows, cols) = rng.normal(size=(20, 2)), rng.integers(20, size=(2, 900))
+    y = 1.0 * (rng.random(900) < 1 / (1 + np.exp(-(theta @ theta.T)[rows, cols])))
+    fit = jlrs.fit(jlrs.Entries(rows, cols, (20, 20)), y, 2, loss="logistic", max_steps=8000)
+    assert fit.converged and fit.steps > 500 / 8
+
+
+def test_a_large_array_is_copied_whole_by_several_threads(rng):
+    A = rng.normal(size=(6001, 20, 20))[::-1]
+    X, kept = jlrs.Dense(A), A.copy()
+    A[:] = 0
+    assert np.array_equal(X.A, kept)

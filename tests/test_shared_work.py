@@ -72,6 +72,7 @@ def test_a_long_study_is_not_padded_far():
         (10, {}, [10**5] * 3),
         (10**4, {}, [200, None, 200]),
         (10, {"method": "bootstrap"}, [None] * 3),
+        (10, {"ridge": "auto"}, [None] * 3),
     ):
         jobs = job.sharing_programs([planned(n, replicates, **options) for n in (100, 10**5, 200)])
         assert [each.shared and each.shared.population.n for each in jobs] == lengths

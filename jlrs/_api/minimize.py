@@ -1,5 +1,6 @@
 """The `minimize` function."""
 
+import functools
 from collections.abc import Callable
 from typing import cast
 
@@ -9,7 +10,6 @@ from jaxtyping import Array
 
 from jlrs._api.inputs import controls
 from jlrs._data.checks import finite, warn
-from jlrs._engines.minimiser import slices
 from jlrs._inference.readout import of_the_iterations
 from jlrs._jax.derivatives import (
     HIDDEN,
@@ -19,6 +19,7 @@ from jlrs._jax.derivatives import (
     with_derivatives_of,
     without_derivative,
 )
+from jlrs._jax.driver import in_slices
 from jlrs._jax.memory import require_memory
 from jlrs._jax.programs import compiled
 from jlrs._jax.tracing import concrete, eager
@@ -30,7 +31,9 @@ from jlrs._model.smooth import Smooth
 from jlrs._model.statuses import Status
 from jlrs.manifold._names import structure_named
 from jlrs.solvers._history import History, Recorder, Watch
-from jlrs.solvers._loop import Run, Solver, Stopping, begin, in_one_go
+from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, begin, iterate
+
+_FIRST_SLICE = 32  # evaluations of a function whose speed is unknown
 
 
 class Minimum(eqx.Module):
@@ -49,15 +52,24 @@ class Minimum(eqx.Module):
 
 
 @compiled()
-def _begin(objective: Smooth, x: Flat, limit: Count, recorder: Recorder | None) -> Run:
-    return begin(objective, Run.start(objective.evaluate(x), recorder), limit)
+def _begin(objective: Smooth, solver: Solver, x: Flat, limit: Count, recorder: Recorder | None) -> Iteration:
+    run = begin(objective, Run.start(objective.evaluate(x), recorder), limit)
+    return Iteration(run, solver.init(objective, run.point))
+
+
+@compiled()  # always optimised, since the size of its arguments says nothing of the function's cost
+def _slice(
+    objective: Smooth, solver: Solver, stopping: Stopping, iteration: Iteration, budget: Count | None
+) -> Iteration:
+    return iterate(objective, solver, iteration, stopping, budget)[0]
 
 
 def _run(objective: Smooth, solver: Solver, x: Flat, stopping: Stopping, recorder: Recorder | None) -> Run:
-    run = _begin(objective, x, stopping.limit, recorder)
-    return (slices.minimise if eager(objective, solver, run, stopping) else in_one_go)(
-        objective, solver, run, stopping
-    )
+    start = _begin(objective, solver, x, stopping.limit, recorder)
+    advance = functools.partial(_slice, objective, solver, stopping)
+    if not eager(objective, start, stopping):
+        return advance(start, None).run
+    return in_slices(advance, lambda now: int(now.run.status) != statuses.RUNNING, start, _FIRST_SLICE).run
 
 
 @compiled()

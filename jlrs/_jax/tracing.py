@@ -90,11 +90,20 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_blocks(fill: Callable[[slice], object], length: int, block: int) -> None:
     """Call `fill` on each block of lines, on every core, since the first touch of memory is slow."""
-    blocks = [slice(first, first + block) for first in range(0, length, block)]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list((pool.map if len(blocks) > 1 else map)(fill, blocks))
+
+    def quietly(first: int) -> None:
+        with np.errstate(all="ignore"):
+            fill(slice(first, first + block))
+
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(quietly, range(0, length, block)))
 
 
 def written(

@@ -160,15 +160,6 @@ class QuotientObjective(Module):
         """Whether a few Hessian products are likely to solve a step, for less than the Hessian's own cost."""
         return False
 
-    @property
-    def numbers(self) -> int:
-        """How many an evaluation works through."""
-        return self.parameters.structure.height**2 * self.parameters.width
-
-    def with_single(self) -> "QuotientObjective":
-        """With whatever copy in float32 speeds a solver's inner iterations."""
-        return self
-
     def retract(self, x: Flat) -> Flat:
         """An equivalent of x that is at least as good and better conditioned."""
         return x

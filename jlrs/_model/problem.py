@@ -87,6 +87,7 @@ class Problem(QuotientObjective):
 
     @property
     def numbers(self) -> int:
+        """How many a pass over the data works through."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.X)) + len(self.X) * self.parameters.width
 
     def with_single(self) -> "Problem":

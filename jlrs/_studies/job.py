@@ -192,9 +192,10 @@ def of_the_job(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def sharing_programs(jobs: Sequence[Job]) -> list[Job]:
     """Jobs that differ in n alone. Each runs in a longer one's program, if compiling would cost more."""
     experiment = jobs[0].experiment
-    # A user's loss and a bootstrap may look at the length, and so does JAX's older generator.
+    # A user's loss, folds and a bootstrap may look at the length, and so does JAX's older generator.
     by_place = jax.config.jax_threefry_partitionable and experiment.generator == "threefry2x32"  # type: ignore[attr-defined]
-    if not (by_place and experiment.population.loss._built_in) or experiment.method == "bootstrap":
+    resamples = experiment.method == "bootstrap" or experiment.static_ridge == "auto"
+    if resamples or not (by_place and experiment.population.loss._built_in):
         return list(jobs)
     groups: list[list[int]] = []
     numbers = [job.replicates * job.experiment.numbers_held() for job in jobs]

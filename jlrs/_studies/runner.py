@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -16,7 +15,7 @@ from jaxtyping import ArrayLike
 from jlrs._engines.batching import budget
 from jlrs._jax.memory import require_memory
 from jlrs._jax.programs import CPU_OPTIONS
-from jlrs._jax.tracing import platform, precise, zeros_of
+from jlrs._jax.tracing import cores, platform, precise, zeros_of
 from jlrs._studies.experiment import Experiment
 
 Results = dict[str, np.ndarray]
@@ -94,8 +93,7 @@ def chunks(
     mesh = Mesh(np.array(devices), ("replicates",), axis_types=(AxisType.Auto,))
     # One small chunk cannot keep a CPU's cores busy, so several run at once. Collectives must keep their order.
     cpu = devices[0].platform == "cpu"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = 1 if len(devices) > 1 else cores if cpu else 2
+    workers = 1 if len(devices) > 1 else cores() if cpu else 2
     most = min(_CALL_REPLICATES, _CALL_NUMBERS // experiment.numbers_held())
     placed, end = jax.tree.map(lambda leaf: _place(leaf, mesh, _WHOLE), (experiment, np.uint32(last)))
     local = next(device for device in devices if device.process_index == jax.process_index())

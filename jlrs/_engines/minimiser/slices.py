@@ -6,31 +6,31 @@ from jlrs._jax.driver import in_slices
 from jlrs._jax.programs import compiled_quickly
 from jlrs._jax.types import Count
 from jlrs._model import statuses
-from jlrs._model.objective import QuotientObjective
+from jlrs._model.problem import Problem
 from jlrs.solvers._loop import Iteration, Run, Solver, Stopping, iterate
 
 _NUMBERS_A_SLICE = 2**30  # what a CPU works through in about half a second
-_FIRST_SLICE = 32  # passes at most, since a user's own code may be of any speed
+_FIRST_SLICE = 128  # passes at most, since a user's own loss or measurements may be of any speed
 
 
 @compiled_quickly()
-def _initial(objective: QuotientObjective, solver: Solver, run: Run) -> Iteration:
-    return Iteration(run, solver.init(objective.with_single(), run.point))
+def _initial(problem: Problem, solver: Solver, run: Run) -> Iteration:
+    return Iteration(run, solver.init(problem.with_single(), run.point))
 
 
 @compiled_quickly()
 def _slice(
-    objective: QuotientObjective, solver: Solver, stopping: Stopping, iteration: Iteration, budget: Count
+    problem: Problem, solver: Solver, stopping: Stopping, iteration: Iteration, budget: Count
 ) -> Iteration:
-    return iterate(objective.with_single(), solver, iteration, stopping, budget)[0]
+    return iterate(problem.with_single(), solver, iteration, stopping, budget)[0]
 
 
-def minimise(objective: QuotientObjective, solver: Solver, run: Run, stopping: Stopping) -> Run:
+def minimise(problem: Problem, solver: Solver, run: Run, stopping: Stopping) -> Run:
     """Take a run that has begun to its end."""
 
     def stopped(iteration: Iteration) -> bool:
         return int(iteration.run.status) != statuses.RUNNING
 
-    advance = functools.partial(_slice, objective, solver, stopping)
-    first = min(_NUMBERS_A_SLICE // objective.numbers, _FIRST_SLICE)
-    return in_slices(advance, stopped, _initial(objective, solver, run), first).run
+    advance = functools.partial(_slice, problem, solver, stopping)
+    first = min(_NUMBERS_A_SLICE // problem.numbers, _FIRST_SLICE)
+    return in_slices(advance, stopped, _initial(problem, solver, run), first).run

@@ -230,7 +230,9 @@ def _on_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Re
     again = replace(problem, repeated=True)
     limit = task.limit if again._portable else xp.minimum(task.limit, HOST_STEPS)
     found = _stages(problem, solver, x, task._replace(limit=limit), recorder)
-    cut_short = limit < task.limit and found.run.steps >= limit
+    # A limit above the default also delays the verdict that a fit has run off.
+    hasty = task.limit > solver.default_steps and found.run.status == statuses.DIVERGED
+    cut_short = limit < task.limit and (found.run.steps >= limit or hasty)
     return run_stages(again, solver, x, task, recorder) if cut_short else found
 
 
