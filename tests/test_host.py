@@ -13,7 +13,7 @@ import pytest
 from grids import extended, long
 
 import jlrs
-from jlrs._engines.minimiser import slices
+from jlrs._engines.minimiser import running
 from jlrs._inference import quantiles
 from jlrs._inference.analysis import analyse
 from jlrs._jax import arrays, driver, host, programs
@@ -195,12 +195,14 @@ def test_float32_stays_so_in_every_loop(kind, model, request_, rng, monkeypatch)
 
 @pytest.mark.long
 def test_a_long_run_starts_again_compiled_and_reaches_the_same_fit(rng, monkeypatch):
-    (_, X, _, y), calls, original = oracle.example(rng), [], slices.minimise
+    (_, X, _, y), calls, original = oracle.example(rng), [], running._slice
     whole = jlrs.fit(X, y, 2)
-    monkeypatch.setattr("jlrs._engines.minimiser.stages.HOST_STEPS", 2)
-    monkeypatch.setattr(slices, "minimise", lambda *arguments: calls.append(1) or original(*arguments))
+    monkeypatch.setattr("jlrs._engines.minimiser.running.HOST_STEPS", 2)
+    monkeypatch.setattr(
+        running, "_slice", lambda *given: calls.append(1) or original(*given[:-1], np.int32(1))
+    )
     again = jlrs.fit(X, y, 2)
-    assert calls and again.converged and again.steps == whole.steps > 2
+    assert again.converged and len(calls) >= again.steps == whole.steps > 2
     close(again.factor, whole.factor, 0, 1e-9)
 
 

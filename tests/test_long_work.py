@@ -10,7 +10,7 @@ import oracle
 import pytest
 
 import jlrs
-from jlrs._engines.minimiser import slices
+from jlrs._engines.minimiser import running
 
 THETA = np.array([[1.0], [-0.5], [0.3]])
 
@@ -51,14 +51,14 @@ def test_ctrl_c_stops_the_steps_and_leaves_none_running(task, rng):
 
 
 def test_an_eager_fit_comes_back_to_python_between_slices_and_is_none_the_worse(rng, monkeypatch):
-    (_, X, _, y), calls, original = oracle.example(rng), [], slices._slice
+    (_, X, _, y), calls, original = oracle.example(rng), [], running._steps
     whole = jlrs.fit(X, y, 2, solver=jlrs.solvers.AGD())
 
     def one_step(*arguments):
         calls.append(1)
         return original(*arguments[:-1], np.int32(1))
 
-    monkeypatch.setattr(slices, "_slice", one_step)
+    monkeypatch.setattr(running, "_steps", one_step)
     sliced = jlrs.fit(X, y, 2, solver=jlrs.solvers.AGD())
     assert len(calls) >= sliced.steps == whole.steps > 1 and np.array_equal(sliced.factor, whole.factor)
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from jaxtyping import Array, Bool, Float
 
 from jlrs._engines.minimiser.preparation import Preparation, prepare
+from jlrs._engines.minimiser.running import run_stages
 from jlrs._engines.minimiser.search import best_minimiser
-from jlrs._engines.minimiser.stages import Minimised, Task, run_stages
+from jlrs._engines.minimiser.stages import Minimised, Task
 from jlrs._engines.minimiser.verdict import conclude
 from jlrs._jax.driver import map_over
 from jlrs._jax.host import xp

@@ -16,8 +16,9 @@ from typing import NamedTuple, cast
 import jax
 import numpy as np
 
+from jlrs._engines.minimiser.running import HOST_STEPS, run_stages
 from jlrs._engines.minimiser.spreading import can_spread, first_rows, next_rows, poorly_connected
-from jlrs._engines.minimiser.stages import HOST_STEPS, Minimised, Task, run_stages
+from jlrs._engines.minimiser.stages import Minimised, Task
 from jlrs._engines.minimiser.verdict import is_exact
 from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import select, when, while_loop

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs._engines.minimiser.preparation import may_separate, prepare
+from jlrs._engines.minimiser.running import run_stages
 from jlrs._engines.minimiser.search import best_minimiser
-from jlrs._engines.minimiser.stages import Task, run_stages
+from jlrs._engines.minimiser.stages import Task
 from jlrs._engines.minimiser.verdict import conclude
 from jlrs._jax.padding import trim
 from jlrs._jax.programs import hosted

@@ -11,28 +11,23 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jlrs._engines.minimiser import slices
 from jlrs._engines.minimiser.growth import grow
 from jlrs._engines.minimiser.starts import seeded
 from jlrs._jax.host import xp
-from jlrs._jax.loops import select, when, while_loop
-from jlrs._jax.memo import memoised
-from jlrs._jax.programs import compiled, hosted, portable
-from jlrs._jax.tracing import as_array, eager, replace
+from jlrs._jax.loops import select, when
+from jlrs._jax.programs import portable
+from jlrs._jax.tracing import as_array
 from jlrs._jax.types import ComponentMask, Count, Flag, Flat, Scalar
 from jlrs._linalg.arithmetic import negligible
-from jlrs._measurements.base import LARGEST_COPY
-from jlrs._measurements.single_precision import SinglePrecision
 from jlrs._model import statuses
-from jlrs._model.objective import Point, QuotientObjective
+from jlrs._model.objective import Point
 from jlrs._model.problem import Problem
 from jlrs.losses import Loss
 from jlrs.solvers._history import Recorder
-from jlrs.solvers._loop import Run, Solver, Step, Stopping, begin, in_one_go
+from jlrs.solvers._loop import Run, Stopping, begin
 
 _ROUGH_SLACK = 0.2  # a stage short of the full rank stops at this fraction of the residuals
 _ROUGH_STEPS = 15  # by then it is crawling, and the next component will help more
-HOST_STEPS = 150  # on the host, after which a run or a search is worth compiling
 _REFITS = 50  # a smooth estimate settles in a few; a median may cycle for ever
 # A loss's estimate depends on the rank, and the rank that a penalty leaves depends on the loss, so the two can
 # chase each other. After this many stages, each change of rank halves the share of a refit that is taken. That
@@ -77,22 +72,14 @@ class _Stage(NamedTuple):
     refitted: Flag  # whether it ended by changing the loss
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
+    """Where the stages have got to."""
+
     minimised: Minimised
     stage: _Stage
     share: Scalar  # of a refit that is taken
     largest: Scalar  # the largest singular value so far, beside which a component counts as zero
     done: Flag
-
-
-class _Stay(Solver):
-    """For a model with no parameters, whose loss may still have its own."""
-
-    def init(self, objective: QuotientObjective, point: Point) -> None:
-        return None
-
-    def step(self, objective: QuotientObjective, point: Point, state: None, goal: Scalar) -> Step:
-        return Step(point, None, xp.zeros_like(goal))
 
 
 def _growth_stages(problem: Problem) -> int:
@@ -109,7 +96,8 @@ def _part_way(share: Scalar, old: Array, new: Array) -> Array:
 
 
 @portable()
-def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> _State:
+def start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> State:
+    """Before the first stage."""
     x = seeded(problem, x, task.components, task.tol)
     point, no = problem.evaluate(x), xp.array(False)
     if problem.likelihood.adaptive:
@@ -119,7 +107,7 @@ def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> 
     run = Run.start(point, recorder)._replace(status=xp.int32(statuses.MAX_STEPS))
     empty = xp.all(problem.parameters.theta(x) == 0, axis=0)
     stage = _Stage(xp.int32(0), xp.int32(0), no, no, no)
-    return _State(
+    return State(
         Minimised(run, problem.likelihood.loss, empty),
         stage,
         xp.ones_like(point.value),
@@ -129,7 +117,7 @@ def _start(problem: Problem, x: Flat, task: Task, recorder: Recorder | None) -> 
 
 
 @portable()
-def _open(problem: Problem, task: Task, state: _State) -> tuple[_State, Stopping]:
+def open_stage(problem: Problem, task: Task, state: State) -> tuple[State, Stopping]:
     """Fill what can be filled, and set the solver going."""
     problem = problem.with_single()
     (run, loss, empty), parameters, number = state.minimised, problem.parameters, state.stage.number
@@ -161,11 +149,11 @@ def _open(problem: Problem, task: Task, state: _State) -> tuple[_State, Stopping
         xp.array(False),
     )
     stopping = Stopping(task.tol, stop, xp.where(rough, _ROUGH_SLACK, task.slack))
-    return _State(Minimised(started, loss, empty), stage, state.share, largest, state.done), stopping
+    return State(Minimised(started, loss, empty), stage, state.share, largest, state.done), stopping
 
 
 @portable()
-def _close(problem: Problem, task: Task, state: _State) -> _State:
+def close_stage(problem: Problem, task: Task, state: State) -> State:
     """Put the solver's result in canonical form, refit the loss, and see what is left to do."""
     (run, loss, before), parameters, stage = state.minimised, problem.parameters, state.stage
     x, strengths = problem.canonical(run.point.x)
@@ -194,51 +182,4 @@ def _close(problem: Problem, task: Task, state: _State) -> _State:
     )
     minimised = Minimised(run._replace(point=point, status=status), loss, empty)
     stage = stage._replace(number=stage.number + 1, refitted=refitted)
-    return _State(minimised, stage, share, largest, ~unfinished | blocked)
-
-
-def _stages(
-    problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None, sliced: bool = False
-) -> Minimised:
-    problem = problem if sliced else problem.with_single()
-
-    def stage(state: _State) -> _State:
-        current = problem.with_loss(state.minimised.loss)
-        state, stopping = _open(current, task, state)
-        run = (slices.minimise if sliced else in_one_go)(current, solver, state.minimised.run, stopping)
-        return _close(current, task, state._replace(minimised=state.minimised._replace(run=run)))
-
-    start = _start(problem, x, task, recorder)
-    return while_loop(lambda state: not state.done if sliced else ~state.done, stage, start, sliced).minimised
-
-
-_traced = compiled()(_stages)
-_single = memoised(most=1)(compiled("dtype")(SinglePrecision.of))
-
-
-def _off_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None) -> Minimised:
-    if not eager(problem, solver, x, task, recorder):
-        return _traced(problem, solver, x, task, recorder)
-    # Each program converts a small design for itself. A large one takes as long as several steps.
-    if problem.numbers > LARGEST_COPY and not problem.X.cellwise:
-        problem = replace(problem, single=_single(problem.X, problem.dtype))
-    return _stages(problem, solver, x, task, recorder, sliced=True)
-
-
-def _on_host(problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None) -> Minimised:
-    """A run that turns out to be long starts again, compiled, if that is quicker."""
-    again = replace(problem, repeated=True)
-    limit = task.limit if again._portable else xp.minimum(task.limit, HOST_STEPS)
-    found = _stages(problem, solver, x, task._replace(limit=limit), recorder)
-    # A limit above the default also delays the verdict that a fit has run off.
-    hasty = task.limit > solver.default_steps and found.run.status == statuses.DIVERGED
-    cut_short = limit < task.limit and (found.run.steps >= limit or hasty)
-    return run_stages(again, solver, x, task, recorder) if cut_short else found
-
-
-def run_stages(
-    problem: Problem, solver: Solver, x: Flat, task: Task, recorder: Recorder | None = None
-) -> Minimised:
-    """Minimise a prepared problem from x. A negative limit does nothing."""
-    solver = solver if problem.parameters.size else _Stay()
-    return hosted(_on_host, _off_host)(problem, solver, x, task, recorder)
+    return State(minimised, stage, share, largest, ~unfinished | blocked)
