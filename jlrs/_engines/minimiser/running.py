@@ -23,7 +23,7 @@ from jlrs.solvers._history import Recorder
 from jlrs.solvers._loop import Iteration, Run, Solver, Step, Stopping, in_one_go, iterate
 
 HOST_STEPS = 150  # on the host, after which a run or a search is worth compiling
-_NUMBERS_A_SLICE = 2**30  # what a CPU works through in about half a second
+_NUMBERS_A_SLICE = 2**29  # of entries, which a CPU works through in about half a second
 _FIRST_SLICE = 128  # passes at most, since a user's own loss or measurements may be of any speed
 _PASSES_A_STAGE = 8  # to fill components, and to judge the result
 
