@@ -34,9 +34,11 @@ def targets(M):
     )
 
 
-def twice(M):
-    """The second copy has no derivatives and so no correction: it is Wald's estimate, from the same fits."""
-    return jnp.append(targets(M), targets(jax.lax.stop_gradient(M)))
+def thrice(M):
+    """Wald's intervals come from the same fits: a copy with no derivatives has no correction, and one that is
+    linear in M has the plain standard error."""
+    fixed = jax.lax.stop_gradient(M)
+    return jnp.concatenate([targets(M), *jax.jvp(targets, (fixed,), (M,))])
 
 
 def cell(loss, design, structure, ratio, replicates):
@@ -55,16 +57,14 @@ def cell(loss, design, structure, ratio, replicates):
         n=ratio * free,
         replicates=replicates,
         key=ratio,
-        targets=twice,
+        targets=thrice,
         progress=False,
         **model,
     )
-    half, good = len(study.truth) // 2, study.converged
-    wald = (
-        np.abs(study.estimates[good, half:] - study.truth[half:])
-        <= stats.norm.ppf(0.975) * study.stderrs[good, :half]
-    )
-    for name, coverage in (("wald", wald.mean(axis=0)), ("default", study.coverage()[:half])):
+    count, good = len(study.truth) // 3, study.converged
+    errors = (study.estimates - study.truth)[good, count : 2 * count]
+    wald = np.abs(errors) <= stats.norm.ppf(0.975) * study.stderrs[good, 2 * count :]
+    for name, coverage in (("wald", wald.mean(axis=0)), ("default", study.coverage()[:count])):
         rows[name] = [coverage[:-3].mean(), *coverage[-3:]]
     jax.clear_caches()
     print(loss, design, structure, ratio, flush=True)
@@ -83,6 +83,48 @@ def small_diagonal():
         theta, "gaussian", **common, targets=jlrs.Entries([0], [0], (10, 10)), method="profile"
     )
     print(f"by profile {study.coverage()[0]:.3f}, in doubt {study.doubtful.mean():.3f}")
+
+
+def misfit(replicates):
+    """The default errors beside the model's, where the likelihood is wrong and where it is right."""
+    A, B = np.random.default_rng(0).normal(size=(2, 12, 2)) * 0.75
+    common = {"n": 4000, "intercept": 3.0, "replicates": replicates, "key": 0, "progress": False}
+    cases = {
+        "Poisson loss, Poisson counts": ("poisson", None),
+        "Poisson loss, negative binomial counts of shape 1": (
+            "poisson",
+            lambda key, z: jlrs.losses.NegativeBinomial(1.0).sample(key, z, 1.0),
+        ),
+        "Gaussian loss, even noise": ("gaussian", lambda key, z: z + jax.random.normal(key, z.shape)),
+        "Gaussian loss, noise that grows with z": (
+            "gaussian",
+            lambda key, z: z + jnp.exp(z - 3) * jax.random.normal(key, z.shape) / 2,
+        ),
+    }
+    for name, (loss, sampler) in cases.items():
+        default, model = (
+            jlrs.simulate((A, B), "entries", loss=loss, sampler=sampler, covariance=each, **common)
+            for each in ("auto", "model")
+        )
+        covered = [
+            f"{each.coverage().mean():.3f} (least {each.coverage().min():.3f})" for each in (default, model)
+        ]
+        width = np.mean(default.width() / model.width())
+        print(f"{name}: default {covered[0]}, model {covered[1]}, width {width:.3f}")
+    cells, rng = jlrs.Entries(*np.indices((20, 10)).reshape(2, -1), (20, 10)), np.random.default_rng(0)
+    for name, draw_counts in (
+        ("Poisson", lambda: rng.poisson(20, 200)),
+        ("shape 1", lambda: rng.geometric(1 / 21, 200) - 1),
+    ):
+        found = []
+        for _ in range(replicates):
+            fit = jlrs.fit(cells, draw_counts(), 0, loss="poisson", intercept=True, structure="rectangular")
+            intervals = [fit.interval("intercept", covariance=each) for each in ("auto", "model")]
+            found.append(
+                [[each.lower <= np.log(20) <= each.upper, each.upper - each.lower] for each in intervals]
+            )
+        (default, width), (model, plain) = np.mean(found, axis=0).reshape(2, 2)
+        print(f"200 counts, {name}: default {default:.3f}, model {model:.3f}, width {width / plain:.3f}")
 
 
 def draw(table, path):
@@ -105,9 +147,12 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("."))
     parser.add_argument("--processes", type=int, default=1, help="most of the time is compilation")
     parser.add_argument("--small-diagonal", action="store_true", help="run that case instead of the table")
+    parser.add_argument("--misfit", action="store_true", help="or those of a wrong likelihood")
     options = parser.parse_args()
     if options.small_diagonal:
         return small_diagonal()
+    if options.misfit:
+        return misfit(options.replicates)
     cells = [(*c, options.replicates) for c in itertools.product(LOSSES, DESIGNS, STRUCTURES, RATIOS)]
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         table = pd.concat(pool.starmap(cell, cells, chunksize=1))
@@ -116,6 +161,13 @@ def main():
     for name in ("wald", "default"):
         good = table[name].round(6).between(0.93, 0.97)
         print(name, "cells within 93% to 97%, by ratio:", good.groupby(table.ratio).mean().round(3).to_dict())
+    cells = table.groupby(["loss", "design", "structure", "ratio"])
+    covering = cells.first()[cells.default.min().round(6) >= 0.92]
+    in_doubt = np.average(covering.in_doubt, weights=options.replicates - covering.failed)
+    print(
+        f"in the {len(covering)} lines that cover at least 92%, {in_doubt:.1%} of the replicates are in doubt"
+    )
+    print("the least coverage, by ratio:", table.groupby("ratio").default.min().round(3).to_dict())
     worse = table[(table.default < 0.92) & (table.default < table.wald - 0.03)]
     print("default below 92%, and over 3 points below Wald:", worse.to_string(), sep="\n")
 

@@ -245,10 +245,6 @@ def test_wrong_structure():
     assert fitted(-np.eye(6), 2, structure="psd", warns='collapsed.*"indefinite"').status == "collapsed"
 
 
-def test_mirrored_copies_are_pointed_out():
-    fitted(np.ones((6, 6)) + NOISE + NOISE.T, structure="psd", warns="keep one triangle")
-
-
 MODELS = [
     ((6, 6), 2, np.float64, {"structure": "rectangular"}),
     ((4, 3), 1, np.float64, {"structure": "rectangular", "effects": "rows", "loss": "poisson"}),

@@ -62,7 +62,7 @@ def test_a_far_covariate_leaves_the_level_as_least_squares_has_it(options, tmp_p
     table_fit(frame, rank=0, **options).save(tmp_path / "fit.jlrs")
     found, has_intercept = jlrs.load(tmp_path / "fit.jlrs"), options["effects"] is None
     oracle = smf.ols("value ~ x" if has_intercept else "value ~ 0 + C(row) + x", frame).fit()
-    level = found.interval("intercept" if has_intercept else "row_effects")
+    level = found.interval("intercept" if has_intercept else "row_effects", covariance="model")
     np.testing.assert_allclose(ends(level).T, oracle.conf_int()[:-1], rtol=1e-6)
     np.testing.assert_allclose(
         found.intercept if has_intercept else found.row_effects, level.estimate.squeeze()
@@ -79,7 +79,7 @@ def test_levels_keep_their_coding_in_a_file_and_in_questions(tmp_path):
     frame, oracle = LONG, smf.ols("value ~ kind + x", LONG).fit()
     table_fit(frame, frame[["kind", "x"]], 0, effects=None).save(tmp_path / "fit.jlrs")
     found = jlrs.load(tmp_path / "fit.jlrs")
-    table = found.interval("coef").to_frame()
+    table = found.interval("coef", covariance="model").to_frame()
     assert list(table["name"]) == ["kind[north]", "kind[west]", "x"]
     np.testing.assert_allclose(table[["lower", "upper"]], oracle.conf_int()[1:], atol=1e-8)
     west = frame[LONG.kind == "west"][:3]
@@ -89,7 +89,9 @@ def test_levels_keep_their_coding_in_a_file_and_in_questions(tmp_path):
         )
     null = pd.Series({"x": 0.5, "kind[west]": 0, "kind[north]": 0})
     np.testing.assert_allclose(
-        found.wald_test("coef", null).pvalue, oracle.f_test((np.eye(4)[1:], [0, 0, 0.5])).pvalue, rtol=1e-6
+        found.wald_test("coef", null, covariance="model").pvalue,
+        oracle.f_test((np.eye(4)[1:], [0, 0, 0.5])).pvalue,
+        rtol=1e-6,
     )
     with pytest.raises(ValueError, match="'kind' has the level 'south', which the fit has not seen"):
         found.predict(found.cells(0, 0), covariates={"kind": "south", "x": 0.0})
@@ -148,7 +150,8 @@ def test_the_wrong_model_is_named():
         jlrs.fit(*jlrs.observed(factors[0] @ factors[1].T + noise), 2)
     assert jlrs.fit(*jlrs.observed(factors[0] @ factors[0].T + noise * np.arange(31) / 10), 2).converged
     with pytest.warns(jlrs.FitWarning, match="Column 4 varies.*fit_table"):
-        table_fit(LONG.assign(value=LONG.value * np.where(LONG.col == 4, 1000, 1)))
+        fit = table_fit(LONG.assign(value=LONG.value * np.where(LONG.col == 4, 1000, 1)))
+    assert np.isinf(fit.interval("coef").stderr).all()
 
 
 @pytest.mark.long

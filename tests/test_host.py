@@ -1,7 +1,6 @@
 """An eager call, which NumPy runs, against the same source compiled by JAX."""
 
 import ast
-import math
 import pathlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +13,6 @@ from grids import extended, long
 
 import jlrs
 from jlrs._engines.minimiser import running
-from jlrs._inference import quantiles
 from jlrs._inference.analysis import analyse
 from jlrs._jax import arrays, driver, host, programs
 from jlrs._jax.tracing import cast_floats
@@ -204,12 +202,6 @@ def test_a_long_run_starts_again_compiled_and_reaches_the_same_fit(rng, monkeypa
     again = jlrs.fit(X, y, 2)
     assert again.converged and len(calls) >= again.steps == whole.steps > 2
     close(again.factor, whole.factor, 0, 1e-9)
-
-
-@pytest.mark.parametrize("run", [host.to_host, jax.jit])
-def test_the_normal_critical_value_leaves_its_tail(run):
-    for tail in (0.5, 0.05, 1e-6):
-        close(math.erfc(float(run(quantiles.normal_critical)(np.float64(tail))) / 2**0.5), tail, 1e-8)
 
 
 @pytest.mark.long

@@ -83,7 +83,7 @@ def test_matrix_free_inference_agrees_with_direct(rng):
     target = Predictor(jlrs.Dense(rng.normal(size=(3, 4, 4))), fit._parameters)
 
     def both(method):
-        analyses = (analyse(fit._solution, method, True, cluster, direct) for direct in (True, False))
+        analyses = (analyse(fit._solution, method, cluster, direct) for direct in (True, False))
         return [
             intervals.estimates(fit._solution, analysis, target, 0.95, False, False) for analysis in analyses
         ]
@@ -159,8 +159,8 @@ def test_the_bootstrap_agrees_with_the_analytic_errors(covariance, rng):
     [
         extended(3, 700, "gaussian", "rank is too high"),
         (2, 20, "gaussian", "too few measurements"),
-        (2, 700, "huber", "sandwich"),
-        extended(2, 700, lambda z, y: (z - y) ** 2, "sandwich"),
+        (2, 700, "huber", "leave out covariance"),
+        extended(2, 700, lambda z, y: (z - y) ** 2, "leave out covariance"),
     ],
 )
 def test_the_diagnostic_warns(rank, n, loss, reason, rng):
@@ -175,7 +175,7 @@ def test_the_diagnostic_warns(rank, n, loss, reason, rng):
                 weights=np.arange(700) < n,
                 structure="rectangular" if rank == 3 else "psd",
             )
-            .interval(jnp.trace)
+            .interval(jnp.trace, covariance="auto" if loss == "gaussian" else "model")
             .doubtful
         )
 

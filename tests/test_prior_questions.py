@@ -239,9 +239,10 @@ def test_the_command_line_learns_the_rank_unless_it_is_given(capsys):
 
 
 @pytest.mark.extended
-def test_entries_are_doubted_where_rows_and_columns_are_both_crowded_and_zero_covariates_are_determined(rng):
+def test_fast_errors_hold_where_rows_and_columns_are_both_crowded_and_zero_covariates_are_determined(rng):
     M, (rows, cols) = rng.normal(size=(30, 6)) @ rng.normal(size=(6, 30)), rng.integers(0, 30, (2, 700))
     X, y = jlrs.Entries(rows, cols, M.shape), M[rows, cols] + 0.1 * rng.normal(size=700)
     fit = jlrs.fit(X, y, 7, structure="rectangular", covariates=rng.normal(size=700), prior="auto")
-    found = fit.interval(fit.cells([0, 1], [2, 3]), covariates=np.zeros(2))
-    assert np.isfinite(found.stderr).all() and "exact=True" in found.doubts[0]
+    cells = fit.cells(*np.nonzero(np.bincount(30 * rows + cols, minlength=900).reshape(30, 30) == 0))
+    fast, exact = (fit.interval(cells, covariates=0, exact=each).stderr for each in (False, True))
+    assert 0.98 < np.mean(fast / exact) < 1.1

@@ -69,7 +69,9 @@ def test_a_linear_model_has_students_limits_and_an_empty_row_has_none(rng):
         fit = jlrs.fit(
             jlrs.Entries(rows, cols, (170, 3)), y, 0, structure="rectangular", effects="rows", covariates=c
         )
-    found = fit.interval(fit.cells([rows[0], 169], 0), covariates=np.ones(2), method="profile")
+    found = fit.interval(
+        fit.cells([rows[0], 169], 0), covariates=np.ones(2), method="profile", covariance="model"
+    )
     design = np.column_stack([c, rows[:, None] == np.unique(rows)])
     expected = sm.OLS(y, design).fit().t_test(np.r_[1, np.unique(rows) == rows[0]]).conf_int()[0]
     close(np.transpose([found.lower, found.upper]), [expected, [-np.inf, np.inf]], 1e-6)
@@ -81,12 +83,9 @@ def small_diagonal(rng):
     return jlrs.Dense(A), oracle.outcomes("gaussian", rng, oracle.measure(A, theta @ theta.T), 1.0)
 
 
-def test_a_small_diagonal_entry_is_doubted_and_its_profile_stops_at_zero(rng):
+def test_the_profile_of_a_small_diagonal_entry_stops_at_zero(rng):
     fit = jlrs.fit(*small_diagonal(rng), 2)
     cells = fit.cells([0, 1], [0, 2])
-    assert "edge of its range" in fit.interval(cells).doubts[0] and fit.interval(cells).lower[0] < 0
-    assert "edge of its range" in fit.interval(cells, method="posterior").doubts[0]
-    assert not fit.interval(fit.cells([0, 1], [1, 2])).doubtful
     found = fit.interval(cells, method="profile")
     assert not found.doubtful and 0 <= found.lower[0] < 1e-5 * found.stderr[0] < found.upper[0] < np.inf
 

@@ -28,7 +28,8 @@ def test_effects_and_covariates_alone_are_a_glm(loss, rng, tmp_path):
     glm = sm.GLM(y, design, getattr(sm.families, loss.title())()).fit(tol=1e-12)
 
     fit = jlrs.fit(TABLE, y, 0, loss=loss, covariates=w, **TWO_WAY)
-    coef, cells = (fit.interval("coef", method="wald"), fit.interval(TABLE, method="wald", covariates=w))
+    plain = {"method": "wald", "covariance": "model"}
+    coef, cells = fit.interval("coef", **plain), fit.interval(TABLE, covariates=w, **plain)
     assert (
         fit.converged and fit.effective_rank == 0 and fit.factor.shape == (36, 0) and not fit.matrix().any()
     )

@@ -139,7 +139,7 @@ def test_a_covariate_that_effects_absorb_is_flagged(rng):
     assert list(fit.absorbed) == [False, True] == list(np.isinf(fit.interval("coef").stderr))
 
 
-def test_negative_binomial_matches_statsmodels_and_poisson_warns(rng):
+def test_negative_binomial_matches_statsmodels_and_a_poisson_summary_shows_the_excess(rng):
     x = rng.normal(size=4000)
     X, y = jlrs.Dense(x[:, None, None]), rng.negative_binomial(2, 2 / (2 + np.exp(1 + 0.6 * x)))
     fit = jlrs.fit(X, y, 1, loss="negative_binomial", intercept=True)
@@ -150,8 +150,7 @@ def test_negative_binomial_matches_statsmodels_and_poisson_warns(rng):
     glm = sm.GLM(y, sm.add_constant(x), sm.families.NegativeBinomial(alpha=alpha)).fit(tol=1e-13)
     interval = fit.interval(jnp.trace, method="wald")
     close([interval.estimate, interval.stderr], [glm.params[1], glm.bse[1]], 1e-6)
-    with pytest.warns(jlrs.FitWarning, match="overdispersed.*negative_binomial"):
-        jlrs.fit(X, y, 1, loss="poisson", intercept=True)
+    assert "variance over the model's" in jlrs.fit(X, y, 1, loss="poisson", intercept=True).summary()
 
 
 def test_select_rank_finds_a_planted_rank(rng):

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jlrs._api import new_measurements, queries
+from jlrs._api.misfit import withholds
 from jlrs._api.queries import TargetLike
 from jlrs._data.arguments import KnownParts
 from jlrs._data.checks import confidence_level, one_of, random_key, whole
 from jlrs._data.metadata import Metadata
-from jlrs._inference import bootstrap, credible, intervals, parts, profile, quantiles
+from jlrs._inference import bootstrap, credible, edges, intervals, parts, profile, quantiles
 from jlrs._inference.analysis import Analysis, analyse
 from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.doubts import Doubt, announce
+from jlrs._inference.edges import Curve
 from jlrs._inference.factorisation import DIRECT_SIZE, Spectral
 from jlrs._inference.local import MANY
 from jlrs._inference.results import Interval, interval_of
@@ -43,7 +45,7 @@ class Request(NamedTuple):
 
     level: Numbers
     method: str = "auto"
-    covariance: str | Cluster = "model"
+    covariance: str | Cluster = "auto"
     scale: str = "link"
     simultaneous: bool = False
     exact: bool = False
@@ -58,7 +60,7 @@ def resolved(
     """The method with "auto" resolved, and any clusters lined up with the measurements, if both suit the fit."""
     one_of("method", method, (*METHODS, *["bootstrap", "profile"] * refits))
     if not isinstance(covariance, Cluster):
-        one_of("covariance", covariance, ("model", "sandwich"))
+        one_of("covariance", covariance, ("auto", "model", "sandwich"))
     else:
         covariance = covariance._aligned(new_measurements.layout_for(solution, metadata, None))
     if method == "auto":
@@ -68,14 +70,14 @@ def resolved(
             f'method="{method}" is for a fit that minimises its losses. With a prior '
             'use "posterior", or "debiased" to remove their shrinkage.'
         )
-    if under_priors(solution, method) and _kind_of(covariance) != "model":
+    if under_priors(solution, method) and _is_robust(covariance):
         raise ValueError(
             "Posterior intervals rest on the model that the priors were learned in. Pass "
             'method="debiased" with this covariance, or use prediction_interval(method="conformal").'
         )
     if method == "profile" and isinstance(solution.loss, Ordinal) and solution.loss.adaptive:
         raise ValueError("A profile would take the learned thresholds as known: use the default method.")
-    if method == "profile" and _kind_of(covariance) != "model":
+    if method == "profile" and _is_robust(covariance):
         raise ValueError(
             "A profile rests on the likelihood, so it takes no other covariance: use the default method."
         )
@@ -84,6 +86,10 @@ def resolved(
 
 def _kind_of(covariance: str | Cluster) -> str:
     return "cluster" if isinstance(covariance, Cluster) else covariance
+
+
+def _is_robust(covariance: str | Cluster) -> bool:
+    return _kind_of(covariance) in ("sandwich", "cluster")
 
 
 def under_priors(solution: Solution, method: str) -> Posterior | None:
@@ -108,7 +114,7 @@ def _groups(solution: Solution, covariance: str | Cluster) -> Cluster | None:
 def analysis_for(solution: Solution, method: str, covariance: str | Cluster) -> tuple[Solution, Analysis]:
     """The solution as the method sees it, padded, and its analysis."""
     solution = as_analysed(solution, method)
-    return solution, analyse(solution, method, _kind_of(covariance) != "model", _groups(solution, covariance))
+    return solution, analyse(solution, method, _groups(solution, covariance) or covariance)
 
 
 def check_scale(solution: Solution, target: TargetLike, scale: str) -> None:
@@ -176,7 +182,18 @@ def _from_posterior(
     found = credible.estimates(
         posterior, shared, function, level, bool(request.simultaneous), local, as_array(count, np.int32)
     )
+    if (ambiguous := credible.ambiguous(posterior, function, found.stderr)) is not None:
+        found = found._replace(stderr=jnp.where(ambiguous, jnp.inf, found.stderr))
     return _Found(found, as_array(np.inf, posterior.problem.dtype), local)
+
+
+def _widening(solution: Solution, function: Target, stderr: PerTarget, request: Request) -> PerTarget:
+    """The default standard errors over the model's, on which a profile and a bootstrap's draws rest."""
+    if request.covariance != "auto":
+        return jnp.ones_like(stderr)
+    model = intervals.stderrs(*analysis_for(solution, request.method, "model"), function)[: len(stderr)]
+    known = jnp.isfinite(stderr) & jnp.isfinite(model) & (model > 0)
+    return jnp.where(known, stderr, 1) / jnp.where(known, model, 1)
 
 
 def _from_information(
@@ -201,11 +218,12 @@ def _from_information(
     if method == "bootstrap":
         cluster = _groups(given, request.covariance)
         # Random draws depend on the length of the data, so refits are to the data as they were given.
-        refits = bootstrap.refits(given, kind != "model", cluster, random_key(request.key), replicates)
-        found = bootstrap.resampled(found, function, *refits, level, simultaneous)
-    return _Found(
-        found, analysis.df, local or (analysis.sampled and (method == "corrected" or kind == "sandwich"))
-    )
+        robust = _is_robust(request.covariance) or (kind == "auto" and given.loss.likelihood is False)
+        refits = bootstrap.refits(given, robust, cluster, random_key(request.key), replicates)
+        widening = 1 if robust else _widening(given, function, found.stderr, request)
+        found = bootstrap.resampled(found, function, *refits, level, simultaneous, widening)
+    approximate = local or (analysis.sampled and (method == "corrected" or kind == "sandwich"))
+    return _Found(found, analysis.df, approximate)
 
 
 def _with_derivatives_where_defined(
@@ -218,10 +236,16 @@ def _with_derivatives_where_defined(
     return tuple(stacked + without_derivative(zeros_from(x, stacked), undefined | jnp.isinf(stacked)))
 
 
-def interval_and_function(
-    solution: Solution, metadata: Metadata, target: TargetLike, request: Request
-) -> tuple[Interval, Target]:
-    """`Fit.interval` with any complex values in parts, and the function of the parameters that it is for."""
+class Answer(NamedTuple):
+    """An interval with any complex values in parts, the function that it is for, and its limits at any level."""
+
+    interval: Interval
+    function: Target
+    curve: Curve  # flat, on the link scale, and with any padding
+
+
+def answer(solution: Solution, metadata: Metadata, target: TargetLike, request: Request) -> Answer:
+    """What `Fit.interval` and its kin are read from."""
     check_scale(solution, target, request.scale)
     level = confidence_level(request.level, solution.problem.dtype)
     method, covariance = resolved(solution, metadata, request.method, request.covariance, refits=True)
@@ -235,6 +259,8 @@ def interval_and_function(
         found, df, approximate = _from_posterior(posterior, function, count, level, request)
     else:
         found, df, approximate = _from_information(solution, function, count, level, request)
+    if withholds(solution, _kind_of(covariance)):
+        found = found._replace(stderr=jnp.full_like(found.stderr, jnp.inf), bent=None)
     values: tuple[PerTarget, ...]
     if method == "profile":
         searched = function
@@ -243,12 +269,13 @@ def interval_and_function(
                 function,
                 function=lifted(function.function, queries.like_matrix(solution.parameters, level.dtype)),
             )
-        critical = quantiles.critical(found.tail, df)
-        ends, lost = profile.limits(solution.padded(), searched, trim(found.stderr, count), critical)
+        widening = _widening(solution, function, stderr := trim(found.stderr, count), request)
+        critical = quantiles.critical(found.tail, df) * widening
+        ends, lost = profile.limits(solution.padded(), searched, stderr / widening, critical)
         values = (*(trim(each, count) for each in found[:2]), *ends)
         found = found._replace(doubts=found.doubts | Doubt.LOST_PROFILE.where(lost))
     else:
-        values = (*found[:2], *quantiles.ends(found.estimate, found.stderr, found.tail, df))
+        values = (*found[:2], *edges.limits(found.curve, quantiles.critical(found.tail, df)))
     if fixed := parts.fixed_values(solution.parameters, function, solution.estimate.x):
         known, exact = fixed.where & solution.converged & ~intervals.has_bad_input(function), fixed.values
         values = tuple(
@@ -264,10 +291,11 @@ def interval_and_function(
     options: dict[str, Any] = dict(
         df=df, doubts=found.doubts, covariance=_kind_of(covariance), approximate=approximate
     )
-    return interval_of(estimate, stderr, level, index, method, limits=(lower, upper), **options), function
+    built = interval_of(estimate, stderr, level, index, method, limits=(lower, upper), **options)
+    return Answer(built, function, found.curve)
 
 
 def interval(solution: Solution, metadata: Metadata, target: TargetLike, request: Request) -> Interval:
     """`Fit.interval`."""
-    found, function = interval_and_function(solution, metadata, target, request)
+    found, function, _ = answer(solution, metadata, target, request)
     return parts.joined_interval(function, found)

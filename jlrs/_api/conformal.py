@@ -17,7 +17,7 @@ from jlrs._inference.results import Interval, interval_of
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import trim
 from jlrs._jax.programs import compiled
-from jlrs._jax.tracing import as_array, concrete
+from jlrs._jax.tracing import as_array, concrete, replace
 from jlrs._jax.types import Count, Key, MeasurementMask, PerMeasurement, Scalar, Seed
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._measurements import Entries, Measurements
@@ -52,6 +52,7 @@ def _held_out(used: PerMeasurement, key: Key) -> MeasurementMask:
 def _z(posterior: Posterior, predictor: Predictor, level: Scalar) -> Estimates:
     padded, n = posterior.padded(), len(predictor.X)
     target, shared = new_measurements.padded(predictor, padded, "link"), credible.uncertainty(padded)
+    shared = replace(shared, excess=jnp.ones_like(shared.excess))  # held-out errors set the scale
     found = credible.estimates(
         padded, shared, target, level, False, isinstance(predictor.X, Entries), as_array(n, np.int32)
     )
@@ -117,7 +118,7 @@ def interval(
     """`Fit.prediction_interval(method="conformal")`. The loss is None if it is the fit's own."""
     if not isinstance(solution, Posterior):
         raise ValueError('method="conformal" needs a fit with prior="auto".')
-    if request.covariance != "model":
+    if request.covariance not in ("auto", "model"):
         raise ValueError('method="conformal" takes its width from held-out outcomes: leave out covariance.')
     if loss is not None and type(loss) is not type(solution.loss):
         raise ValueError(

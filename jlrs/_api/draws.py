@@ -16,6 +16,7 @@ from jlrs._data.checks import random_key, whole
 from jlrs._data.metadata import Metadata
 from jlrs._inference import credible, intervals, parts
 from jlrs._inference.analysis import Analysis
+from jlrs._inference.edges import Curve
 from jlrs._inference.factorisation import DIRECT_SIZE
 from jlrs._inference.targets import OfMatrix, Spectrum, Target
 from jlrs._jax.derivatives import refuse_derivatives
@@ -80,9 +81,9 @@ def _from_posterior(posterior: Posterior, function: Target, count: int, keys: Ke
 
 def _errors(solution: Solution, analysis: Analysis, function: Target, count: int, keys: Key) -> Draws:
     sample = functools.partial(intervals.errors, solution, analysis, function)
-    if analysis.factorisation.can_sample and solution.parameters.size <= DIRECT_SIZE:
+    if solution.parameters.size <= DIRECT_SIZE:
         return sample(keys)
-    if analysis.factorisation.can_sample and count > len(keys):
+    if count > len(keys):
         return _in_batches(sample, keys, eager(solution, function, keys))
     _require_covariance(solution, count)
     return _normal(intervals.covariances(solution, analysis, function, (1, -1))[0], keys)
@@ -93,7 +94,7 @@ def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int
     number, (for_errors, for_scale) = whole("draws", number), jax.random.split(random_key(request.key))
     confidence.check_scale(solution, target, request.scale)
     method, covariance = confidence.resolved(solution, metadata, request.method, request.covariance)
-    summary, function = confidence.interval_and_function(
+    summary, function, curve = confidence.answer(
         solution, metadata, target, request._replace(scale="link", covariance=covariance)
     )
     solution, function = refuse_derivatives(
@@ -109,8 +110,8 @@ def draw(solution: Solution, metadata: Metadata, target: TargetLike, number: int
         known |= posterior.converged & isinstance(function, OfMatrix)  # its draws need no gradient
     else:
         errors = _errors(*confidence.analysis_for(solution, method, covariance), function, count, keys)
-        values = summary.estimate.ravel() + _student(errors, summary.df, for_scale) * (
-            summary.stderr.ravel() > 0
-        )
+        curve = Curve(*(each[:count] for each in curve))
+        bent = curve.at(ratio(_student(errors, summary.df, for_scale), curve.stderr))
+        values = jnp.where(summary.stderr.ravel() > 0, bent, summary.estimate.ravel())
     values = jnp.where(known, values, jnp.nan).reshape(number, *summary.estimate.shape)
     return parts.joined(function, solution.loss.mean(values) if request.scale == "response" else values)

@@ -5,6 +5,7 @@ from jlrs._display.progress import status_line
 from jlrs._engines.minimiser.solve import without_padding
 from jlrs._engines.variational.limits import FIRST_LIMIT, fills_its_limit, learn_without_limit, working_memory
 from jlrs._engines.variational.schedule import DEFAULT_SWEEPS, DEFAULT_TOLERANCE, learn
+from jlrs._inference.copies import without_copies
 from jlrs._jax.memory import require_memory
 from jlrs._jax.tracing import eager, replace
 from jlrs._jax.types import Numbers
@@ -47,6 +48,7 @@ def fit(
     progress: bool | None,
 ) -> tuple[Posterior, History | None, list[str]]:
     """The posterior, its history and any note on the rank. If `open_ended`, the problem's rank is no limit."""
+    given = without_copies(given)
     if open_ended:
         structure = given.parameters.structure
         given = given.with_structure(structure.with_rank(min(FIRST_LIMIT, *structure.shape)))

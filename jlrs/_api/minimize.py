@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jlrs._api.inputs import controls
 from jlrs._data.checks import finite, warn
 from jlrs._inference.readout import of_the_iterations
+from jlrs._jax.bounds import in_range
 from jlrs._jax.derivatives import (
     HIDDEN,
     constant,
@@ -22,7 +23,7 @@ from jlrs._jax.derivatives import (
 from jlrs._jax.driver import in_slices
 from jlrs._jax.memory import require_memory
 from jlrs._jax.programs import compiled
-from jlrs._jax.tracing import concrete, eager
+from jlrs._jax.tracing import as_pytree, concrete, eager
 from jlrs._jax.types import Count, Flag, Flat, Numbers, Scalar
 from jlrs._model import statuses
 from jlrs._model.parameters import Parameters
@@ -104,6 +105,7 @@ def minimize(
     require_memory("A function of M", 8 * d * d * dtype.itemsize, "use fit, which never forms M")
     if (shape := jax.eval_shape(objective, jax.ShapeDtypeStruct((d, d), dtype)).shape) != ():
         raise ValueError(f"objective must return one number, not shape {shape}.")
+    in_range("objective", as_pytree(objective), jax.ShapeDtypeStruct((d, d), dtype), lambda: theta @ theta.T)
     function = lifted(objective, jax.ShapeDtypeStruct((d, d), dtype))
     asked = Smooth(function, Parameters(structure_named("psd", (d, d), k)))
     smooth, theta, (solver, tol, limit) = constant((asked, theta, controls(solver, tol, max_steps, dtype)))

@@ -6,10 +6,13 @@ import numpy as np
 import scipy
 
 from jlrs._data.metadata import Metadata
+from jlrs._jax.memo import memoised
 from jlrs._jax.programs import portable
 from jlrs._jax.sharding import sharded
+from jlrs._jax.tracing import concrete
 from jlrs._linalg.arithmetic import resolution
 from jlrs._measurements import Entries
+from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 
 _FEWEST = 10  # entries in a row or a column, or mirrored pairs, whose spread means anything
@@ -83,12 +86,18 @@ def asymmetric(solution: Solution, metadata: Metadata) -> Iterator[str]:
         )
 
 
-def unequal_scales(solution: Solution, metadata: Metadata) -> Iterator[str]:
-    """Both the outcomes and the residuals of some columns, or rows, are of another order than the rest's."""
-    if solution.parameters.structure.symmetric or not (solution.loss._has_noise and solution.loss.likelihood):
-        return
+@memoised(most=8)
+def _unequal(solution: Solution) -> tuple[int, int, int, float] | None:
+    """The axis, two lines and their ratio, if one's outcomes and residuals both dwarf the other's.
+
+    A component, or a prior, would be fitted to such a line's noise, which then leaves no trace.
+    """
+    gaussian = solution.loss._has_noise and solution.loss.likelihood
+    pooled = isinstance(solution, Posterior) or solution.parameters.rank > 0
+    if solution.parameters.structure.symmetric or not (gaussian and pooled):
+        return None
     if (found := _plain_entries(solution)) is None:
-        return
+        return None
     *sides, y, used = found
     weights = solution.problem.observations.weights
     residuals = (
@@ -108,10 +117,21 @@ def unequal_scales(solution: Solution, metadata: Metadata) -> Iterator[str]:
         bulk = 2 * np.median(np.abs(y[at == high] - np.median(y[at == high])))  # outliers do not widen it
         uneven = noise[known].max() > _RESIDUAL_RATIO * np.quantile(noise[known], 0.05, method="lower")
         if uneven and min(spread[high], bulk) > _OUTCOME_RATIO * spread[low]:
-            names = [metadata.labels[axis][j] if metadata.labels else int(j) for j in (high, low)]
-            yield (
-                f"{('Row', 'Column')[axis]} {names[0]!r} varies {spread[high] / spread[low]:,.0f} times as much "
-                f"as {names[1]!r}, but the model gives all one noise, so intervals will not cover: use "
-                "jlrs.fit_table, with such variables as its columns, or rescale them."
-            )
-            return
+            return axis, int(high), int(low), float(spread[high] / spread[low])
+    return None
+
+
+def unequal_scales(solution: Solution, metadata: Metadata) -> Iterator[str]:
+    if found := _unequal(solution):
+        axis, *lines, times = found
+        high, low = (metadata.labels[axis][int(j)] if metadata.labels else j for j in lines)
+        yield (
+            f"{('Row', 'Column')[axis]} {high!r} varies {times:,.0f} times as much as {low!r}, but the fit gives "
+            "all one noise, so no interval is finite: use jlrs.fit_table, with such variables as its columns, or "
+            "rescale them."
+        )
+
+
+def withholds(solution: Solution, covariance: str) -> bool:
+    """Whether the default intervals are withheld for `unequal_scales`."""
+    return covariance == "auto" and concrete(solution) and _unequal(solution) is not None

@@ -5,24 +5,22 @@ from collections.abc import Callable, Iterator
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jlrs._api.misfit import asymmetric, unequal_scales
 from jlrs._data.metadata import Metadata
 from jlrs._engines.minimiser.ridge import RidgeChoice
 from jlrs._inference.credible import collinear
-from jlrs._inference.doubts import beyond_chance
 from jlrs._inference.intervals import absorbed
 from jlrs._jax.programs import portable
-from jlrs._jax.sharding import host_if_whole, sharded
+from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import concrete
 from jlrs._linalg.arithmetic import eps
 from jlrs._model import statuses
 from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 from jlrs._model.statuses import Status
-from jlrs.losses import Binomial, Logistic, Poisson
+from jlrs.losses import Logistic
 
 _SHOWN = 8
 _FEWEST_UNITS = 10_000  # rounding units across the outcomes' range: four digits for the fit to work with
@@ -134,53 +132,6 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
         yield f"Undetermined, so without finite intervals: {rows}."
 
 
-def _overdispersion(solution: Solution, metadata: Metadata) -> Iterator[str]:
-    ratio, df = float(solution.estimate.score_ratio), float(solution.estimate.df)
-    counts = isinstance(solution.loss, Poisson) or (
-        isinstance(solution.loss, Binomial) and np.max(solution.loss.trials) > 1
-    )
-    if counts and _converged(solution) and beyond_chance(ratio, df):
-        mend = 'loss="negative_binomial" or ' * (getattr(solution.loss, "link", None) == "log")
-        mend += 'method="debiased" with ' * isinstance(solution, Posterior)
-        yield (
-            f"The outcomes are overdispersed: their variance is {ratio:.3g} times the {solution.loss.name} "
-            f'model\'s, so its intervals are too narrow. Use {mend}covariance="sandwich".'
-            + " Or the trace that is held does not suit the counts: leave it out."
-            * solution.parameters.structure.constrained
-        )
-
-
-def _understated_noise(solution: Solution, metadata: Metadata) -> Iterator[str]:
-    loss, variance, df = solution.loss, float(solution.estimate.score_ratio), float(solution.estimate.df)
-    given = loss._has_noise and not loss.estimates_dispersion
-    if given and _converged(solution) and beyond_chance(variance / float(solution.dispersion), df):
-        yield (
-            f"The residuals have a standard deviation of {variance**0.5:.3g}, well above the noise of "
-            f"{float(solution.dispersion) ** 0.5:.3g} that was given, so intervals are too narrow: "
-            "leave noise out, or raise the rank."
-        )
-
-
-def _mirrored(solution: Solution, metadata: Metadata) -> Iterator[str]:
-    problem = solution.problem
-    if not (problem.parameters.structure.symmetric and (X := problem.X._cells())):
-        return
-    rows, cols = map(host_if_whole, (X.rows, X.cols))
-    if (rows < cols).sum() != (rows > cols).sum() or not _converged(solution):
-        return
-    xp, dtype = (jnp, problem.dtype) if sharded(rows) else (np, np.dtype(float))
-    weights = 1 if problem.observations.weights is None else host_if_whole(problem.observations.weights)
-    y, z = (weights * xp.asarray(values, dtype) for values in (problem.observations.y, solution.estimate.z))
-    terms = xp.sin(xp.minimum(rows, cols) + 2**0.5 * xp.maximum(rows, cols)) * y * xp.sign(rows - cols)
-    terms = terms[:: problem.parameters.structure.parts]  # a mirror image has the same real part
-    exact = abs(z - y).max() <= 1e-4 * abs(y).max()
-    if not exact and abs(terms.sum()) < max(1e-12, eps(y) / 10) * abs(terms).sum():
-        yield (
-            "Every entry comes with a mirror image of the same value. Copies count as independent measurements, "
-            "which makes intervals too narrow: keep one triangle."
-        )
-
-
 def _absorbed(solution: Solution, metadata: Metadata) -> Iterator[str]:
     if not (solution.parameters.covariates and _converged(solution)):
         return
@@ -213,9 +164,6 @@ def warnings_for(solution: Solution, metadata: Metadata) -> list[str]:
         _failure,
         _rounded,
         _rows,
-        _overdispersion,
-        _understated_noise,
-        _mirrored,
         _infinite,
         _absorbed,
         asymmetric,

@@ -1,25 +1,28 @@
 """Predictions, and intervals for new outcomes."""
 
+from typing import NamedTuple, cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jlrs._api import conformal, inputs, new_measurements
-from jlrs._api.confidence import METHODS, Request, interval_and_function
+from jlrs._api.confidence import METHODS, Request, analysis_for, answer
 from jlrs._data.arguments import KnownParts, each
 from jlrs._data.checks import one_of, random_key, require, warn
 from jlrs._data.metadata import Metadata
-from jlrs._inference import parts, readout
+from jlrs._inference import credible, parts, readout
+from jlrs._inference.noise import Dispersions, spreads
 from jlrs._inference.quantiles import ends
 from jlrs._inference.results import Interval
 from jlrs._jax.derivatives import refuse_derivatives
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import pad, trim
-from jlrs._jax.programs import compiled, compiled_quickly
+from jlrs._jax.programs import compiled, compiled_quickly, portable
 from jlrs._jax.tracing import as_array, cast_floats, concrete
 from jlrs._jax.types import Key, Numbers, PerMeasurement, PerTarget, Scalar, Seed
-from jlrs._linalg.arithmetic import root
+from jlrs._linalg.arithmetic import ratio, root
 from jlrs._measurements import Entries, Measurements
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
@@ -27,6 +30,7 @@ from jlrs._model.solution import Solution
 from jlrs.losses import Binomial, Loss, LossLike, _resolve
 
 _DRAWS = 4000  # 100 in each tail of a 95% interval
+_dispersions_at = portable()(Dispersions.at)
 
 
 @compiled("response")
@@ -60,7 +64,12 @@ def _normal(
 
 @compiled()
 def _simulated(
-    solution: Solution, loss: Loss, z: Interval, weights: PerTarget | None, key: Key
+    solution: Solution,
+    loss: Loss,
+    z: Interval,
+    weights: PerTarget | None,
+    scales: PerMeasurement | None,
+    key: Key,
 ) -> tuple[PerTarget, ...]:
     """The mean, standard deviation and quantiles of outcomes drawn at uncertain z."""
     observations, unknown = solution.problem.observations, jnp.isinf(z.stderr)
@@ -68,6 +77,7 @@ def _simulated(
     residuals = (observations.y - solution.estimate.z) * root(
         observations.precisions() * n / solution.estimate.df
     )
+    residuals = residuals if scales is None else residuals / scales
 
     def draw(key: Key) -> PerTarget:
         for_z, for_y = jax.random.split(key)
@@ -118,14 +128,50 @@ def prediction_interval(
     if request.method == "conformal":
         X = refuse_derivatives(X, "a conformal interval")
         return conformal.interval(solution, metadata, X, request, precisions, None if own else loss)
-    z, function = interval_and_function(solution, metadata, X, request._replace(key=0))
+    z, function, _ = answer(solution, metadata, X, request._replace(key=0))
     if parts.is_complex(function):
         precisions = jnp.repeat(precisions, 2) if precisions.ndim else precisions
-    return parts.joined_interval(function, _with_noise(solution, loss, z, precisions, request.key))
+    alike = loss.name == solution.loss.name and (own or not loss._has_noise)
+    follows = request.covariance != "model" and alike and loss._built_in and not loss._categorical
+    noise = _noise(solution, metadata, cast(Predictor, function), z) if follows else _Noise()
+    return parts.joined_interval(function, _with_noise(solution, loss, z, precisions, noise, request.key))
 
 
-def _with_noise(solution: Solution, loss: Loss, z: Interval, precisions: PerTarget, key: Seed) -> Interval:
-    """Intervals for z, widened to those for its outcomes."""
+class _Noise(NamedTuple):
+    """How the residuals depart from the model. Each is None if it is plainly 1."""
+
+    excess: PerTarget | None = None  # a new outcome's variance over the model's
+    spreads: PerMeasurement | None = None  # of additive noise in the data, on the scale of that excess's root
+
+
+def _noise(solution: Solution, metadata: Metadata, new: Predictor, z: Interval) -> _Noise:
+    uneven, additive = None, solution.loss._has_noise
+    if isinstance(solution, Posterior):
+        shown = credible.uncertainty(solution.padded()).excess * solution.dispersion
+    else:
+        padded, analysis = analysis_for(solution, "posterior" if metadata.penalised else "corrected", "auto")
+        shown, uneven = analysis.scale, analysis.dispersions
+    if uneven is not None and not additive:
+        shown = shown * _dispersions_at(uneven, padded, new.X, z.estimate)
+    known = jnp.isfinite(shown) & (solution.dispersion > 0) & bool(solution.loss.likelihood)
+    excess = jnp.where(known, shown, 1) / jnp.where(known, solution.dispersion, 1)
+    if uneven is None or not additive:
+        return _Noise(None if concrete(excess) and np.all(np.asarray(excess) == 1) else excess)
+    own, others = (
+        jnp.where(jnp.any(uneven.trend != 0), each, 1) for each in spreads(solution, new.X, z.estimate)
+    )
+    observations = solution.problem.observations
+    squares = observations.weigh((observations.y - solution.estimate.z) ** 2)
+    level = root(ratio(jnp.sum(squares / own**2), jnp.sum(squares), 1.0))
+    return _Noise(excess * (level * others) ** 2, level * own)
+
+
+def _with_noise(
+    solution: Solution, loss: Loss, z: Interval, precisions: PerTarget, noise: _Noise, key: Seed
+) -> Interval:
+    """Intervals for z, widened to those for its outcomes. One with an excess of variance has a lower weight."""
+    excess = noise.excess
+    asked, precisions = precisions, precisions if excess is None else precisions / excess
     count, dtype = len(z.estimate), solution.problem.dtype
     if loss._has_noise and loss.likelihood:
         estimate, stderr, precisions = (
@@ -138,9 +184,9 @@ def _with_noise(solution: Solution, loss: Loss, z: Interval, precisions: PerTarg
         return z._with_values(z.estimate, stderr, lower, upper)
     require_memory("A prediction interval", 3 * _DRAWS * count * dtype.itemsize, "ask in parts")
     solution, z = refuse_derivatives((solution, z), "a prediction interval that comes from random draws")
-    unweighted = concrete(precisions) and bool(np.all(np.asarray(precisions) == 1))
+    unweighted = concrete(asked) and bool(np.all(np.asarray(asked) == 1))
     if not unweighted and not loss._has_noise:
-        asked = jnp.broadcast_to(precisions, z.estimate.shape)
+        asked = jnp.broadcast_to(asked, z.estimate.shape)
         drawn_at = loss._sample_weighted(jax.random.key(0), jnp.nan_to_num(z.estimate), asked)[1]
         if concrete(drawn_at, asked) and np.any(missed := np.asarray(drawn_at != asked)):
             i = np.argmax(missed)
@@ -149,6 +195,14 @@ def _with_noise(solution: Solution, loss: Loss, z: Interval, precisions: PerTarg
                 f"weight of {drawn_at[i]:g}. Trials must come out whole, and your own sample must heed its noise."
             )
     mean, stderr, lower, upper = _simulated(
-        solution, loss, z, None if unweighted else precisions, random_key(key)
+        solution,
+        loss,
+        z,
+        None if unweighted and excess is None else precisions,
+        noise.spreads,
+        random_key(key),
     )
+    if excess is not None and not loss._has_noise:  # such draws fall between the counts
+        lower = jnp.where(excess == 1, lower, jnp.floor(lower * asked) / asked)
+        upper = jnp.where(excess == 1, upper, jnp.ceil(upper * asked) / asked)
     return z._with_values(mean, stderr, lower, upper)

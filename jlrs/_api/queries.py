@@ -19,10 +19,11 @@ from jlrs._display import reports
 from jlrs._inference.contrast import Combination, Contrast
 from jlrs._inference.parts import InParts
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
+from jlrs._jax.bounds import in_range
 from jlrs._jax.memory import require_memory
 from jlrs._jax.programs import compiled_quickly
 from jlrs._jax.tracing import as_pytree, cast_floats, replace
-from jlrs._jax.types import RowMask
+from jlrs._jax.types import Flat, RowMask
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import is_paired
 from jlrs._model.parameters import Parameters
@@ -75,10 +76,9 @@ def like_matrix(parameters: Parameters, dtype: DTypeLike) -> jax.ShapeDtypeStruc
     )
 
 
-def function_for(
-    parameters: Parameters, centring: RowMask | None, target: TargetLike, dtype: DTypeLike
-) -> Target:
+def function_for(parameters: Parameters, centring: RowMask | None, target: TargetLike, x: Flat) -> Target:
     """The function that a target stands for."""
+    dtype = x.dtype
     if isinstance(target, Measurements):
         return bare_predictor(parameters, target, dtype)
     if isinstance(target, Contrast):
@@ -113,11 +113,15 @@ def function_for(
         6 * like.size * like.dtype.itemsize,
         'give the target as measurements, or ask for "singular_values"',
     )
-    if like.dtype.kind == "c":
-        with tracing_a_target():
-            if jax.eval_shape(lambda f, M: jnp.asarray(f(M)), function, like).dtype.kind == "c":
-                function = InParts(function)
-    return OfMatrix(function, parameters, centring)
+    with tracing_a_target():
+        valid = in_range("target", function, like, lambda: _matrix(parameters, centring, x))
+        complex_valued = jax.eval_shape(lambda f, M: jnp.asarray(f(M)), function, like).dtype.kind == "c"
+    return OfMatrix(InParts(function) if complex_valued else function, parameters, centring, valid)
+
+
+@compiled_quickly("parameters")
+def _matrix(parameters: Parameters, centring: RowMask | None, x: Flat) -> Array:
+    return OfMatrix(jnp.asarray, parameters, centring).matrix(x)
 
 
 @compiled_quickly()
@@ -147,7 +151,7 @@ def target(
         parameters,
         _centring(solution.problem) if parameters.effects else None,
         target,
-        solution.problem.dtype,
+        solution.estimate.x,
     )
     if isinstance(function, LinearTerms):
         function = replace(function, origin=solution.problem.predictor.origin)

@@ -229,7 +229,7 @@ class Fit(reports.Shown, eqx.Module):
         *,
         level: Numbers = 0.95,
         method: str = "auto",
-        covariance: str | Cluster = "model",
+        covariance: str | Cluster = "auto",
         scale: str = "link",
         simultaneous: bool = False,
         covariates: CovariatesLike | None = None,
@@ -246,12 +246,14 @@ class Fit(reports.Shown, eqx.Module):
             level: the confidence level.
             method: "wald" inverts the expected information at the estimate and uses normal quantiles.
                 "corrected" also removes the second-order bias, and uses Student's quantiles where the noise
-                is estimated. "posterior" adds the ridge to the information. "bootstrap" takes the bias and
-                the standard error from refits. "debiased" undoes a ridge's or a prior's shrinkage by one step.
+                is estimated. "posterior" adds the ridge to the information. Near the edge of a value's range
+                the limits of these two lean away from it. "bootstrap" takes the bias and the standard error
+                from refits. "debiased" undoes a ridge's or a prior's shrinkage by one step.
                 "profile" gives likelihood-ratio limits, which need not be symmetric, for a few refits each.
                 "auto" is "corrected", or "posterior" if the fit has a prior, a ridge or a traced one.
-            covariance: "model", "sandwich" for unequal noise or a loss that is no likelihood, or
-                `Cluster(groups)`. With the last two, a bootstrap reweights instead of simulating.
+            covariance: "auto" gives the model's errors unless the residuals show more noise, or uneven noise,
+                and then follows them. "model" always trusts the likelihood, "sandwich" uses the residuals alone,
+                and `Cluster(groups)` allows dependence. With the last two, a bootstrap reweights the data.
             scale: "response" maps the intervals through the loss's mean.
             simultaneous: whether the level is the chance that all the intervals hold together.
             covariates, offset: those of the target measurements.
@@ -268,7 +270,7 @@ class Fit(reports.Shown, eqx.Module):
         *,
         level: Numbers = 0.95,
         method: str = "auto",
-        covariance: str | Cluster = "model",
+        covariance: str | Cluster = "auto",
         covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
         weights: Numbers | None = None,
@@ -293,7 +295,7 @@ class Fit(reports.Shown, eqx.Module):
         key: Seed = 0,
         *,
         method: str = "auto",
-        covariance: str | Cluster = "model",
+        covariance: str | Cluster = "auto",
         scale: str = "link",
         covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
@@ -301,7 +303,7 @@ class Fit(reports.Shown, eqx.Module):
         """Joint draws of a target, of shape (draws, *its shape). The arguments are those of `interval`.
 
         With a prior they are from the posterior. Otherwise they are from the normal or Student's distribution that
-        `interval` rests on, which takes the target as linear. A value without a finite interval is NaN.
+        `interval` rests on, bent as its limits are. A value without a finite interval is NaN.
         """
         request = Request(0.95, method, covariance, scale, key=key, terms=KnownParts(covariates, offset))
         return self._each(drawing.draw, target, draws, request)
@@ -312,7 +314,7 @@ class Fit(reports.Shown, eqx.Module):
         value: Numbers = 0.0,
         *,
         method: str = "auto",
-        covariance: str | Cluster = "model",
+        covariance: str | Cluster = "auto",
         covariates: CovariatesLike | None = None,
         offset: Numbers | None = None,
     ) -> TestResult:
@@ -328,7 +330,7 @@ class Fit(reports.Shown, eqx.Module):
         cols: Selection | None = None,
         *,
         method: str = "auto",
-        covariance: str | Cluster = "model",
+        covariance: str | Cluster = "auto",
     ) -> Array:
         """The (k, k) covariance of each row of the aligned `factor`.
 
@@ -345,14 +347,14 @@ class Fit(reports.Shown, eqx.Module):
         *,
         level: float = 0.95,
         method: str = "auto",
-        covariance: str | Cluster = "model",
+        covariance: str | Cluster = "auto",
     ) -> Ellipses:
         """Confidence ellipsoids for rows of the factor, up to its rotation. The rest go to `row_covariance`."""
         radius = factor_errors.radius(self._solution, level)
         covariances = self.row_covariance(rows, cols, method=method, covariance=covariance)
         return Ellipses(self.factor[..., self._factor_rows(rows, cols), :], covariances, radius)
 
-    def covariance(self, *, method: str = "auto", covariance: str | Cluster = "model") -> Array:
+    def covariance(self, *, method: str = "auto", covariance: str | Cluster = "auto") -> Array:
         """The (d', d') covariance of the factor's horizontal coordinates.
 
         For "psd" without effects they are those of `manifold.horizontal_basis(fit.factor)`.

@@ -9,6 +9,7 @@ from jlrs._api.notes import advice, warnings_for
 from jlrs._data.checks import require_one_fit
 from jlrs._data.metadata import Metadata
 from jlrs._display import reports
+from jlrs._inference.doubts import beyond_chance
 from jlrs._jax.imports import pd
 from jlrs._jax.sharding import outside_any_mesh
 from jlrs._model.posterior import Posterior
@@ -34,6 +35,9 @@ def _facts(solution: Solution) -> dict[str, str]:
     }
     if loss._has_noise:
         facts["noise s.d."] = f"{float(solution.dispersion) ** 0.5:.4g}"
+    excess = float(estimate.score_ratio) / float(solution.dispersion or 1)
+    if not loss.estimates_dispersion and solution.converged and beyond_chance(excess, float(estimate.df)):
+        facts["variance over the model's"] = f"{excess:.3g}"
     if estimate.effective_rank < parameters.rank:
         facts["matrix"] += f" (effective rank {int(estimate.effective_rank)})"
     if isinstance(loss, NegativeBinomial) and loss.dispersion.size == 1:
@@ -97,11 +101,8 @@ def summarise(solution: Solution, metadata: Metadata, level: float) -> reports.R
         return overview(solution)
     parameters, parts = solution.parameters, list["str | pd.DataFrame"]()
     if kinds := ["intercept"] * parameters.intercept + ["coef"] * bool(parameters.covariates):
-        covariance = "model" if solution.loss.likelihood or isinstance(solution, Posterior) else "sandwich"
-        found = [interval(solution, metadata, kind, Request(level, covariance=covariance)) for kind in kinds]
-        parts.append(
-            f"Coefficients, with {100 * level:g}% intervals ({found[0].method}, {covariance} errors)"
-        )
+        found = [interval(solution, metadata, kind, Request(level)) for kind in kinds]
+        parts.append(f"Coefficients, with {100 * level:g}% intervals ({found[0].method})")
         parts.append(pd.concat([each.to_frame() for each in found]))
     return reports.Report.of("Low-rank fit", _facts(solution), *parts, *warnings_for(solution, metadata))
 

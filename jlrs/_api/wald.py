@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jlrs._api import queries
 from jlrs._api.confidence import analysis_for, as_analysed, resolved, shape_of, under_priors, warn_of
+from jlrs._api.misfit import withholds
 from jlrs._api.new_measurements import layout_for
 from jlrs._api.queries import TargetLike
 from jlrs._data.alignment import by_label
@@ -83,12 +84,16 @@ def wald_test(
     if posterior := under_priors(solution.padded(), method):
         shared = credible.uncertainty(posterior)
         estimate, matrix = credible.moments(posterior, shared, function)
+        if (ambiguous := credible.ambiguous(posterior, function, jnp.diagonal(matrix) ** 0.5)) is not None:
+            matrix = jnp.where(ambiguous, jnp.nan, matrix)
         result = intervals.chi_squared(estimate - value.ravel(), matrix, as_array(np.inf, x.dtype))
         doubts = shared.doubts
     else:
         analysed, analysis = analysis_for(solution, method, covariance)
         result = intervals.wald_test(analysed, analysis, function, value, fixed and fixed.where)
         doubts = analysis.doubts
+    if isinstance(covariance, str) and withholds(solution, covariance):
+        result = result._replace(statistic=jnp.nan * result.statistic, pvalue=jnp.nan * result.pvalue)
     warn_of(doubts, solution)
     if concrete(result) and jnp.isnan(result.pvalue):
         warn("The data do not determine every contrast, so the test has no p-value.")

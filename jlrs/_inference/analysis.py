@@ -1,21 +1,27 @@
 """The part of inference that every target shares: the covariance, the bias and the diagnostic."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 from jaxtyping import Array, Int
 
+from jlrs._inference import noise
 from jlrs._inference.ambiguity import components
+from jlrs._inference.copies import count_copies
 from jlrs._inference.doubts import diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
+from jlrs._inference.noise import Dispersions
+from jlrs._inference.rivals import Rivals, resolved_dispersion, rivals
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
-from jlrs._jax.derivatives import constant
+from jlrs._jax.derivatives import branch, constant
 from jlrs._jax.host import Module, xp
 from jlrs._jax.loops import each
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
 from jlrs._jax.programs import needs_jax, portable
-from jlrs._jax.tracing import replace
-from jlrs._jax.types import Count, Directions, Flat, PerMeasurement, RowMask, Scalar
+from jlrs._jax.tracing import concrete, replace
+from jlrs._jax.types import Count, Directions, Flag, Flat, PerMeasurement, RowMask, Scalar
 from jlrs._linalg.arithmetic import conjugate_basis, eps, ratio, root
 from jlrs._linalg.lapack import eigh
 from jlrs._model.likelihood import Likelihood
@@ -23,6 +29,10 @@ from jlrs._model.solution import Solution
 
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
 _SMALL_BEND = 1 / 8  # of its reach, up to which a bend in z counts in full; at twice that it does not count
+_SMOOTH_SHARE = (
+    0.25  # of each variance in the default sandwich, so that a residual of 0 is not taken as exact
+)
+_NOISY_ROW = 2.5  # times the noise of which a component must stand clear, that one row may have
 _HOST_DIRECTIONS = 64  # each question loops over them, and a longer loop is worth compiling
 _STEP_ACCURACY = 1e-4  # of a step that is a few standard errors long in each of very many directions
 
@@ -40,9 +50,11 @@ class Analysis(Module):
     nuisance: Directions | None  # theirs add to it, for the error in the loss's own parameters
     parts: Int[Array, " height"] | None  # the connected part of each row, for entries
     nested: RowMask | None  # the rows that lie within one cluster, for entries
+    dispersions: Dispersions | None  # over the scale, where they may be uneven
+    rivals: Rivals | None
     sampled: bool = eqx.field(static=True)  # whether the directions are a random sample
     second_order: bool = eqx.field(static=True)  # whether a target's curvature counts in its bias
-    symmetric: bool = eqx.field(static=True)  # whether the limits are
+    curved: bool = eqx.field(static=True)  # whether it counts in its limits
 
     @property
     def _portable(self) -> bool:
@@ -101,74 +113,149 @@ def _has_prior(method: str) -> bool:
     return method in ("posterior", "bootstrap", "profile")
 
 
-@portable("method", "robust")
+class _Residuals(NamedTuple):
+    """What a sandwich is made from, if one turns out to be needed."""
+
+    slopes: PerMeasurement
+    leverage: PerMeasurement
+    uneven: Flag
+
+
+@portable("method", "kind")
 def _analyse(
-    solution: Solution, factorisation: Factorisation, method: str, robust: bool, cluster: Cluster | None
-) -> Analysis:
+    solution: Solution, factorisation: Factorisation, method: str, kind: str, copies: PerMeasurement | None
+) -> tuple[Analysis, _Residuals]:
+    """With one dispersion for every measurement."""
     problem, estimate, work = solution.problem, solution.estimate, solution.problem.X.workspace()
     factorisation = factorisation.with_data(problem.predictor)
-    directions = factorisation.directions(work)
-    sampled = factorisation.samples(work)
+    directions, sampled = factorisation.directions(work), factorisation.samples(work)
     variances = factorisation.fitted_variances(problem.predictor, estimate.x, directions)
+    w, slopes, bias = solution.information_weights(), solution.slopes(), None
+    if method == "debiased":  # one Gauss-Newton step on the losses alone
+        bias = factorisation.solve(problem.predictor.transpose(estimate.x, slopes), _STEP_ACCURACY)
+        slopes = slopes - w * problem.predictor.change(estimate.x, bias)
+    leverage = w * variances if copies is None else copies * w * variances
+    leverage = xp.minimum(leverage, _MOST_SAMPLED_LEVERAGE) if sampled else leverage
 
-    nuisance = _nuisance_directions(solution, factorisation)
-
-    dispersion = estimate.score_ratio if robust else solution.dispersion
-    dispersion = xp.where(xp.isfinite(dispersion), dispersion, 0)
-    scaled, bias = directions * xp.sqrt(dispersion), None
+    scale, estimated = solution.dispersion, xp.asarray(solution.loss.estimates_dispersion)
+    uneven = xp.array(False)
+    if kind in ("sandwich", "cluster"):
+        scale, estimated = estimate.score_ratio, xp.array(True)
+    elif kind == "auto" and (copies is not None or noise.can_vary(solution) is not False):
+        squares = noise.Squares.of(solution, slopes, leverage, copies)
+        scale, estimated = noise.dispersion_shown(solution, squares)
+        uneven = noise.is_uneven(solution, squares, leverage)
+    if kind == "auto":
+        scale = resolved_dispersion(solution, scale)
+    dispersion = xp.where(xp.isfinite(scale), scale, 0)
+    scaled = directions * xp.sqrt(dispersion)
     if method == "corrected":
         bias = _bias(solution, factorisation, scaled, dispersion * variances, dispersion)
-    if method == "debiased":  # one Gauss-Newton step on the losses alone
-        bias = factorisation.solve(problem.predictor.transpose(estimate.x, solution.slopes()), _STEP_ACCURACY)
+    student = (estimated | uneven) & (method in ("corrected", "bootstrap", "profile"))
+    analysis = Analysis(
+        factorisation=factorisation.with_data(None),
+        scale=scale,
+        df=xp.where(student, estimate.df, xp.inf),
+        doubts=diagnose(solution, scaled, kind),
+        bias=bias,
+        directions=scaled,
+        nuisance=_nuisance_directions(solution, factorisation),
+        parts=components(solution),
+        nested=None,
+        dispersions=None,
+        rivals=None,
+        sampled=sampled,
+        second_order=method == "corrected",
+        curved=method in ("corrected", "posterior"),
+    )
+    return analysis, _Residuals(slopes, leverage, uneven)
 
-    scale, df = solution.dispersion, xp.full_like(dispersion, xp.inf)
-    if method in ("corrected", "bootstrap", "profile") and (robust or solution.loss.estimates_dispersion):
-        df = cluster._count(problem.observations.used()) - 1 if cluster else estimate.df
-    if robust:
-        if cluster is None:
-            leverage = solution.information_weights() * variances
-            residuals = by_leverage(
-                solution, xp.minimum(leverage, _MOST_SAMPLED_LEVERAGE) if sampled else leverage
+
+def _prior_share(solution: Solution, method: str) -> Flat:
+    x = solution.estimate.x
+    return solution.problem.prior(x) if _has_prior(method) else xp.zeros_like(x)
+
+
+@portable("method")
+def _with_sandwich(
+    solution: Solution,
+    analysis: Analysis,
+    found: _Residuals,
+    method: str,
+    cluster: Cluster | None,
+    copies: PerMeasurement | None,
+) -> Analysis:
+    """With errors from the residuals alone."""
+    problem, estimate, df = solution.problem, solution.estimate, analysis.df
+    factorisation = analysis.factorisation.with_data(problem.predictor)
+    if cluster is None:
+        residuals = by_leverage(solution, found.slopes, found.leverage)
+        residuals = residuals if copies is None else residuals * root(copies)
+    else:
+        df = xp.where(xp.isfinite(df), cluster._count(problem.observations.used()) - 1, df)
+        if method == "corrected":
+            residuals = by_cluster_leverage(
+                solution, cluster, ratio(analysis.directions, root(analysis.scale))
             )
-        elif method == "corrected":
-            residuals = by_cluster_leverage(solution, cluster, directions)
         else:
             residuals = by_counts(solution, cluster)
-        scale = xp.where(estimate.df > 0, 1, xp.full_like(scale, xp.inf))
-        prior = (
-            solution.dispersion * problem.prior(estimate.x)
-            if _has_prior(method)
-            else xp.zeros_like(estimate.x)
-        )
-        factorisation = factorisation.sandwich(
-            Scores(estimate.x, residuals, prior, cluster), problem.predictor
-        )
-    return Analysis(
-        factorisation.with_data(None),
-        scale,
-        df,
-        diagnose(solution, scaled, robust),
-        bias,
-        scaled,
-        nuisance,
-        components(solution),
-        None if cluster is None else nested_rows(solution, cluster),
-        sampled,
-        method == "corrected",
-        method != "profile",
+    scores = Scores(estimate.x, residuals, solution.dispersion * _prior_share(solution, method), cluster)
+    return replace(
+        analysis,
+        factorisation=factorisation.sandwich(scores, problem.predictor).with_data(None),
+        scale=xp.where(estimate.df > 0, 1, xp.full_like(analysis.scale, xp.inf)),
+        df=df,
+        nested=None if cluster is None else nested_rows(solution, cluster),
     )
+
+
+@portable("method")
+def _as_the_data_show(
+    solution: Solution, analysis: Analysis, found: _Residuals, method: str, copies: PerMeasurement | None
+) -> Analysis:
+    """With a sandwich if dispersions are uneven or entries are copies. It is relative to the analysis's scale."""
+    problem, estimate, w = solution.problem, solution.estimate, xp.abs(solution.information_weights())
+    slopes = ratio(found.slopes, root(analysis.scale))
+
+    def uneven(_: tuple[Dispersions, PerMeasurement, Count]) -> tuple[Dispersions, PerMeasurement, Count]:
+        model = Dispersions.of(solution, noise.Squares.of(solution, slopes, found.leverage, copies))
+        smooth = w * model.at(solution, problem.X, estimate.z)
+        own = ratio(slopes**2, xp.where(found.leverage < 0.999, 1 - found.leverage, 0) ** 2, smooth)
+        # A component must stand clear of the noisiest row, which a fit would otherwise take for a part of it.
+        noisiest = xp.max(ratio(problem.row_totals(smooth), problem.row_totals(w)))
+        doubts = diagnose(solution, analysis.directions * root(noisiest / _NOISY_ROW), "auto")
+        return model, own + _SMOOTH_SHARE * (smooth - own), analysis.doubts | doubts
+
+    model, variances, doubts = branch(found.uneven, uneven, (Dispersions.even(solution), w, analysis.doubts))
+    wanted = found.uneven if copies is None else found.uneven | xp.any(copies > 1)
+    residuals = root(variances if copies is None else copies * variances)
+    scores = Scores(estimate.x, residuals, _prior_share(solution, method), None)
+    factorisation = analysis.factorisation.with_data(problem.predictor).sandwich(
+        scores, problem.predictor, wanted
+    )
+    return replace(analysis, factorisation=factorisation.with_data(None), dispersions=model, doubts=doubts)
 
 
 @memoised(most=8)
 def analyse(
-    solution: Solution,
-    method: str,
-    robust: bool = False,
-    cluster: Cluster | None = None,
-    direct: bool | None = None,
+    solution: Solution, method: str, covariance: str | Cluster = "model", direct: bool | None = None
 ) -> Analysis:
-    """For any method of `Fit.interval` but "auto". A concrete solution's is kept."""
+    """For any method of `Fit.interval` but "auto", and any covariance. A concrete solution's is kept."""
+    cluster, kind = (covariance, "cluster") if isinstance(covariance, Cluster) else (None, covariance)
     if cluster is not None and len(cluster.codes) < len(solution.problem.observations):
         cluster = replace(cluster, codes=pad(cluster.codes))
-    analysis = _analyse(solution, factorise(solution, _has_prior(method), direct), method, robust, cluster)
-    return replace(analysis, factorisation=analysis.factorisation.with_data(solution.problem.predictor))
+    copies = count_copies(solution.problem) if kind in ("auto", "sandwich") else None
+    analysis, found = _analyse(
+        solution, factorise(solution, _has_prior(method), direct), method, kind, copies
+    )
+    if kind in ("sandwich", "cluster"):
+        analysis = _with_sandwich(solution, analysis, found, method, cluster, copies)
+    elif kind == "auto":
+        even = not found.uneven if concrete(found.uneven) else not noise.may_be_uneven(solution)
+        if copies is not None or not even:
+            analysis = _as_the_data_show(solution, analysis, found, method, copies)
+    return replace(
+        analysis,
+        factorisation=analysis.factorisation.with_data(solution.problem.predictor),
+        rivals=rivals(solution, method == "posterior"),
+    )

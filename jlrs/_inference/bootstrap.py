@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, UInt32
 
 from jlrs._engines.batching import batch_size, numbers_held
 from jlrs._engines.minimiser.solve import solve
@@ -65,19 +65,28 @@ def refits(
 
 @compiled("simultaneous")
 def resampled(
-    wald: Estimates, target: Target, xs: Array, converged: Array, level: Array, simultaneous: bool
+    wald: Estimates,
+    target: Target,
+    xs: Array,
+    converged: Array,
+    level: Array,
+    simultaneous: bool,
+    widening: ArrayLike,
 ) -> Estimates:
-    """The estimates less the refits' mean error, with the refits' standard deviation."""
+    """The estimates less the refits' mean error, with the refits' standard deviation.
+
+    The data vary `widening` times as much as the refits' do, and a second-order bias goes by its square.
+    """
     values = jnp.where(converged[:, None], lax.map(lambda x: target(x).ravel(), xs), jnp.nan)
     mean, stderr = jnp.nanmean(values, axis=0), jnp.nanstd(values, axis=0, ddof=1)
     known, tail = jnp.isfinite(wald.stderr) & jnp.isfinite(stderr), 1 - level
     if simultaneous:
         largest = jnp.max(jnp.where(known, ratio(jnp.abs(values - mean), stderr), 0), axis=1)
         tail = 2 * jax.scipy.special.ndtr(-jnp.nanquantile(largest, level))
-    estimate = jnp.where(known, 2 * wald.estimate - mean, wald.estimate)
+    estimate = jnp.where(known, wald.estimate - widening**2 * (mean - wald.estimate), wald.estimate)
     return Estimates(
         estimate,
-        jnp.where(known, stderr, jnp.inf),
+        jnp.where(known, widening * stderr, jnp.inf),
         tail,
         wald.doubts | Doubt.FAILED_REFITS.where(converged.mean() < 1 - MOST_FAILURES),
     )

@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jlrs._inference import quantiles, readings
+from jlrs._inference import noise, quantiles, readings
 from jlrs._inference.cavity import Cavity
 from jlrs._inference.contrast import Combination
-from jlrs._inference.doubts import Doubt, lacks_likelihood
+from jlrs._inference.doubts import Doubt, beyond_chance
 from jlrs._inference.factorisation import Factorisation, Spectral
 from jlrs._inference.intervals import Estimates, has_bad_input, inflated
 from jlrs._inference.joint import Joint
 from jlrs._inference.readings import Reading
+from jlrs._inference.rivals import disputed, rivals
 from jlrs._inference.targets import OfMatrix, Spectrum, Target, workspace
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.memo import memoised
 from jlrs._jax.programs import compiled, compiled_quickly
 from jlrs._jax.tracing import replace
-from jlrs._jax.types import Count, Covariances, Flag, Key, PerTarget, Positions, Scalar
+from jlrs._jax.types import Count, Covariances, Flag, Key, PerMeasurement, PerTarget, Positions, Scalar
 from jlrs._linalg.arithmetic import negligible, probe, root, row_dot
 from jlrs._linalg.blocks import block_cholesky
 from jlrs._measurements import Entries
@@ -28,8 +29,9 @@ from jlrs._model.posterior import Posterior, noise_edge
 from jlrs._model.predictor import Predictor
 
 _FEWEST_RESIDUALS = 20  # degrees of freedom, with which a normal 95% interval covers 93.6%
-_CROWDED = 0.2  # a leverage on both sides; one correction for each then falls short
+_CROWDED = 0.2  # a leverage on both sides; their product then adds to an entry's variance
 _PAIRS = 64  # of opposite errors, which give a second-order bias to an eighth of that term's deviation
+_disputed = compiled_quickly()(disputed)
 
 
 class Uncertainty(eqx.Module):
@@ -38,6 +40,7 @@ class Uncertainty(eqx.Module):
     factorisation: Factorisation  # the joint curvature
     cavity: Cavity
     edge: Scalar  # the variance that components too weak to find may add to an entry
+    excess: Scalar  # of the outcomes' variance over the model's, or 1; it multiplies every variance
     doubts: Count
 
 
@@ -50,20 +53,32 @@ def _noise_is_unclear(posterior: Posterior) -> Flag:
     ) & posterior.loss.estimates_dispersion
 
 
+def _excess(posterior: Posterior, w: PerMeasurement) -> Scalar:
+    if posterior.loss.estimates_dispersion or noise.can_vary(posterior) is False:
+        return jnp.ones((), w.dtype)
+    variances = posterior.mean_field.variance(cast(Entries, posterior.problem.X))
+    squares = noise.Squares.of(posterior, posterior.slopes(), w * variances / posterior.dispersion, None)
+    return jnp.maximum(noise.dispersion_shown(posterior, squares)[0] / posterior.dispersion, 1)
+
+
 @memoised(most=8)
 @compiled_quickly()
 def _uncertainty(posterior: Posterior) -> Uncertainty:
     posterior = posterior.with_variance_floor()
     joint, parameters = Joint(posterior), posterior.parameters
     room = (parameters.rank > 0) & (posterior.estimate.effective_rank < min(parameters.structure.shape))
-    # Huber's loss is scaled here to the variance of its slope, and so needs no sandwich.
-    unsound = lacks_likelihood(posterior) & (not posterior.loss.estimates_dispersion)
-    edge = room * noise_edge(posterior.problem, joint.w)
+    edge, excess = room * noise_edge(posterior.problem, joint.w), _excess(posterior, joint.w)
+    # Components that take up the excess leave it to show only in the few degrees of freedom that remain.
+    shown = jnp.maximum(
+        excess, posterior.estimate.score_ratio / posterior.dispersion * noise.can_vary(posterior)
+    )
+    misjudged = beyond_chance(shown, posterior.estimate.df) & (posterior.estimate.effective_rank > 0)
     return Uncertainty(
         joint.with_data(None),
         Cavity(posterior, joint),
         edge,
-        Doubt.NOISE_MISJUDGED.where(unsound) | Doubt.FEW_MEASUREMENTS.where(_noise_is_unclear(posterior)),
+        jnp.where(misjudged, jnp.inf, excess),
+        Doubt.NOISE_MISJUDGED.where(misjudged) | Doubt.FEW_MEASUREMENTS.where(_noise_is_unclear(posterior)),
     )
 
 
@@ -133,6 +148,7 @@ def estimates(
     if local:
         assert isinstance(target, Predictor)
         value, (variance, determined) = q.mean(target), shared.cavity.variances(target)
+        variance *= 1 + jnp.where(shared.cavity.leverage > _CROWDED, shared.cavity.leverage**2, 0)
         variance += shared.edge * (1 + q.on_diagonal(cast(Entries, target.X)))
     else:
         reading = _read(posterior, shared, target)
@@ -143,9 +159,16 @@ def estimates(
     if isinstance(target, Spectrum):
         value = jnp.where(negligible(jnp.abs(value), jnp.max(jnp.abs(value))), 0, value)
     value = jnp.where(has_bad_input(target), jnp.nan, value)
+    variance *= shared.excess
     stderr = jnp.where(determined & _known(posterior, target, value, variance), root(variance), jnp.inf)
-    doubts = shared.doubts | Doubt.CROWDED.where((shared.cavity.leverage > _CROWDED) & local)
-    return Estimates(value, stderr, quantiles.sidak(1 - level, count) if simultaneous else 1 - level, doubts)
+    tail = quantiles.sidak(1 - level, count) if simultaneous else 1 - level
+    return Estimates(value, stderr, tail, shared.doubts)
+
+
+def ambiguous(posterior: Posterior, target: Target, stderr: PerTarget) -> Bool[Array, " targets"] | None:
+    """Which values lie far off in another mode of the posterior. None if there plainly is no other."""
+    others = rivals(posterior, True)
+    return None if others is None else _disputed(others, target, stderr**2, 2.0)
 
 
 @compiled()
@@ -161,10 +184,10 @@ def moments(
         covariance += reading.cells.loadings(reading.value, reading.cells.apply)
     bias, spread = _second_order(shared, reading, workspace(target))
     determined = (determined | _flat(posterior, reading)) & _known(
-        posterior, target, reading.value, jnp.diagonal(covariance) + spread
+        posterior, target, reading.value, shared.excess * (jnp.diagonal(covariance) + spread)
     )
     return reading.value + bias, jnp.where(
-        determined[:, None] & determined, covariance + jnp.diag(spread), jnp.nan
+        determined[:, None] & determined, shared.excess * (covariance + jnp.diag(spread)), jnp.nan
     )
 
 
@@ -177,13 +200,15 @@ def draws(
 
     def draw(key: Key) -> PerTarget:
         for_rows, for_cells = jax.random.split(key)
-        error = shared.factorisation.sample(for_rows)
+        error = root(shared.excess) * shared.factorisation.sample(for_rows)
         if reading.drawn is not None:
             return reading.drawn(error, for_cells)
         value = reading.value + (reading.curved or reading.linear)(error)
         if reading.cells is None:
             return value
-        return value + reading.cells.apply(jax.random.normal(for_cells, (reading.cells.size,), value.dtype))
+        return value + root(shared.excess) * reading.cells.apply(
+            jax.random.normal(for_cells, (reading.cells.size,), value.dtype)
+        )
 
     return map_in_batches(draw, keys, shared.factorisation.work() + 4 * workspace(target))
 
@@ -202,8 +227,11 @@ def row_covariances(posterior: Posterior, rows: Positions) -> Covariances:
     """Of some rows of the factor, given how the rest are turned."""
     k = posterior.parameters.rank
     unknown = jnp.where(jnp.eye(k, dtype=bool), jnp.inf, jnp.nan)
+    shared = uncertainty(posterior)
     return jnp.where(
-        posterior.converged, uncertainty(posterior).cavity.rows.covariances[rows, :k, :k], unknown
+        posterior.converged & jnp.isfinite(shared.excess),
+        shared.excess * shared.cavity.rows.covariances[rows, :k, :k],
+        unknown,
     )
 
 

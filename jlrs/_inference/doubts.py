@@ -11,13 +11,14 @@ from jlrs._jax.driver import sum_in_batches
 from jlrs._jax.host import xp
 from jlrs._jax.programs import needs_jax
 from jlrs._jax.types import AnyArray, Count, Directions, Flag, PerComponent, Scalar
-from jlrs._linalg.arithmetic import ratio, resolution
+from jlrs._linalg.arithmetic import ratio
 from jlrs._model.solution import Solution
-from jlrs.losses import Poisson
 
 FEWEST = 5  # measurements for each parameter, below which the calibration benchmark undercovers
 MOST_FAILURES = 0.05  # of the refits; leaving out more would cut off a 95% interval's tails
-_NOISIEST = 0.08  # a component's variance over its squared norm; pure noise gives about 0.25
+# A component's variance over its squared norm, where pure noise gives about 0.25. The bias that a correction
+# leaves grows as that ratio to the power 3/2 times the root of the number of rows, so a small matrix bears more.
+_NOISIEST, _NOISIEST_IF_SMALL, _SMALL = 0.08, 0.16, 16
 _LOOSEST = 0.5  # the mean variance of z, beyond which a logit or a log link is far from linear
 
 
@@ -25,13 +26,13 @@ class Doubt(enum.Enum):
     """Each has the bit of its position."""
 
     FEW_MEASUREMENTS = "there are too few measurements for each parameter"
-    WEAK_COMPONENT = "the smallest singular value is within the noise, as when the rank is too high"
-    NO_LIKELIHOOD = (
-        'the loss is no normalised likelihood, so model-based errors may be wrong: pass covariance="sandwich"'
+    WEAK_COMPONENT = (
+        "the smallest singular value is within the noise, as when the rank is too high"
+        " or a very noisy row lacks a low weight"
     )
     APPROXIMATION = (
-        "the fast approximation of the standard errors failed its check: ask for fewer targets, "
-        "or pass exact=True"
+        "the fast approximation of the standard errors failed its check, so there are none: ask for fewer "
+        "targets, or pass exact=True"
     )
     FAILED_REFITS = "over 5% of the refits failed"
     ROW_IN_ONE_GROUP = (
@@ -39,20 +40,12 @@ class Doubt(enum.Enum):
         "use other groups for it"
     )
     NOISE_MISJUDGED = (
-        "the loss's slopes do not vary as a likelihood's would, so the priors and the widths may be wrong: "
-        "scale the loss, or set estimates_dispersion in a subclass of Loss"
-    )
-    NEAR_AN_EDGE = (
-        "a target is near the edge of its range, or curves sharply within its error, so symmetric limits "
-        'do not suit it: with model-based errors, method="profile" does'
+        "the outcomes vary far more than the loss allows, so components were fitted to noise and no interval is "
+        'finite: use a loss with that much spread, such as "negative_binomial", or give a rank and no prior'
     )
     LOST_PROFILE = "the profile could not be followed, as at a tie or in float32, so a limit is too far out"
-    BELOW_ACCURACY = "the noise is so small that the fit's own numerical error matters as much"
-    CROWDED = (
-        "rows and columns have few entries for their rank, so fast errors are too small: pass exact=True"
-    )
-    OVERDISPERSED = (
-        'the counts vary more than Poisson counts do, so the errors are too small: pass covariance="sandwich"'
+    MODEL_MISJUDGED = (
+        "the loss's slopes do not vary as the model says, so its errors are wrong: leave out covariance"
     )
     NO_HELD_OUT_FIT = (
         "the model fails to predict the treated units in held-out periods before treatment, so its "
@@ -78,7 +71,7 @@ def reasons(doubts: AnyArray) -> list[str]:
     return [doubt.value for bit, doubt in enumerate(Doubt) if np.any(np.asarray(doubts) >> bit & 1)]
 
 
-def lacks_likelihood(solution: Solution) -> Flag:
+def _lacks_likelihood(solution: Solution) -> Flag:
     """Whether the loss is no likelihood, by its own word or by the variance of its slopes."""
     loss, estimate = solution.loss, solution.estimate
     if loss.likelihood is not None or loss.estimates_dispersion:
@@ -104,27 +97,26 @@ def _component_variances(solution: Solution, directions: Directions) -> PerCompo
     return sum_in_batches(lambda v: xp.sum(change(v) ** 2, axis=0), directions, 4 * solution.parameters.size)
 
 
-def diagnose(solution: Solution, directions: Directions, robust: bool) -> Count:
+def diagnose(solution: Solution, directions: Directions, kind: str) -> Count:
     """The doubts that hold whatever the target. The directions' outer products sum to the covariance."""
     problem, estimate = solution.problem, solution.estimate
     parameters, loss = solution.parameters, solution.loss
     n = problem.observations.size()
-    free = n - estimate.df
+    free, robust = n - estimate.df, kind in ("sandwich", "cluster")
     few = (n if robust else n * problem.observations.mean(loss._effective_count(estimate.z))) < FEWEST * free
     if loss.concordance:  # a logistic or count loss, which bends on a scale of 1
-        few = few | ((n <= 2 * FEWEST * free) | (free > _LOOSEST * xp.sum(solution.information_weights())))
+        few = few | (free > _LOOSEST * xp.sum(solution.information_weights()))
     variances = _component_variances(solution, directions)
     # The share of the variance that is the penalty's prior, and not noise, raises the bar.
     precisions = xp.mean(parameters.theta(problem.prior(estimate.x)), axis=0)
     prior = ratio(precisions * variances, parameters.structure.height * solution.dispersion)
-    noisy = xp.any(ratio(variances, xp.sum(parameters.theta(estimate.x) ** 2, axis=0)) > _NOISIEST + prior)
-    unsound = lacks_likelihood(solution) & (not robust)
+    bar = max(_NOISIEST, _NOISIEST_IF_SMALL * min(_SMALL / parameters.structure.height, 1) ** (1 / 3))
+    noisy = xp.any(ratio(variances, xp.sum(parameters.theta(estimate.x) ** 2, axis=0)) > bar + prior)
+    unsound = _lacks_likelihood(solution) | beyond_chance(
+        ratio(estimate.score_ratio, solution.dispersion), estimate.df
+    )
     return (
         Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)
         | Doubt.WEAK_COMPONENT.where(noisy)
-        | Doubt.NO_LIKELIHOOD.where(unsound)
-        | Doubt.OVERDISPERSED.where(
-            isinstance(loss, Poisson) and not robust and beyond_chance(estimate.score_ratio, estimate.df)
-        )
-        | Doubt.BELOW_ACCURACY.where(within_tolerance(solution, resolution(problem.dtype)))
+        | Doubt.MODEL_MISJUDGED.where(unsound & (kind == "model"))
     )

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 
 from jlrs._inference.ambiguity import without_mirror_ambiguity
 from jlrs._inference.robust import Scores
-from jlrs._jax.derivatives import constant, image_shape, transposed, without_derivative_in
+from jlrs._jax.derivatives import branch, constant, image_shape, transposed, without_derivative_in
 from jlrs._jax.driver import AT_ONCE, map_in_batches, sum_in_batches
 from jlrs._jax.host import Module, on_host, xp
 from jlrs._jax.memo import memoised
@@ -21,6 +21,7 @@ from jlrs._jax.types import (
     Covariances,
     Determined,
     Directions,
+    Flag,
     Flat,
     Key,
     Operator,
@@ -71,11 +72,7 @@ class Factorisation(Module):
 
     @abc.abstractmethod
     def sample(self, key: Key) -> Flat:
-        """A normal vector with the covariance that `covariances` gives, if `can_sample`."""
-
-    @property
-    def can_sample(self) -> bool:
-        return True
+        """A normal vector with the covariance that `covariances` gives."""
 
     def work(self) -> int:
         """The memory of one solve or sample."""
@@ -98,8 +95,8 @@ class Factorisation(Module):
         return True
 
     @abc.abstractmethod
-    def sandwich(self, scores: Scores, predictor: Predictor) -> "Factorisation":
-        """This with `covariances` giving inverse @ (covariance of the scores) @ inverse."""
+    def sandwich(self, scores: Scores, predictor: Predictor, wanted: Flag | bool = True) -> "Factorisation":
+        """This with `covariances` giving inverse @ (covariance of the scores) @ inverse, where that is wanted."""
 
     def square_root(self) -> Array | None:
         """Rows whose outer products sum to what `covariances` gives, if they are at hand."""
@@ -170,11 +167,14 @@ class Spectral(Factorisation):
     def samples(self, work: int) -> bool:
         return len(self.basis) * work > _EXACT_WORK
 
-    def sandwich(self, scores: Scores, predictor: Predictor) -> Factorisation:
-        rows = self.square_root()
-        meat = scores.covariance(predictor, rows)
-        values, vectors = eigh(constant(meat))
-        return replace(self, robust_root=(vectors * root(values)).T @ rows, robust_partner=meat @ rows)
+    def sandwich(self, scores: Scores, predictor: Predictor, wanted: Flag | bool = True) -> Factorisation:
+        def robust(plain: tuple[Square, Square]) -> tuple[Square, Square]:
+            meat = scores.covariance(predictor, rows := plain[0])
+            values, vectors = eigh(constant(meat))
+            return (vectors * root(values)).T @ rows, meat @ rows
+
+        found = branch(wanted, robust, (self.square_root(),) * 2)
+        return replace(self, robust_root=found[0], robust_partner=found[1])
 
 
 class Iterative(Factorisation):
@@ -252,16 +252,9 @@ class Iterative(Factorisation):
     def solve(self, g: Flat, accuracy: float = 1e-2) -> Array:
         return self._solver(accuracy, accuracy)(g)
 
-    @property
-    def can_sample(self) -> bool:
-        return self.scores is None
-
     def sample(self, key: Key) -> Flat:
-        for_data, for_prior = jax.random.split(key)
-        g = self.predictor.transpose(
-            self.x, root(self.w) * jax.random.normal(for_data, self.w.shape, self.w.dtype)
-        )
-        g = g + root(self.prior) * jax.random.normal(for_prior, self.x.shape, self.x.dtype)
+        scores = self.scores or Scores(self.x, root(self.w), self.prior, None)
+        g = scores.sample(self.predictor, key)
         return self.solve(g, SAMPLE_ACCURACY / 10)
 
     def directions(self, work: int) -> Directions:
@@ -280,8 +273,10 @@ class Iterative(Factorisation):
         pairs = xp.arange(streams, dtype=xp.uint32).reshape(-1, 2)
         return map_in_batches(draw, pairs, self.work()) / len(pairs) ** 0.5
 
-    def sandwich(self, scores: Scores, predictor: Predictor) -> Factorisation:
-        return replace(self, scores=scores)
+    def sandwich(self, scores: Scores, predictor: Predictor, wanted: Flag | bool = True) -> Factorisation:
+        return replace(
+            self, scores=replace(scores, residuals=xp.where(wanted, scores.residuals, root(self.w)))
+        )
 
 
 @one_at_a_time

@@ -1,25 +1,36 @@
 """Estimates, covariances, intervals and tests for a target."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jlrs._inference import curvature, local, quantiles
+from jlrs._inference import curvature, edges, local, quantiles
 from jlrs._inference.ambiguity import sign_free
 from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
 from jlrs._inference.doubts import Doubt, reasons
+from jlrs._inference.edges import Curve
 from jlrs._inference.factorisation import Factorisation, Iterative, factorise
 from jlrs._inference.results import TestResult
-from jlrs._inference.targets import HorizontalChange, Spectrum, Target, generic_point, linearised, workspace
+from jlrs._inference.rivals import disputed
+from jlrs._inference.targets import (
+    HorizontalChange,
+    OfMatrix,
+    Spectrum,
+    Target,
+    generic_point,
+    linearised,
+    workspace,
+)
 from jlrs._jax.derivatives import Linear, branch, constant, image_shape, without_derivative
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.host import xp
 from jlrs._jax.loops import at_once
 from jlrs._jax.programs import compiled, portable
-from jlrs._jax.tracing import eager
+from jlrs._jax.tracing import as_array, eager
 from jlrs._jax.types import Count, Covariances, Determined, Flag, Key, Operator, PerTarget, Scalar
 from jlrs._linalg.arithmetic import conjugate_basis, eps, negligible, probe, ratio, root
 from jlrs._linalg.blocks import sweep_inverse
@@ -39,13 +50,22 @@ class Estimates(NamedTuple):
     stderr: PerTarget
     tail: Scalar
     doubts: Count
+    bent: Curve | None = None  # where limits may not be symmetric
+
+    @property
+    def curve(self) -> Curve:
+        return self.bent or Curve(
+            self.estimate, self.stderr, as_array(np.zeros(self.stderr.shape), self.stderr.dtype)
+        )
 
 
 def is_local(analysis: Analysis, count: int) -> bool:
     """Whether this many entries or rows may get the approximate covariances."""
     inverse = analysis.factorisation
     sparse = (
-        isinstance(inverse, Iterative) and inverse.scores is None and isinstance(inverse.predictor.X, Entries)
+        isinstance(inverse, Iterative)
+        and analysis.nested is None
+        and isinstance(inverse.predictor.X, Entries)
     )
     return sparse and count > local.MANY
 
@@ -68,6 +88,8 @@ def has_bad_input(target: Target) -> Flag:
     """Whether the target holds bad input that could not be refused because it was traced."""
     if isinstance(target, Combination):
         return has_bad_input(target.predictor) | ~xp.all(xp.isfinite(target.weights))
+    if isinstance(target, OfMatrix) and target.valid is not None:
+        return ~target.valid
     return ~xp.asarray(target.X.valid() if isinstance(target, Predictor) else True)
 
 
@@ -80,6 +102,10 @@ def _rests_on_no_data(solution: Solution, target: Target) -> Array | bool:
     return target.touching(
         ~solution.problem.measured & solution.parameters.has_parameters, solution.problem.dtype
     )
+
+
+def _with_variance(stderr: PerTarget, more: PerTarget) -> PerTarget:
+    return xp.where(more > 0, root(xp.where(more > 0, stderr, 0) ** 2 + more), stderr)
 
 
 def _finish(
@@ -98,6 +124,9 @@ def _finish(
     determined = determined & xp.isfinite(xp.diagonal(covariance, axis1=1, axis2=2))
     if analysis.parts is not None and not isinstance(target, HorizontalChange):
         determined = determined & ~sign_free(solution, analysis.parts, target).reshape(determined.shape)
+    if analysis.rivals is not None and not isinstance(target, HorizontalChange):
+        variances = xp.diagonal(covariance, axis1=1, axis2=2)
+        determined = determined & ~disputed(analysis.rivals, target, variances * analysis.scale)
     if analysis.nested is not None and not isinstance(target, HorizontalChange):
         determined = determined & ~_rests_on_one_cluster(solution, analysis, target).reshape(determined.shape)
     if isinstance(target, Spectrum):  # one that is zero sits on a boundary, where it has no gradient
@@ -115,6 +144,10 @@ def covariances(
     """The covariances along the last axis of a target of shape (groups, m)."""
     found = analysis.factorisation.covariances(_linearised(solution, target, shape), workspace(target))
     return _finish(solution, analysis, target, *found)
+
+
+def stderrs(solution: Solution, analysis: Analysis, target: Target) -> PerTarget:
+    return root(covariances(solution, analysis, target, (-1, 1))).ravel()
 
 
 @compiled()
@@ -141,7 +174,7 @@ def _estimates(
     simultaneous: bool,
     approximate: bool,
     fallback: bool,
-) -> tuple[Estimates, curvature.Screen | None]:
+) -> tuple[Estimates, edges.Screen | None]:
     doubts, tail = analysis.doubts, 1 - level
     linear, cost = _linearised(solution, target, (-1, 1)), workspace(target)
     count = image_shape(linear, solution.estimate.x)[0] if count is None else count
@@ -169,7 +202,8 @@ def _estimates(
         )
     unknown = has_bad_input(target)
     stderr = xp.where(unknown | _rests_on_no_data(solution, target), xp.inf, stderr)
-    estimate = xp.where(unknown, xp.nan, curvature.corrected(solution, analysis, target, stderr))
+    estimate, more = curvature.corrected(solution, analysis, target, stderr)
+    estimate, stderr = xp.where(unknown, xp.nan, estimate), _with_variance(stderr, more)
     if simultaneous:
         rows = analysis.factorisation.square_root()
         if rows is None or len(rows) * len(stderr) > _MOST_LOADINGS:
@@ -177,7 +211,7 @@ def _estimates(
         else:
             loadings = map_in_batches(linear, rows, cost)[:, :, 0]
             tail = quantiles.tail_of_maximum(tail, xp.where(xp.isfinite(stderr), loadings, 0), count)
-    screen = curvature.screened(solution, analysis, target, estimate, stderr, tail)
+    screen = edges.screened(solution, analysis, target, estimate, stderr)
     return Estimates(estimate, stderr, tail, doubts), screen
 
 
@@ -192,18 +226,15 @@ def estimates(
 ) -> Estimates:
     """What intervals need. `approximate` is for entries when `is_local` holds, and `count` for a padded target."""
     arguments = (solution, analysis, target, level, count, simultaneous)
-    deferred = approximate and eager(arguments)  # the solves are compiled only if the check fails
+    # The solves are compiled only if the check fails.
+    deferred = approximate and eager(arguments) and local.has_fallback(len(cast(Predictor, target).X))
     found, screen = _estimates(*arguments, approximate, not deferred)
-    if (
-        deferred
-        and Doubt.APPROXIMATION.value in reasons(found.doubts)
-        and local.has_fallback(found.stderr.size)
-    ):
+    if deferred and Doubt.APPROXIMATION.value in reasons(found.doubts):
         found, screen = _estimates(*arguments, False, True)
     if screen is None:
         return found
-    check = functools.partial(curvature.with_edge_doubt, solution, analysis, target, found.stderr, screen)
-    return found._replace(doubts=branch(screen.any, check, found.doubts))
+    bend = functools.partial(edges.curved, solution, analysis, target, screen, approximate)
+    return found._replace(bent=branch(screen.any, bend, found.curve))
 
 
 @compiled()
@@ -252,8 +283,21 @@ def wald_test(
     """Values that the structure has `fixed` take no part."""
     covariance = covariances(solution, analysis, target, (1, -1))[0]
     covariance = covariance if fixed is None else xp.where(fixed[:, None] | fixed, 0, covariance)
-    estimate = curvature.corrected(solution, analysis, target, root(xp.diagonal(covariance)))
-    return chi_squared(estimate - value.ravel(), covariance, analysis.df)
+    stderr = root(xp.diagonal(covariance))
+    estimate, more = curvature.corrected(solution, analysis, target, stderr)
+    covariance, stderr = covariance + xp.diag(more), _with_variance(stderr, more)
+    difference, screen = (
+        estimate - value.ravel(),
+        edges.screened(solution, analysis, target, estimate, stderr),
+    )
+    if screen is not None and len(stderr) == 1:  # so that it agrees with the value's interval
+        curve = edges.curved(solution, analysis, target, screen, False, Curve(estimate, stderr, 0 * estimate))
+        difference = xp.where(
+            curve.bend == 0,
+            difference,
+            curve.deviate(value.ravel()) * xp.where(xp.isfinite(stderr), stderr, 0),
+        )
+    return chi_squared(difference, covariance, analysis.df)
 
 
 @portable()

@@ -21,6 +21,8 @@ from jlrs._model.preconditioner import Preconditioner
 MANY = 24  # with fewer targets, exact solves are about as quick
 _CHECKED = 6  # targets, spread from the least variance to the greatest
 _TOLERANCE = 0.007  # of a checked standard error, so that the unchecked ones stay within 1%
+_ROBUST_TOLERANCE = 0.03  # and of a sandwich's, whose own sampling error is larger
+_MOST_WIDENING = 1.1
 _EXACT_AT_MOST = 2048  # values that are solved for one by one if the check fails; it is a padded length
 
 
@@ -49,7 +51,24 @@ def row_blocks(inverse: Iterative) -> Array:
         return sweep_inverse(from_triangles(sums) + prior)
 
     assert isinstance(inverse.preconditioner, Preconditioner)
-    return fori_loop(2, update, inverse.preconditioner.blocks.rows)
+    blocks = fori_loop(2, update, inverse.preconditioner.blocks.rows)
+    if inverse.scores is None:
+        return blocks
+    # A row hears each measurement's own noise, and the error that its column would have without it.
+    shares = [xp.maximum(1 - w * own, 0.01) for own in _own_variances(inverse, X, blocks)]
+    noise, before = inverse.scores.residuals**2, parameters.split(inverse.scores.prior)[0]
+
+    def sandwich(_: Array, robust: Array) -> Array:
+        pairs = zip(shares, _own_variances(inverse, X, robust), strict=True)
+        row, column = (noise * share**2 + w * w * own * share for share, own in pairs)
+        sums = parameters.structure.join(X.adjoint(column)(left, right)[0], X.adjoint(row)(left, right)[1])
+        return (
+            blocks
+            @ (from_triangles(sums) + before[:, :, None] * xp.eye(parameters.width, dtype=w.dtype))
+            @ blocks
+        )
+
+    return fori_loop(3, sandwich, xp.zeros_like(blocks))
 
 
 def entry_variances(inverse: Iterative, targets: Entries) -> Array:
@@ -74,9 +93,10 @@ def has_fallback(count: int) -> bool:
 def checked(
     inverse: Iterative, linear: Operator, cost: int, guess: Covariances, count: Count | int, fallback: bool
 ) -> tuple[Covariances, Determined, Flag]:
-    """The covariances, which are determined, and whether the guess was kept in spite of failing its check.
+    """The covariances, which are determined, and whether the guess failed its check.
 
-    Whatever follows the first `count` groups is padding. With `fallback`, a failed guess gives way to solves.
+    Whatever follows the first `count` groups is padding. With `fallback`, a failed guess gives way to solves, or
+    among too many for that it is widened, and then fails only if that is not enough.
     """
     # What a solve cannot recover of a random vector lies in the null space.
     accuracy, vector = max(1e-6, 300 * eps(guess)), inverse.scale * probe(inverse.x.shape, guess.dtype)
@@ -91,7 +111,14 @@ def checked(
     chosen = order[xp.append(xp.arange(_CHECKED - 1) * last // (_CHECKED - 2), count - 1)]
     exact, solved = inverse.covariances(linear, cost, chosen)
     errors = xp.abs(ratio(typical[chosen], root(xp.diagonal(exact, axis1=1, axis2=2))) - 1)
-    failed = xp.any((solved != determined[chosen]) | (solved & (errors > _TOLERANCE)))
+    tolerance = _TOLERANCE if inverse.scores is None else _ROBUST_TOLERANCE
+    failed = xp.any((solved != determined[chosen]) | (solved & (errors > tolerance)))
     if not (fallback and has_fallback(determined.size)):
-        return guess, determined, failed
+        # The worst checked error allows for the unchecked ones.
+        worst = xp.max(
+            xp.where(solved, ratio(root(xp.diagonal(exact, axis1=1, axis2=2)), typical[chosen]), 1)
+        )
+        hopeless = xp.any(~solved & determined[chosen]) | (worst > _MOST_WIDENING)
+        widening = xp.where(failed, xp.maximum(constant(worst), 1), 1)
+        return guess * widening**2, determined & ~hopeless, hopeless if fallback else failed
     return *branch(failed, lambda _: inverse.covariances(linear, cost), (guess, determined)), xp.array(False)

@@ -13,9 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._inference.analysis import analyse
+from jlrs._inference.analysis import Analysis, analyse
 from jlrs._inference.factorisation import Spectral
 from jlrs._inference.intervals import covariances
+from jlrs._inference.rivals import Rivals, disputed
 from jlrs._inference.targets import HorizontalChange
 from jlrs._jax.loops import select
 from jlrs._jax.programs import compiled, compiled_quickly
@@ -33,6 +34,7 @@ from jlrs._model.solution import Solution
 from jlrs.solvers._loop import line_search
 
 _NEWTON_STEPS = 60  # a separated score moves by about 1 in each, and saturates well before
+_NOISIER = 3  # standard errors by which a row's own noise must exceed a typical row's
 _MOST_UPDATES = 200  # of a posterior; some twenty reach the rounding error
 
 Scores = Float[Array, " scores"]
@@ -261,6 +263,39 @@ def of_no_data(solution: Solution) -> RowScores:
     )
 
 
+@compiled_quickly()
+def _own_covariance(
+    row: NewRow, solution: Solution, analysis: Analysis, scores: Array, inverse: Array
+) -> Array:
+    """From the noise of a typical row in those columns, or from the row's own if that is plainly more."""
+    (matrix, offset), likelihood = row.design(solution.estimate.x), row.problem.likelihood
+    z, X = matrix @ scores + offset, cast(Entries, row.problem.X)
+    w = likelihood.information(z)
+    typical = (
+        w if analysis.dispersions is None else w * analysis.dispersions.in_a_new_row(solution, X.cols, z)
+    )
+    covariance = inverse + inverse @ (matrix.T * (typical - w) @ matrix) @ inverse
+    expected = typical * jnp.maximum(1 - w * jnp.sum(matrix @ inverse * matrix, axis=1), 0)
+    shown = ratio(jnp.sum(likelihood.slopes(z) ** 2), jnp.sum(expected))
+    freedom = ratio(jnp.sum(expected) ** 2, expected @ typical)
+    noisier = (shown > analysis.scale * (1 + _NOISIER * root(ratio(2.0, freedom)))) & (freedom > 1)
+    return covariance * jnp.where(noisier & (not solution.loss._categorical), shown, analysis.scale)
+
+
+@compiled_quickly()
+def _spans_rivals(solution: Solution, analysis: Analysis, cols: Positions, used: PerMeasurement) -> Flag:
+    """Whether a rival moves some of these columns against the others."""
+    parameters, cols = solution.parameters, jnp.where(used > 0, cols, cols[jnp.argmax(used > 0)])
+    rows = jnp.concatenate([jnp.roll(cols, 1), jnp.roll(cols, 2), jnp.full_like(cols, cols[0])])
+
+    def between(x: Flat) -> Array:
+        left, right = parameters.structure.factors(parameters.theta(x))
+        return jnp.sum(left[rows * parameters.structure.symmetric] * right[jnp.tile(cols, 3)], axis=1)
+
+    typical = analysis.scale * ratio(parameters.size, jnp.sum(solution.information_weights()))
+    return jnp.any(disputed(cast(Rivals, analysis.rivals), between, jnp.full(len(rows), typical), 2.0))
+
+
 def of_row(solution: Solution, problem: Problem, penalised: bool) -> RowScores:
     """From a problem whose entries all lie in the new row."""
     padded, parameters, x = solution.padded(), solution.parameters, solution.estimate.x
@@ -269,9 +304,12 @@ def of_row(solution: Solution, problem: Problem, penalised: bool) -> RowScores:
     row = NewRow(problem, cols := cast(Entries, problem.X).cols, _typical_prior(solution))
     scores, inverse, determined = _maximise(row, x)
     change = HorizontalChange(padded, ScoreChange(row, x, scores, inverse, _level(padded.problem, x)))
-    analysis = analyse(padded, "posterior" if penalised else "wald", False, None)
-    variances = jnp.diagonal(solution.dispersion * inverse + covariances(padded, analysis, change)[0])
+    analysis = analyse(padded, "posterior" if penalised else "wald", "auto")
+    own = _own_covariance(row, padded, analysis, scores, inverse)
+    variances = jnp.diagonal(own + covariances(padded, analysis, change)[0])
     if analysis.parts is not None:  # unconnected parts have unrelated signs
         parts, used = parameters.structure.split(analysis.parts)[1][cols], problem.observations.used() > 0
         determined &= jnp.all((parts == parts[jnp.argmax(used)]) | ~used)
+    if analysis.rivals is not None:
+        determined &= ~_spans_rivals(padded, analysis, cols, problem.observations.used())
     return RowScores(scores, jnp.where(determined, root(variances), jnp.inf), analysis.doubts)

@@ -115,6 +115,7 @@ class _Side(NamedTuple):
 
     position: Count
     unit: Scalar  # the standard error, negative for a lower limit
+    critical: Scalar  # the deviate at the limit
 
 
 class _Search(NamedTuple):
@@ -149,20 +150,20 @@ def _deviate(solution: Solution, x: Flat) -> Scalar:
 
 
 @compiled_quickly()
-def _start(solution: Solution, target: Target, side: _Side, critical: Scalar) -> _Search:
-    x, zero = solution.estimate.x, jnp.zeros_like(critical)
+def _start(solution: Solution, target: Target, side: _Side) -> _Search:
+    x, zero = solution.estimate.x, jnp.zeros_like(side.critical)
     reading, exact = target(x).ravel()[side.position], side.unit == 0
     outcome = jnp.select([exact, ~jnp.isfinite(side.unit)], [_EDGE, _UNBOUNDED], _SEARCHING).astype(jnp.int32)
     limit = jnp.where(exact, reading, jnp.copysign(jnp.inf, side.unit))
-    first = critical * (1 + 1 / _STIFFNESS)  # which is right for a quadratic
+    first = side.critical * (1 + 1 / _STIFFNESS)  # which is right for a quadratic
     return _Search(x, zero, zero, reading, first, zero, zero + jnp.inf, limit, jnp.int32(0), outcome)
 
 
 @compiled_quickly()
-def _try(solution: Solution, target: Target, side: _Side, critical: Scalar, last: _Search) -> _Search:
+def _try(solution: Solution, target: Target, side: _Side, last: _Search) -> _Search:
     """Minimise at the next pull, and choose the one after it by a guarded secant."""
     pull, accuracy, solver = last.following, eps(last.x) ** (1 / 3), Newton()
-    anchored = _anchored(solution, target, side, pull)
+    anchored, critical = _anchored(solution, target, side, pull), side.critical
     stopping = Stopping(jnp.asarray(resolution(pull.dtype), pull.dtype), jnp.int32(_STEPS))
     start = begin(anchored, Run.start(anchored.evaluate(last.x)), stopping.limit)
     run = in_one_go(anchored, solver, start, stopping)
@@ -191,7 +192,7 @@ def _try(solution: Solution, target: Target, side: _Side, critical: Scalar, last
 
 
 @compiled()
-def _following(solution: Solution, target: Target, critical: Scalar, sides: _Side, found: _Search) -> Array:
+def _following(solution: Solution, target: Target, sides: _Side, found: _Search) -> Array:
     """The limits as functions of the fit and the level. The pull moves to keep its deviate, except at an edge."""
 
     def limit(item: tuple[_Side, _Search]) -> Scalar:
@@ -206,7 +207,7 @@ def _following(solution: Solution, target: Target, critical: Scalar, sides: _Sid
             return sensitivity.minimiser(replace(anchored, anchor=at))
 
         def excess(at: Scalar) -> Scalar:
-            return jnp.where(inner, _deviate(solution, minimiser(at)) - critical, at - anchor)
+            return jnp.where(inner, _deviate(solution, minimiser(at)) - side.critical, at - anchor)
 
         def divide(linear: Operator, b: Scalar) -> Scalar:
             return b / linear(jnp.ones_like(b))
@@ -218,21 +219,23 @@ def _following(solution: Solution, target: Target, critical: Scalar, sides: _Sid
 
 
 def limits(
-    solution: Solution, target: Target, stderr: PerTarget, critical: Scalar
+    solution: Solution, target: Target, stderr: PerTarget, critical: PerTarget
 ) -> tuple[Float[Array, "2 targets"], Flag]:
     """The lower and upper limits, and whether the search for any was lost, which leaves that one too far out."""
     fixed, unmoved, stderr, cut = constant((solution, target, stderr, critical))
     now, count = eager(fixed, unmoved, stderr, cut), len(stderr)
-    sides = _Side(jnp.asarray(np.tile(np.arange(count, dtype=np.int32), 2)), jnp.append(-stderr, stderr))
+    positions = jnp.asarray(np.tile(np.arange(count, dtype=np.int32), 2))
+    sides = _Side(positions, jnp.append(-stderr, stderr), jnp.tile(cut, 2))
     moving = not concrete(solution, target, critical)
 
     def search(side: _Side) -> _Search:
-        advance = functools.partial(_try, fixed, unmoved, side, cut)
-        found = while_loop(lambda s: s.outcome == _SEARCHING, advance, _start(fixed, unmoved, side, cut), now)
+        advance = functools.partial(_try, fixed, unmoved, side)
+        found = while_loop(lambda s: s.outcome == _SEARCHING, advance, _start(fixed, unmoved, side), now)
         return found if moving else found._replace(x=found.x[:0])
 
     found = map_over(search, sides, now)
     ends = jnp.asarray(found.limit)
     if moving:
-        ends = with_derivatives_of(_following, ends, solution, target, critical, *constant((sides, found)))
+        sides = sides._replace(critical=jnp.tile(critical, 2))
+        ends = with_derivatives_of(_following, ends, solution, target, sides, constant(found))
     return ends.reshape(2, count), jnp.any(found.outcome == _LOST)

@@ -2,12 +2,12 @@
 
 import numpy as np
 import scipy
-from jax.scipy.special import betainc, erfinv, gammaincc, ndtr, ndtri
+from jax.scipy.special import betainc, gammaincc, ndtr, ndtri
 from jaxtyping import Array, Float
 
 from jlrs._jax.derivatives import constant, without_derivative_in
 from jlrs._jax.driver import map_in_batches
-from jlrs._jax.host import on_host, xp
+from jlrs._jax.host import xp
 from jlrs._jax.loops import fori_loop
 from jlrs._jax.programs import compiled, needs_jax, portable
 from jlrs._jax.tracing import as_array, concrete
@@ -50,13 +50,6 @@ def _critical(tail: Scalar, residual_df: Scalar) -> Array:
     return xp.where(residual_df < 1000, small, large)
 
 
-def normal_critical(tail: Scalar) -> Array:
-    """The z with `P(|Z| > z) = tail`, roughly for a tail near the rounding unit."""
-    return 2**0.5 * (scipy.special.erfinv if on_host() else erfinv)(
-        1 - xp.maximum(tail, eps(xp.asarray(tail)))
-    )
-
-
 def sidak(tail: Scalar, count: Count | int) -> Array:
     """The tail for each of `count` normal intervals that keeps their joint one, whatever their correlation."""
     return -xp.expm1(xp.log1p(-tail) / count)
@@ -74,10 +67,15 @@ def tail_of_maximum(tail: Scalar, loadings: Float[Array, "draws targets"], count
 
 def p_value(statistic: Array, df: Array, residual_df: Scalar) -> Array:
     """For a Wald statistic: from F(df, residual_df) for `statistic / df`, or in the limit chi-squared."""
-    # `betainc` has none in its first argument.
-    nu = without_derivative_in(xp.minimum(residual_df, 1e5), True)
-    fisher = betainc(constant(nu) / 2, df / 2, nu / (nu + statistic))
-    return xp.where(residual_df < 1e5, fisher, gammaincc(df / 2, statistic / 2))
+    # Only float64 keeps the digits of `betainc` at many degrees of freedom. Box's expansion takes over once the
+    # square of its term is below what that function would lose.
+    nu = without_derivative_in(xp.minimum(residual_df, 1e12), True)  # `betainc` has none there
+    size = nu + df / 2 - 1
+    term, scaled = df * (df * df - 4) / (48 * size * size), size * xp.log1p(statistic / nu) / 2
+    first, second = gammaincc(df / 2, scaled), gammaincc(df / 2 + 2, scaled)
+    expanded = (term**2 + size**-4 < eps(statistic) * nu) & (nu > 10 * df)
+    fisher = betainc(constant(xp.where(expanded, 1, nu)) / 2, df / 2, nu / (nu + statistic))
+    return xp.where(expanded, first + term * (second - first), fisher)
 
 
 @portable()

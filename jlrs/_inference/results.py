@@ -26,7 +26,7 @@ class Interval(reports.Shown, eqx.Module):
     Attributes:
         estimate, stderr, lower, upper, level: the intervals. A corrected estimate has its bias removed.
         df: the degrees of freedom of the quantile; infinite for a normal one.
-        method, covariance: those that were used.
+        method, covariance: those that were used. "auto" is the default covariance.
         approximate: whether a large problem's randomised or local approximation was used.
     """
 
@@ -61,7 +61,7 @@ class Interval(reports.Shown, eqx.Module):
         return reports.frame(columns, self._index)
 
     def _report(self) -> reports.Report:
-        kind = self.method + f", {self.covariance}" * (self.covariance != "model")
+        kind = self.method + f", {self.covariance}" * (self.covariance not in ("auto", "model"))
         title = f"{100 * float(np.max(self.level)):g}% intervals ({kind}{', approximate' * self.approximate})"
         return reports.Report.of(title, {}, self.to_frame(), *(f"In doubt: {each}." for each in self.doubts))
 

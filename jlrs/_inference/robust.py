@@ -22,6 +22,7 @@ from jlrs._jax.types import (
     AnyArray,
     Directions,
     Flat,
+    Key,
     PerMeasurement,
     Positions,
     RowMask,
@@ -116,6 +117,16 @@ class Scores(eqx.Module):
         parts = self.residuals * predictor.change(self.x, v)
         return xp.concatenate([self.cluster._sums(parts) if self.cluster else parts, root(self.prior) * v])
 
+    def sample(self, predictor: Predictor, key: Key) -> Flat:
+        """A normal gradient with that variance."""
+        for_data, for_prior = jax.random.split(key)
+        count, dtype = self.cluster.slots if self.cluster else len(self.residuals), self.x.dtype
+        normals = jax.random.normal(for_data, (count,), dtype)
+        g = predictor.transpose(
+            self.x, self.residuals * (normals[self.cluster.codes] if self.cluster else normals)
+        )
+        return g + root(self.prior) * jax.random.normal(for_prior, self.x.shape, dtype)
+
     def covariance(self, predictor: Predictor, rows: Square) -> Square:
         """The estimate in the coordinates that the rows span."""
         if self.cluster:
@@ -125,10 +136,10 @@ class Scores(eqx.Module):
         return rows @ meat @ rows.T
 
 
-def by_leverage(solution: Solution, leverage: PerMeasurement) -> PerMeasurement:
+def by_leverage(solution: Solution, slopes: PerMeasurement, leverage: PerMeasurement) -> PerMeasurement:
     """HC3. A measurement that is fitted exactly shows nothing of its noise, so it gets the model's."""
     modelled = root(solution.estimate.score_ratio * solution.information_weights())
-    return ratio(solution.slopes(), xp.where(leverage < 0.999, 1 - leverage, 0), modelled)
+    return ratio(slopes, xp.where(leverage < 0.999, 1 - leverage, 0), modelled)
 
 
 def by_counts(solution: Solution, cluster: Cluster) -> PerMeasurement:

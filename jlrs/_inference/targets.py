@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool
 from jlrs._inference.contrast import Combination
 from jlrs._jax.derivatives import Linear
 from jlrs._jax.host import on_host, xp
-from jlrs._jax.types import AnyArray, Flat, Operator, RowMask
+from jlrs._jax.types import AnyArray, Flag, Flat, Operator, RowMask
 from jlrs._linalg.arithmetic import eps, probe, root
 from jlrs._linalg.blocks import sweep_inverse
 from jlrs._measurements import Entries
@@ -31,10 +31,15 @@ class OfMatrix(eqx.Module):
     function: Callable[[Array], Array]
     parameters: Parameters = eqx.field(static=True)
     centring: RowMask | None
+    valid: Flag | None = None  # whether its indices are in range, if they could not be refused
+
+    def matrix(self, x: Flat) -> Array:
+        return self.parameters.structure.matrix(
+            self.parameters.theta(self.parameters.centred(x, self.centring))
+        )
 
     def __call__(self, x: Flat) -> Array:
-        theta = self.parameters.theta(self.parameters.centred(x, self.centring))
-        return xp.asarray(self.function(self.parameters.structure.matrix(theta)), x.dtype)
+        return xp.asarray(self.function(self.matrix(x)), x.dtype)
 
 
 class LinearTerms(eqx.Module):

@@ -111,6 +111,10 @@ class Checkpoint:
         stored = _migrated(header["settings"], self.settings)
         if stored["built-in sampler"] and stored["built-in sampler"] == self.settings["built-in sampler"]:
             del stored["sampler"]
+        # Where a file has no curves, "model" was the default. Such a study goes on as it began.
+        was_default = "bends" not in results and stored["covariance"] == "model"
+        if was_default and self.settings["covariance"] == "auto":
+            self.settings = self.settings | {"covariance": "model"}
         if changed := [
             name for name, value in stored.items() if not _same(name, value, self.settings.get(name))
         ]:

@@ -164,7 +164,7 @@ def _for_any_member(condition: Array) -> Array:
 _for_any_member.def_vmap(lambda size, batched, condition: (_for_any_member(jnp.any(condition, 0)), False))
 
 
-def branch(condition: Array, update: Callable[[T], T], value: T) -> T:
+def branch(condition: Array | bool, update: Callable[[T], T], value: T) -> T:
     """Like `when`, for code that is differentiated: reverse mode cannot pass through that one's loop.
 
     A concrete condition is decided in Python, so that an update which is not needed is never compiled.
@@ -172,7 +172,9 @@ def branch(condition: Array, update: Callable[[T], T], value: T) -> T:
     if concrete(condition):
         return update(value) if condition else value
     return lax.cond(
-        _for_any_member(condition), lambda: select(condition, update(value), value), lambda: value
+        _for_any_member(condition),
+        lambda: select(jnp.asarray(condition), update(value), value),
+        lambda: value,
     )
 
 

@@ -46,6 +46,8 @@ class Posterior(Solution):
         return self._expected()[1]
 
     def information_weights(self) -> PerMeasurement:
+        if self.parameters.width == 0:  # z is then certain, and a step's safe curvature would overstate it
+            return super().information_weights()
         return jnp.maximum(self._expected()[2], 0)
 
     def with_variance_floor(self) -> "Posterior":

@@ -42,6 +42,7 @@ class Problem(QuotientObjective):
     counts: PerRow | None = None  # measurements in each row of the embedding, once they have been counted
     single: SinglePrecision | None = None  # a cheaper X for inner iterations, while a solver runs
     repeated: bool = eqx.field(static=True, default=False)  # whether it is one of many fits of its shapes
+    unique: bool = eqx.field(static=True, default=False)  # whether its design is known to leave no second fit
 
     @property
     def parameters(self) -> Parameters:

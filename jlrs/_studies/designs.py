@@ -28,6 +28,11 @@ DesignLike: TypeAlias = str | Measurements | Callable[[Key], Measurements] | Num
 class Design(eqx.Module):
     """A way to draw n measurements."""
 
+    @property
+    def continuous(self) -> bool:
+        """Whether its draws are generic, so that more measurements than parameters leave one solution."""
+        return False
+
     @abc.abstractmethod
     def draw(self, key: Key, count: Count | None = None) -> Measurements:
         """With a `count`, it begins with the draw of that many. Normals depend on their place alone."""
@@ -82,6 +87,10 @@ class Gaussian(_Named):
 
     scale: float = eqx.field(static=True, default=1.0)
 
+    @property
+    def continuous(self) -> bool:
+        return True
+
     def draw(self, key: Key, count: Count | None = None) -> Measurements:
         shape = self.structure.shape
         if not self.structure.symmetric:
@@ -111,6 +120,10 @@ class Rademacher(_Named):
 
 
 class GaussianRankOne(_Named):
+    @property
+    def continuous(self) -> bool:
+        return True
+
     def draw(self, key: Key, count: Count | None = None) -> Measurements:
         height = self.structure.height
         a, b = self.structure.split(in_rows(normals(key, (height * self.n,)), height, count))

@@ -10,9 +10,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._api import inputs, queries
+from jlrs._api.confidence import Request, answer
 from jlrs._api.fitting import Settings, fitted
 from jlrs._api.queries import TargetLike
 from jlrs._api.result import Fit
+from jlrs._data.arguments import KnownParts
 from jlrs._engines.batching import numbers_held
 from jlrs._engines.variational.limits import numbers_held_with_priors
 from jlrs._inference import parts
@@ -22,7 +24,6 @@ from jlrs._inference.robust import Cluster
 from jlrs._inference.targets import Target
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Directions, Factor, Flat, Key, PerTarget, Rank, Scalar
-from jlrs._linalg.complex import in_parts
 from jlrs._measurements import Measurements
 from jlrs._model.parameters import Parameters
 from jlrs._studies.designs import Fixed
@@ -50,6 +51,7 @@ class Experiment(eqx.Module):
     prior: str | None = eqx.field(static=True)
     fit_rank: Rank = eqx.field(static=True)
     rotation: Rotation | None = None  # to sufficient statistics
+    unique: bool = eqx.field(static=True, default=False)  # as in `Problem`
     # Where several n share a program: all of them, and how many of the population's measurements are used.
     counts: tuple[int, ...] = eqx.field(static=True, default=())
     count: Count | None = None
@@ -58,6 +60,12 @@ class Experiment(eqx.Module):
     def parameters(self) -> Parameters:
         return self.population.parameters
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the fit has the true rank and no penalty, as the theory assumes."""
+        penalised = self.ridge is not None or self.static_ridge or self.prior
+        return not penalised and self.fit_rank == self.parameters.structure.rank_argument
+
     def settings(self) -> tuple[Hashable, ...]:
         """Those of the fit and its intervals that may not go together."""
         structure = jax.tree.structure((self.solver, self.ridge))
@@ -65,7 +73,7 @@ class Experiment(eqx.Module):
 
     def target(self) -> Target:
         anchors = jnp.ones(self.parameters.structure.height, bool)
-        return queries.function_for(self.parameters, anchors, self.targets, self.population.x.dtype)
+        return queries.function_for(self.parameters, anchors, self.targets, self.population.x)
 
     def targets_at(self, x: Flat) -> PerTarget:
         target = self.target()
@@ -83,7 +91,6 @@ class Experiment(eqx.Module):
 
     def _comparable(self, values: PerTarget, absent: float) -> PerTarget:
         """A fit's values, one for each of the truth's, though its spectrum may be longer or shorter."""
-        values = in_parts(values) if jnp.iscomplexobj(values) else values
         name = self.targets.name if isinstance(self.targets, queries.Named) else None
         if name not in ("eigenvalues", "singular_values"):
             return values
@@ -117,38 +124,39 @@ class Experiment(eqx.Module):
             weights=None if self.count is None else jnp.arange(population.n) < self.count,
             ridge=ridge,
         )
-        problem = problem.with_observations(
-            replace(problem.observations, least=min(self.counts, default=None))
-        )
+        observations = replace(problem.observations, least=min(self.counts, default=None))
+        problem = replace(problem.with_observations(observations), unique=self.unique)
         settings = Settings(ridge, self.prior, self.solver, tol=self.tol)
         return fitted(self.rotation(problem) if self.rotation else problem, metadata, settings)
 
     def replicate(self, number: Array) -> dict[str, Array]:
         """What is kept of one replicate. The fit sees only its own data, never the truth.
 
-        Symmetric limits are not kept, as the rest gives them at every level.
+        Only a profile's limits are kept, as a curve gives the others at every level.
         """
         key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=self.generator), number)
         population, parameters = self.population, self.parameters
         structure = parameters.structure
         theta = parameters.theta(population.x)
         result = self._fit(key)
-        interval = result.interval(
-            self.targets,
-            level=self.level,
-            method=self.method,
-            covariance=self.cluster or self.covariance,
+        asks_covariates = parameters.covariates and isinstance(self.targets, Measurements | Contrast)
+        request = Request(
+            self.level,
+            self.method,
+            self.cluster or self.covariance,
             key=jax.random.split(key, 3)[2],
-            covariates=0
-            if parameters.covariates and isinstance(self.targets, Measurements | Contrast)
-            else None,
+            terms=KnownParts(0 if asks_covariates else None),
         )
-        limits = {
-            "lower": self._comparable(interval.lower.ravel(), -jnp.inf),
-            "upper": self._comparable(interval.upper.ravel(), jnp.inf),
-        }
+        interval, _, curve = result._each(answer, self.targets, request)
+        if self.method == "profile":
+            limits = {"lower": (interval.lower, -jnp.inf), "upper": (interval.upper, jnp.inf)}
+        else:
+            centres = jnp.where(curve.bend == 0, interval.estimate.ravel(), curve.centre)
+            limits = {"centres": (centres, 0), "bends": (curve.bend, 0)}
         n = jnp.asarray(population.n if self.count is None else self.count, theta.dtype)
-        return (limits if self.method == "profile" else {}) | {
+        return {
+            name: self._comparable(values.ravel(), absent) for name, (values, absent) in limits.items()
+        } | {
             "errors": jnp.sqrt(n)
             * jnp.tensordot(self.basis, structure.align(self._leading(result), theta) - theta, 2),
             "estimates": self._comparable(interval.estimate.ravel(), 0),

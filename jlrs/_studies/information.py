@@ -9,18 +9,25 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jlrs._inference.rivals import may_have_rivals
+from jlrs._inference.robust import Cluster, Scores
+from jlrs._jax.host import xp
 from jlrs._jax.memory import require_memory
-from jlrs._jax.programs import compiled
-from jlrs._jax.tracing import precise
+from jlrs._jax.programs import compiled, portable
+from jlrs._jax.tracing import on_device, precise, replace
 from jlrs._jax.types import Flat, Key, PerMeasurement, Square
 from jlrs._linalg.arithmetic import eps
+from jlrs._model import statuses
 from jlrs._model.information import Information
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
+from jlrs._model.penalty import Ridge
 from jlrs._model.predictor import Predictor
+from jlrs._model.problem import Problem
+from jlrs._model.solution import Estimate, Solution
 from jlrs._studies.designs import Fixed
 from jlrs._studies.population import Population
-from jlrs.losses import Huber
+from jlrs.losses import Gaussian, Huber
 
 _DRAWS = 500_000  # measurements, which give H* to a few parts in a thousand
 _BATCHES = 25  # enough to estimate that error to about 15%
@@ -34,6 +41,27 @@ class Moments(NamedTuple):
     hessians: Float[np.ndarray, "batches size size"]
     score_variance: Float[np.ndarray, "size size"] | None  # None where it is the dispersion times the Hessian
     scores: Float[np.ndarray, "data_sets size"] | None  # the summed score of each data set, over root n
+
+
+@portable()
+def at_the_truth(predictor: Predictor, likelihood: Likelihood, x: Flat) -> Solution:
+    """A fit that has hit the truth, with a dispersion of 1. Its weights are the measurements' probabilities."""
+    z, one, rank = predictor(x), xp.ones((), x.dtype), predictor.parameters.rank
+    likelihood = replace(likelihood, observations=replace(likelihood.observations, y=z))
+    problem = Problem(predictor, likelihood, Ridge(0 * one))
+    counts, status = problem.count_rows(), xp.int32(statuses.CONVERGED)
+    estimate = Estimate(x, z, one, xp.int32(0), status, xp.int32(rank), 0 * counts, one * xp.inf, one)
+    return Solution(replace(problem, counts=counts), estimate)
+
+
+def is_unique(population: Population) -> bool:
+    """Whether the design is known to leave no second matrix with the same z, so that no replicate need look."""
+    design, size = population.design, population.parameters.size
+    if not isinstance(design, Fixed):
+        return design.continuous and population.n > size
+    ones = on_device(np.ones(len(design.X)), population.x.dtype)
+    likelihood = Likelihood(Gaussian(), Observations(ones))
+    return not may_have_rivals(at_the_truth(population.predictor(design.X), likelihood, population.x))
 
 
 def _profiled(population: Population, full: np.ndarray) -> np.ndarray:
@@ -55,7 +83,7 @@ def _over_support(population: Population, X: Predictor, mass: PerMeasurement) ->
 
 
 @compiled()
-def _sampled(population: Population, key: Key) -> tuple[Square, Square, Flat]:
+def _sampled(population: Population, key: Key, cluster: Cluster | None) -> tuple[Square, Square, Flat]:
     """One data set's means of the Hessians and of the scores' squares, and its summed score over root n."""
     (predictor, y), loss, x = population.draw(key), population.loss, population.x
     z, own = predictor(x), population.sampler is None
@@ -66,6 +94,10 @@ def _sampled(population: Population, key: Key) -> tuple[Square, Square, Flat]:
     curvature, slopes = loss.information(z, y) if own else loss.derivative(z, y, 2), loss.derivative(z, y)
     squares = population.dispersion * curvature if own and loss.likelihood else slopes**2
     hessian, variance = (Information(predictor, x, w / population.n).matrix() for w in (curvature, squares))
+    if cluster is not None:
+        codes = jnp.repeat(cluster.codes, len(y) // len(cluster.codes))  # for both parts of a complex outcome
+        scores = Scores(x, slopes / population.n**0.5, 0 * x, replace(cluster, codes=codes))
+        variance = scores.covariance(predictor, jnp.eye(len(x), dtype=x.dtype))
     return hessian, variance, predictor.transpose(x, slopes) / population.n**0.5
 
 
@@ -113,7 +145,7 @@ def _exact(population: Population) -> np.ndarray | None:
 
 
 @precise
-def moments(population: Population, with_scores: bool = False) -> Moments:
+def moments(population: Population, with_scores: bool = False, cluster: Cluster | None = None) -> Moments:
     """Exact where there is a formula, else averaged over data sets."""
     size = 8 * population.parameters.size**2
     require_memory("The information in full", 4 * size, "use a smaller matrix")
@@ -125,8 +157,8 @@ def moments(population: Population, with_scores: bool = False) -> Moments:
     hessians, variance, scores = np.zeros((_BATCHES, *[population.parameters.size] * 2)), 0.0, []
     for batch, keys in enumerate(jax.random.split(jax.random.key(0), (_BATCHES, count))):
         for key in keys:
-            hessian, squares, score = (np.asarray(each, float) for each in _sampled(population, key))
-            hessians[batch] += hessian / count
+            hessian, squares, score = (np.asarray(each, float) for each in _sampled(population, key, cluster))
+            hessians[batch] = hessians[batch] + hessian / count
             variance = variance + squares / (_BATCHES * count)
             scores.append(score)
     return Moments(hessians if exact is None else exact[None], np.asarray(variance), np.array(scores))
@@ -141,3 +173,15 @@ def horizontal(population: Population, hessians: np.ndarray) -> tuple[np.ndarray
         scale = 1 / np.float64(population.dispersion)
     mean, error = (np.multiply(a, scale, where=a != 0, out=a.copy()) for a in (means.mean(axis=0), error))
     return mean, error
+
+
+def error_covariance(population: Population, cluster: Cluster | None) -> np.ndarray | None:
+    """The sandwich that the errors tend to, in the horizontal basis. None where that is the inverse of H*."""
+    if population.sampler is None and population.loss.likelihood:
+        return None
+    hessians, variance, _ = moments(population, with_scores=True, cluster=cluster)
+    if variance is None:
+        return None
+    directions = _profiled(population, hessian := hessians.mean(axis=0))
+    response = np.linalg.pinv(directions @ hessian @ directions.T, hermitian=True) @ directions
+    return response @ variance @ response.T

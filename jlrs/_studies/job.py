@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jlrs._api.queries import Named, TargetLike
+from jlrs._api.queries import Named, TargetLike, function_for
 from jlrs._data.checks import non_negative, one_of, random_key, whole
 from jlrs._engines.batching import batch_size
 from jlrs._engines.variational.limits import FIRST_LIMIT
@@ -23,6 +23,7 @@ from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import Realified
 from jlrs._model.assembly import for_structure
 from jlrs._studies.experiment import Experiment
+from jlrs._studies.information import is_unique
 from jlrs._studies.population import Population, population_of
 from jlrs._studies.runner import Results, chunks
 from jlrs._studies.study import LEVEL, Study
@@ -61,9 +62,13 @@ class Job(NamedTuple):
                     f"The hosts see different files at {out}: put out on a file system that they share."
                 )
         results: Results = {}
+        running = self.shared or experiment
+        if checkpoint and checkpoint.settings["covariance"] == "model":
+            running = replace(running, covariance="model")
 
         def keep(part: Results, start: int) -> None:
-            for name, values in part.items():
+            for name in stored or part:
+                values = part[name]
                 if name not in results:
                     results[name] = np.zeros((replicates, *values.shape[1:]), values.dtype)
                 results[name][start : start + len(values)] = values
@@ -71,7 +76,7 @@ class Job(NamedTuple):
         keep(stored, 0)
         bar.update(done)
         try:
-            for part in chunks(self.shared or experiment, done, replicates, self.chunk, self.devices):
+            for part in chunks(running, done, replicates, self.chunk, self.devices):
                 keep(part, done)
                 done += len(part["status"])
                 bar.update(len(part["status"]))
@@ -115,7 +120,10 @@ def _targets(population: Population, targets: TargetLike | None, replicates: int
             targets = replace(targets[free], paired=False)
     if isinstance(targets, Measurements):
         return for_structure(kind, targets).as_target(kind.symmetric)
-    return Named(targets) if isinstance(targets, str) else as_pytree(targets)
+    if isinstance(targets, str):
+        return Named(targets)
+    function_for(population.parameters, None, targets, x)  # a replicate could not refuse it
+    return as_pytree(targets)
 
 
 def job_for(
@@ -148,7 +156,7 @@ def job_for(
     # The other choices look at each residual.
     by_sums = (
         isinstance(covariance, str)
-        and covariance == "model"
+        and (covariance == "model" or (covariance == "auto" and population.sampler is None))
         and method != "bootstrap"
         and prior is None
         and not isinstance(ridge, str)
@@ -170,6 +178,7 @@ def job_for(
         prior=prior,
         fit_rank=fitted.rank_argument,
         rotation=Rotation.of(population) if by_sums else None,
+        unique=fitted == kind and is_unique(population),
     )
     experiment, devices = cast_floats(experiment, dtype), list(devices or jax.devices())
     if chunk is None:
@@ -208,7 +217,10 @@ def sharing_programs(jobs: Sequence[Job]) -> list[Job]:
         longest, counts = jobs[group[0]], tuple(jobs[i].experiment.population.n for i in group[::-1])
         for i in group:
             shared = replace(
-                longest.experiment, count=np.int32(jobs[i].experiment.population.n), counts=counts
+                longest.experiment,
+                count=np.int32(jobs[i].experiment.population.n),
+                counts=counts,
+                unique=all(jobs[j].experiment.unique for j in group),
             )
             found[i] = jobs[i]._replace(shared=shared, chunk=longest.chunk)
     return found

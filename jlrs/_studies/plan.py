@@ -17,43 +17,29 @@ from jlrs._api.queries import TargetLike
 from jlrs._data.checks import confidence_level, finite, require, warn
 from jlrs._data.covariates import containers
 from jlrs._data.frames import shape_of
-from jlrs._inference import curvature, parts
+from jlrs._inference import edges, parts
 from jlrs._inference.analysis import analyse
 from jlrs._inference.doubts import FEWEST
 from jlrs._inference.factorisation import Factorisation, Spectral
 from jlrs._inference.intervals import covariances
 from jlrs._inference.targets import Spectrum, Target, workspace
 from jlrs._jax.derivatives import without_derivative
-from jlrs._jax.programs import compiled, compiled_quickly
+from jlrs._jax.programs import compiled
 from jlrs._jax.tracing import concrete, eager, replace
 from jlrs._jax.types import AnyArray, Flat, Numbers, PerTarget, Square
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.complex import from_parts
-from jlrs._model import statuses
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.observations import Observations
-from jlrs._model.penalty import Ridge
-from jlrs._model.predictor import Predictor
-from jlrs._model.problem import Problem
-from jlrs._model.solution import Estimate, Solution
+from jlrs._model.solution import Solution
 from jlrs._studies import designs, information
 from jlrs._studies.population import Effects, Population, Sampler, population_of
 from jlrs.losses import Gaussian, LossLike, _resolve
 
 _AT_ONCE = 4000  # measurements of a named design that are drawn together for an average
 _PARTS, _ROUGH = 5, 0.015  # of that average, and a relative error several times that of a tame one
+_AT_THE_EDGE = 0.25  # the curvature of a square that is two standard errors from zero
 T = TypeVar("T")
-
-
-@compiled_quickly()
-def _at_the_truth(predictor: Predictor, likelihood: Likelihood, x: Flat) -> Solution:
-    """A fit that has hit the truth, with a dispersion of 1. Its weights are the measurements' probabilities."""
-    z, one, rank = predictor(x), jnp.ones((), x.dtype), predictor.parameters.rank
-    likelihood = replace(likelihood, observations=replace(likelihood.observations, y=z))
-    problem = Problem(predictor, likelihood, Ridge(0 * one))
-    counts, status = problem.count_rows(), jnp.int32(statuses.CONVERGED)
-    estimate = Estimate(x, z, one, jnp.int32(0), status, jnp.int32(rank), 0 * counts, one * jnp.inf, one)
-    return Solution(replace(problem, counts=counts), estimate)
 
 
 @compiled()
@@ -70,11 +56,11 @@ def _sandwich(hessian: Square, score_variance: Square, target: Target, x: Flat) 
 def _edge_curvatures(
     factorisation: Factorisation, target: Target, x: Flat, variances: PerTarget
 ) -> PerTarget:
-    scores = curvature.edge_scores(target, x, factorisation.directions(0), root(variances))
+    """Each value's bend, over its variance."""
+    stderr, most = root(variances), jnp.abs(edges.most_bend(target, x, factorisation.directions(0)))
+    own = jnp.abs(edges.own_bends(target, x, factorisation.solve, stderr, (most > 0) & jnp.isfinite(stderr)))
     # At the very edge the gradient is only rounding, and points in no direction of its own.
-    return curvature.along_own_error(target, x, factorisation.solve, scores) + ratio(
-        eps(x) ** 0.5 * scores, root(variances)
-    )
+    return ratio(own + eps(x) ** 0.5 * most, variances)
 
 
 def _kept(compute: Callable[["Plan"], T]) -> "functools.cached_property[T]":
@@ -145,7 +131,7 @@ class Plan:
         if information.drawn_beside_fixed(population) and (count := population.parameters.covariates):
             predictor = replace(predictor, covariates=jnp.zeros((len(mass), count), mass.dtype))
         loss = population.loss if self._exact and not population.loss._has_noise else Gaussian()
-        return _at_the_truth(predictor, Likelihood(loss, Observations(mass, mass)), population.x)
+        return information.at_the_truth(predictor, Likelihood(loss, Observations(mass, mass)), population.x)
 
     @functools.cached_property
     def information(self) -> np.ndarray:
@@ -186,7 +172,7 @@ class Plan:
         centring = (
             jnp.ones(parameters.structure.height, bool) if solution is None else solution.problem.centring
         )
-        function = queries.function_for(parameters, centring, target, x.dtype)
+        function = queries.function_for(parameters, centring, target, x)
         shape, known = intervals.shape_of(function, x), jnp.array(True)
         if solution is not None and (self._exact or not (isinstance(target, str) and target == "coef")):
             found = covariances(solution, analyse(solution, "wald"), function, (-1, 1)).ravel()
@@ -213,7 +199,7 @@ class Plan:
             warn(
                 f"Below {least:,} measurements, {FEWEST} a parameter, a plan promises too much: use simulate."
             )
-        elif curvature.has_edges(parameters, function):
+        elif edges.has_edges(parameters, function):
             if solution is not None and self._exact:
                 inverse = analyse(solution, "wald").factorisation
             else:
@@ -221,7 +207,7 @@ class Plan:
             with np.errstate(invalid="ignore"):
                 bends = np.asarray(_edge_curvatures(inverse, function, x, variances.ravel()))
                 bends = bends * np.ravel(np.asarray(variances) / n) ** 0.5
-            if np.any(bends > curvature.AT_THE_EDGE):
+            if np.any(bends > _AT_THE_EDGE):
                 warn(
                     "At this size a target is near the edge of its range, or curves sharply within its error, so "
                     "the plan promises too much: use simulate."

@@ -4,20 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import cast
 
+import jax
 import numpy as np
 import scipy
 
 from jlrs._data.checks import confidence_level
 from jlrs._display import reports
-from jlrs._inference import parts
+from jlrs._inference import edges, parts
 from jlrs._inference.results import TestResult
 from jlrs._jax.imports import pd
-from jlrs._jax.tracing import precise
+from jlrs._jax.tracing import as_array, precise
 from jlrs._measurements import Entries
 from jlrs._measurements.realified import Realified
 from jlrs._model import statuses
 from jlrs._studies.experiment import Experiment
-from jlrs._studies.information import horizontal, moments
+from jlrs._studies.information import error_covariance, horizontal, moments
 from jlrs._studies.runner import Results
 
 LEVEL = 0.95  # that of the limits which a study keeps
@@ -56,6 +57,7 @@ class Study(reports.Shown):
         self.errors = results["errors"]
         self.estimates = results["estimates"]
         self.stderrs = results["stderrs"]
+        self._centres, self._bends = results.get("centres", self.estimates), results.get("bends")
         self.status, self.steps = statuses.Status(results["status"]), results["steps"]
         self.doubtful, self._freedom = results["doubtful"], results["freedom"]
         self.converged = results["status"] == statuses.CONVERGED
@@ -97,9 +99,14 @@ class Study(reports.Shown):
                 self._by_level[level] = self._rerun(level)
             return self._by_level[level]["lower"], self._by_level[level]["upper"]
         freedoms, which = np.unique(self._freedom, return_inverse=True)
-        half = self.stderrs * scipy.stats.t.ppf((1 + level) / 2, np.maximum(freedoms, 1))[which, None]
-        centres = np.where(np.isinf(self.stderrs), 0, self.estimates)
-        return centres - half, centres + half
+        critical = scipy.stats.t.ppf((1 + level) / 2, np.maximum(freedoms, 1))[which, None]
+        bends = np.zeros_like(self.stderrs) if self._bends is None else self._bends
+        with jax.enable_x64(True):
+            lower, upper = edges.limits(
+                edges.Curve(*(as_array(each, each.dtype) for each in (self._centres, self.stderrs, bends))),
+                critical,
+            )
+        return np.asarray(lower), np.asarray(upper)
 
     def _statistic(
         self, name: str, level: float = LEVEL, pooled: slice | None = None
@@ -160,21 +167,31 @@ class Study(reports.Shown):
         H = self.information
         return bool(np.isfinite(H).all() and np.linalg.matrix_rank(H.astype(self.errors.dtype)) == len(H))
 
+    @functools.cached_property
+    def _sandwich(self) -> np.ndarray | None:
+        return error_covariance(self._experiment.population, self._experiment.cluster)
+
     @property
     def _covariance(self) -> np.ndarray:
         """Of the errors, in theory."""
-        H = self.information
-        return np.linalg.pinv(H) if np.isfinite(H).all() else np.zeros_like(H)
+        if not np.isfinite(H := self.information).all():
+            return np.zeros_like(H)
+        return np.linalg.pinv(H) if self._sandwich is None else self._sandwich
 
     def whitened(self) -> np.ndarray:
-        """The converged errors times the root of H*: standard normal if the theory holds."""
+        """The converged errors, scaled so as to be standard normal if the theory holds.
+
+        Their covariance in theory is the inverse of H*. For a loss that is not the outcomes' likelihood, it is
+        the sandwich.
+        """
         if not np.isfinite(self.information).all():
             raise ValueError("Without noise H* is infinite, and the errors have no distribution to check.")
-        values, vectors = np.linalg.eigh(self.information)
+        precision = self.information if self._sandwich is None else np.linalg.pinv(self._sandwich)
+        values, vectors = np.linalg.eigh(precision)
         return self.errors[self.converged] @ (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
 
     def ellipsoid_coverage(self, level: float = 0.95) -> float:
-        """The share of errors inside the ellipsoid to which N(0, inverse of H*) gives that probability."""
+        """The share of errors inside the ellipsoid to which the theory gives that probability."""
         radius = scipy.stats.chi2.ppf(confidence_level(level, float), self.errors.shape[1])
         return float(_mean(np.sum(self.whitened() ** 2, axis=1) <= radius))
 
@@ -188,7 +205,7 @@ class Study(reports.Shown):
         return self.whitened()
 
     def covariance_test(self) -> TestResult:
-        """The likelihood-ratio test, with Bartlett's factor, that the errors' covariance is H*'s inverse."""
+        """The likelihood-ratio test, with Bartlett's factor, that the errors' covariance is the theory's."""
         white = self._enough()
         (count, size), S = white.shape, np.atleast_2d(np.cov(white.T))
         effective = count - 1 - (2 * size + 1 - 2 / (size + 1)) / 6
@@ -239,6 +256,8 @@ class Study(reports.Shown):
         }
         if not self._regular:
             facts["checks against theory"] = "none, as H* is infinite or singular"
+        elif not self._experiment.is_plain:
+            facts["checks against theory"] = "none, as it is for a fit of the true rank with no penalty"
         elif self.converged.sum() >= _fewest_to_test(size):
             facts[f"{100 * level:g}% ellipsoid covers"] = f"{self.ellipsoid_coverage(level):.3f}"
             facts["covariance test"] = f"p = {self.covariance_test().pvalue:.3g}"

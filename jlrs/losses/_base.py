@@ -104,6 +104,11 @@ class Loss(eqx.Module):
         return self.estimates_dispersion
 
     @property
+    def _categorical(self) -> bool:
+        """Whether an outcome is one category, so that it cannot vary more than the model says."""
+        return False
+
+    @property
     def _dispersion(self) -> ArrayLike:
         """The dispersion, unless it is estimated."""
         return 1.0
@@ -192,6 +197,10 @@ class Loss(eqx.Module):
         """The mean and the variance of an outcome, at a weight and a dispersion of 1."""
         mean, slope = jax.jvp(self.mean, (z,), (jnp.ones_like(z),))
         return mean, ratio(slope**2, self.information(z, mean))
+
+    def _at_an_end(self, y: Array) -> Array:
+        """Which outcomes are the least or the greatest possible."""
+        return y == 0
 
     def _saturated(self, z: Array, y: Array) -> Array:
         """Where the loss has flattened out on its way to an infimum at infinity.

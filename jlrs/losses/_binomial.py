@@ -10,14 +10,14 @@ from jlrs._data.frames import Axes, axes
 from jlrs._jax.tracing import Untraced, as_array
 from jlrs._jax.types import AnyArray, Numbers
 from jlrs._linalg.arithmetic import eps
-from jlrs.losses._links import Canonical, binary, sigmoid
+from jlrs.losses._links import Canonical, binary, binomial, sigmoid
 
 
 def _averaged(key: Array, z: Array, trials: Array | int, weights: Array) -> tuple[Array, Array]:
     """The mean of about `weights` binomial outcomes, and how many that was: the trials must be whole."""
     total = jnp.maximum(jnp.round(trials * weights), 1)
     whole = (jnp.abs(total - trials * weights) <= 4 * eps(z) * total) | (trials == 0)
-    successes = jax.random.binomial(key, total, sigmoid(z)).astype(z.dtype)
+    successes = binomial(key, total, z)
     return jnp.minimum(successes * trials / total, trials), jnp.where(whole, weights, total / trials)
 
 
@@ -28,6 +28,13 @@ class Logistic(Canonical):
 
     def __call__(self, z: Array, y: Array) -> Array:
         return binary(z, y, 1 - y)
+
+    @property
+    def _categorical(self) -> bool:
+        return self._built_in
+
+    def _at_an_end(self, y: Array) -> Array:
+        return (y == 0) | (y == 1)
 
     def accepts(self, y: AnyArray) -> AnyArray:
         return (y == 0) | (y == 1)
@@ -71,10 +78,13 @@ class Binomial(Canonical):
         return sigmoid(z)
 
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
-        return jax.random.binomial(key, self.trials, sigmoid(z)).astype(z.dtype)
+        return binomial(key, self.trials, z)
 
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         return _averaged(key, z, self.trials, weights)
+
+    def _at_an_end(self, y: Array) -> Array:
+        return (y == 0) | (y == self.trials)
 
     def _outcome_moments(self, z: Array) -> tuple[Array, Array]:
         return self.trials * sigmoid(z), self.information(z, z)

@@ -79,6 +79,11 @@ def _secant_step(now: Array, slope_at: Callable[[Array], Array]) -> Array:
     return jnp.clip(now + step, -8, 8)
 
 
+def _log_ways(size: Array, y: Array) -> Array:
+    """Minus the log of the negative binomial coefficient. A difference of `lgamma` loses a large count."""
+    return jax.scipy.special.betaln(size, y + 1) + jnp.log(y + size)
+
+
 class NegativeBinomial(Loss):
     """Counts with mean `exp(z)` and variance `mean + dispersion * mean**2`.
 
@@ -114,8 +119,7 @@ class NegativeBinomial(Loss):
         return y >= 0
 
     def held_out(self, z: Array, y: Array) -> Array:
-        size = 1 / self.dispersion
-        return self(z, y) + jax.lax.lgamma(size) - jax.lax.lgamma(y + size)
+        return self(z, y) + _log_ways(1 / self.dispersion, y)
 
     def refit(self, z: Array, y: Array, weights: Array, freedom: Array) -> Loss:
         if not self.adaptive:

@@ -61,6 +61,10 @@ class Ordinal(Loss):
     def outcomes(self) -> str:  # type: ignore[override]
         return f"whole numbers from 0 to {self.levels - 1}"
 
+    @property
+    def _categorical(self) -> bool:
+        return self._built_in
+
     def _around(self, y: Array) -> tuple[Array, Array]:
         """The thresholds below and above each outcome. At either end the missing one is the other."""
         level = jnp.asarray(y).astype(jnp.int32)
@@ -106,6 +110,9 @@ class Ordinal(Loss):
 
     def _outcome_moments(self, z: Array) -> tuple[Array, Array]:
         return self.mean(z), self._averaged(z, lambda y: (y - self.mean(z)) ** 2)
+
+    def _at_an_end(self, y: Array) -> Array:
+        return y == y  # a middle level is flat too, once its thresholds have run apart
 
     def _saturated(self, z: Array, y: Array) -> Array:
         return flat_beside_zero(self, z, y)

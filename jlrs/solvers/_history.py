@@ -12,11 +12,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jlrs._display.progress import note_step
+from jlrs._jax.bounds import in_range
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import trim
 from jlrs._jax.programs import needs_jax
 from jlrs._jax.tracing import as_pytree, concrete, replace
 from jlrs._jax.types import Count, Factor, Scalar
+from jlrs._linalg.arithmetic import probe
 from jlrs._model.objective import Point, QuotientObjective
 
 Watch: TypeAlias = bool | Callable[[Factor], Array]
@@ -75,6 +77,7 @@ class Recorder(eqx.Module):
         factor = jax.eval_shape(
             structure.natural, jax.ShapeDtypeStruct((structure.height, structure.rank), dtype)
         )
+        in_range("history", metric, factor, lambda: probe(factor.shape, dtype).astype(factor.dtype))
         found = jax.eval_shape(history, factor)
         values = blank(*found.shape).astype(jnp.result_type(dtype, 1j) if found.dtype.kind == "c" else dtype)
         return cls(History(blank(), blank(), values), metric, live)

@@ -11,6 +11,7 @@ Every leg has the shapes of the first, so the solver is compiled once.
 """
 
 import functools
+import math
 from typing import NamedTuple, cast
 
 import jax
@@ -170,7 +171,7 @@ def best_minimiser(
     """Minimise a prepared problem from x, and search on while the result is suspect."""
     parameters, zero = problem.parameters, as_array(0, np.int32)
     restarts = _RESTARTS if restart and is_small(problem) else 0
-    hopeful = can_spread(problem) or (restarts and not problem.oversampled)
+    hopeful = can_spread(problem) or (restarts and (not problem.oversampled or _may_have_holes(problem)))
     if parameters.rank == 0 or not (given_start or (solver.builds_start and hopeful)):
         return run_stages(problem, solver, x, task, recorder)
 
@@ -212,6 +213,7 @@ def best_minimiser(
 # A row's squared residuals, in standard deviations above their expectation. Noise gives up to about 6 over
 # a hundred rows. Where two parts of a fit disagree by a rotation, the rows on the seam often give 20 to 80.
 _CONCENTRATED = 10
+_HOLES = 0.1  # a share of the cells
 _SMALL = 2**17  # measurements times components
 _LONG_RUN = 60  # Newton steps; a run that fails sooner was cut short, and one that fails later is lost
 _UNDERSAMPLED = 5  # dense measurements for each parameter, below which spurious minima are common
@@ -232,6 +234,20 @@ def _concentration(problem: Problem, z: PerMeasurement) -> Scalar:
     # The square of a rare count varies far more than that of a normal residual.
     variances = 2 * expected**2 + (0 if likelihood.loss._has_noise else expected)
     return xp.max(ratio(problem.row_totals(squares - expected), root(problem.row_totals(variances))))
+
+
+def _may_have_holes(problem: Problem) -> bool:
+    """For a real matrix that is too small for a fit to spread, or whose measurements are not entries."""
+    small = math.prod(problem.X.shape) <= _SMALL and problem.parameters.structure.parts == 1
+    return small and not (can_spread(problem) or problem.unique)
+
+
+def _has_holes(problem: Problem) -> Flag:
+    """Whether many cells are in no measurement. However often the rest are measured, there may be a seam."""
+    (rows, columns), dtype, used = problem.X.shape, problem.dtype, problem.observations.used()
+    sums = problem.X.adjoint(used * (1 + xp.arange(len(used), dtype=dtype)) ** 0.5)
+    G = sums(xp.zeros((rows, columns), dtype), xp.eye(columns, dtype=dtype))[0]
+    return xp.mean((G + G.T if problem.parameters.structure.symmetric else G) == 0) > _HOLES
 
 
 def _has_weak_component(problem: Problem, x: Flat, components: ComponentMask, norms: Norms) -> Flag:
@@ -265,6 +281,8 @@ def suspect(
     else:
         few = problem.observations.size() < _UNDERSAMPLED * problem.parameters.size
         misfit = few & (norms.residual > _MISFIT * norms.signal)
+    if restart and _may_have_holes(problem):
+        misfit = misfit | _has_holes(problem)
     misfit = misfit | (penalised & _has_weak_component(problem, run.point.x, task.components, norms))
     # With a component of each sign to spare, and no use for it, the minimiser is that of a convex problem.
     spare = xp.all(xp.array([xp.any(empty & task.components & (signs == sign)) for sign in set(signs)]))
