@@ -68,7 +68,9 @@ def test_a_weighted_prediction_is_for_a_mean_of_that_many_counts():
     found = fit.prediction_interval(new, weights=4.0)
     close(found.stderr, np.sqrt(20 / 4), 4 / np.sqrt(2 * 4000))
     close(np.ravel([found.lower, found.upper]), np.array(stats.poisson.interval(0.95, 80)) / 4, atol=0.5)
-    with pytest.warns(jlrs.FitWarning, match="weight 0.5, so that interval is for a weight of 1"):
+    with pytest.raises(
+        ValueError, match="is 0.5, but the logistic loss can only draw an outcome of weight 1"
+    ):
         fit.prediction_interval(new, weights=0.5, loss="logistic")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jlrs._api import conformal, inputs, new_measurements
 from jlrs._api.confidence import METHODS, Request, analysis_for, answer
 from jlrs._data.arguments import KnownParts, each
-from jlrs._data.checks import one_of, random_key, require, warn
+from jlrs._data.checks import one_of, random_key, require
 from jlrs._data.metadata import Metadata
 from jlrs._inference import credible, parts, readout
 from jlrs._inference.noise import Dispersions, spreads
@@ -190,9 +190,10 @@ def _with_noise(
         drawn_at = loss._sample_weighted(jax.random.key(0), jnp.nan_to_num(z.estimate), asked)[1]
         if concrete(drawn_at, asked) and np.any(missed := np.asarray(drawn_at != asked)):
             i = np.argmax(missed)
-            warn(
-                f"The {loss.name} loss cannot draw an outcome of weight {asked[i]:g}, so that interval is for a "
-                f"weight of {drawn_at[i]:g}. Trials must come out whole, and your own sample must heed its noise."
+            raise ValueError(
+                f"weights[{i}] is {asked[i]:g}, but the {loss.name} loss can only draw an outcome of "
+                f"weight {drawn_at[i]:g} there. Trials must come out whole, "
+                "and your own sample must heed its noise."
             )
     mean, stderr, lower, upper = _simulated(
         solution,
