@@ -43,7 +43,7 @@ def test_robust_intervals_cover(noise, rng):
     print(noise, robust.coverage())
     assert 0.93 <= robust.coverage()[0] <= 0.97
     if noise != "heavy":
-        model = jlrs.simulate(theta, X, replicates=400, **common).coverage()[0]
+        model = jlrs.simulate(theta, X, replicates=400, covariance="model", **common).coverage()[0]
         print(model)
         assert model < 0.95 - oracle.band(0.95, 400)
 

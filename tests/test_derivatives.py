@@ -206,7 +206,7 @@ def test_orthonormal_columns_under_vmap_and_inside_a_scan(rng):
 
     def upper(t):
         fit = jlrs.fit(X, z + t @ directions, 2, loss=jlrs.losses.Gaussian(noise=0.3))
-        return fit.interval(jnp.trace).upper + jnp.sum(fit.factor[0] ** 2)
+        return fit.interval(jnp.trace, covariance="model").upper + jnp.sum(fit.factor[0] ** 2)
 
     def scanned(t):
         return jax.lax.map(lambda scale: upper(scale * t), jnp.ones(1))[0]

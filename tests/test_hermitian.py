@@ -164,18 +164,17 @@ def test_tests_draws_and_predictions_take_complex_values(state):
 
 
 @pytest.mark.extended
-def test_a_limit_beyond_the_range_of_a_fidelity_is_doubted_and_a_profile_stays_inside(rng):
+def test_limits_near_the_top_of_a_fidelity_cover_and_a_profile_stays_inside(rng):
     X, A, _ = tomography()
-    outside = 0
+    covered = 0
     for angle in np.linspace(0.002, 0.06, 30):
         psi = np.cos(angle) * BELL + np.sin(angle) * np.array([0, 1j, 0, 0])
         y = oracle.measure(A, np.outer(psi, psi.conj())) + 0.03 * rng.normal(size=60)
         fit = jlrs.fit(X, y, 1, structure="hermitian", trace=1.0)
         found = fit.interval(fidelity)
-        outside += found.upper > 1
-        assert found.upper <= 1 or "edge of its range" in found.doubts[0]
+        covered += found.lower <= np.cos(angle) ** 2 <= found.upper
         assert angle > 0.01 or fit.interval(fidelity, method="profile").upper <= 1 + 1e-12
-    assert outside > 3 and not found.doubtful
+    assert covered >= 25 and not found.doubtful
 
 
 @pytest.mark.extended
@@ -227,9 +226,10 @@ def test_counts_match_maximum_likelihood_and_overdispersion_is_reported(rng):
     close(fit.interval(share, method="wald").stderr, best.stderr(share), 1e-5)
 
     y = rng.poisson(z(theta @ theta.conj().T) * rng.gamma(10, 1 / 10, 48))
-    with pytest.warns(jlrs.FitWarning, match="overdispersed") as caught:
-        mean = np.asarray(jlrs.fit(jlrs.RankOne(a), y, 2, loss=COUNTS, structure="hermitian").predict())
-    assert f" {np.sum((y - mean) ** 2 / mean) / 36:.3g} times" in str(caught[0].message)
+    fit = jlrs.fit(jlrs.RankOne(a), y, 2, loss=COUNTS, structure="hermitian")
+    mean = np.asarray(fit.predict())
+    assert f" {np.sum((y - mean) ** 2 / mean) / 36:.3g}\n" in str(fit.summary())
+    assert fit.interval(share).stderr > 1.5 * fit.interval(share, covariance="model").stderr
 
 
 def test_the_identity_link_matches_statsmodels(rng):
@@ -269,12 +269,16 @@ def test_entries_keep_their_weights_offsets_and_groups_and_a_known_zero_is_no_me
 
 
 @pytest.mark.extended
-def test_mirrored_entries_and_thin_rows_are_named(rng):
+def test_mirrored_entries_count_once_and_thin_rows_are_named(rng):
     theta, noise = oracle.state(rng, 7, [1.5, 1.0]), 0.02 * normal(rng, 7, 7)
     Y = theta @ theta.conj().T + noise + noise.conj().T
     (X, y), seen = jlrs.observed(Y), np.triu(np.ones((7, 7)))
-    with pytest.warns(jlrs.FitWarning, match="mirror image"):
-        jlrs.fit(X, y, 2, weights=np.ones(49), structure="hermitian")
+    both = jlrs.fit(X, y, 2, weights=np.ones(49), structure="hermitian")
+    default, twice = (
+        both.interval(both.cells([1], [2]), covariance=each).stderr.real for each in ("auto", "model")
+    )
+    # Of 91 numbers 49 are distinct, and 24 go to the parameters.
+    close(default / twice, (2 * (91 - 24) / (2 * (49 - 24))) ** 0.5, 0.1)
     seen[1:, 6] = 0
     with pytest.warns(jlrs.FitWarning, match="row 6 has 1 observation and needs 2.$"):
         fit = jlrs.fit(X, y, 2, weights=seen, structure="hermitian")

@@ -91,5 +91,9 @@ def test_a_users_own_solver_and_a_known_noise(rng, tmp_path):
     J = oracle.jacobian(A, best)
     close(found.stderr, 0.4 * oracle.stderr(A[:2], best, np.linalg.pinv(J.T @ J, 1e-10)), 1e-6)
     close(found.upper - found.estimate, 1.959964 * found.stderr, 1e-6)
-    with pytest.warns(jlrs.FitWarning, match="noise"):
-        jlrs.fit(X, y, 2, loss=jlrs.losses.Gaussian(noise=0.05), solver=TruncatedNewton())
+    understated = jlrs.fit(X, y, 2, loss=jlrs.losses.Gaussian(noise=0.05), solver=TruncatedNewton())
+    close(
+        understated.interval(jlrs.Dense(A[:2])).stderr,
+        jlrs.fit(X, y, 2).interval(jlrs.Dense(A[:2])).stderr,
+        1e-3,
+    )

@@ -174,7 +174,7 @@ def _from_posterior(
     posterior: Posterior, function: Target, count: int, level: Scalar, request: Request
 ) -> _Found:
     function = refuse_derivatives(function, "an interval under a prior")
-    local = is_entries(function) and not request.exact
+    local = is_entries(function) and not request.exact and not credible.needs_solves(posterior, count)
     shared = credible.uncertainty(
         posterior, direct=not local and count > MANY and posterior.parameters.size <= DIRECT_SIZE
     )

@@ -83,7 +83,10 @@ def resampled(
     if simultaneous:
         largest = jnp.max(jnp.where(known, ratio(jnp.abs(values - mean), stderr), 0), axis=1)
         tail = 2 * jax.scipy.special.ndtr(-jnp.nanquantile(largest, level))
-    estimate = jnp.where(known, wald.estimate - widening**2 * (mean - wald.estimate), wald.estimate)
+    # What chance may have put in the mean is not magnified beyond the standard error's own widening.
+    bias, chance = mean - wald.estimate, 3 * stderr / jnp.sqrt(jnp.sum(converged))
+    bias = widening * bias + (widening**2 - widening) * (bias - jnp.clip(bias, -chance, chance))
+    estimate = jnp.where(known, wald.estimate - bias, wald.estimate)
     return Estimates(
         estimate,
         jnp.where(known, widening * stderr, jnp.inf),

@@ -11,16 +11,17 @@ from jlrs._inference import noise, quantiles, readings
 from jlrs._inference.cavity import Cavity
 from jlrs._inference.contrast import Combination
 from jlrs._inference.doubts import Doubt, beyond_chance
-from jlrs._inference.factorisation import Factorisation, Spectral
+from jlrs._inference.factorisation import DIRECT_SIZE, Factorisation, Spectral
 from jlrs._inference.intervals import Estimates, has_bad_input, inflated
 from jlrs._inference.joint import Joint
+from jlrs._inference.local import has_fallback
 from jlrs._inference.readings import Reading
 from jlrs._inference.rivals import disputed, rivals
 from jlrs._inference.targets import OfMatrix, Spectrum, Target, workspace
 from jlrs._jax.driver import map_in_batches
 from jlrs._jax.memo import memoised
 from jlrs._jax.programs import compiled, compiled_quickly
-from jlrs._jax.tracing import replace
+from jlrs._jax.tracing import concrete, replace
 from jlrs._jax.types import Count, Covariances, Flag, Key, PerMeasurement, PerTarget, Positions, Scalar
 from jlrs._linalg.arithmetic import negligible, probe, root, row_dot
 from jlrs._linalg.blocks import block_cholesky
@@ -93,6 +94,13 @@ def uncertainty(posterior: Posterior, direct: bool = False) -> Uncertainty:
     found = _uncertainty(posterior)
     joint = found.factorisation.with_data(posterior.problem.predictor)
     return replace(found, factorisation=_in_full(cast(Joint, joint)) if direct else joint)
+
+
+def needs_solves(posterior: Posterior, count: int) -> bool:
+    """Whether rows and columns are plainly too crowded for the fast variances, and solves can be afforded."""
+    affordable = posterior.parameters.size <= DIRECT_SIZE or has_fallback(count)
+    leverage = _uncertainty(posterior).cavity.leverage
+    return affordable and concrete(leverage) and float(leverage) > _CROWDED
 
 
 def _read(posterior: Posterior, shared: Uncertainty, target: Target) -> Reading:

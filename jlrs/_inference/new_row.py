@@ -265,7 +265,7 @@ def of_no_data(solution: Solution) -> RowScores:
 
 @compiled_quickly()
 def _own_covariance(
-    row: NewRow, solution: Solution, analysis: Analysis, scores: Array, inverse: Array
+    row: NewRow, solution: Solution, analysis: Analysis, scores: Array, inverse: Array, inherited: Scores
 ) -> Array:
     """From the noise of a typical row in those columns, or from the row's own if that is plainly more."""
     (matrix, offset), likelihood = row.design(solution.estimate.x), row.problem.likelihood
@@ -278,8 +278,14 @@ def _own_covariance(
     expected = typical * jnp.maximum(1 - w * jnp.sum(matrix @ inverse * matrix, axis=1), 0)
     shown = ratio(jnp.sum(likelihood.slopes(z) ** 2), jnp.sum(expected))
     freedom = ratio(jnp.sum(expected) ** 2, expected @ typical)
-    noisier = (shown > analysis.scale * (1 + _NOISIER * root(ratio(2.0, freedom)))) & (freedom > 1)
-    return covariance * jnp.where(noisier & (not solution.loss._categorical), shown, analysis.scale)
+    # The columns' errors add to the residuals about as they add to the scores.
+    from_columns = ratio(jnp.sum(inherited), jnp.trace(covariance))
+    noisier = (shown > (analysis.scale + from_columns) * (1 + _NOISIER * root(ratio(2.0, freedom)))) & (
+        freedom > 1
+    )
+    return covariance * jnp.where(
+        noisier & (not solution.loss._categorical), shown - from_columns, analysis.scale
+    )
 
 
 @compiled_quickly()
@@ -305,8 +311,8 @@ def of_row(solution: Solution, problem: Problem, penalised: bool) -> RowScores:
     scores, inverse, determined = _maximise(row, x)
     change = HorizontalChange(padded, ScoreChange(row, x, scores, inverse, _level(padded.problem, x)))
     analysis = analyse(padded, "posterior" if penalised else "wald", "auto")
-    own = _own_covariance(row, padded, analysis, scores, inverse)
-    variances = jnp.diagonal(own + covariances(padded, analysis, change)[0])
+    inherited = jnp.diagonal(covariances(padded, analysis, change)[0])
+    variances = inherited + jnp.diagonal(_own_covariance(row, padded, analysis, scores, inverse, inherited))
     if analysis.parts is not None:  # unconnected parts have unrelated signs
         parts, used = parameters.structure.split(analysis.parts)[1][cols], problem.observations.used() > 0
         determined &= jnp.all((parts == parts[jnp.argmax(used)]) | ~used)

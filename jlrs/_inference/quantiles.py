@@ -46,7 +46,8 @@ def _critical(tail: Scalar, residual_df: Scalar) -> Array:
 
     total = beyond(xp.zeros_like(z))
     small = xp.sqrt(nu) * xp.tan(fori_loop(20, newton, xp.arctan(z / xp.sqrt(nu))))
-    large = z + z * (z * z + 1) / (4 * residual_df) + z * (5 * z**4 + 16 * z * z + 3) / (96 * residual_df**2)
+    inverse = 1 / residual_df  # whose square, unlike that of infinity, has a derivative
+    large = z + z * (z * z + 1) * inverse / 4 + z * (5 * z**4 + 16 * z * z + 3) * inverse**2 / 96
     return xp.where(residual_df < 1000, small, large)
 
 
