@@ -6,6 +6,8 @@ import pytest
 from grids import long
 
 import jlrs
+from jlrs._studies.designs import SampledEntries
+from jlrs.manifold._names import structure_named
 
 SIZE = 9
 GRID = np.indices((SIZE, SIZE)).reshape(2, -1)
@@ -113,3 +115,9 @@ def test_a_rival_is_found_under_a_prior(rng):
     unconnected = jlrs.fit(X, truth + rng.normal(size=64) / 20, 1, prior="auto", weights=seen)
     found = cells(unconnected, 8)
     assert np.all(((found.lower < truth) & (truth < found.upper))[~seen])
+
+
+def test_a_study_looks_for_rivals_only_where_its_draws_may_leave_holes():
+    structure, rates = structure_named("psd", (9, 9), 2), two_blocks(np.random.default_rng(0), 1, [1, 1])[3]
+    assert SampledEntries(2000, structure).identifies and not SampledEntries(100, structure).identifies
+    assert not SampledEntries(10**6, structure, rates.reshape(9, 9) / rates.sum()).identifies

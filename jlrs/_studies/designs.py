@@ -23,14 +23,15 @@ from jlrs.manifold._structures import Structure
 
 Curvature: TypeAlias = Callable[[np.ndarray], np.ndarray]
 DesignLike: TypeAlias = str | Measurements | Callable[[Key], Measurements] | Numbers
+_UNSEEN, _PARTNERS = 1e-3, 10  # cells that a draw is expected to miss; a row's partners for each component
 
 
 class Design(eqx.Module):
     """A way to draw n measurements."""
 
     @property
-    def continuous(self) -> bool:
-        """Whether its draws are generic, so that more measurements than parameters leave one solution."""
+    def identifies(self) -> bool:
+        """Whether a draw with more measurements than parameters is all but sure to leave one solution."""
         return False
 
     @abc.abstractmethod
@@ -88,7 +89,7 @@ class Gaussian(_Named):
     scale: float = eqx.field(static=True, default=1.0)
 
     @property
-    def continuous(self) -> bool:
+    def identifies(self) -> bool:
         return True
 
     def draw(self, key: Key, count: Count | None = None) -> Measurements:
@@ -121,7 +122,7 @@ class Rademacher(_Named):
 
 class GaussianRankOne(_Named):
     @property
-    def continuous(self) -> bool:
+    def identifies(self) -> bool:
         return True
 
     def draw(self, key: Key, count: Count | None = None) -> Measurements:
@@ -142,6 +143,17 @@ class SampledEntries(_Named):
     """Cells drawn with replacement, uniformly or with the given probabilities."""
 
     probabilities: AnyArray | None = None
+
+    @property
+    def identifies(self) -> bool:
+        """If every cell will be seen, or if cells are uniform and each row will have many partners."""
+        shape = self.structure.shape
+        rates = (
+            np.full(1, 1 / np.prod(shape)) if self.probabilities is None else np.asarray(self.probabilities)
+        )
+        unseen = np.mean(np.exp(-self.n * rates))
+        many = min(shape) * (1 - unseen) >= _PARTNERS * (self.structure.rank + 2)
+        return bool(np.prod(shape) * unseen < _UNSEEN or (self.probabilities is None and many))
 
     def _at(self, cells: AnyArray) -> Entries:
         rows, cols = divmod(cells, self.structure.shape[1])

@@ -58,7 +58,7 @@ def is_unique(population: Population) -> bool:
     """Whether the design is known to leave no second matrix with the same z, so that no replicate need look."""
     design, size = population.design, population.parameters.size
     if not isinstance(design, Fixed):
-        return design.continuous and population.n > size
+        return design.identifies and population.n > size
     ones = on_device(np.ones(len(design.X)), population.x.dtype)
     likelihood = Likelihood(Gaussian(), Observations(ones))
     return not may_have_rivals(at_the_truth(population.predictor(design.X), likelihood, population.x))
