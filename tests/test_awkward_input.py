@@ -206,7 +206,7 @@ def test_what_cannot_fit_is_refused_with_its_size(monkeypatch):
     fit, d = fitted(Y), 10**7
     parameters = replace(fit._parameters, structure=replace(fit._parameters.structure, shape=(d, d)))
     with pytest.raises(ValueError, match=r"needs about [\d,]+ GB.*as measurements"):
-        function_for(parameters, None, jnp.trace, np.float64)
+        function_for(parameters, None, jnp.trace, np.zeros(1))
     with pytest.raises(ValueError, match=r"needs about [\d,]+ GB.*coordinates"):
         jlrs.manifold.horizontal_basis(np.ones((10**6, 1)))
     monkeypatch.setattr("jlrs._jax.memory.total_memory", lambda: 100)
