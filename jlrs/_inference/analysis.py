@@ -29,9 +29,7 @@ from jlrs._model.solution import Solution
 
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
 _SMALL_BEND = 1 / 8  # of its reach, up to which a bend in z counts in full; at twice that it does not count
-_SMOOTH_SHARE = (
-    0.25  # of each variance in the default sandwich, so that a residual of 0 is not taken as exact
-)
+_SMOOTH_SHARE = 0.25  # of each variance in the default sandwich, since a residual may be 0
 _NOISY_ROW = 2.5  # times the noise of which a component must stand clear, that one row may have
 _HOST_DIRECTIONS = 64  # each question loops over them, and a longer loop is worth compiling
 _STEP_ACCURACY = 1e-4  # of a step that is a few standard errors long in each of very many directions

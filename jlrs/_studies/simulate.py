@@ -75,7 +75,8 @@ def simulate(
         ridge, prior, solver: as in `fit`.
         fit_rank: the rank that is fitted. By default it is theta's; with a prior it is an upper limit, by
             default 10 or twice theta's.
-        tol: as in `fit`, but without a prior by default no finer than 1e-7.
+        tol: as in `fit`, but without a prior by default no finer than 1e-7. Replicates whose noise is so
+            small that this matters are in doubt.
         chunk: the most replicates that a device runs at once; by default it suits the device.
         devices: where to run; by default every device of every host.
         progress: whether to show a progress bar; by default it appears after three seconds.
