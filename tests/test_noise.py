@@ -173,12 +173,22 @@ def test_predictions_follow_a_noisy_column_and_survive_an_outlier(loss, rng):
 
 
 @pytest.mark.long
-def test_a_noisy_new_row_gets_errors_of_its_own_and_a_noisy_old_one_raises_a_doubt(rng):
+def test_a_noisy_new_row_gets_errors_of_its_own(rng):
     A, B = rng.choice([-1.0, 1.0], (2, 60, 1))
     table = A @ B.T + rng.normal(size=(60, 60)) / 10
     fit = jlrs.fit(*jlrs.observed(table), 1, structure="rectangular")
     usual, noisy = (fit.new_row(np.arange(60), B[:, 0] + each * rng.normal(size=60)) for each in (0.1, 0.5))
     close(noisy.stderr / usual.stderr, 5, 0.3)
-    table[0] += 5 * rng.normal(size=60)
-    fit = jlrs.fit(*jlrs.observed(table), 1, structure="rectangular")
-    assert "very noisy row" in fit.interval(fit.cells([1], [1])).doubts[0]
+
+
+@pytest.mark.parametrize(("size", "finite"), [(1.2, True), (0.5, False), (0.35, False)])
+def test_a_row_whose_noise_rivals_a_component_leaves_no_finite_interval(size, finite, rng):
+    """The row's noise has a norm of 8, and the components are near 43, 7.5 and 3.7."""
+    A, B = size * rng.normal(size=(2, 30, 2))
+    cells, y = jlrs.observed(A @ B.T + np.append(1.5, np.full(29, 0.3))[:, None] * rng.normal(size=(30, 30)))
+    fit = jlrs.fit(cells, y, 2, structure="rectangular")
+    found = fit.interval(cells)
+    assert np.all(np.isfinite(found.stderr) == finite)
+    assert np.all(np.isfinite(fit.new_row(np.arange(30), B[:, 0]).stderr) == finite)
+    assert any("noise of one row" in each for each in found.doubts) != finite
+    assert covers(found, (A @ B.T).ravel()).mean() > 0.9

@@ -113,8 +113,9 @@ def _groups(solution: Solution, covariance: str | Cluster) -> Cluster | None:
 
 def analysis_for(solution: Solution, method: str, covariance: str | Cluster) -> tuple[Solution, Analysis]:
     """The solution as the method sees it, padded, and its analysis."""
-    solution = as_analysed(solution, method)
-    return solution, analyse(solution, method, _groups(solution, covariance) or covariance)
+    withheld, solution = withholds(solution, _kind_of(covariance)), as_analysed(solution, method)
+    analysis = analyse(solution, method, _groups(solution, covariance) or covariance)
+    return solution, replace(analysis, scale=jnp.full_like(analysis.scale, jnp.inf)) if withheld else analysis
 
 
 def check_scale(solution: Solution, target: TargetLike, scale: str) -> None:
@@ -259,7 +260,7 @@ def answer(solution: Solution, metadata: Metadata, target: TargetLike, request: 
         found, df, approximate = _from_posterior(posterior, function, count, level, request)
     else:
         found, df, approximate = _from_information(solution, function, count, level, request)
-    if withholds(solution, _kind_of(covariance)):
+    if posterior and withholds(solution, _kind_of(covariance)):
         found = found._replace(stderr=jnp.full_like(found.stderr, jnp.inf), bent=None)
     values: tuple[PerTarget, ...]
     if method == "profile":

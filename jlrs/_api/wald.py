@@ -92,7 +92,7 @@ def wald_test(
         analysed, analysis = analysis_for(solution, method, covariance)
         result = intervals.wald_test(analysed, analysis, function, value, fixed and fixed.where)
         doubts = analysis.doubts
-    if isinstance(covariance, str) and withholds(solution, covariance):
+    if posterior and isinstance(covariance, str) and withholds(solution, covariance):
         result = result._replace(statistic=jnp.nan * result.statistic, pvalue=jnp.nan * result.pvalue)
     warn_of(doubts, solution)
     if concrete(result) and jnp.isnan(result.pvalue):

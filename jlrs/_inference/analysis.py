@@ -9,9 +9,10 @@ from jaxtyping import Array, Int
 from jlrs._inference import noise
 from jlrs._inference.ambiguity import components
 from jlrs._inference.copies import count_copies
-from jlrs._inference.doubts import diagnose
+from jlrs._inference.doubts import Doubt, diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
 from jlrs._inference.noise import Dispersions
+from jlrs._inference.noisy_rows import may_have_fitted_noise, one_row_owns_a_component
 from jlrs._inference.rivals import Rivals, resolved_dispersion, rivals
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
 from jlrs._jax.derivatives import branch, constant
@@ -30,7 +31,6 @@ from jlrs._model.solution import Solution
 _MOST_SAMPLED_LEVERAGE = 0.5  # a leverage from a few random directions can exceed 1 by chance
 _SMALL_BEND = 1 / 8  # of its reach, up to which a bend in z counts in full; at twice that it does not count
 _SMOOTH_SHARE = 0.25  # of each variance in the default sandwich, since a residual may be 0
-_NOISY_ROW = 2.5  # times the noise of which a component must stand clear, that one row may have
 _HOST_DIRECTIONS = 64  # each question loops over them, and a longer loop is worth compiling
 _STEP_ACCURACY = 1e-4  # of a step that is a few standard errors long in each of very many directions
 
@@ -149,12 +149,16 @@ def _analyse(
     scaled = directions * xp.sqrt(dispersion)
     if method == "corrected":
         bias = _bias(solution, factorisation, scaled, dispersion * variances, dispersion)
+    doubts = diagnose(solution, scaled, kind)
+    if kind == "auto" and noise.may_be_uneven(solution):
+        weak = doubts & Doubt.WEAK_COMPONENT.where(noise.can_vary(solution)) > 0
+        uneven = uneven | (weak & one_row_owns_a_component(constant(solution)))
     student = (estimated | uneven) & (method in ("corrected", "bootstrap", "profile"))
     analysis = Analysis(
         factorisation=factorisation.with_data(None),
         scale=scale,
         df=xp.where(student, estimate.df, xp.inf),
-        doubts=diagnose(solution, scaled, kind),
+        doubts=doubts,
         bias=bias,
         directions=scaled,
         nuisance=_nuisance_directions(solution, factorisation),
@@ -215,23 +219,30 @@ def _as_the_data_show(
     problem, estimate, w = solution.problem, solution.estimate, xp.abs(solution.information_weights())
     slopes = ratio(found.slopes, root(analysis.scale))
 
-    def uneven(_: tuple[Dispersions, PerMeasurement, Count]) -> tuple[Dispersions, PerMeasurement, Count]:
+    def uneven(_: tuple[Dispersions, PerMeasurement, Flag]) -> tuple[Dispersions, PerMeasurement, Flag]:
         model = Dispersions.of(solution, noise.Squares.of(solution, slopes, found.leverage, copies))
         smooth = w * model.at(solution, problem.X, estimate.z)
         own = ratio(slopes**2, xp.where(found.leverage < 0.999, 1 - found.leverage, 0) ** 2, smooth)
-        # A component must stand clear of the noisiest row, which a fit would otherwise take for a part of it.
-        noisiest = xp.max(ratio(problem.row_totals(smooth), problem.row_totals(w)))
-        doubts = diagnose(solution, analysis.directions * root(noisiest / _NOISY_ROW), "auto")
-        return model, own + _SMOOTH_SHARE * (smooth - own), analysis.doubts | doubts
+        # A penalised fit's intervals claim to cover only on average.
+        distorted = method != "posterior" and may_have_fitted_noise(solution, analysis.directions, smooth)
+        return model, own + _SMOOTH_SHARE * (smooth - own), xp.asarray(distorted)
 
-    model, variances, doubts = branch(found.uneven, uneven, (Dispersions.even(solution), w, analysis.doubts))
+    model, variances, distorted = branch(
+        found.uneven, uneven, (Dispersions.even(solution), w, xp.array(False))
+    )
     wanted = found.uneven if copies is None else found.uneven | xp.any(copies > 1)
     residuals = root(variances if copies is None else copies * variances)
     scores = Scores(estimate.x, residuals, _prior_share(solution, method), None)
     factorisation = analysis.factorisation.with_data(problem.predictor).sandwich(
         scores, problem.predictor, wanted
     )
-    return replace(analysis, factorisation=factorisation.with_data(None), dispersions=model, doubts=doubts)
+    return replace(
+        analysis,
+        factorisation=factorisation.with_data(None),
+        scale=xp.where(distorted, xp.inf, analysis.scale),
+        dispersions=model,
+        doubts=analysis.doubts | Doubt.NOISY_ROW.where(distorted),
+    )
 
 
 @memoised(most=8)

@@ -26,10 +26,7 @@ class Doubt(enum.Enum):
     """Each has the bit of its position."""
 
     FEW_MEASUREMENTS = "there are too few measurements for each parameter"
-    WEAK_COMPONENT = (
-        "the smallest singular value is within the noise, as when the rank is too high"
-        " or a very noisy row lacks a low weight"
-    )
+    WEAK_COMPONENT = "the smallest singular value is within the noise, as when the rank is too high"
     APPROXIMATION = (
         "the fast approximation of the standard errors failed its check, so there are none: ask for fewer "
         "targets, or pass exact=True"
@@ -54,6 +51,10 @@ class Doubt(enum.Enum):
     TOO_FEW_CONTROLS = "some of the effects have too few untreated units beside them for a finite interval"
     NO_SPREAD = (
         "the controls hardly vary, so an interval has no width, which is right only if there is no noise"
+    )
+    NOISY_ROW = (
+        "the noise of one row or column may have been fitted as a component, so no interval is finite: give it a "
+        'lower weight, or use prior="auto"'
     )
 
     def where(self, condition: ArrayLike) -> Count:
@@ -97,26 +98,30 @@ def _component_variances(solution: Solution, directions: Directions) -> PerCompo
     return sum_in_batches(lambda v: xp.sum(change(v) ** 2, axis=0), directions, 4 * solution.parameters.size)
 
 
+def has_weak_component(solution: Solution, directions: Directions) -> Flag:
+    """Whether a component is within the noise. The directions' outer products sum to the covariance."""
+    parameters, x = solution.parameters, solution.estimate.x
+    variances = _component_variances(solution, directions)
+    # The share of the variance that is the penalty's prior, and not noise, raises the bar.
+    precisions = xp.mean(parameters.theta(solution.problem.prior(x)), axis=0)
+    prior = ratio(precisions * variances, parameters.structure.height * solution.dispersion)
+    bar = max(_NOISIEST, _NOISIEST_IF_SMALL * min(_SMALL / parameters.structure.height, 1) ** (1 / 3))
+    return xp.any(ratio(variances, xp.sum(parameters.theta(x) ** 2, axis=0)) > bar + prior)
+
+
 def diagnose(solution: Solution, directions: Directions, kind: str) -> Count:
     """The doubts that hold whatever the target. The directions' outer products sum to the covariance."""
     problem, estimate = solution.problem, solution.estimate
-    parameters, loss = solution.parameters, solution.loss
-    n = problem.observations.size()
+    loss, n = solution.loss, problem.observations.size()
     free, robust = n - estimate.df, kind in ("sandwich", "cluster")
     few = (n if robust else n * problem.observations.mean(loss._effective_count(estimate.z))) < FEWEST * free
     if loss.concordance:  # a logistic or count loss, which bends on a scale of 1
         few = few | (free > _LOOSEST * xp.sum(solution.information_weights()))
-    variances = _component_variances(solution, directions)
-    # The share of the variance that is the penalty's prior, and not noise, raises the bar.
-    precisions = xp.mean(parameters.theta(problem.prior(estimate.x)), axis=0)
-    prior = ratio(precisions * variances, parameters.structure.height * solution.dispersion)
-    bar = max(_NOISIEST, _NOISIEST_IF_SMALL * min(_SMALL / parameters.structure.height, 1) ** (1 / 3))
-    noisy = xp.any(ratio(variances, xp.sum(parameters.theta(estimate.x) ** 2, axis=0)) > bar + prior)
     unsound = _lacks_likelihood(solution) | beyond_chance(
         ratio(estimate.score_ratio, solution.dispersion), estimate.df
     )
     return (
         Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)
-        | Doubt.WEAK_COMPONENT.where(noisy)
+        | Doubt.WEAK_COMPONENT.where(has_weak_component(solution, directions))
         | Doubt.MODEL_MISJUDGED.where(unsound & (kind == "model"))
     )
