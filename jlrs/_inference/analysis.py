@@ -12,7 +12,7 @@ from jlrs._inference.copies import count_copies
 from jlrs._inference.doubts import Doubt, diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
 from jlrs._inference.noise import Dispersions
-from jlrs._inference.noisy_rows import may_have_fitted_noise, one_row_owns_a_component
+from jlrs._inference.noisy_rows import may_have_fitted_noise
 from jlrs._inference.rivals import Rivals, resolved_dispersion, rivals
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
 from jlrs._jax.derivatives import branch, constant
@@ -150,9 +150,12 @@ def _analyse(
     if method == "corrected":
         bias = _bias(solution, factorisation, scaled, dispersion * variances, dispersion)
     doubts = diagnose(solution, scaled, kind)
-    if kind == "auto" and noise.may_be_uneven(solution):
-        weak = doubts & Doubt.WEAK_COMPONENT.where(noise.can_vary(solution)) > 0
-        uneven = uneven | (weak & one_row_owns_a_component(constant(solution)))
+    # A penalised fit's intervals claim to cover only on average.
+    if kind == "auto" and method != "posterior" and noise.may_be_uneven(solution):
+        distorted = may_have_fitted_noise(*constant((solution, slopes, leverage)), uneven) & noise.can_vary(
+            solution
+        )
+        scale, doubts = xp.where(distorted, xp.inf, scale), doubts | Doubt.NOISY_ROW.where(distorted)
     student = (estimated | uneven) & (method in ("corrected", "bootstrap", "profile"))
     analysis = Analysis(
         factorisation=factorisation.with_data(None),
@@ -219,16 +222,14 @@ def _as_the_data_show(
     problem, estimate, w = solution.problem, solution.estimate, xp.abs(solution.information_weights())
     slopes = ratio(found.slopes, root(analysis.scale))
 
-    def uneven(_: tuple[Dispersions, PerMeasurement, Flag]) -> tuple[Dispersions, PerMeasurement, Flag]:
+    def uneven(_: tuple[Dispersions, PerMeasurement]) -> tuple[Dispersions, PerMeasurement]:
         model = Dispersions.of(solution, noise.Squares.of(solution, slopes, found.leverage, copies))
         smooth = w * model.at(solution, problem.X, estimate.z)
         own = ratio(slopes**2, xp.where(found.leverage < 0.999, 1 - found.leverage, 0) ** 2, smooth)
-        # A penalised fit's intervals claim to cover only on average.
-        distorted = method != "posterior" and may_have_fitted_noise(solution, analysis.directions, smooth)
-        return model, own + _SMOOTH_SHARE * (smooth - own), xp.asarray(distorted)
+        return model, own + _SMOOTH_SHARE * (smooth - own)
 
-    model, variances, distorted = branch(
-        found.uneven, uneven, (Dispersions.even(solution), w, xp.array(False))
+    model, variances = branch(
+        found.uneven & xp.isfinite(analysis.scale), uneven, (Dispersions.even(solution), w)
     )
     wanted = found.uneven if copies is None else found.uneven | xp.any(copies > 1)
     residuals = root(variances if copies is None else copies * variances)
@@ -236,13 +237,7 @@ def _as_the_data_show(
     factorisation = analysis.factorisation.with_data(problem.predictor).sandwich(
         scores, problem.predictor, wanted
     )
-    return replace(
-        analysis,
-        factorisation=factorisation.with_data(None),
-        scale=xp.where(distorted, xp.inf, analysis.scale),
-        dispersions=model,
-        doubts=analysis.doubts | Doubt.NOISY_ROW.where(distorted),
-    )
+    return replace(analysis, factorisation=factorisation.with_data(None), dispersions=model)
 
 
 @memoised(most=8)
