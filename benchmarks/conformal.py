@@ -14,8 +14,8 @@ data, lines = LOADERS["movielens"](), []
 print("split, and the share covered: of all ratings, and for the tenth of users with the fewest")
 for seed in range(10):
     train, held = data.split(seed)
-    # Conformal intervals come from their own refit, so no sweeps are spent on this fit.
-    fit = jlrs.fit(train.X, train.y, prior="auto", rank=10, max_steps=0, **train.model)
+    # Conformal intervals come from their own refit, so few sweeps are spent on this fit.
+    fit = jlrs.fit(train.X, train.y, prior="auto", max_steps=0, **train.model)
     found = fit.prediction_interval(held.X, method="conformal", key=seed)
     assert np.isfinite(found.upper).all()
     covered = np.asarray((found.lower <= held.y) & (held.y <= found.upper))

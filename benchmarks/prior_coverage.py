@@ -6,6 +6,7 @@ The truth is redrawn in each replicate, unless `--fixed` holds it and scores the
 """
 
 import argparse
+import functools
 import time
 import warnings
 from typing import NamedTuple
@@ -18,6 +19,7 @@ import jlrs
 jax.config.update("jax_enable_x64", True)
 warnings.filterwarnings("ignore", "These results may not be reliable")
 COEFFICIENT = 0.5
+KEYED = 20  # replicates that are fitted again with another key
 
 
 class Case(NamedTuple):
@@ -26,6 +28,7 @@ class Case(NamedTuple):
     observed: float
     intercept: float
     strengths: tuple[float, ...]  # each column's standard deviation in z, over the noise edge's
+    free: float = 1 / 8  # the deviation of the covariate's part that is neither a row's nor a column's
 
 
 CASES = {
@@ -35,6 +38,7 @@ CASES = {
     "logistic": Case("logistic", (100, 60), 0.5, 0.0, (3.5, 2.5)),
     "network": Case("logistic", (80,), 1.0, -2.9, (2.5, 2)),
     "poisson": Case("poisson", (60, 40), 1.0, -1.3, (3, 2)),
+    "absorbed": Case("gaussian", (100, 60), 0.3, 0.0, (6, 5, 4), 0.01),
     "none": Case("gaussian", (100, 60), 0.3, 0.0, ()),
 }
 CURVATURE = {"gaussian": np.ones_like, "logistic": lambda z: 1 / (2 + 2 * np.cosh(z)), "poisson": np.exp}
@@ -50,7 +54,8 @@ def draw_truth(rng, case, shape):
     effects = [0.5 * rng.normal(size=size) for size in shape]
     factors = [rng.normal(size=(size, len(case.strengths))) for size in shape]
     own = rng.normal(size=shape[0])
-    covariate = (own[rows] + own[cols] * (len(shape) == 1)) / 2 + rng.normal(size=len(rows)) / 8
+    across = own[cols] * (len(shape) == 1 or case.free < 0.1)
+    covariate = (own[rows] + across) / 2 + case.free * rng.normal(size=len(rows))
     z = case.intercept + COEFFICIENT * covariate + effects[0][rows] + effects[-1][cols]
     information = case.observed * CURVATURE[case.loss](z).sum() * (3 - len(shape))
     edge = ((shape[0] * shape[-1]) ** 0.5 / information) ** 0.5
@@ -75,20 +80,21 @@ def run(case, shape, replicates, fixed):
         "intercept": True,
         "effects": "both",
     }
-    lines, hits = [], []
+    lines, hits, moves = [], [], []
     for number in range(replicates):
         if number == 0 or not fixed:
             (z, covariate), seen = draw_truth(rng, case, shape), draw_cells(rng, case, shape)
         y = np.asarray(loss.sample(jax.random.key(number), z[seen], 1.0))
-        fit = jlrs.fit(
-            jlrs.Entries(rows[seen], cols[seen], size),
-            y,
-            8,
-            prior="auto",
-            covariates=covariate[seen],
-            **model,
-        )
+        X = jlrs.Entries(rows[seen], cols[seen], size)
+        refit = functools.partial(jlrs.fit, X, y, 8, prior="auto", covariates=covariate[seen], **model)
+        fit = refit(key=number)
         found = fit.interval(everywhere, covariates=covariate, method="debiased" if fixed else "auto")
+        if number < KEYED and not fixed:
+            other = refit(key=replicates + number).interval(everywhere, covariates=covariate)
+            gaps = np.array([found.lower - other.lower, found.upper - other.upper]) / (
+                found.upper - found.lower
+            )
+            moves.append(np.nanmean(gaps**2))
         hits.append(covered := np.asarray((found.lower <= z) & (z <= found.upper)))
         # Where every cell is seen, a row is thin by its expected information.
         amount = np.ones(len(seen)) if case.observed < 1 else CURVATURE[case.loss](z[seen])
@@ -99,6 +105,7 @@ def run(case, shape, replicates, fixed):
         lines.append(
             {
                 "converged": fit.converged,
+                "sweeps": fit.steps,
                 "rank": fit.effective_rank,
                 "rmse": np.sqrt(np.mean((np.asarray(found.estimate) - z) ** 2)),
                 "entries": covered.mean(),
@@ -112,7 +119,11 @@ def run(case, shape, replicates, fixed):
             }
         )
     means = {name: np.mean([line[name] for line in lines]) for name in lines[0]}
-    return means | ({"entries that reach 90%": np.mean(np.mean(hits, 0) >= 0.9)} if fixed else {})
+    return means | (
+        {"entries that reach 90%": np.mean(np.mean(hits, 0) >= 0.9)}
+        if fixed
+        else {"two keys": np.mean(moves) ** 0.5}
+    )
 
 
 if __name__ == "__main__":

@@ -81,8 +81,8 @@ def with_cmfrec(train, held):
 
 
 METHODS = {
-    "prior": functools.partial(with_jlrs, rank=RANK, prior="auto"),
-    "prior-unlimited": functools.partial(with_jlrs, prior="auto"),
+    "prior": functools.partial(with_jlrs, prior="auto"),
+    "prior-rank-10": functools.partial(with_jlrs, rank=RANK, prior="auto"),
     "rank-0": functools.partial(with_jlrs, rank=0, prior="auto"),
     "ridge": functools.partial(with_jlrs, rank=RANK, ridge="auto"),
     "myfm": functools.partial(with_myfm, variational=False),

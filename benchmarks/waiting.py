@@ -29,6 +29,16 @@ def sweep(dtype):
     return lambda: jlrs.sweep(truth, "gaussian", n=[500, 1000, 2000, 3000, 4000], **options)
 
 
+def network(dtype):
+    X, y = jlrs.datasets.lesmis()
+
+    def run():
+        found = jlrs.fit(X, y.astype(dtype), prior="auto", loss="logistic", intercept=True, effects="both")
+        return found.interval(found.cells("Marius", ["Cosette", "Fantine"]), scale="response").to_frame()
+
+    return run
+
+
 def fit(dtype):
     rng = np.random.default_rng(0)
     truth, (rows, cols) = rng.normal(size=(2000, 5)), rng.integers(0, 2000, (2, 100_100))
@@ -43,7 +53,9 @@ def fit(dtype):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", sys.argv[2] == "float64")
-    run = {"small": small, "study": study, "sweep": sweep, "fit": fit}[sys.argv[1]](np.dtype(sys.argv[2]))
+    run = {"small": small, "study": study, "sweep": sweep, "fit": fit, "network": network}[sys.argv[1]](
+        np.dtype(sys.argv[2])
+    )
     start = time.perf_counter()
     run()
     print(time.perf_counter() - start)

@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from jlrs import datasets, losses, manifold, plots, solvers, theory
+from jlrs._api.comparison import compare
 from jlrs._api.fitting import fit
 from jlrs._api.minimize import minimize
 from jlrs._api.objective import objective
@@ -42,6 +43,7 @@ __all__ = [
     "Study",
     "Sweep",
     "Table",
+    "compare",
     "datasets",
     "fit",
     "fit_panel",

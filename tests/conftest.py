@@ -41,7 +41,7 @@ hypothesis.settings.load_profile("seeded")
 
 # Tracing and compiling take most of the time, and a worker does each once. So the files that fit one kind of model
 # go to one worker.
-OF_ENTRIES = """alignment awkward_input cli contrasts covariates csv errors ordinal panels plots
+OF_ENTRIES = """alignment awkward_input cli contrasts covariates csv errors features ordinal panels plots
 prior_questions priors rank_zero reading search silent_faults tables""".split()  # noqa: SIM905
 
 

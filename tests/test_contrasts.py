@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from scipy import stats
 
 import jlrs
-from jlrs._api import draws
+from jlrs._inference import normal_draws
 
 close = np.testing.assert_allclose
 
@@ -47,7 +47,7 @@ def test_draws_follow_the_intervals_distribution_and_are_nan_without_one(two_way
 
 def test_few_values_of_a_large_fit_are_drawn_from_their_covariance(two_way, monkeypatch):
     fit, X, design, oracle = two_way
-    monkeypatch.setattr(draws, "DIRECT_SIZE", 0)
+    monkeypatch.setattr(normal_draws, "DIRECT_SIZE", 0)
     expected = design @ oracle.cov_params() @ design.T * stats.t(oracle.df_resid).var()
     close(np.cov(np.asarray(fit.draw(X, 20_000)).T), expected, atol=0.05 * expected.max())
 

@@ -100,8 +100,8 @@ def test_a_mirror_image_that_repeats_its_entry_adds_nothing(prior, rng):
     both, once = (
         jlrs.fit(jlrs.Entries(*at, (30, 30)), table[at], 1, prior=prior) for at in ((rows, cols), upper)
     )
-    found, right = (fit.interval(fit.cells([0, 1], [2, 3])) for fit in (both, once))
-    close(found.stderr, right.stderr, 0.02)
+    found, right = (fit.interval(fit.cells(*upper)) for fit in (both, once))
+    close(np.mean(found.stderr / right.stderr), 1, 0.05 if prior else 0.02)  # or 0.71, were copies counted
 
 
 @pytest.mark.long
@@ -122,7 +122,7 @@ def test_errors_under_a_prior_follow_the_data(rng):
     fit = jlrs.fit(X, overdispersed(rng, 20, N), loss="poisson", prior="auto", **PLAIN)
     found = fit.interval("intercept")
     close(found.stderr, CASES["counts"][3], 0.25)
-    close(fit.draw("intercept", 2000).std(), found.stderr, 0.07)
+    close(fit.draw("intercept", 200).std(), found.stderr, 0.07)
 
 
 @pytest.mark.long
@@ -137,16 +137,16 @@ def test_many_entries_of_a_large_fit_with_uneven_noise_agree_with_exact_solves(r
 
 
 @pytest.mark.long
-def test_a_prior_that_fitted_components_to_noise_gives_no_finite_interval(rng):
-    model, shape = {"prior": "auto", "structure": "rectangular", "intercept": True}, (60, 40)
-    fit = jlrs.fit(*jlrs.observed(overdispersed(rng, 20, shape)), 2, loss="poisson", **model)
-    found = fit.interval(fit.cells([0], [0]))
-    assert np.isinf(found.stderr) and "negative_binomial" in found.doubts[0]
-    saturated = jlrs.fit(X, overdispersed(rng, 20, N), 10, loss="poisson", **model)
-    assert np.isinf(saturated.interval("intercept").stderr)
-    with pytest.warns(jlrs.FitWarning, match="no interval is finite"):
-        fit = jlrs.fit(*jlrs.observed(rng.normal(size=shape) * np.repeat([1, 100], 20)), 2, **model)
-    assert np.isinf(fit.interval(fit.cells([0], [0])).stderr)
+def test_a_prior_covers_under_overdispersion_and_unequal_scales(rng):
+    cells = jlrs.Entries(*np.indices((30, 30)).reshape(2, -1), (30, 30))
+    model = {"loss": "poisson", "prior": "auto", "structure": "rectangular", "intercept": True}
+    fit = jlrs.fit(cells, overdispersed(rng, 20, 900), **model)
+    assert covers(fit.interval(cells), np.log(20)).mean() > 0.92
+    assert covers(fit.prediction_interval(cells), overdispersed(rng, 20, 900)).mean() > 0.9
+    scales = np.tile(np.repeat([1, 100], 15), 30)
+    fit = jlrs.fit(cells, scales * rng.normal(size=900), **model | {"loss": "gaussian"})
+    assert covers(fit.interval(cells), 0).mean() > 0.92
+    close(np.median(fit.prediction_interval(cells).stderr / scales), 1, 0.15)
 
 
 def test_mirrored_waves_are_copies_and_a_directed_network_is_not(rng):
@@ -192,3 +192,26 @@ def test_a_row_whose_noise_rivals_a_component_leaves_no_finite_interval(size, fi
     assert np.all(np.isfinite(fit.new_row(np.arange(30), B[:, 0]).stderr) == finite)
     assert any("noise of one row" in each for each in found.doubts) != finite
     assert covers(found, (A @ B.T).ravel()).mean() > 0.9
+
+
+@pytest.mark.parametrize(("height", "noise", "finite"), [(15, 10.0, False), (6, 3.0, False), (15, 0.3, True)])
+def test_a_noisy_row_is_found_among_few_and_a_large_one_is_not_mistaken_for_it(height, noise, finite, rng):
+    """The first row is 15 times the rest if it is not noisy, and the columns' noise is then uneven."""
+    A, B = rng.normal(size=(height, 2)), rng.normal(size=(2, 100))
+    A[0] *= 15 if finite else 1
+    scales = np.append(noise, np.full(height - 1, 0.3))[:, None] * (
+        rng.uniform(0.2, 0.6, 100) if finite else 1
+    )
+    cells, y = jlrs.observed(A @ B + scales * rng.normal(size=(height, 100)))
+    found = jlrs.fit(cells, y, 2, structure="rectangular").interval(cells)
+    assert np.all(np.isfinite(found.stderr) == finite) and covers(found, (A @ B).ravel()).mean() > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:Not converged")
+def test_a_noisy_row_of_a_symmetric_matrix_is_found():
+    (rows, cols), scales = np.triu_indices(30, 1), np.append(1.5, np.full(29, 0.3))
+    cells = jlrs.Entries(rows, cols, (30, 30))
+    for rng in map(np.random.default_rng, range(6)):
+        theta = rng.normal(size=(30, 2)) / 2
+        y = np.sum(theta[rows] * theta[cols], axis=1) + scales[rows] * rng.normal(size=len(rows))
+        assert np.isinf(jlrs.fit(cells, y, 2).interval(cells).stderr).all()

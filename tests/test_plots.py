@@ -8,6 +8,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from matplotlib import pyplot
 from one_table import LONG, table_fit
+from scipy import stats
 
 import jlrs
 
@@ -38,15 +39,30 @@ def test_residuals_are_pearsons():
     found = table_fit(frame, frame[["kind", "x"]], 0, loss="poisson", effects=None)
     oracle = smf.glm("value ~ kind + x", frame, family=sm.families.Poisson()).fit()
     np.testing.assert_allclose(found.residuals(), oracle.resid_pearson, atol=1e-7)
-    for plot, expected in ((jlrs.plots.residuals, oracle.resid_pearson), (jlrs.plots.outcomes, frame.value)):
-        np.testing.assert_allclose(np.sort(plot(found).lines[0].get_ydata()), np.sort(expected), atol=1e-7)
+    np.testing.assert_allclose(np.sort(jlrs.plots.outcomes(found).lines[0].get_ydata()), np.sort(frame.value))
+    # Each quantile residual lies within its count's step of the distribution function.
+    z, drawn = jlrs.plots.residuals(found).lines[0].get_data()
+    counts = stats.poisson.ppf(stats.norm.cdf(drawn), np.exp(z))
+    assert np.array_equal(np.sort(counts), np.sort(frame.value))
+
+
+def test_a_biplot_tells_rows_from_columns_and_keeps_their_products(fit):
+    ax = jlrs.plots.embedding(fit)
+    rows, columns = (line.get_xydata() for line in ax.lines)
+    assert len({line.get_marker() for line in ax.lines}) == len(ax.get_legend().get_texts()) == 2
+    np.testing.assert_allclose(rows @ columns.T, fit.matrix(), atol=1e-9)
+    np.testing.assert_allclose(np.mean(rows**2), np.mean(columns**2))
+    assert (
+        sum(any(np.array_equal(text.xy, each) for each in columns) for text in ax.texts if text.get_text())
+        == 5
+    )
 
 
 def test_groups_that_name_their_points_go_by_label(fit):
     groups = pd.Series(np.arange(30) < 7).iloc[::-1]
     for given in (groups, groups.to_dict()):
         np.testing.assert_allclose(
-            jlrs.plots.embedding(fit, groups=given).lines[1].get_xydata(), fit.factor[:7]
+            jlrs.plots.embedding(fit, range(30), groups=given).lines[1].get_xydata(), fit.factor[:7]
         )
     mistyped = jlrs.plots.embedding(fit, [9, 2], groups={2: "a", "9": "b"})
     assert [line.get_label() for line in mistyped.lines] == ["a", "no group"]

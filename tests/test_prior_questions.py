@@ -1,17 +1,17 @@
 """What a fit with learned priors answers."""
 
 import json
+import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from grids import extended
-from prior_cases import COUNT, EVERY, NONE, SHAPE, fitted, gibbs, table
+from prior_cases import COUNT, EVERY, NONE, SHAPE, fitted, table
 from scipy import stats
 
 import jlrs
-from jlrs._api import conformal, draws
+from jlrs._api import conformal
 from jlrs._cli import main
 from jlrs._io import archive
 
@@ -25,20 +25,13 @@ def fit():
     return fitted(*table(0)[:3])
 
 
-@pytest.mark.long
-def test_means_and_deviations_agree_with_a_gibbs_sampler(fit, rng):
-    coefficient, z = gibbs(*table(0)[:3], fit.prior, 4000, rng)
-    entries = fit.interval(EVERY, **NONE)
-    close(entries.estimate, fit.predict(EVERY, **NONE), 1e-12)
-    assert np.sqrt(np.mean(((entries.estimate - z.mean(0)) / z.std(0)) ** 2)) < 0.1
-    # The sampler knows the rank, so it lacks the variance of a column at the noise edge.
-    edge = fit.dispersion * np.sqrt(29 * 20) / COUNT
-    close(np.median(np.sqrt(entries.stderr**2 - edge) / z.std(0)), 1, atol=0.1)
-    contrasts = fit.interval(jlrs.Contrast(EVERY, BLOCKS), **NONE)
-    close(np.sqrt(contrasts.stderr**2 - edge * np.sum(BLOCKS**2, 1)), (z @ BLOCKS.T).std(0), 0.15)
-    found = fit.interval("coef")
-    assert abs(found.estimate - coefficient.mean()) < 0.15 * coefficient.std()
-    close(found.stderr, coefficient.std(), 0.1)
+def test_intervals_and_predictions_are_read_off_the_same_draws(fit):
+    drawn, entries = np.asarray(fit.draw(EVERY, 200, **NONE)), fit.interval(EVERY, **NONE)
+    terms = fit.intercept + fit.row_effects[:, None] + fit.column_effects + fit.matrix()
+    close([entries.estimate, fit.predict(EVERY, **NONE)], [terms.ravel()] * 2, 1e-9)
+    assert np.std((entries.estimate - drawn.mean(0)) / entries.stderr) < 0.05
+    close(np.median(entries.stderr / drawn.std(0)), 1.01, 0.02)
+    close(fit.interval(jlrs.Contrast(EVERY, BLOCKS), **NONE).stderr, (drawn @ BLOCKS.T).std(0), 0.08)
 
 
 @pytest.mark.extended
@@ -55,21 +48,23 @@ def test_intervals_cover_when_the_truth_is_redrawn():
 
 
 @pytest.mark.extended
-def test_small_effects_are_covered_where_their_variance_is_learned_as_zero():
-    (X, _, x, _), covered, vanished = table(0), [], 0
-    for seed in range(100):
+def test_small_effects_are_covered():
+    (X, _, x, _), covered = table(0), []
+    for seed in range(50):
         rng = np.random.default_rng(seed)
         effects = 0.15 * rng.normal(size=30)
-        fit = fitted(X, effects[X.rows] + rng.normal(size=COUNT), x)
-        found, vanished = fit.interval("row_effects"), vanished + (fit.prior.row_effects < 0.02)
+        found = fitted(X, effects[X.rows] + rng.normal(size=COUNT), x).interval("row_effects")
         covered.append(np.mean((found.lower <= effects) & (effects <= found.upper)))
-    assert vanished > 10 and np.mean(covered) > 0.95 - 3 * np.std(covered) / 10
+    assert np.mean(covered) > 0.95 - 3 * np.std(covered) / 50**0.5
 
 
-def test_the_embedding_and_the_ellipses_use_the_columns_that_were_kept(fit):
+def test_the_embedding_and_the_ellipses_use_the_components_that_are_proven(fit):
     assert fit.row_ellipses().radius == pytest.approx(stats.chi2.ppf(0.95, 2) ** 0.5)
-    with pytest.raises(ValueError, match="has 2 columns"):
+    with pytest.raises(ValueError, match="prove 2 components"):
         jlrs.plots.embedding(fit, coordinates=(0, 2))
+    # A row's scores are its row of M on the other side's components.
+    scores = fit.draw(lambda M: M[4] @ jnp.linalg.pinv(fit.factors[1][:, :2]).T, 200)
+    close(fit.row_covariance(4)[0, :2, :2], np.cov(scores.T, ddof=0), 1e-3, 1e-6)
 
 
 def test_debiased_entries_take_one_step_of_least_squares(fit):
@@ -84,10 +79,11 @@ def test_debiased_entries_take_one_step_of_least_squares(fit):
     with pytest.warns(jlrs.FitWarning, match="too few measurements"):
         found = fit.interval(EVERY, method="debiased", **NONE)
     loadings = target @ np.linalg.pinv(J, 1e-9)
-    close(found.estimate[:580], (fit.predict(EVERY, **NONE) + loadings @ (y - fit.predict()))[:580], 1e-7)
-    blocks = np.asarray(fit._solution.covariances)[:, :2, :2].reshape(50, 4)
-    variances = fit.dispersion * np.sum(loadings**2, axis=1) + (blocks[:30] @ blocks[30:].T).ravel()
-    close(found.stderr[:580] ** 2, variances[:580], 1e-6)
+    proven = (fit.intercept + fit.row_effects[:, None] + fit.column_effects + A @ B.T).ravel()
+    residuals = y - proven[X.rows * 20 + X.cols] - fit.coef * x
+    close(found.estimate[:580], (proven + loadings @ residuals)[:580], 1e-7)
+    variance = residuals @ residuals / (COUNT - np.linalg.matrix_rank(J, 1e-9))
+    close(found.stderr[:580] ** 2, variance * np.sum(loadings**2, axis=1)[:580], 1e-6)
     assert np.isinf(found.stderr[580:]).all()  # nothing but the prior speaks for the last row
 
 
@@ -95,36 +91,39 @@ def test_a_function_of_the_matrix_agrees_with_its_draws_and_its_spectrum_is_not_
     def function(M):
         return jnp.array([M[2, 3], jnp.sum(M**2), M[29, 0] ** 2, M[29, 0] > 0])
 
-    found, drawn = fit.interval(function), fit.draw(function, 3000)
-    close(found.estimate[0], fit.matrix()[2, 3], 1e-9)
-    # Draws include columns at the noise edge, which add to a sum of squares.
-    edge = np.array([0, 600 * fit.dispersion * np.sqrt(29 * 20) / COUNT])
-    close((drawn.mean(0) - found.estimate)[:2] / found.stderr[:2], edge / found.stderr[:2], atol=0.3)
-    close(drawn.std(0)[:2], found.stderr[:2], 0.15)
-    assert drawn[:, 2].min() >= 0 and abs(drawn[:, 3].mean() - 0.5) < 4 * 0.5 / 3000**0.5
+    found, drawn = fit.interval(function), np.asarray(fit.draw(function, 200))
+    close(found.estimate, drawn.mean(0), 1e-9)
+    close(found.stderr, drawn.std(0), 0.1)
+    assert found.upper[2] - found.estimate[2] > 2 * (found.estimate[2] - found.lower[2])  # a square is skewed
     values = fit.interval("singular_values")
     assert (
         np.all(values.estimate[:2] > np.linalg.svd(fit.matrix())[1][:2]) and np.isinf(values.stderr[2:]).all()
     )
-    # Under the prior, a column's squared norm on each side is its variance times that side's rows.
-    close((values.estimate - fit.prior.factor**2 * 600**0.5)[:2] / values.stderr[:2], 0, atol=0.5)
 
 
-@pytest.mark.parametrize("direct", [True, extended(False)])
-def test_draws_have_the_covariance_that_the_test_uses(fit, direct, monkeypatch):
-    """A large fit draws by solves, and this one is made to."""
-    count = 4000 if direct else 160
-    monkeypatch.setattr(draws, "DIRECT_SIZE", 1500 * direct)
-    drawn, contrast = np.asarray(fit.draw(EVERY, count, **NONE)) @ BLOCKS.T, jlrs.Contrast(EVERY, BLOCKS)
+def test_more_draws_than_were_kept_are_new_and_have_the_covariance_that_the_test_uses(fit):
+    drawn, contrast = np.asarray(fit.draw(EVERY, 600, **NONE)) @ BLOCKS.T, jlrs.Contrast(EVERY, BLOCKS)
     found = fit.interval(contrast, **NONE)
-    close(drawn.std(0), found.stderr, 4 / np.sqrt(2 * count))
-    close((drawn.mean(0) - found.estimate) / found.stderr, 0, atol=4 / np.sqrt(count))
+    assert len(np.unique(drawn[:, 0])) == 600
+    close(drawn.std(0), found.stderr, 4 / np.sqrt(2 * 200))
     statistic = found.stderr @ np.linalg.solve(np.cov(drawn.T), found.stderr)
     close(
         fit.wald_test(contrast, found.estimate + found.stderr, **NONE).statistic,
         statistic,
-        4 * np.sqrt(2 / count),
+        3 * np.sqrt(2 / 200),
     )
+    close(fit.wald_test("coef", fit.interval("coef").lower).pvalue, 0.05, 1e-6)
+
+
+def test_arviz_gets_labelled_chains(fit):
+    with warnings.catch_warnings(action="ignore"):  # it announces its next version
+        import arviz
+    found = fit.to_arviz()
+    assert found.posterior["row_effects"].shape == (2, 200, 30) and list(found.posterior["covariate"]) == [
+        "x0"
+    ]
+    close(found.posterior["coef"][0].mean(), fit.coef[0])
+    assert arviz.rhat(found)["coef"].max() < 1.05
 
 
 def test_copies_of_a_cell_share_their_error(fit):
@@ -135,14 +134,14 @@ def test_copies_of_a_cell_share_their_error(fit):
 
 def test_a_row_with_no_data_gets_the_prior_and_a_new_row_uses_it(fit):
     X, y, x, _ = table(0)
-    assert not fit.factor[29].any() and fit.row_effects[29] == 0
-    none = fit.new_row([], [])
-    close(none.stderr**2, np.append(np.diag(fit.row_covariance(29)[0]), fit.prior.row_effects**2))
-    assert not none.estimate.any()
+    none, empty = fit.new_row([], []), np.append(fit.factor[29, :2], fit.row_effects[29])
+    close(np.asarray(none.estimate)[[0, 1, 4]], empty, atol=1e-5)
+    close(none.stderr[:2] ** 2, np.diag(fit.row_covariance(29)[0])[:2], 0.35)  # of 200 draws with heavy tails
     own = np.asarray(X.rows) == 4
     again = fit.new_row(X.cols[own], y[own], covariates=x[own])
-    close(again.estimate, np.append(fit.factor[4], fit.row_effects[4]), atol=2e-3)
-    close(again.stderr[:4] ** 2, np.diag(fit.row_covariance(4)[0]), 0.1)
+    gaps = (again.estimate - np.append(fit.factor[4], fit.row_effects[4])) / again.stderr
+    assert np.abs(np.asarray(gaps)[[0, 1, 4]]).max() < 0.4
+    close(again.stderr[:2] ** 2, np.diag(fit.row_covariance(4)[0])[:2], 0.35)
 
 
 @pytest.mark.extended
@@ -175,6 +174,11 @@ def test_conformal_intervals_cover_at_any_level_where_the_model_is_wrong():
             lambda fit: fit.wald_test(jlrs.Contrast(EVERY, BLOCKS[[0, 0]]), [0, 1], **NONE),
             "depend on each other",
         ),
+        (
+            lambda fit: fit.interval("coef", method="debiased", covariance=jlrs.Cluster(table(0)[0].rows)),
+            "leave out covariance",
+        ),
+        (lambda fit: fit.wald_test(EVERY, **NONE), "test at most 200"),
         (lambda fit: fit.covariance(), "row_covariance"),
         (lambda fit: fit.certify(), "certificate"),
     ],
@@ -187,18 +191,22 @@ def test_what_it_cannot_answer_says_why(fit, ask, message):
 def test_a_saved_fit_gives_the_same_answers(fit, tmp_path):
     fit.save(tmp_path / "fit")
     loaded = jlrs.load(tmp_path / "fit", loss="gaussian")
-    assert archive.read(tmp_path / "fit", "fit")[0]["version"] == 2 and "2 of at most 4" in repr(loaded)
+    assert archive.read(tmp_path / "fit", "fit")[0]["version"] == 3 and "2 of at most 4" in repr(loaded)
     close(loaded.interval(EVERY, **NONE).upper, fit.interval(EVERY, **NONE).upper, 1e-12)
     with pytest.raises(ValueError, match="objective differs"):
         jlrs.load(tmp_path / "fit", loss=jlrs.losses.Huber(0.1))
 
 
-def test_files_of_both_versions_open():
+def test_files_of_earlier_versions_open(tmp_path):
     assert archive.read(STORED / "fit-1.jlrs", "fit")[0]["version"] == 1
     assert jlrs.load(STORED / "fit-1.jlrs").prior is None
     fit, expected = jlrs.load(STORED / "fit-2.jlrs"), json.loads((STORED / "fit-2.json").read_text())
     found = fit.interval(EVERY, **NONE)
-    close([found.estimate[::37], found.stderr[::37]], expected["entries"], 1e-6)
+    close(found.estimate[::37], expected["entries"][0], 1e-6)
+    # Version 2 has no draws, so its errors come from a new chain.
+    close(np.mean(found.stderr[::37] / np.array(expected["entries"][1])), 1, 0.15)
+    fit.save(tmp_path / "again")
+    close(jlrs.load(tmp_path / "again").interval(EVERY, **NONE).upper, found.upper)
     close([*fit.prior.factor, fit.prior.row_effects, fit.prior.noise], expected["prior"])
 
 
@@ -223,7 +231,12 @@ def test_conformal_limits_are_the_held_out_scores_quantile(fit):
         assert np.isinf(fit.prediction_interval(X, level=0.99, method="conformal", covariates=x).upper).all()
     found, held = fit.prediction_interval(X, level=0.6, method="conformal", covariates=x), COUNT // 5
     inside = np.asarray((found.lower - 1e-9 <= y) & (y <= found.upper + 1e-9))
-    left_out = np.asarray(conformal._calibrate(fit._solution, 0).posterior.problem.observations.weights) == 0
+    left_out = (
+        np.asarray(
+            conformal._calibrate(fit._solution, fit._metadata, 0).solution.problem.observations.weights
+        )
+        == 0
+    )
     assert left_out.sum() == held and inside[left_out].sum() == np.ceil(0.6 * (held + 1))
 
 
@@ -236,13 +249,3 @@ def test_the_command_line_learns_the_rank_unless_it_is_given(capsys):
     assert main(["fit", "lesmis"]) == 0
     out = capsys.readouterr().out
     assert "learned rank" in out and "s.d. of effects" in out and "inf" not in out
-
-
-@pytest.mark.extended
-def test_fast_errors_hold_where_rows_and_columns_are_both_crowded_and_zero_covariates_are_determined(rng):
-    M, (rows, cols) = rng.normal(size=(30, 6)) @ rng.normal(size=(6, 30)), rng.integers(0, 30, (2, 700))
-    X, y = jlrs.Entries(rows, cols, M.shape), M[rows, cols] + 0.1 * rng.normal(size=700)
-    fit = jlrs.fit(X, y, 7, structure="rectangular", covariates=rng.normal(size=700), prior="auto")
-    cells = fit.cells(*np.nonzero(np.bincount(30 * rows + cols, minlength=900).reshape(30, 30) == 0))
-    fast, exact = (fit.interval(cells, covariates=0, exact=each).stderr for each in (False, True))
-    assert 0.98 < np.mean(fast / exact) < 1.1

@@ -2,80 +2,54 @@
 
 from typing import NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from jlrs._api import learning, new_measurements, queries
-from jlrs._api.confidence import Request
+from jlrs._api import queries
+from jlrs._api.errors.interface import Request
+from jlrs._api.held_out import Forecast, fold_of, forecast, refit_without
 from jlrs._data.checks import confidence_level, random_key, warn
 from jlrs._data.metadata import Metadata
-from jlrs._inference import credible
-from jlrs._inference.intervals import Estimates
 from jlrs._inference.results import Interval, interval_of
 from jlrs._jax.memo import memoised
-from jlrs._jax.padding import trim
 from jlrs._jax.programs import compiled
-from jlrs._jax.tracing import as_array, concrete, replace
-from jlrs._jax.types import Count, Key, MeasurementMask, PerMeasurement, Scalar, Seed
+from jlrs._jax.tracing import concrete
+from jlrs._jax.types import Count, MeasurementMask, PerMeasurement, Scalar, Seed
 from jlrs._linalg.arithmetic import eps, ratio, root
-from jlrs._measurements import Entries, Measurements
+from jlrs._measurements import Measurements
 from jlrs._model.observations import Observations
-from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs._model.statuses import Status
 from jlrs.losses import Loss
 from jlrs.losses._quadrature import PREDICTING_NODES, expectation
 
-_HELD_SHARE = 5  # one measurement in so many is held out
-_MOST_HELD = 10_000  # which fix a 95% quantile's level to 0.2%
-
 
 class Calibration(NamedTuple):
     """A fit to most of the data, and the scores of the rest."""
 
-    posterior: Posterior
+    solution: Solution
     scores: PerMeasurement  # in order, and infinite after the first `held`
     held: Count
 
 
-@compiled()
-def _held_out(used: PerMeasurement, key: Key) -> MeasurementMask:
-    places = jnp.argsort(
-        jnp.argsort(jnp.where(used > 0, jax.random.uniform(key, used.shape, jnp.float32), 2))
-    )
-    return places < jnp.minimum(jnp.sum(used > 0) // _HELD_SHARE, _MOST_HELD)
-
-
-def _z(posterior: Posterior, predictor: Predictor, level: Scalar) -> Estimates:
-    padded, n = posterior.padded(), len(predictor.X)
-    target, shared = new_measurements.padded(predictor, padded, "link"), credible.uncertainty(padded)
-    shared = replace(shared, excess=jnp.ones_like(shared.excess))  # held-out errors set the scale
-    found = credible.estimates(
-        padded, shared, target, level, False, isinstance(predictor.X, Entries), as_array(n, np.int32)
-    )
-    return found._replace(estimate=trim(found.estimate, n), stderr=trim(found.stderr, n))
-
-
 def _outcomes(
-    loss: Loss, z: Estimates, dispersion: Scalar, weights: PerMeasurement
+    loss: Loss, z: Forecast, dispersion: Scalar, weights: PerMeasurement
 ) -> tuple[PerMeasurement, PerMeasurement]:
     """The mean and the standard deviation of outcomes whose z is uncertain."""
-    known, centre = jnp.isfinite(z.stderr), loss._outcome_moments(z.estimate)[0]
+    known, centre = jnp.isfinite(z.stderr), loss._outcome_moments(z.z)[0]
 
     def terms(at: Array, _: Array) -> tuple[Array, Array]:
         mean, variance = loss._outcome_moments(at)
-        return mean - centre, (mean - centre) ** 2 + ratio(dispersion * variance, weights)
+        return mean - centre, (mean - centre) ** 2 + ratio(dispersion * z.excess * variance, weights)
 
-    shift, square = expectation(terms, z.estimate, jnp.where(known, z.stderr, 0), PREDICTING_NODES)
+    shift, square = expectation(terms, z.z, jnp.where(known, z.stderr, 0), PREDICTING_NODES)
     return centre + shift, jnp.where(known, root(square - shift**2), jnp.inf)
 
 
 @compiled()
 def _scores(
-    refitted: Posterior, z: Estimates, observations: Observations, held: MeasurementMask
+    refitted: Solution, z: Forecast, observations: Observations, held: MeasurementMask
 ) -> PerMeasurement:
     mean, deviation = _outcomes(refitted.loss, z, refitted.dispersion, observations.precisions())
     scores = ratio(jnp.abs(observations.y - mean), deviation, jnp.where(observations.y == mean, 0, jnp.inf))
@@ -83,20 +57,21 @@ def _scores(
 
 
 @memoised(most=2)
-def _calibrate(posterior: Posterior, key: Seed) -> Calibration:
-    problem, observations = posterior.problem, posterior.problem.observations
-    held = _held_out(observations.used(), random_key(key))
-    refitted = learning.refit(problem.with_observations(observations.reweighted(~held)))
-    z = _z(refitted, problem.predictor, as_array(0.5, problem.dtype))
+def _calibrate(solution: Solution, metadata: Metadata, key: Seed) -> Calibration:
+    problem, observations = solution.problem, solution.problem.observations
+    refitted = refit_without(
+        solution, metadata, held := fold_of(observations.used(), 0, random_key(key)), key
+    )
+    z = forecast(refitted, metadata, problem.predictor)
     return Calibration(refitted, _scores(refitted, z, observations, held), jnp.sum(held))
 
 
 @compiled()
 def _ends(
-    calibration: Calibration, loss: Loss, z: Estimates, weights: PerMeasurement, level: Scalar
+    calibration: Calibration, loss: Loss, z: Forecast, weights: PerMeasurement, level: Scalar
 ) -> tuple[PerMeasurement, ...]:
     """The mean, the deviation and the ends. With too few scores, those span the outcomes' whole range."""
-    mean, deviation = _outcomes(loss, z, calibration.posterior.dispersion, weights)
+    mean, deviation = _outcomes(loss, z, calibration.solution.dispersion, weights)
     place = jnp.ceil((calibration.held + 1) * level * (1 - 4 * eps(level))).astype(jnp.int32) - 1
     score = jnp.where(place < calibration.held, calibration.scores[place], jnp.inf)
     half = jnp.where(jnp.isinf(score) | jnp.isinf(deviation), jnp.inf, score * deviation)
@@ -116,7 +91,7 @@ def interval(
     loss: Loss | None,
 ) -> Interval:
     """`Fit.prediction_interval(method="conformal")`. The loss is None if it is the fit's own."""
-    if not isinstance(solution, Posterior):
+    if solution.is_minimiser:
         raise ValueError('method="conformal" needs a fit with prior="auto".')
     if request.covariance not in ("auto", "model"):
         raise ValueError('method="conformal" takes its width from held-out outcomes: leave out covariance.')
@@ -128,9 +103,9 @@ def interval(
     predictor, index = queries.target(solution, metadata, X, request.terms)
     # A loss without a mean is refused here, before the refit.
     (loss or solution.loss).mean(jnp.zeros_like(level))
-    calibration = _calibrate(solution, request.key)
-    refitted = calibration.posterior
-    z = _z(refitted, cast(Predictor, predictor), level)
+    calibration = _calibrate(solution, metadata, request.key)
+    refitted = calibration.solution
+    z = forecast(refitted, metadata, cast(Predictor, predictor))
     mean, deviation, lower, upper = _ends(calibration, loss or refitted.loss, z, weights, level)
     if concrete(calibration, level):
         if not refitted.converged:

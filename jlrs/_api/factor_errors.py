@@ -6,22 +6,18 @@ import numpy as np
 import scipy
 from jaxtyping import Array
 
-from jlrs._api.confidence import analysis_for, resolved, warn_of
+from jlrs._api.errors.choice import errors_for, warn_of
 from jlrs._api.new_measurements import Selection, positions
 from jlrs._data.checks import confidence_level
 from jlrs._data.metadata import Metadata
-from jlrs._inference import credible, intervals
-from jlrs._inference.doubts import Doubt
 from jlrs._inference.robust import Cluster
-from jlrs._inference.targets import HorizontalChange, Target
-from jlrs._jax.derivatives import refuse_derivatives
+from jlrs._inference.targets import Target
 from jlrs._jax.memory import require_memory
 from jlrs._jax.programs import compiled
 from jlrs._jax.tracing import concrete
 from jlrs._jax.types import Covariances, Positions, Square
 from jlrs._measurements.entries import checked_positions
 from jlrs._model.parameters import Parameters
-from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 
 
@@ -34,26 +30,8 @@ def factor_covariance(
     rows: Positions | None = None,
 ) -> Covariances:
     """Of a linear readout of the horizontal change in the parameters. If it picks rows, they are given."""
-    method, covariance = resolved(solution, metadata, method, covariance)
-    if isinstance(solution, Posterior):
-        if rows is None or method != "posterior":
-            raise ValueError(
-                "With a prior the rank is learned and the factor is shrunk, so it has only its rows' posterior "
-                'covariances: use row_covariance with method="posterior", or draw for what M determines.'
-            )
-        return credible.row_covariances(solution.padded(), rows)
-    mend = "it turns with the factor, so use the intervals of what M determines"
-    solution, analysis = analysis_for(
-        refuse_derivatives(solution, "a factor's covariance", mend), method, covariance
-    )
-    target = HorizontalChange(solution, readout)
-    if rows is not None and intervals.is_local(analysis, len(rows)):
-        result, doubts = intervals.local_row_covariances(solution, analysis, target, rows)
-    else:
-        result, doubts = intervals.covariances(solution, analysis, target), jnp.int32(0)
-    if analysis.nested is not None:
-        doubts |= Doubt.ROW_IN_ONE_GROUP.where(jnp.any(analysis.nested))
-    warn_of(analysis.doubts | doubts, solution)
+    result, doubts = errors_for(solution, metadata, method, covariance).factor_covariance(readout, rows)
+    warn_of(doubts, solution)
     return result
 
 
@@ -69,7 +47,7 @@ def radius(solution: Solution, level: float) -> float:
     """Of a row's confidence ellipsoid, in standard errors; a list of them for stacked fits with priors."""
     if (rank := solution.parameters.rank) == 0:
         raise ValueError("The model has rank 0, and so no factor whose rows have ellipses.")
-    learned = isinstance(solution, Posterior) and concrete(solution)
+    learned = not solution.is_minimiser and concrete(solution)
     columns = np.maximum(np.asarray(solution.estimate.effective_rank), 1) if learned else rank
     return (scipy.special.chdtri(columns, 1 - float(confidence_level(level, float))) ** 0.5).tolist()
 

@@ -22,8 +22,9 @@ from jlrs._inference.readout import of_the_iterations
 from jlrs._jax.derivatives import HIDDEN, constant, refuse_derivatives
 from jlrs._jax.sharding import outside_any_mesh
 from jlrs._jax.tracing import concrete, eager, replace
-from jlrs._jax.types import Numbers, Rank
+from jlrs._jax.types import Numbers, Rank, Seed
 from jlrs._measurements import Measurements
+from jlrs._model.features import Table
 from jlrs._model.penalty import Ridge
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
@@ -43,13 +44,15 @@ class Settings(NamedTuple):
     max_steps: int | None = None
     history: Watch = False
     progress: bool | None = None
+    features: tuple[Table | None, ...] = (None, None)
+    key: Seed = 0
 
 
 def _minimise(
     asked: Problem, metadata: Metadata, settings: Settings
 ) -> tuple[Solution, History | None, list[str]]:
     """The solution without a prior, its history, and any notes on the choice of a ridge."""
-    ridge, _, solver, init, tol, max_steps, history, progress = settings
+    ridge, _, solver, init, tol, max_steps, history, progress, _, _ = settings
     if isinstance(ridge, str):
         asked = refuse_derivatives(
             asked, 'a fit with ridge="auto"', "choose the ridge first, and pass fit.ridge"
@@ -91,6 +94,9 @@ def fit(
     weights: Numbers | None = None,
     ridge: inputs.RidgeLike = 0.0,
     prior: str | None = None,
+    row_features: CovariatesLike | None = None,
+    column_features: CovariatesLike | None = None,
+    key: Seed = 0,
     solver: Solver | None = None,
     init: inputs.Init | None = None,
     tol: Numbers | None = None,
@@ -101,7 +107,7 @@ def fit(
     """Fit a low-rank matrix M by minimising `sum(weights * loss(z, y)) + ridge / 2 * |factors|^2`.
 
     Here `z = offset + intercept + effects + covariates @ coef + <X, M>`. With `prior="auto"` it learns
-    priors for the factor and the effects in place of the penalty, and gives posterior means. It works under `jit`
+    priors in place of the penalty, samples the posterior, and gives its means. It works under `jit`
     and `vmap`, where trouble sets each member's `status` and nothing raises or warns. Its derivatives are those
     of the minimiser, and NaN where there are none.
 
@@ -127,14 +133,18 @@ def fit(
         weights: precision weights: a weight of 2 means half the variance, and 0 leaves a measurement out.
         ridge: the penalty on the factors, or "auto" to choose it by cross-validation, which may
             find that no factor is best.
-        prior: "auto", for `Entries`, learns the rank, the noise, and the variances of the effects and of each
-            component of the factor. It takes no ridge, solver or init.
+        prior: "auto", for `Entries`, learns the rank, the noise of each row and column, and how far to shrink the
+            effects and each component of the factor. It takes no ridge, solver or init.
+        row_features, column_features: with a prior, what is known of each row or column: a frame that is
+            matched by its index, or an array with a line for each. Numbers, categories and gaps are allowed. A
+            label that only the features have becomes a row or a column with no data.
+        key: the random key or seed of a prior's sampler.
         solver: one of `jlrs.solvers`; `Newton()` by default.
         init: a starting factor or pair (A, B), "gradient" or a `solvers.GradientStart`. By default
             the start is spectral. The rows of a frame are aligned with the data's labels.
         tol: the relative accuracy of the fitted values: 4e-11 in float64 and 2e-5 in float32 by default.
-            With a prior, how far a sweep may still move them, in posterior standard deviations: 0.001.
-        max_steps: the step limit; each solver has its own default.
+            With a prior, their Monte Carlo error in posterior standard deviations: 0.15.
+        max_steps: the step limit; each solver has its own default. With a prior, that of the sweeps: 10,000.
         history: True keeps the objective and gradient norm of every step in `fit.history`; a function of
             the factor keeps its values as well.
         progress: by default a terminal or notebook shows the phase and the time after ten seconds. True
@@ -160,25 +170,29 @@ def fit(
         ridge=ridge,
         trace=trace,
     )
-    return fitted(
-        problem,
-        metadata,
-        Settings(ridge, prior, solver, init, tol, max_steps, history, progress),
-        rank is None,
-    )
+    settings = Settings(ridge, prior, solver, init, tol, max_steps, history, progress, key=key)
+    if row_features is not None or column_features is not None:
+        if prior is None:
+            raise ValueError('Features shape the priors of the rows and columns, so they need prior="auto".')
+        learning.check(problem, ridge, solver, init)
+        problem, metadata, features = learning.with_features(problem, metadata, row_features, column_features)
+        settings = settings._replace(features=features)
+    return fitted(problem, metadata, settings, rank is None)
 
 
 def fitted(problem: Problem, metadata: Metadata, settings: Settings, open_rank: bool = False) -> Fit:
     """`fit`, once the problem has been read. With an `open_rank` a prior may raise the limit."""
-    ridge, prior, solver, init, tol, max_steps, history, progress = settings
+    ridge, prior, solver, init, tol, max_steps, history, progress, features, key = settings
     if prior is not None:
         learning.check(problem, ridge, solver, init)
-        problem = refuse_derivatives(problem, 'a fit with prior="auto"', "give a rank and a ridge")
+        problem, features = refuse_derivatives(
+            (problem, features), 'a fit with prior="auto"', "give a rank and a ridge"
+        )
 
     def solved(problem: Problem) -> tuple[Solution, History | None, list[str]]:
         if prior is None:
             return _minimise(problem, metadata, settings)
-        return learning.fit(problem, open_rank, tol, max_steps, history, progress)
+        return learning.fit(problem, features, open_rank, key, tol, max_steps, history, progress)
 
     solution, record, notes = solved(problem)
     if (

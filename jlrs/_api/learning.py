@@ -1,15 +1,21 @@
 """`fit(prior="auto")`, once the problem is built."""
 
+import dataclasses
+from typing import cast
+
 from jlrs._api import inputs
+from jlrs._data import features as reading
+from jlrs._data.checks import random_key
+from jlrs._data.covariates import CovariatesLike
+from jlrs._data.labels import Labels
+from jlrs._data.metadata import Metadata
 from jlrs._display.progress import status_line
-from jlrs._engines.minimiser.solve import without_padding
-from jlrs._engines.variational.limits import FIRST_LIMIT, fills_its_limit, learn_without_limit, working_memory
-from jlrs._engines.variational.schedule import DEFAULT_SWEEPS, DEFAULT_TOLERANCE, learn
+from jlrs._engines.sampler.sample import FIRST_LIMIT, SWEEPS, TOLERANCE, sample
 from jlrs._inference.copies import without_copies
-from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import eager, replace
-from jlrs._jax.types import Numbers
+from jlrs._jax.tracing import eager, on_device, replace
+from jlrs._jax.types import Numbers, Seed
 from jlrs._measurements import Entries
+from jlrs._model.features import Table
 from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs.solvers._history import History, Recorder, Watch
@@ -39,47 +45,65 @@ def check(problem: Problem, ridge: inputs.RidgeLike, solver: Solver | None, init
             )
 
 
+def with_features(
+    problem: Problem, metadata: Metadata, rows: CovariatesLike | None, columns: CovariatesLike | None
+) -> tuple[Problem, Metadata, tuple[Table | None, ...]]:
+    """The matrix gains a row or a column, with no data, for each label that only the features have."""
+    structure, labels = problem.parameters.structure, metadata.labels
+    if structure.symmetric and columns is not None:
+        raise ValueError("In a symmetric matrix row i is column i: give row_features alone.")
+    found = [
+        None
+        if given is None
+        else reading.read(name, given, labels[axis] if labels else None, structure.shape[axis])
+        for axis, (name, given) in enumerate((("row_features", rows), ("column_features", columns)))
+    ]
+    added = [each.added if each else () for each in (found[0], found[0] if structure.symmetric else found[1])]
+    if labels is not None and any(added):
+        labels = Labels(labels.rows + added[0], labels.columns + added[1])
+        problem = problem.with_structure(
+            dataclasses.replace(structure, shape=(len(labels[0]), len(labels[1])))
+        )
+        X = cast(Entries, problem.X)._enlarged(problem.parameters.structure.shape).kernel(structure.symmetric)
+        problem = replace(problem, predictor=replace(problem.predictor, X=X))
+    terms = tuple(each.terms if each else () for each in found)
+    tables = tuple(each and on_device(each.matrix, problem.dtype) for each in found)
+    return (
+        problem,
+        dataclasses.replace(metadata, labels=labels, features=terms),
+        tables[: len(structure.sides)],
+    )
+
+
 def fit(
     given: Problem,
-    open_ended: bool,
+    features: tuple[Table | None, ...],
+    open_rank: bool,
+    key: Seed,
     tol: Numbers | None,
     max_steps: int | None,
     history: Watch,
     progress: bool | None,
 ) -> tuple[Posterior, History | None, list[str]]:
-    """The posterior, its history and any note on the rank. If `open_ended`, the problem's rank is no limit."""
-    given = without_copies(given)
-    if open_ended:
-        structure = given.parameters.structure
+    """The posterior, its history and any note on the rank. With an `open_rank`, the problem's rank is no limit."""
+    given, structure = without_copies(given), given.parameters.structure
+    if open_rank:
         given = given.with_structure(structure.with_rank(min(FIRST_LIMIT, *structure.shape)))
     _, tolerance, limit = inputs.controls(
-        None,
-        DEFAULT_TOLERANCE if tol is None else tol,
-        DEFAULT_SWEEPS if max_steps is None else max_steps,
-        given.dtype,
+        None, TOLERANCE if tol is None else tol, SWEEPS if max_steps is None else max_steps, given.dtype
     )
-    what = f"A fit with a prior, of {given.parameters.size:,} parameters,"
-    require_memory(what, working_memory(given), "give a lower rank, or drop empty rows and columns")
     now = eager(given, tolerance, limit)
-    problem, notes = given.padded() if now else given, []
 
     def recorder(problem: Problem) -> Recorder | None:
         return Recorder.asked_for(history, problem, limit, problem.dtype, live=bool(progress) and now)
 
     with status_line(progress if now else False) as enter:
-        enter("learning the priors")
-        if open_ended and now:
-            learned = learn_without_limit(problem, tolerance, limit, recorder)
-            if fills_its_limit(learned.posterior):
-                notes.append(
-                    f"The fit filled all {learned.posterior.parameters.rank} components that it tried, "
-                    "so the data may support more: give a higher rank as the limit."
-                )
-        else:
-            learned = learn(problem, tolerance, limit, recorder(problem))
-    return without_padding(learned.posterior, given), learned.history, notes
-
-
-def refit(problem: Problem) -> Posterior:
-    """A fresh fit to a posterior's problem, whose data have changed."""
-    return fit(replace(problem, counts=None), False, None, None, False, None)[0]
+        enter("sampling")
+        posterior, record, filled = sample(
+            given, features, random_key(key), tolerance, limit, open_rank, recorder
+        )
+    note = (
+        f"The fit filled all {posterior.parameters.rank} components that it tried, "
+        "so the data may support more: give a higher rank as the limit."
+    )
+    return posterior, record, [note] * filled

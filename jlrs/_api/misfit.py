@@ -12,7 +12,6 @@ from jlrs._jax.sharding import sharded
 from jlrs._jax.tracing import concrete
 from jlrs._linalg.arithmetic import resolution
 from jlrs._measurements import Entries
-from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 
 _FEWEST = 10  # entries in a row or a column, or mirrored pairs, whose spread means anything
@@ -90,10 +89,10 @@ def asymmetric(solution: Solution, metadata: Metadata) -> Iterator[str]:
 def _unequal(solution: Solution) -> tuple[int, int, int, float] | None:
     """The axis, two lines and their ratio, if one's outcomes and residuals both dwarf the other's.
 
-    A component, or a prior, would be fitted to such a line's noise, which then leaves no trace.
+    A component would be fitted to such a line's noise, which then leaves no trace.
     """
     gaussian = solution.loss._has_noise and solution.loss.likelihood
-    pooled = isinstance(solution, Posterior) or solution.parameters.rank > 0
+    pooled = solution.is_minimiser and solution.parameters.rank > 0
     if solution.parameters.structure.symmetric or not (gaussian and pooled):
         return None
     if (found := _plain_entries(solution)) is None:

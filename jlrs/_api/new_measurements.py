@@ -17,7 +17,6 @@ from jlrs._data.covariates import require_complete
 from jlrs._data.layout import Layout, in_order_of
 from jlrs._data.metadata import Metadata
 from jlrs._inference.targets import Target
-from jlrs._jax.memory import require_memory
 from jlrs._jax.programs import compiled_quickly
 from jlrs._jax.tracing import Untraced, as_array, cast_floats, eager, replace
 from jlrs._jax.types import AnyArray, PerMeasurement
@@ -25,7 +24,6 @@ from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import count_of, is_paired
 from jlrs._model import assembly
 from jlrs._model.parameters import Parameters
-from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 
@@ -137,15 +135,6 @@ def predictor_of(
     if is_paired(result.X):
         raise ValueError(_NO_REAL_TERMS)
     return replace(result, offset=fitted.offset if result.totals is None else fitted.offset * result.totals)
-
-
-def require_room(solution: Solution, target: Predictor) -> None:
-    """With a prior, measurements other than entries are read off the whole of M."""
-    if isinstance(solution, Posterior) and not isinstance(target.X, Entries):
-        size = 6 * target.X.shape[0] * target.X.shape[1] * solution.problem.dtype.itemsize
-        require_memory(
-            "With a prior, a target that is not of entries", size, "use jlrs.Entries or a Contrast of them"
-        )
 
 
 def padded(function: Function, solution: Solution, scale: str) -> Function:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import cast
 
 import jax
 import numpy as np
@@ -10,14 +9,12 @@ import numpy as np
 from jlrs._api.misfit import asymmetric, unequal_scales
 from jlrs._data.metadata import Metadata
 from jlrs._engines.minimiser.ridge import RidgeChoice
-from jlrs._inference.credible import collinear
-from jlrs._inference.intervals import absorbed
+from jlrs._inference.intervals import absorbed, collinear
 from jlrs._jax.programs import portable
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import concrete
 from jlrs._linalg.arithmetic import eps
 from jlrs._model import statuses
-from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 from jlrs._model.statuses import Status
 from jlrs.losses import Logistic
@@ -25,8 +22,9 @@ from jlrs.losses import Logistic
 _SHOWN = 8
 _FEWEST_UNITS = 10_000  # rounding units across the outcomes' range: four digits for the fit to work with
 _WITH_A_PRIOR = {
-    "max_steps": "the sweep limit was reached; raise max_steps, or use a loss that suits the outcomes' spread",
-    "stalled": "no sweep lowers the free energy; loosen tol, use float64, or check that the loss is smooth",
+    "max_steps": "the draws had not mixed at the limit of the sweeps; raise max_steps, or use a loss that suits "
+    "the outcomes' spread",
+    "non_finite": "a draw was not finite; check the loss, or set jax_enable_x64",
     "diverged": "no finite estimate exists, because the intercept or a covariate separates the outcomes, and "
     "those have no prior",
 }
@@ -63,12 +61,10 @@ def advice(solution: Solution) -> str:
     status = Status(solution.estimate.status)
     if solution.parameters.structure.parts > 1 and status == "collapsed":
         return "the rank collapsed: the data support fewer directions than were asked for. Lower the rank"
-    return str(
-        (_WITH_A_PRIOR if isinstance(solution, Posterior) else {}).get(str(status.name), status.message)
-    )
+    return str(({} if solution.is_minimiser else _WITH_A_PRIOR).get(str(status.name), status.message))
 
 
-def _failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
+def failure(solution: Solution, metadata: Metadata) -> Iterator[str]:
     notes = []
     if not _converged(solution):
         status = Status(solution.estimate.status)
@@ -106,7 +102,7 @@ def _rounded(solution: Solution, metadata: Metadata) -> Iterator[str]:
 
 
 def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
-    if isinstance(solution, Posterior):  # a prior determines every row
+    if not solution.is_minimiser:  # a prior determines every row
         return
     counts = np.asarray(solution.problem.counts).astype(int)
     separated = np.asarray(solution.estimate.separated)
@@ -135,10 +131,9 @@ def _rows(solution: Solution, metadata: Metadata) -> Iterator[str]:
 def _absorbed(solution: Solution, metadata: Metadata) -> Iterator[str]:
     if not (solution.parameters.covariates and _converged(solution)):
         return
-    first, learned = int(solution.parameters.intercept), isinstance(solution, Posterior)
-    found = np.asarray(collinear(cast(Posterior, solution.padded())) if learned else absorbed(solution))[
-        first:
-    ]
+    first, learned = int(solution.parameters.intercept), not solution.is_minimiser
+    # Under priors, only other coefficients can leave one free.
+    found = np.asarray(collinear(solution.padded()) if learned else absorbed(solution))[first:]
     if names := ", ".join(
         repr(name) for name in itertools.compress(metadata.names, found) if name not in metadata.infinite
     ):
@@ -161,7 +156,7 @@ def _infinite(solution: Solution, metadata: Metadata) -> Iterator[str]:
 def warnings_for(solution: Solution, metadata: Metadata) -> list[str]:
     """The notes on a fit that deserve a warning."""
     checks = (
-        _failure,
+        failure,
         _rounded,
         _rows,
         _infinite,

@@ -1,41 +1,41 @@
 """Predictions, and intervals for new outcomes."""
 
-from typing import NamedTuple, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jlrs._api import conformal, inputs, new_measurements
-from jlrs._api.confidence import METHODS, Request, analysis_for, answer
+from jlrs._api.confidence import answer
+from jlrs._api.errors.choice import METHODS, errors_for
+from jlrs._api.errors.interface import Noise, Request
 from jlrs._data.arguments import KnownParts, each
 from jlrs._data.checks import one_of, random_key, require
 from jlrs._data.metadata import Metadata
-from jlrs._inference import credible, parts, readout
-from jlrs._inference.noise import Dispersions, spreads
+from jlrs._inference import parts, readout
 from jlrs._inference.quantiles import ends
 from jlrs._inference.results import Interval
 from jlrs._jax.derivatives import refuse_derivatives
 from jlrs._jax.driver import map_in_batches
+from jlrs._jax.host import xp
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import pad, trim
 from jlrs._jax.programs import compiled, compiled_quickly, portable
 from jlrs._jax.tracing import as_array, cast_floats, concrete
 from jlrs._jax.types import Key, Numbers, PerMeasurement, PerTarget, Scalar, Seed
-from jlrs._linalg.arithmetic import ratio, root
-from jlrs._measurements import Entries, Measurements
-from jlrs._model.posterior import Posterior
+from jlrs._linalg.arithmetic import root
+from jlrs._measurements import Measurements
 from jlrs._model.predictor import Predictor
 from jlrs._model.solution import Solution
 from jlrs.losses import Binomial, Loss, LossLike, _resolve
 
 _DRAWS = 4000  # 100 in each tail of a 95% interval
-_dispersions_at = portable()(Dispersions.at)
 
 
-@compiled("response")
+@portable("response")
 def _predict(solution: Solution, predictor: Predictor, response: bool) -> PerMeasurement:
-    return jnp.where(predictor.X.valid(), solution.predictions(predictor, response), jnp.nan)
+    return xp.where(predictor.X.valid(), solution.predictions(predictor, response), xp.nan)
 
 
 def predict(
@@ -44,12 +44,9 @@ def predict(
     """`Fit.predict`."""
     one_of("scale", scale, ("link", "response"))
     predictor, response = new_measurements.predictor(solution, metadata, X, terms), scale == "response"
-    new_measurements.require_room(solution, predictor)
-    if response and isinstance(solution, Posterior) and not isinstance(predictor.X, Entries):
-        raise ValueError(
-            'With a prior, scale="response" needs X to be jlrs.Entries: otherwise average fit.draw.'
-        )
-    values = _predict(solution.padded(), new_measurements.padded(predictor, solution, scale), response)
+    values = _predict(
+        solution.padded(), new_measurements.padded(predictor, solution, scale), response=response
+    )
     return parts.joined(predictor, readout.determined(solution, predictor, trim(values, len(predictor.X))))
 
 
@@ -133,41 +130,14 @@ def prediction_interval(
         precisions = jnp.repeat(precisions, 2) if precisions.ndim else precisions
     alike = loss.name == solution.loss.name and (own or not loss._has_noise)
     follows = request.covariance != "model" and alike and loss._built_in and not loss._categorical
-    noise = _noise(solution, metadata, cast(Predictor, function), z) if follows else _Noise()
+    noise = (
+        errors_for(solution, metadata).noise(cast(Predictor, function), z.estimate) if follows else Noise()
+    )
     return parts.joined_interval(function, _with_noise(solution, loss, z, precisions, noise, request.key))
 
 
-class _Noise(NamedTuple):
-    """How the residuals depart from the model. Each is None if it is plainly 1."""
-
-    excess: PerTarget | None = None  # a new outcome's variance over the model's
-    spreads: PerMeasurement | None = None  # of additive noise in the data, on the scale of that excess's root
-
-
-def _noise(solution: Solution, metadata: Metadata, new: Predictor, z: Interval) -> _Noise:
-    uneven, additive = None, solution.loss._has_noise
-    if isinstance(solution, Posterior):
-        shown = credible.uncertainty(solution.padded()).excess * solution.dispersion
-    else:
-        padded, analysis = analysis_for(solution, "posterior" if metadata.penalised else "corrected", "auto")
-        shown, uneven = analysis.scale, analysis.dispersions
-    if uneven is not None and not additive:
-        shown = shown * _dispersions_at(uneven, padded, new.X, z.estimate)
-    known = jnp.isfinite(shown) & (solution.dispersion > 0) & bool(solution.loss.likelihood)
-    excess = jnp.where(known, shown, 1) / jnp.where(known, solution.dispersion, 1)
-    if uneven is None or not additive:
-        return _Noise(None if concrete(excess) and np.all(np.asarray(excess) == 1) else excess)
-    own, others = (
-        jnp.where(jnp.any(uneven.trend != 0), each, 1) for each in spreads(solution, new.X, z.estimate)
-    )
-    observations = solution.problem.observations
-    squares = observations.weigh((observations.y - solution.estimate.z) ** 2)
-    level = root(ratio(jnp.sum(squares / own**2), jnp.sum(squares), 1.0))
-    return _Noise(excess * (level * others) ** 2, level * own)
-
-
 def _with_noise(
-    solution: Solution, loss: Loss, z: Interval, precisions: PerTarget, noise: _Noise, key: Seed
+    solution: Solution, loss: Loss, z: Interval, precisions: PerTarget, noise: Noise, key: Seed
 ) -> Interval:
     """Intervals for z, widened to those for its outcomes. One with an excess of variance has a lower weight."""
     excess = noise.excess

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jlrs._api.new_measurements import bare_predictor, predictor, require_room
+from jlrs._api.new_measurements import bare_predictor, predictor
 from jlrs._data.arguments import KnownParts
 from jlrs._data.checks import one_of
 from jlrs._data.metadata import Metadata
@@ -21,14 +21,13 @@ from jlrs._inference.parts import InParts
 from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
 from jlrs._jax.bounds import in_range
 from jlrs._jax.memory import require_memory
-from jlrs._jax.programs import compiled_quickly
+from jlrs._jax.programs import compiled_quickly, portable
 from jlrs._jax.tracing import as_pytree, cast_floats, replace
 from jlrs._jax.types import Flat, RowMask
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import is_paired
 from jlrs._model.parameters import Parameters
 from jlrs._model.predictor import Predictor
-from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 
 
@@ -124,9 +123,9 @@ def _matrix(parameters: Parameters, centring: RowMask | None, x: Flat) -> Array:
     return OfMatrix(jnp.asarray, parameters, centring).matrix(x)
 
 
-@compiled_quickly()
-def _centring(problem: Problem) -> RowMask | None:
-    return problem.centring
+@portable()
+def _centring(solution: Solution) -> RowMask | None:
+    return solution.problem.centring
 
 
 def target(
@@ -139,17 +138,15 @@ def target(
             reports.Cells(target.rows, target.cols, metadata.labels) if isinstance(target, Entries) else None
         )
         found = predictor(solution, metadata, target, terms)
-        require_room(solution, found)
         return found, index
     if isinstance(target, Contrast):
         found = predictor(solution, metadata, target.cells, terms)
-        require_room(solution, found)
         return _combination(found, target, solution.problem.dtype), target._names
     if terms.covariates is not None or terms.offset is not None:
         raise ValueError("covariates and offset belong to a target of measurements: leave them out here.")
     function = function_for(
         parameters,
-        _centring(solution.problem) if parameters.effects else None,
+        _centring(solution) if parameters.effects else None,
         target,
         solution.estimate.x,
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._api import confidence, factor_errors, new_measurements, prediction, queries, wald
+from jlrs._api import confidence, factor_errors, new_measurements, prediction, queries, ranking, wald
 from jlrs._api import draws as drawing
-from jlrs._api.confidence import Request
+from jlrs._api.errors.choice import errors_for
+from jlrs._api.errors.interface import Request
 from jlrs._api.new_measurements import Selection
-from jlrs._api.new_row import score_row
+from jlrs._api.new_row import Outcomes, predict_new, score_column, score_row
 from jlrs._api.queries import TargetLike
 from jlrs._api.summary import factor_table, overview, summarise
+from jlrs._api.to_arviz import to_arviz
 from jlrs._data.arguments import KnownParts
 from jlrs._data.covariates import CovariatesLike
 from jlrs._data.metadata import Metadata
@@ -34,8 +36,7 @@ from jlrs._jax.sharding import outside_any_mesh
 from jlrs._jax.types import Numbers, Path, Positions, Seed
 from jlrs._measurements import Entries, Measurements
 from jlrs._model.parameters import Parameters
-from jlrs._model.posterior import Posterior
-from jlrs._model.prior import Prior
+from jlrs._model.prior import NormalPenalty, Prior
 from jlrs._model.solution import Solution
 from jlrs._model.statuses import Status
 from jlrs.losses import Loss, LossLike
@@ -53,8 +54,8 @@ class Fit(reports.Shown, eqx.Module):
     with an intercept too, the effects have mean zero. For entry (i, j), z is
     `offset + intercept + row_effects[i] + column_effects[j] + covariates @ coef + matrix()[i, j]`.
 
-    With a prior these are posterior means, which the prior alone centres, and the components are orthogonal in
-    expectation. Those that were not kept are zero, and come last among those of their sign.
+    With a prior these are posterior means: the factor holds the leading components of the mean of M, and the
+    effects have mean zero only in expectation. Unproven components come last among those of their sign.
     """
 
     _solution: Solution
@@ -138,7 +139,7 @@ class Fit(reports.Shown, eqx.Module):
     def absorbed(self) -> Array:
         """For each covariate, whether the rest of the model can imitate it: whether its coefficient's
         variance is over 25 times what it would be if the factors and effects were known."""
-        return self._read(readout.absorbed)[..., self._parameters.intercept :]
+        return self._each(lambda *fit: errors_for(*fit).absorbed())[..., self._parameters.intercept :]
 
     @property
     def ridge(self) -> Array:
@@ -148,7 +149,8 @@ class Fit(reports.Shown, eqx.Module):
     @property
     def prior(self) -> Prior | None:
         """The standard deviations that `prior="auto"` learned; None without it."""
-        return self._solution.prior.deviations() if isinstance(self._solution, Posterior) else None
+        penalty = self._solution.problem.penalty
+        return penalty.deviations() if isinstance(penalty, NormalPenalty) else None
 
     @property
     def y(self) -> Array:
@@ -162,25 +164,25 @@ class Fit(reports.Shown, eqx.Module):
 
     @property
     def objective(self) -> Array:
-        """The minimised value, penalty included; with a prior, the free energy."""
+        """The minimised value, penalty included; with a prior, the sum of the losses at the estimate."""
         return self._solution.estimate.value
 
     @property
     def dispersion(self) -> Array:
         """The noise variance, RSS / (n - free parameters), for the Gaussian loss; 1 where it is fixed.
 
-        With a prior it is learned with the other variances.
+        With a prior it is the posterior mean of the entries' average noise variance.
         """
         return self._solution.dispersion
 
     @property
     def effective_rank(self) -> Array:
-        """How many components of the factor are not zero."""
+        """How many components of the factor are not zero; with a prior, how many the data prove."""
         return self._solution.estimate.effective_rank
 
     @property
     def steps(self) -> Array:
-        """The number of solver steps; with a prior, of sweeps since components were last added."""
+        """The number of solver steps; with a prior, of sweeps."""
         return self._solution.estimate.steps
 
     @property
@@ -190,7 +192,7 @@ class Fit(reports.Shown, eqx.Module):
 
     @property
     def converged(self) -> Array:
-        """Whether the estimate is a finite local minimiser to the tolerance."""
+        """Whether the estimate is a finite local minimiser to the tolerance, or a prior's draws have mixed."""
         return self._solution.converged
 
     def cells(self, rows: Selection, cols: Selection) -> Entries:
@@ -257,7 +259,7 @@ class Fit(reports.Shown, eqx.Module):
             scale: "response" maps the intervals through the loss's mean.
             simultaneous: whether the level is the chance that all the intervals hold together.
             covariates, offset: those of the target measurements.
-            exact: solve for every standard error, even for many entries of a large fit or one with a prior.
+            exact: solve for every standard error, even for many entries of a large fit.
             replicates, key: the bootstrap's number of refits and its random key or seed.
         """
         terms = KnownParts(covariates, offset)
@@ -302,8 +304,9 @@ class Fit(reports.Shown, eqx.Module):
     ) -> Array:
         """Joint draws of a target, of shape (draws, *its shape). The arguments are those of `interval`.
 
-        With a prior they are from the posterior. Otherwise they are from the normal or Student's distribution that
-        `interval` rests on, bent as its limits are. A value without a finite interval is NaN.
+        With a prior they are the chain's, in random order; more than the fit kept take further chains, which
+        each cost a fit. Otherwise they are from the normal or Student's distribution that `interval` rests on,
+        bent as its limits are. A value without a finite interval is NaN.
         """
         request = Request(0.95, method, covariance, scale, key=key, terms=KnownParts(covariates, offset))
         return self._each(drawing.draw, target, draws, request)
@@ -352,7 +355,9 @@ class Fit(reports.Shown, eqx.Module):
         """Confidence ellipsoids for rows of the factor, up to its rotation. The rest go to `row_covariance`."""
         radius = factor_errors.radius(self._solution, level)
         covariances = self.row_covariance(rows, cols, method=method, covariance=covariance)
-        return Ellipses(self.factor[..., self._factor_rows(rows, cols), :], covariances, radius)
+        centres = self.factor[..., self._factor_rows(rows, cols), :]
+        proven = 1 if self.prior is None else self.prior.factor[..., None, :] > 0
+        return Ellipses(centres * proven, covariances, radius)
 
     def covariance(self, *, method: str = "auto", covariance: str | Cluster = "auto") -> Array:
         """The (d', d') covariance of the factor's horizontal coordinates.
@@ -365,6 +370,7 @@ class Fit(reports.Shown, eqx.Module):
         self,
         cols: Selection,
         y: Numbers,
+        features: CovariatesLike | None = None,
         *,
         level: Numbers = 0.95,
         loss: LossLike | None = None,
@@ -377,9 +383,67 @@ class Fit(reports.Shown, eqx.Module):
         Nothing else is refitted. The intervals allow for the new outcomes' noise and for the error in the
         fitted columns. `cols` holds labels if the data had them. Give `loss` for new binomial trials.
         With a prior or a ridge they are posterior intervals, and a row with no outcomes gets the prior.
-        NaN in y is skipped, and a matrix or a frame of outcomes gives a line for each of its rows.
+        NaN in y is skipped, and a matrix or a frame of outcomes gives a line for each of its rows. `features` are
+        the row's own, if the fit had any; without them it counts as average.
         """
-        return self._each(score_row, cols, y, level, loss, KnownParts(covariates, offset), weights)
+        return self._each(
+            score_row, cols, Outcomes(y, features, loss, KnownParts(covariates, offset), weights), level
+        )
+
+    def new_column(
+        self,
+        rows: Selection,
+        y: Numbers,
+        features: CovariatesLike | None = None,
+        *,
+        level: Numbers = 0.95,
+        loss: LossLike | None = None,
+        covariates: CovariatesLike | None = None,
+        offset: Numbers | None = None,
+        weights: Numbers | None = None,
+    ) -> Interval:
+        """`new_row` for a new column, from its outcomes in the given rows. A matrix y has a column for each."""
+        new = Outcomes(y, features, loss, KnownParts(covariates, offset), weights)
+        return self._each(score_column, rows, new, level)
+
+    def predict_new(
+        self,
+        Y: Numbers,
+        features: CovariatesLike | None = None,
+        *,
+        level: Numbers = 0.95,
+        scale: str = "link",
+        loss: LossLike | None = None,
+        covariates: CovariatesLike | None = None,
+        offset: Numbers | None = None,
+        weights: Numbers | None = None,
+    ) -> Interval:
+        """With a prior, intervals for z in every cell of new rows, given what Y holds of them, with no refit.
+
+        Y has a line for each new row and NaN for a gap. A frame is matched by its columns' labels, and need not
+        have them all. The rest are as in `new_row` and `interval`.
+        """
+        new = Outcomes(Y, features, loss, KnownParts(covariates, offset), weights)
+        return self._each(predict_new, new, level, scale)
+
+    def top(
+        self, rows: Selection, n: int = 10, *, level: Numbers = 0.95, scale: str = "link"
+    ) -> "pd.DataFrame":
+        """For each row, the n columns with the highest z among those that it was not measured in, the best first.
+
+        The frame has `row`, `col`, `estimate`, `lower` and `upper`. Covariates, and an offset that differs between
+        measurements, count as 0.
+        """
+        offset = self._solution.problem.predictor.offset
+        terms = KnownParts(0 if self._metadata.terms else None, 0 if np.ndim(offset) else None)  # type: ignore[arg-type]
+        return ranking.top(self._solution, self._metadata, rows, n, Request(level, scale=scale, terms=terms))
+
+    def to_arviz(self, chains: int = 2, key: Seed = 1) -> Any:
+        """With a prior, the draws of the coefficients, effects, singular values and dispersion, for ArviZ.
+
+        R-hat needs several chains. The first is the fit's own, and each further one costs a fit.
+        """
+        return to_arviz(self._solution, self._metadata, chains, key)
 
     def to_frame(self) -> "pd.DataFrame":
         """The factor and the effects, with one line for each row of M and, unless it is symmetric, each column."""
@@ -387,7 +451,7 @@ class Fit(reports.Shown, eqx.Module):
 
     def certify(self) -> Certificate:
         """What can be proved about the estimate: that a local minimiser is near, and that it is global."""
-        if isinstance(self._solution, Posterior):
+        if not self._solution.is_minimiser:
             raise ValueError(
                 "A fit with a prior gives posterior means, and only a minimiser of the losses has a certificate."
             )

@@ -4,18 +4,26 @@ import dataclasses
 
 import numpy as np
 
-from jlrs._api.confidence import Request, interval
+from jlrs._api.confidence import interval
+from jlrs._api.errors.interface import Request
 from jlrs._api.notes import advice, warnings_for
 from jlrs._data.checks import require_one_fit
 from jlrs._data.metadata import Metadata
 from jlrs._display import reports
 from jlrs._inference.doubts import beyond_chance
 from jlrs._jax.imports import pd
+from jlrs._jax.programs import portable
 from jlrs._jax.sharding import outside_any_mesh
+from jlrs._jax.types import Scalar
 from jlrs._model.posterior import Posterior
 from jlrs._model.solution import Solution
 from jlrs._model.statuses import Status
 from jlrs.losses import NegativeBinomial, Ordinal
+
+
+@portable()
+def _size(solution: Solution) -> Scalar:
+    return solution.problem.observations.size()
 
 
 def _facts(solution: Solution) -> dict[str, str]:
@@ -23,7 +31,7 @@ def _facts(solution: Solution) -> dict[str, str]:
     parameters = solution.parameters
     estimate = solution.estimate
     loss = solution.loss
-    n = int(solution.padded().problem.observations.size())
+    n = int(_size(solution.padded()))
     facts = {
         "matrix": str(parameters.structure),
         "loss": loss.name,
@@ -62,12 +70,13 @@ def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
     parameters = posterior.parameters
     prior = posterior.prior.deviations()
     structure = posterior.parameters.structure
-    names = {"objective": "free energy", "free parameters": "effective parameters"}
+    names = {"objective": "loss at the estimate", "free parameters": "effective parameters"}
     dropped = ("ridge", "eigenvalues", "singular values")
     facts = {names.get(name, name): value for name, value in facts.items() if name not in dropped}
     kept = np.asarray(prior.factor) > 0
     rank = dataclasses.replace(structure, signs=tuple(np.array(structure.signs)[kept].tolist())).rank_argument
     facts["matrix"] = f"{structure.shape[0]} x {structure.shape[1]}, {structure.name}"
+    facts["draws"] = f"{len(posterior.draws)}, worth {float(posterior.effective_draws):.0f} independent ones"
     facts["learned rank"] = f"{rank} of at most {structure.rank_argument}"
     if kept.any():
         facts["s.d. of each component's term"] = ", ".join(

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._api import queries
-from jlrs._api.confidence import analysis_for, as_analysed, resolved, shape_of, under_priors, warn_of
-from jlrs._api.misfit import withholds
+from jlrs._api.confidence import shape_of
+from jlrs._api.errors.choice import errors_for, warn_of
 from jlrs._api.new_measurements import layout_for
 from jlrs._api.queries import TargetLike
 from jlrs._data.alignment import by_label
@@ -16,12 +16,12 @@ from jlrs._data.arguments import KnownParts
 from jlrs._data.checks import finite, require, warn
 from jlrs._data.metadata import Metadata
 from jlrs._display.reports import Names
-from jlrs._inference import credible, intervals, parts
+from jlrs._inference import parts
 from jlrs._inference.contrast import Contrast
 from jlrs._inference.results import TestResult
 from jlrs._inference.robust import Cluster
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import as_array, concrete
+from jlrs._jax.tracing import concrete
 from jlrs._jax.types import Numbers
 from jlrs._linalg.arithmetic import eps
 from jlrs._linalg.complex import in_parts
@@ -54,8 +54,8 @@ def wald_test(
     terms: KnownParts,
 ) -> TestResult:
     """`Fit.wald_test`."""
-    method, covariance = resolved(solution, metadata, method, covariance)
-    function, index = queries.target(as_analysed(solution, method), metadata, target, terms)
+    errors = errors_for(solution, metadata, method, covariance)
+    function, index = queries.target(errors.analysed, metadata, target, terms)
     if isinstance(target, Entries):
         value = layout_for(solution, metadata, target).aligned("value", value)
     elif isinstance(index, Names):
@@ -77,23 +77,11 @@ def wald_test(
         rule = "no matrix of this structure gives the target that value there"
         require("value", value.ravel(), agrees | ~fixed.where, rule)
     require_memory("The contrasts' covariance", 4 * count**2 * x.dtype.itemsize, "test fewer contrasts")
-    if isinstance(covariance, Cluster) and count >= covariance.slots:
+    if isinstance(covariance := errors.covariance, Cluster) and count >= covariance.slots:
         raise ValueError(
             f"{count} contrasts cannot be tested with {covariance.slots} groups: test fewer than that."
         )
-    if posterior := under_priors(solution.padded(), method):
-        shared = credible.uncertainty(posterior)
-        estimate, matrix = credible.moments(posterior, shared, function)
-        if (ambiguous := credible.ambiguous(posterior, function, jnp.diagonal(matrix) ** 0.5)) is not None:
-            matrix = jnp.where(ambiguous, jnp.nan, matrix)
-        result = intervals.chi_squared(estimate - value.ravel(), matrix, as_array(np.inf, x.dtype))
-        doubts = shared.doubts
-    else:
-        analysed, analysis = analysis_for(solution, method, covariance)
-        result = intervals.wald_test(analysed, analysis, function, value, fixed and fixed.where)
-        doubts = analysis.doubts
-    if posterior and isinstance(covariance, str) and withholds(solution, covariance):
-        result = result._replace(statistic=jnp.nan * result.statistic, pvalue=jnp.nan * result.pvalue)
+    result, doubts = errors.test(function, value, count, fixed and fixed.where)
     warn_of(doubts, solution)
     if concrete(result) and jnp.isnan(result.pvalue):
         warn("The data do not determine every contrast, so the test has no p-value.")

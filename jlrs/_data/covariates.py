@@ -157,7 +157,7 @@ def _column(name: Hashable, given: Any, layout: Layout, frame: object = None) ->
     return (values if places is None else values.at(places))._replace(name=name)
 
 
-def _columns(covariates: Any, layout: Layout, terms: Sequence[Term] | None = None) -> AnyArray | list[Values]:
+def columns(covariates: Any, layout: Layout, terms: Sequence[Term] | None = None) -> AnyArray | list[Values]:
     """An (n, m) array if they are plain numbers, and otherwise their columns: those of any terms, in their order.
 
     A frame in the shape of M is several covariates only if it has a line for each measurement, and their width.
@@ -205,7 +205,7 @@ def learn(covariates: CovariatesLike | None, layout: Layout) -> tuple[tuple[Term
     """How they are coded, and their matrix in the caller's own precision. A missing value is NaN."""
     if covariates is None:
         return (), None
-    if isinstance(found := _columns(covariates, layout), list):
+    if isinstance(found := columns(covariates, layout), list):
         terms = tuple(map(Term.of, found))
         return terms, coded(terms, found) if terms else None
     name = getattr(covariates, "name", None) if found.shape[1] == 1 else None
@@ -217,7 +217,7 @@ def apply(terms: Sequence[Term], covariates: CovariatesLike, layout: Layout) -> 
     count = len(names_of(terms))
     if isinstance(covariates, Real) and (covariates == 0 or count == len(terms) == 1):
         return np.full((layout.count, count), float(covariates))
-    if not isinstance(found := _columns(covariates, layout, terms), list):
+    if not isinstance(found := columns(covariates, layout, terms), list):
         if found.shape[1] == count and (count != len(terms) or all(term.kind == "numbers" for term in terms)):
             return found
         found = [_column(f"x{j}", each, Layout(layout.count)) for j, each in enumerate(found.T)]

@@ -17,6 +17,7 @@ class Metadata:
     infinite: tuple[str, ...] = ()  # the coefficients that separate some outcomes
     lines: Lines | None = None
     sides: Sides = Sides()
+    features: tuple[tuple[Term, ...], ...] = ((), ())  # of the rows, and of the columns
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -36,9 +36,8 @@ class Doubt(enum.Enum):
         "a row or column lies within one group, whose residuals cannot show its error: "
         "use other groups for it"
     )
-    NOISE_MISJUDGED = (
-        "the outcomes vary far more than the loss allows, so components were fitted to noise and no interval is "
-        'finite: use a loss with that much spread, such as "negative_binomial", or give a rank and no prior'
+    UNMIXED = (
+        "the draws of some values only drift, so those have no finite interval: lower tol for a longer chain"
     )
     LOST_PROFILE = "the profile could not be followed, as at a tie or in float32, so a limit is too far out"
     MODEL_MISJUDGED = (
@@ -53,8 +52,8 @@ class Doubt(enum.Enum):
         "the controls hardly vary, so an interval has no width, which is right only if there is no noise"
     )
     NOISY_ROW = (
-        "the noise of one row or column may have been fitted as a component, so no interval is finite: give it a "
-        'lower weight, or use prior="auto"'
+        "the noise of one row or column may have been fitted as a component, so no interval is finite: use "
+        'prior="auto", which learns the noise of each'
     )
 
     def where(self, condition: ArrayLike) -> Count:
@@ -98,7 +97,7 @@ def _component_variances(solution: Solution, directions: Directions) -> PerCompo
     return sum_in_batches(lambda v: xp.sum(change(v) ** 2, axis=0), directions, 4 * solution.parameters.size)
 
 
-def has_weak_component(solution: Solution, directions: Directions) -> Flag:
+def _has_weak_component(solution: Solution, directions: Directions) -> Flag:
     """Whether a component is within the noise. The directions' outer products sum to the covariance."""
     parameters, x = solution.parameters, solution.estimate.x
     variances = _component_variances(solution, directions)
@@ -122,6 +121,6 @@ def diagnose(solution: Solution, directions: Directions, kind: str) -> Count:
     )
     return (
         Doubt.FEW_MEASUREMENTS.where(few & problem.invariances.factor)
-        | Doubt.WEAK_COMPONENT.where(has_weak_component(solution, directions))
+        | Doubt.WEAK_COMPONENT.where(_has_weak_component(solution, directions))
         | Doubt.MODEL_MISJUDGED.where(unsound & (kind == "model"))
     )

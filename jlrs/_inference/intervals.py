@@ -13,7 +13,7 @@ from jlrs._inference.analysis import Analysis
 from jlrs._inference.contrast import Combination
 from jlrs._inference.doubts import Doubt, reasons
 from jlrs._inference.edges import Curve
-from jlrs._inference.factorisation import Factorisation, Iterative, factorise
+from jlrs._inference.factorisation import Factorisation, Iterative, Spectral, factorise
 from jlrs._inference.results import TestResult
 from jlrs._inference.rivals import disputed
 from jlrs._inference.targets import (
@@ -31,7 +31,17 @@ from jlrs._jax.host import xp
 from jlrs._jax.loops import at_once
 from jlrs._jax.programs import compiled, portable
 from jlrs._jax.tracing import as_array, eager
-from jlrs._jax.types import Count, Covariances, Determined, Flag, Key, Operator, PerTarget, Scalar
+from jlrs._jax.types import (
+    Coefficients,
+    Count,
+    Covariances,
+    Determined,
+    Flag,
+    Key,
+    Operator,
+    PerTarget,
+    Scalar,
+)
 from jlrs._linalg.arithmetic import conjugate_basis, eps, negligible, probe, ratio, root
 from jlrs._linalg.blocks import sweep_inverse
 from jlrs._linalg.lapack import eigh
@@ -300,22 +310,31 @@ def wald_test(
     return chi_squared(difference, covariance, analysis.df)
 
 
+def inflated(solution: Solution, variances: Coefficients) -> Bool[Array, " coefficients"]:
+    """Which variances, at a dispersion of 1, are far above what they would be if all else were known."""
+    columns = solution.problem.predictor.regressors(solution.problem.dtype)
+    return variances > _ABSORBED * xp.diagonal(
+        sweep_inverse(columns * solution.information_weights() @ columns.T)
+    )
+
+
 @portable()
-def inflated(
-    solution: Solution, factorisation: Factorisation, unit: Scalar | float = 1.0
-) -> Bool[Array, " coefficients"]:
-    """Which coefficients' variances are far above `unit` times what they would be if all else were known."""
-    problem = solution.problem
-    columns = problem.predictor.regressors(problem.dtype)
-    known = unit * xp.diagonal(sweep_inverse(columns * solution.information_weights() @ columns.T))
-    inverse = factorisation.with_data(problem.predictor)
-    start = problem.parameters.embedding_size
+def _absorbed(solution: Solution, factorisation: Factorisation) -> Bool[Array, " coefficients"]:
+    start = solution.parameters.embedding_size
     coefficients = Linear(lambda v: v[start:, None], lambda c: xp.pad(c[:, 0], (start, 0)))
-    variances, determined = inverse.covariances(coefficients, 0)
-    return ~determined[:, 0] | (variances[:, 0, 0] > _ABSORBED * known)
+    variances, determined = factorisation.with_data(solution.problem.predictor).covariances(coefficients, 0)
+    return ~determined[:, 0] | inflated(solution, variances[:, 0, 0])
 
 
 def absorbed(solution: Solution) -> Bool[Array, " coefficients"]:
     """Which coefficients have their variance much inflated by the factors and effects, any penalty aside."""
     solution = solution.padded()
-    return inflated(solution, factorise(solution, False, None))
+    return _absorbed(solution, factorise(solution, False, None))
+
+
+@portable()
+def collinear(solution: Solution) -> Bool[Array, " coefficients"]:
+    """Which coefficients the others can stand in for."""
+    columns = solution.problem.predictor.regressors(solution.problem.dtype)
+    information = Spectral(columns * solution.problem.observations.precisions() @ columns.T)
+    return ~information.covariances(lambda v: v[:, None], 0)[1][:, 0]

@@ -1,7 +1,6 @@
 """The scores of a row that was not in the fit, with the columns held.
 
-Without learned priors they maximise its likelihood, and inherit an error from the columns. With them they are the
-mean of its posterior.
+They maximise its likelihood, and inherit an error from the columns.
 """
 
 from typing import NamedTuple, cast
@@ -13,29 +12,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jlrs._inference.analysis import Analysis, analyse
+from jlrs._inference.analysis import Analysis
 from jlrs._inference.factorisation import Spectral
 from jlrs._inference.intervals import covariances
 from jlrs._inference.rivals import Rivals, disputed
 from jlrs._inference.targets import HorizontalChange
-from jlrs._jax.loops import select
 from jlrs._jax.programs import compiled, compiled_quickly
-from jlrs._jax.sharding import host_if_whole
-from jlrs._jax.types import Count, Flag, Flat, PerMeasurement, Positions, Scalar
+from jlrs._jax.types import Count, Flag, Flat, PerMeasurement, Positions
 from jlrs._linalg.arithmetic import eps, ratio, root
-from jlrs._linalg.blocks import from_triangles, inverse_and_log_determinant, sweep_inverse, triangles
+from jlrs._linalg.blocks import sweep_inverse
 from jlrs._measurements import Entries
-from jlrs._model.likelihood import Likelihood
 from jlrs._model.objective import ROUNDINGS, Norms, Point
-from jlrs._model.observations import Observations
-from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs.solvers._loop import line_search
 
 _NEWTON_STEPS = 60  # a separated score moves by about 1 in each, and saturates well before
 _NOISIER = 3  # standard errors by which a row's own noise must exceed a typical row's
-_MOST_UPDATES = 200  # of a posterior; some twenty reach the rounding error
 
 Scores = Float[Array, " scores"]
 
@@ -46,121 +39,6 @@ class RowScores(NamedTuple):
     estimate: Scores
     stderr: Scores
     doubts: Count | np.int32 = np.int32(0)
-
-
-def _result(
-    posterior: Posterior, means: Array, variances: Array, sound: Array | bool
-) -> tuple[Scores, Scores]:
-    count = posterior.parameters.rank + posterior.parameters.row_effects
-    return means[:count], jnp.where(posterior.converged & sound, root(variances), jnp.inf)[:count]
-
-
-@compiled_quickly()
-def _prior_alone(posterior: Posterior) -> tuple[Scores, Scores]:
-    variances = posterior.with_variance_floor().prior.variances[0] * (posterior.prior.variances[0] > 0)
-    return _result(posterior, jnp.zeros_like(variances), variances, True)
-
-
-class _Row(NamedTuple):
-    mean: Array
-    covariance: Array  # in which each entry tells the row less by as much as its column is unsure
-    sound: Flag
-
-
-def _solve(posterior: Posterior, cols: Positions, terms: PerMeasurement, likelihood: Likelihood) -> _Row:
-    """From outcomes in some columns, where z has these terms beside the embedding's."""
-    q, parameters = posterior.mean_field, posterior.parameters
-    features, means, spread = (
-        parameters.structure.split(each)[1][cols] for each in (q.features(), q.means, q.covariances)
-    )
-    live, unit = posterior.prior.variances[0] > 0, jnp.eye(parameters.width, dtype=q.x.dtype)
-    prior, pairs = ratio(1.0, posterior.prior.variances[0], 1.0), live[:, None] & live
-    constant = (q.signs == 0) * parameters.column_effects * jnp.ones_like(prior)
-    known = means @ constant + terms
-    squares = features[:, :, None] * features[:, None, :] + spread * q.signs[:, None] * q.signs
-
-    def assess(mean: Array, precision: Array) -> tuple[Scalar, Array, Array, Array]:
-        """The free energy, its gradient, the precision where it would be stationary, and the curvatures."""
-        covariance, log_determinant = inverse_and_log_determinant(triangles(precision))
-        covariance = from_triangles(covariance)
-        pull = spread @ (own := q.signs * mean + constant)
-        variance = jnp.tensordot(squares, covariance * pairs) + pull @ own
-        losses, g, h = (
-            each / posterior.dispersion for each in likelihood.expected(features @ mean + known, variance)
-        )
-        value = jnp.sum(losses) + (prior @ (mean**2 + jnp.diagonal(covariance)) + log_determinant) / 2
-        target = jnp.tensordot(h, squares, 1) * pairs + prior * unit
-        # An entry tells the row less by as much as its column is unsure.
-        h = jnp.maximum(h, 0)
-        return (
-            value,
-            live * (g @ features + q.signs * (h @ pull) + prior * mean),
-            target,
-            h / (1 + h * (pull @ own)),
-        )
-
-    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        mean, precision, step, _, steps = state
-        value, gradient, target, _ = assess(mean, precision)
-        change = sweep_inverse(target) @ gradient
-        trial = (mean - step * change, precision + step * (target - precision))
-        better = assess(*trial)[0] <= value + 100 * eps(mean) * jnp.abs(value)
-        left = change @ gradient + jnp.sum((jnp.diagonal(target) / jnp.diagonal(precision) - 1) ** 2)
-        return (
-            *select(better, trial, (mean, precision)),
-            jnp.where(better, jnp.minimum(2 * step, 1), step / 2),
-            left,
-            steps + 1,
-        )
-
-    # It starts sure of itself, since an exponential loss can overflow on average under a wide prior.
-    start: tuple[Array, ...] = (
-        0 * prior,
-        100 * prior * unit,
-        jnp.ones((), q.x.dtype),
-        jnp.array(jnp.inf, q.x.dtype),
-        jnp.int32(0),
-    )
-    mean, precision, _, left, _ = lax.while_loop(
-        lambda s: (s[3] > eps(q.x)) & (s[4] < _MOST_UPDATES), improve, start
-    )
-    data = jnp.tensordot(assess(mean, precision)[3], squares, 1) * pairs
-    covariance = sweep_inverse(
-        data + ratio(1.0, posterior.with_variance_floor().prior.variances[0], 1.0) * unit
-    )
-    return _Row(mean, covariance * pairs, left < 1e-2)
-
-
-@compiled()
-def _under_priors(posterior: Posterior, row: Problem) -> tuple[Scores, Scores]:
-    """The means and standard deviations of the scores and any effect, from entries that all lie in the new row."""
-    parameters, (means, coefficients) = posterior.parameters, posterior.parameters.split(posterior.estimate.x)
-    terms = row.predictor(parameters.join(0 * means, coefficients))
-    found = _solve(posterior, cast(Entries, row.X).cols, terms, row.likelihood)
-    return _result(posterior, found.mean, jnp.diagonal(found.covariance), found.sound)
-
-
-@compiled_quickly()
-def of_whole_rows(
-    y: Float[Array, "rows columns"], weights: Array, offset: Float[Array, " columns"], posterior: Posterior
-) -> tuple[Array, Array]:
-    """For new rows with a weight in every column: the scores and their covariance."""
-
-    def one(y: Array, weights: Array) -> tuple[Array, Array]:
-        found = _solve(
-            posterior, jnp.arange(len(y)), offset, Likelihood(posterior.loss, Observations(y, weights))
-        )
-        return found.mean, jnp.where(found.sound, found.covariance, jnp.inf)
-
-    return jax.vmap(one)(y, weights)
-
-
-def kept_components(posterior: Posterior) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The right factor and the columns' effects, and the prior deviations of the scores of `of_whole_rows`."""
-    parameters, rank = posterior.parameters, int(posterior.estimate.effective_rank)
-    embedding = parameters.split(host_if_whole(posterior.estimate.x))[0]
-    right = np.asarray(parameters.structure.split(embedding)[1])
-    return right[:, :rank], right[:, -1], np.sqrt(np.asarray(posterior.prior.variances)[0, :rank])
 
 
 class NewRow(eqx.Module):
@@ -252,9 +130,7 @@ def _typical_prior(solution: Solution) -> Float[Array, " scores"]:
 
 
 def of_no_data(solution: Solution) -> RowScores:
-    """Scores of 0 and a typical row's effect, as sure as the prior or the penalty makes them."""
-    if isinstance(solution, Posterior):
-        return RowScores(*_prior_alone(solution.padded()))
+    """Scores of 0 and a typical row's effect, as sure as the penalty makes them."""
     parameters, prior = solution.parameters, _typical_prior(solution)
     last = parameters.structure.split(parameters.split(solution.uncentred)[0])[0][:, -1]
     effect = jnp.mean(last, where=parameters.structure.split(solution.problem.measured)[0])
@@ -302,15 +178,12 @@ def _spans_rivals(solution: Solution, analysis: Analysis, cols: Positions, used:
     return jnp.any(disputed(cast(Rivals, analysis.rivals), between, jnp.full(len(rows), typical), 2.0))
 
 
-def of_row(solution: Solution, problem: Problem, penalised: bool) -> RowScores:
+def of_row(solution: Solution, analysis: Analysis, problem: Problem) -> RowScores:
     """From a problem whose entries all lie in the new row."""
     padded, parameters, x = solution.padded(), solution.parameters, solution.estimate.x
-    if isinstance(padded, Posterior):
-        return RowScores(*_under_priors(padded, problem))
     row = NewRow(problem, cols := cast(Entries, problem.X).cols, _typical_prior(solution))
     scores, inverse, determined = _maximise(row, x)
     change = HorizontalChange(padded, ScoreChange(row, x, scores, inverse, _level(padded.problem, x)))
-    analysis = analyse(padded, "posterior" if penalised else "wald", "auto")
     inherited = jnp.diagonal(covariances(padded, analysis, change)[0])
     variances = inherited + jnp.diagonal(_own_covariance(row, padded, analysis, scores, inverse, inherited))
     if analysis.parts is not None:  # unconnected parts have unrelated signs

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jlrs._inference import credible, intervals
 from jlrs._inference.ambiguity import components, sign_free
 from jlrs._inference.parts import InParts, joined
 from jlrs._inference.targets import LinearTerms, OfMatrix, Target, generic_point
@@ -19,7 +18,6 @@ from jlrs._jax.tracing import as_pytree, concrete, precise
 from jlrs._jax.types import Factor, Flat, RowMask
 from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._model.parameters import Parameters
-from jlrs._model.posterior import Posterior
 from jlrs._model.sensitivity import Sensitivity
 from jlrs._model.solution import Solution
 from jlrs.losses import Loss
@@ -44,7 +42,7 @@ def _missing(x: Flat, solution: Solution, target: Target) -> Array:
 def determined(solution: Solution, target: Target, value: Array) -> Array:
     """The value of a target, or an elementwise function of it, with no derivative where the data leave it free."""
     x = solution.estimate.x
-    if concrete(x) or isinstance(solution, Posterior):
+    if concrete(x) or not solution.is_minimiser:
         return value
     return value + with_derivatives_of(_missing, jnp.zeros_like(value), x, *constant((solution, target)))
 
@@ -110,7 +108,7 @@ def factor(solution: Solution) -> Factor:
     """`Fit.factor`."""
     problem, x = solution.problem, solution.estimate.x
     theta, natural = problem.parameters.theta(x), problem.parameters.structure.natural
-    if concrete(x) or isinstance(solution, Posterior):
+    if concrete(x) or not solution.is_minimiser:
         return natural(theta)
     target = CanonicalFactor(problem.centring, problem.parameters, problem.penalty.isotropic)
     return natural(determined(solution, target, with_derivatives_of(operator.call, theta, target, x)))
@@ -140,11 +138,6 @@ def matrix(solution: Solution) -> Array:
     return joined(target, determined(solution, target, function(M)))
 
 
-def absorbed(solution: Solution) -> Array:
-    """`Fit.absorbed`, for the intercept too."""
-    return credible.absorbed(solution) if isinstance(solution, Posterior) else intervals.absorbed(solution)
-
-
 @compiled_quickly()
 def _information_of_neighbours(solution: Solution) -> Array:
     """Each measurement's expected information, for a loss that gives only the observed one.
@@ -169,7 +162,7 @@ def residuals(solution: Solution) -> Array:
     """`Fit.residuals`. A residual's scale must not depend on its own outcome, or its mean would not be 0."""
     loss, observations, slopes = solution.loss, solution.problem.observations, solution.slopes()
     if loss._has_noise:
-        own = observations.precisions()
+        own = observations.precisions() * solution.noise_at(solution.problem.X)
     elif type(loss).information is Loss.information:
         own = _information_of_neighbours(solution)
     else:

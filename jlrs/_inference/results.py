@@ -100,7 +100,7 @@ class TestResult(NamedTuple):
 class Ellipses(NamedTuple):
     """For each row, the region `(u - centre) @ inv(covariance) @ (u - centre) <= radius**2`.
 
-    With a prior it lies in the components that were kept, so take `pinv`; stacked fits then have a radius each.
+    With a prior it lies in the components that are proven, so take `pinv`; stacked fits then have a radius each.
     """
 
     centres: Array

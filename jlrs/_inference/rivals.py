@@ -29,7 +29,7 @@ from jlrs._measurements import Entries
 from jlrs._model.likelihood import Likelihood
 from jlrs._model.objective import Point
 from jlrs._model.observations import Observations
-from jlrs._model.posterior import Posterior
+from jlrs._model.prior import NormalPenalty
 from jlrs._model.solution import Solution
 from jlrs.losses import Gaussian
 from jlrs.solvers._loop import line_search
@@ -76,7 +76,7 @@ def _well_knit(solution: Solution) -> bool:
     v = np.random.default_rng(0).standard_normal(len(partners), np.float32)
     for _ in range(_WALK):
         v = v - partners @ v / partners.sum()
-        v = graph @ (v / np.linalg.norm(v)) / partners
+        v = graph @ (v / (np.linalg.norm(v) or 1)) / partners
     return bool(np.linalg.norm(v) < _SLOW)
 
 
@@ -174,7 +174,9 @@ def _loose_if_any(solution: Solution) -> tuple[Factor | None, Flag | bool]:
     parameters, large = solution.parameters, solution.parameters.size > DIRECT_SIZE
     if parameters.rank == 0 or solution.problem.unique:
         return None, False
-    large = large or isinstance(solution, Posterior)  # whose stresses would have to be compiled
+    large = large or isinstance(
+        solution.problem.penalty, NormalPenalty
+    )  # whose stresses would have to be compiled
     if large and (not parameters.structure.symmetric or _well_knit(solution)):
         return None, False
     return _loose(solution, factorise(solution, False, None))

@@ -15,7 +15,7 @@ from jlrs._data.covariates import Term
 from jlrs._data.labels import Labels, Sides
 from jlrs._data.layout import Layout
 from jlrs._data.metadata import Metadata
-from jlrs._engines.variational.free_energy import free_energy_of
+from jlrs._io import posteriors
 from jlrs._io.archive import Json
 from jlrs._io.labels import decoded, encoded
 from jlrs._jax.imports import pd
@@ -133,7 +133,7 @@ def contents(
         "trace": parameters.structure.trace,
         "intercept": parameters.intercept,
         "effects": parameters.effects_argument,
-        "prior": "auto" if isinstance(solution, Posterior) else None,
+        "prior": None if solution.is_minimiser else "auto",
         "penalised": metadata.penalised,
         "status": str(status.name),
         "labels": encoded(tuple(metadata.labels)) if metadata.labels else None,
@@ -142,13 +142,16 @@ def contents(
         "infinite": metadata.infinite,
         "lines": None if lines is None else _lines_header(lines),
         "sides": metadata.sides,
+        "features": [[encoded(dataclasses.astuple(term)) for term in side] for side in metadata.features],
     }
     embedding, coefficients = parameters.split(estimate.x)
     arrays: dict[str, AnyArray | None] = {"table": embedding, "coefficients": coefficients, **X, **of_loss}
     arrays |= {"y": problem.observations.y, "weights": problem.observations.weights}
     arrays |= {"counts": problem.counts}
     if isinstance(solution, Posterior):
-        arrays |= {"prior_variances": solution.prior.variances, "row_covariances": solution.covariances}
+        arrays |= posteriors.arrays_of(solution)
+    if isinstance(problem.penalty, NormalPenalty):
+        arrays |= {"prior_variances": problem.penalty.variances}
     else:
         arrays |= {"ridge": problem.penalty.as_ridge()}
     arrays |= {name: getattr(problem.predictor, name) for name in ("covariates", "offset", "origin")}
@@ -183,29 +186,25 @@ def rebuilt_loss(header: dict[str, Any], arrays: dict[str, Array]) -> losses.Los
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     """The header in today's version. The arrays of version 1 are those of a fit without a prior."""
     terms = [[name] for name in header["names"][header["intercept"] :]]
-    return {"prior": None, "trace": None, "terms": terms, "infinite": [], "lines": None, "sides": []} | header
+    absent = {"prior": None, "trace": None, "terms": terms, "infinite": [], "lines": None, "sides": []}
+    return absent | {"features": [[], []]} | header
 
 
 @precise
 def _matches(solution: Solution) -> bool:
     """Whether the solution's loss and measurements give the value that was stored."""
-    problem, estimate = solution.problem, solution.estimate
-    if isinstance(solution, Posterior):
-        value, rounding = free_energy_of(solution)
-    else:
-        point = problem.evaluate(estimate.x)
-        value, rounding = point.value, point.rounding
-    return not abs(value - estimate.value) > 1e4 * rounding
+    point = solution.problem.evaluate(solution.estimate.x)
+    return not abs(point.value - solution.estimate.value) > 1e4 * point.rounding
 
 
-def rebuilt(
+def rebuilt_estimate(
     header: dict[str, Any],
     stored: dict[str, np.ndarray],
     path: Path,
     loss: LossLike | None,
     X: Measurements | None,
 ) -> tuple[Solution, Metadata, History | None]:
-    """The fields of the `Fit` in a file."""
+    """What every fit's file holds."""
     header = _migrated(header)
     for argument, given, name in (("loss", loss, header["loss"]), ("X", X, header["measurements"])):
         if given is None and name is None:
@@ -246,16 +245,35 @@ def rebuilt(
         )
     labels = header["labels"] and Labels(*(tuple(map(decoded, side)) for side in header["labels"]))
     lines = header["lines"] and _stored_lines(header["lines"], stored)
-    terms = tuple(Term(*map(decoded, term)) for term in header["terms"])  # type: ignore[arg-type]
+    terms, *features = (
+        tuple(Term(*map(decoded, term)) for term in each)  # type: ignore[arg-type]
+        for each in (header["terms"], *header["features"])
+    )
     metadata = Metadata(
-        labels, terms, header["penalised"], tuple(header["infinite"]), lines, Sides(*header["sides"])
+        labels,
+        terms,
+        header["penalised"],
+        tuple(header["infinite"]),
+        lines,
+        Sides(*header["sides"]),
+        tuple(features),
     )
     solution = Solution(problem, estimate)
-    if header["prior"]:
-        penalty = NormalPenalty(arrays["prior_variances"], solution.dispersion, problem.parameters)
-        solution = Posterior(replace(problem, penalty=penalty), estimate, arrays["row_covariances"])
-    if (loss is not None or X is not None) and not _matches(solution):
+    # A free energy, which is what a file with the rows' covariances holds, cannot be checked.
+    if (loss is not None or X is not None) and "row_covariances" not in arrays and not _matches(solution):
         raise ValueError(
             f"The loss or X given is not the one that {path} was fitted with: the objective differs."
         )
     return solution, metadata, history
+
+
+def rebuilt(
+    header: dict[str, Any],
+    stored: dict[str, np.ndarray],
+    path: Path,
+    loss: LossLike | None,
+    X: Measurements | None,
+) -> tuple[Solution, Metadata, History | None]:
+    """The fields of the `Fit` in a file."""
+    solution, metadata, history = rebuilt_estimate(header, stored, path, loss, X)
+    return posteriors.rebuilt(solution, stored) if header.get("prior") else solution, metadata, history

@@ -1,18 +1,20 @@
 """Saving and loading a fitted table. docs/files.md describes the format."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jlrs._api.result import Fit
 from jlrs._data.frames import Frame
+from jlrs._engines.variational.solution import Variational
 from jlrs._io import archive, fits, frames
 from jlrs._io.archive import Json
 from jlrs._io.labels import decoded, encoded
-from jlrs._jax.tracing import in_float64, replace
+from jlrs._jax.tracing import in_float64, on_device, replace
 from jlrs._jax.types import Path
+from jlrs._model.prior import NormalPenalty
 from jlrs._table.by_column import ByColumn
 from jlrs._table.columns import Column, Counts, Measure, Ordered, Unordered, outcomes_of
 from jlrs._table.model import Model, loss_for, starts
@@ -60,6 +62,7 @@ def save(
 ) -> None:
     """`Table.save`."""
     fit, of_fit = jax.device_put(model.fit)._contents()
+    of_fit["row_covariances"] = np.asarray(cast(Variational, model.fit._solution).covariances)
     layout, cells = frames.contents(frame)
     header: dict[str, Json] = {
         "frame": layout,
@@ -81,7 +84,12 @@ def rebuilt(
     frame, columns = frames.rebuilt(header["frame"], arrays), list(map(_column, header["columns"]))
     like = loss_for(starts(columns, outcomes_of(columns, frame.columns()))[0], arrays["places"])
     of_fit = {name.removeprefix("fit/"): values for name, values in arrays.items() if name.startswith("fit/")}
-    fit = Fit(*fits.rebuilt(header["fit"], of_fit, path, _loss("fitted", like, arrays), None))
+    found, metadata, _ = fits.rebuilt_estimate(
+        header["fit"], of_fit, path, _loss("fitted", like, arrays), None
+    )
+    variances, covariances = map(on_device, (of_fit["prior_variances"], of_fit["row_covariances"]))
+    problem = replace(found.problem, penalty=NormalPenalty(variances, found.dispersion, found.parameters))
+    fit = Fit(Variational(problem, found.estimate, covariances), metadata)
     fields: dict[str, Any] = {name: arrays[f"refined_{name}"] for name in _REFINED}
     refinement = Refinement(**fields, loss=_loss("refined", like, arrays))
     carried = {decoded(name): reason for name, reason in header["carried"]}

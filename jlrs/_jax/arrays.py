@@ -33,7 +33,9 @@ def largest(values: Array, axis: int | None = None) -> Array:
 def take(array: AnyArray, index: ArrayLike | tuple[Array, int]) -> Array:
     """`array[index]` for indices known to be in range."""
     if on_host():
-        return cast(Array, array)[index]
+        return (
+            cast(Array, array).take(index, 0) if isinstance(index, np.ndarray) else cast(Array, array)[index]
+        )
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -57,3 +59,11 @@ def lowered_at(array: Array, places: Array, values: Array) -> Array:
         return array.at[places].min(values)
     np.minimum.at(lowered := np.array(array), places, values)
     return cast(Array, lowered)
+
+
+def written_at(array: Array, index: tuple[Array | slice, ...], values: Array) -> Array:
+    """The array with these values there. The host writes in place, so the array must be the caller's own."""
+    if not on_host():
+        return array.at[index].set(values)
+    cast(np.ndarray, array)[index] = values
+    return array

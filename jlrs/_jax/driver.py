@@ -72,7 +72,8 @@ def map_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     if batch == 1:
         return lax.map(function, inputs)
     padded = jax.tree.map(lambda a: jnp.concatenate([a, a[: -count % batch]]), inputs)
-    return jax.tree.map(lambda a: a[:count], lax.map(function, padded, batch_size=batch))
+    batches = jax.tree.map(lambda a: a.reshape(len(a) // batch, batch, *a.shape[1:]), padded)
+    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2)[:count], lax.map(jax.vmap(function), batches))
 
 
 def sum_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
@@ -87,7 +88,7 @@ def sum_in_batches(function: Callable[[S], T], inputs: S, cost: int) -> T:
     if count <= batch:
         return total(inputs)
     padded = jax.tree.map(lambda a: jnp.concatenate([a, jnp.zeros_like(a[: -count % batch])]), inputs)
-    batches = jax.tree.map(lambda a: a.reshape(-1, batch, *a.shape[1:]), padded)
+    batches = jax.tree.map(lambda a: a.reshape(len(a) // batch, batch, *a.shape[1:]), padded)
     shapes = jax.eval_shape(total, jax.tree.map(lambda a: a[0], batches))
     zero = zeros_of(shapes)
     return lax.scan(lambda sums, some: (jax.tree.map(jnp.add, sums, total(some)), None), zero, batches)[0]

@@ -38,7 +38,22 @@ def while_loop(more: Callable[[S], Array | bool], body: Callable[[S], S], state:
 
 def fori_loop(count: int, body: Callable[[Array, S], S], state: S) -> S:
     """`lax.fori_loop` from zero."""
-    return scan(lambda state, j: (body(j, state), None), state, xp.arange(count))[0]
+    if not on_host():
+        return scan(lambda state, j: (body(j, state), None), state, xp.arange(count))[0]
+    for j in xp.arange(count):
+        state = body(j, state)
+    return state
+
+
+def repeat(count: int, body: Callable[[S], tuple[S, U]], state: S, eager: bool) -> tuple[S, U]:
+    """`lax.scan` with no inputs. An `eager` one is in Python, round compiled programs or on the host."""
+    if not eager:
+        return lax.scan(lambda state, _: body(state), state, length=count)
+    results = []
+    for _ in range(count):
+        state, result = body(state)
+        results.append(result)
+    return state, jax.tree.map(lambda *parts: xp.stack(parts), *results)
 
 
 def members(stacked: S) -> list[S]:

@@ -55,6 +55,16 @@ def compiled_quickly(*static: str) -> Callable[[F], F]:
     return decorate
 
 
+def always_compiled(*static: int) -> Callable[[F], F]:
+    """`needs_jax` for a small kernel that the host calls thousands of times: optimised, and quick to call."""
+
+    def decorate(function: F) -> F:
+        program = from_host(jax.jit(function, static_argnums=static, compiler_options=CPU_OPTIONS))
+        return cast(F, functools.wraps(function)(lambda *args: (program if on_host() else function)(*args)))
+
+    return decorate
+
+
 def needs_jax(function: F) -> F:
     """A function that NumPy cannot run, so the host compiles it. Elsewhere it is traced with its caller."""
     program = compiled_quickly()(function)

@@ -111,6 +111,7 @@ class Pattern(Module):
 
     by_row: SortedRows
     by_column: SortedRows
+    ordered: Flag  # whether the entries come row by row
 
     def __init__(self, rows: AnyArray, cols: AnyArray, shape: tuple[int, int]) -> None:
         what = f"An index of a {shape[0]:,} x {shape[1]:,} matrix"  # with the factor, some six numbers a row
@@ -123,9 +124,8 @@ class Pattern(Module):
         library: ModuleType = np if concrete(rows, cols) else jnp
         by_row = SortedRows.of(library, library.asarray(rows), library.asarray(cols), shape[0])
         by_column = SortedRows.of(library, by_row.columns[: len(rows)], by_row.rows[: len(rows)], shape[1])
-        self.by_row, self.by_column = (
-            (by_row, by_column) if on_host() else jax.device_put((by_row, by_column))
-        )
+        fields = by_row, by_column, library.all(library.diff(library.asarray(rows)) >= 0)
+        self.by_row, self.by_column, self.ordered = fields if on_host() else jax.device_put(fields)
 
     @property
     def room(self) -> int:
@@ -166,6 +166,17 @@ class Pattern(Module):
             jnp.any(differ), self._in_order, lambda w: (jnp.full(self.room, w[0]),) * 2, constant(w)
         )
         return with_derivatives_of(Pattern._in_order, found, self, w)
+
+    def sums(self, axis: int, w: PerMeasurement, B: Array) -> Array:
+        """One of `adjoint`'s two products. The host needs no gather for entries that come row by row."""
+        own = self.by_row
+        if on_host():
+            shape = len(own.starts) - 1, len(self.by_column.starts) - 1
+            values = w if self.ordered else take(w, own.source)
+            matrix = scipy.sparse.csr_array((values, own.columns[: len(values)], own.starts), shape)
+            return (matrix.T if axis else matrix) @ B
+        values = take(w, own.source)
+        return self.by_column.times(take(values, self.by_column.source), B) if axis else own.times(values, B)
 
     def squared(self, w: PerMeasurement) -> Products:
         """`Measurements.squared`."""

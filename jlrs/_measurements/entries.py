@@ -14,7 +14,7 @@ from jlrs._data.labels import LabelPair, Labels, Sides
 from jlrs._data.layout import Cells, Layout, in_order_of
 from jlrs._jax.arrays import sums_at, take
 from jlrs._jax.fusion import unfused
-from jlrs._jax.host import xp
+from jlrs._jax.host import on_host, xp
 from jlrs._jax.loops import when
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import capacity, pad
@@ -105,11 +105,18 @@ class Entries(Measurements):
         return Layout(len(self), super()._layout().lines, cells, self.labels, self._sides)
 
     def _for_labels(self, labels: Labels) -> "Entries":
-        if self.labels not in (None, labels):
-            raise ValueError(
-                "X has other labels than the fitted data: ask for its cells with fit.cells(rows, cols)."
-            )
-        return self
+        if self.labels in (None, labels):
+            return self
+        # Features may have given the fit more rows or columns, which come last.
+        if all(own == wider[: len(own)] for own, wider in zip(self.labels or (), labels, strict=True)):
+            return self._enlarged((len(labels.rows), len(labels.columns)))
+        raise ValueError(
+            "X has other labels than the fitted data: ask for its cells with fit.cells(rows, cols)."
+        )
+
+    def _enlarged(self, shape: tuple[int, int]) -> "Entries":
+        """The same cells of a larger matrix."""
+        return replace(self, shape=shape, labels=None, _pattern=None)
 
     def _grouped(self) -> Pattern:
         return Pattern(self.rows, self.cols, self.shape) if self._pattern is None else self._pattern
@@ -168,6 +175,20 @@ class Entries(Measurements):
         if self._mostly_observed:
             return products(self._mask(w))
         return self._grouped().adjoint(w)
+
+    def _sums(self, axis: int, w: PerMeasurement, partners: Array) -> Array:
+        """For each row, or each column, the sum over its entries of w times what the other axis has there."""
+        if not self._mostly_observed:
+            return self._grouped().sums(axis, w, partners)
+        return (self._mask(w).T if axis else self._mask(w)) @ partners
+
+    def _margin(self, axis: int, w: PerMeasurement) -> Array:
+        """One of the `_margins`."""
+        return (
+            sums_at((self.rows, self.cols)[axis], w, self.shape[axis])
+            if on_host()
+            else self._margins(w)[axis]
+        )
 
     def squared(self, w: PerMeasurement) -> Products:
         return self.adjoint(w) if self._mostly_observed else self._grouped().squared(w)

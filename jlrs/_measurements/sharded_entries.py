@@ -70,6 +70,9 @@ class ShardedEntries(Entries):
     def plain(self) -> Entries:
         return _plain(self.rows, self.cols, self.shape, None)
 
+    def _enlarged(self, shape: tuple[int, int]) -> Entries:
+        return ShardedEntries(_plain(self.rows, self.cols, shape, None), self.sharding)
+
     def kernel(self, symmetric: bool) -> Entries:
         return self
 
@@ -84,6 +87,9 @@ class ShardedEntries(Entries):
 
     def adjoint(self, w: PerMeasurement) -> Products:
         return functools.partial(self._on_each, lambda X, w, L, R: X.adjoint(w)(L, R), w, summed=True)
+
+    def _sums(self, axis: int, w: PerMeasurement, partners: Array) -> Array:
+        return self._on_each(lambda X, w, partners: X._sums(axis, w, partners), w, partners, summed=True)
 
     def squared(self, w: PerMeasurement) -> Products:
         return self.adjoint(w)

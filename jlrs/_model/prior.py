@@ -4,17 +4,20 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from jlrs._jax.host import Module, xp
-from jlrs._jax.types import BySide, Factor, PerComponent, Scalar
+from jlrs._jax.programs import portable
+from jlrs._jax.types import BySide, Embedding, Factor, Flat, PerComponent, Scalar
 from jlrs._model.parameters import Parameters
 from jlrs._model.penalty import Penalty
 
 
 class Prior(Module):
-    """The standard deviations that `fit(prior="auto")` learned. Every prior is normal with mean zero.
+    """The standard deviations that `fit(prior="auto")` learned, as posterior means.
+
+    They are those of the rows about what their features predict.
 
     Attributes:
-        factor: of the entries in each column of `fit.factor`, so that the column adds a term with a standard
-            deviation of `factor**2` to M. It is 0 for a column that was not kept.
+        factor: of the entries of each component, which so adds a term with a standard deviation of
+            `factor**2` to M. It is 0 for a component that the data do not prove.
         row_effects, column_effects: of the effects; 0 if the model has none.
         noise: of an outcome of weight 1, where the loss estimates it; else 1.
     """
@@ -48,13 +51,26 @@ class NormalPenalty(Penalty):
     dispersion: Scalar
     parameters: Parameters = eqx.field(static=True)
 
+    _portable = True
+
+    def _precisions(self) -> Embedding:
+        return for_each_row(
+            self.parameters, self.dispersion / xp.where(self.variances > 0, self.variances, 1)
+        )
+
     def __call__(self, factor: Factor, effects: Float[Array, "height kinds"]) -> Scalar:
-        precisions = self.dispersion / xp.where(self.variances > 0, self.variances, 1)
-        return xp.sum(for_each_row(self.parameters, precisions) * xp.hstack([factor, effects]) ** 2) / 2
+        return xp.sum(self._precisions() * xp.hstack([factor, effects]) ** 2) / 2
+
+    def curvature(self, parameters: Parameters, x: Flat) -> Flat:
+        return parameters.join(self._precisions(), xp.zeros_like(parameters.split(x)[1]))
+
+    def gradient(self, parameters: Parameters, x: Flat) -> Flat:
+        return self.curvature(parameters, x) * x
 
     def as_ridge(self) -> Scalar:
         return xp.full_like(self.dispersion, xp.nan)
 
+    @portable()
     def deviations(self) -> Prior:
         """As users see them, for one fit or a stack."""
         k, deviations = self.parameters.rank, xp.sqrt(self.variances)

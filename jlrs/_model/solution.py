@@ -1,15 +1,20 @@
 """A fitted problem: everything that inference needs, as one pytree."""
 
+import dataclasses
 import functools
-from typing import Self
+from typing import ClassVar, Self, cast
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from jlrs._jax.host import Module
+from jlrs._jax.host import Module, xp
 from jlrs._jax.memo import memoised
 from jlrs._jax.padding import pad
+from jlrs._jax.programs import always_compiled
 from jlrs._jax.tracing import eager, on_device, replace
-from jlrs._jax.types import Count, Flag, Flat, PerMeasurement, PerRow, Scalar
+from jlrs._jax.types import Coefficients, Count, Flag, Flat, PerMeasurement, PerRow, Scalar
+from jlrs._measurements import Entries, Measurements
 from jlrs._model import statuses
 from jlrs._model.objective import Norms
 from jlrs._model.parameters import Parameters
@@ -17,6 +22,11 @@ from jlrs._model.penalty import Ridge
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
 from jlrs.losses import Loss
+
+
+@always_compiled()
+def expected_outcome(loss: Loss, z: PerMeasurement) -> PerMeasurement:
+    return loss.mean(z)
 
 
 class Estimate(Module):
@@ -38,6 +48,7 @@ class Solution(Module):
 
     problem: Problem
     estimate: Estimate
+    is_minimiser: ClassVar[bool] = True  # whether the estimate is one, and so has its derivatives
 
     @property
     def parameters(self) -> Parameters:
@@ -78,11 +89,49 @@ class Solution(Module):
     def predictions(self, predictor: Predictor, response: bool) -> PerMeasurement:
         """z for some measurements, or their expected outcomes."""
         z = predictor(self.estimate.x)
-        return self.loss.mean(z) if response else z
+        return expected_outcome(self.loss, z) if response else z
 
-    def without_penalty(self) -> Self:
+    def z_for_checks(self) -> PerMeasurement:
+        """The z at which the outcomes should look as the loss says."""
+        return self.estimate.z
+
+    def noise_at(self, X: Measurements) -> PerMeasurement:
+        """Each measurement's noise variance over the dispersion."""
+        return xp.ones(len(X), self.problem.dtype)
+
+    def without_penalty(self) -> "Solution":
         """The same estimate, to be analysed by the likelihood alone."""
-        return replace(self, problem=replace(self.problem, penalty=_no_ridge(self.problem.dtype)))
+        return replace(self, problem=replace(self.problem, penalty=no_ridge(self.problem.dtype)))
+
+    def moved(self, change: Coefficients) -> Self:
+        """With this added to the coefficients. The fitted values stay."""
+        x = self.estimate.x.at[self.parameters.embedding_size :].add(change)
+        return replace(self, estimate=replace(self.estimate, x=x))
+
+    def _swapped(self, values: Array, axis: int = 0) -> Array:
+        """What the embedding's rows have, with the columns' first."""
+        return jnp.roll(values, -self.parameters.structure.shape[0], axis)
+
+    def transposed(self) -> Self:
+        """A fit to entries of a rectangular matrix, with its rows and columns exchanged."""
+        problem, own, X = self.problem, self.parameters, cast(Entries, self.problem.X)
+        structure = dataclasses.replace(own.structure, shape=own.structure.shape[::-1])
+        parameters = dataclasses.replace(
+            own, structure=structure, row_effects=own.column_effects, column_effects=own.row_effects
+        )
+        predictor = replace(
+            problem.predictor, X=Entries(X.cols, X.rows, structure.shape), parameters=parameters
+        )
+        embedding, coefficients = own.split(self.estimate.x)
+        x, separated = (
+            own.join(self._swapped(embedding), coefficients),
+            self._swapped(self.estimate.separated),
+        )
+        return replace(
+            self,
+            problem=replace(problem, predictor=predictor, counts=self._swapped(jnp.asarray(problem.counts))),
+            estimate=replace(self.estimate, x=x, separated=separated),
+        )
 
     def padded(self) -> Self:
         """In an eager call, at its capacity, so that the programs that are asked about it serve many sizes."""
@@ -92,7 +141,7 @@ class Solution(Module):
 
 
 @functools.cache  # the same array each time, as below
-def _no_ridge(dtype: np.dtype) -> Ridge:
+def no_ridge(dtype: np.dtype) -> Ridge:
     return Ridge(on_device(0, dtype))
 
 

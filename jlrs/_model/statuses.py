@@ -21,17 +21,20 @@ _MESSAGES = {
     "non_finite": "the objective or its gradient is not finite; check the loss, the start and any step size",
     "bad_input": "the input has a non-finite value, an index out of range or an outcome outside the loss's "
     "range; run this problem outside jit and vmap to see where",
+    "rank_limit": "strong components fill the limit of the rank, which cannot rise under jit or vmap: "
+    "give a higher rank",
 }
 NAMES = tuple(_MESSAGES)
-CONVERGED, MAX_STEPS, STALLED, DIVERGED, COLLAPSED, NON_FINITE, BAD_INPUT = range(len(NAMES))
+CONVERGED, MAX_STEPS, STALLED, DIVERGED, COLLAPSED, NON_FINITE, BAD_INPUT, RANK_LIMIT = range(len(NAMES))
 RUNNING = -1
 
 
 class Status(Module):
     """Why a solver stopped. Compare it with a constant or a name: `fit.status == "converged"`.
 
-    The constants are `CONVERGED`, `MAX_STEPS`, `STALLED`, `DIVERGED`, `COLLAPSED`, `NON_FINITE` and
-    `BAD_INPUT`. After `vmap`, `code` has one integer for each member and comparisons are elementwise.
+    The constants are `CONVERGED`, `MAX_STEPS`, `STALLED`, `DIVERGED`, `COLLAPSED`, `NON_FINITE`,
+    `BAD_INPUT` and `RANK_LIMIT`. After `vmap`, `code` has one integer for each member, and comparisons
+    are elementwise.
     """
 
     code: AnyArray | int
@@ -43,6 +46,7 @@ class Status(Module):
     COLLAPSED: ClassVar["Status"]
     NON_FINITE: ClassVar["Status"]
     BAD_INPUT: ClassVar["Status"]
+    RANK_LIMIT: ClassVar["Status"]
 
     @property
     def name(self) -> str | np.ndarray:

@@ -1,4 +1,4 @@
-"""The factors over time, from `fit(prior="auto")` on residuals that have been made serially independent.
+"""The factors over time, from a variational fit to residuals that have been made serially independent.
 
 A filter along time leaves a low-rank matrix low-rank. Without it the fit would spend its columns on the
 noise's own persistence, and extrapolate them.
@@ -13,7 +13,7 @@ import scipy
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jlrs._api.fitting import fit
+from jlrs._api.variational import fit
 from jlrs._engines.batching import batch_size
 from jlrs._engines.variational.limits import numbers_held_with_priors
 from jlrs._jax.programs import compiled
@@ -42,16 +42,7 @@ def _fit_each(
     X = Entries(*np.indices(shape).reshape(2, -1), shape)  # type: ignore[call-arg]
 
     def one(y: Array, weights: Array) -> tuple[Array, Array]:
-        found = fit(
-            X,
-            y.ravel(),
-            limit,
-            prior="auto",
-            structure="rectangular",
-            effects="columns",
-            weights=weights.ravel(),
-            tol=_TOLERANCE,
-        )
+        found = fit(X, y.ravel(), limit, _TOLERANCE, weights=weights.ravel())
         assert found.prior is not None
         return found.factors[1] * found.prior.factor, found.converged
 

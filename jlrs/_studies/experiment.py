@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Array
 
 from jlrs._api import inputs, queries
-from jlrs._api.confidence import Request, answer
+from jlrs._api.confidence import answer
+from jlrs._api.errors.interface import Request
 from jlrs._api.fitting import Settings, fitted
 from jlrs._api.queries import TargetLike
 from jlrs._api.result import Fit
 from jlrs._data.arguments import KnownParts
 from jlrs._engines.batching import numbers_held
-from jlrs._engines.variational.limits import numbers_held_with_priors
+from jlrs._engines.sampler import sample
 from jlrs._inference import parts
 from jlrs._inference.contrast import Contrast
 from jlrs._inference.doubts import within_tolerance
@@ -126,7 +127,7 @@ class Experiment(eqx.Module):
         )
         observations = replace(problem.observations, least=min(self.counts, default=None))
         problem = replace(problem.with_observations(observations), unique=self.unique)
-        settings = Settings(ridge, self.prior, self.solver, tol=self.tol)
+        settings = Settings(ridge, self.prior, self.solver, tol=self.tol, key=jax.random.fold_in(key, 3))
         return fitted(self.rotation(problem) if self.rotation else problem, metadata, settings)
 
     def replicate(self, number: Array) -> dict[str, Array]:
@@ -163,7 +164,7 @@ class Experiment(eqx.Module):
             "stderrs": self._comparable(interval.stderr.ravel(), jnp.inf),
             "freedom": interval.df,
             "doubtful": interval.doubtful
-            | (self.tol is not None and within_tolerance(result._solution, self.tol)),
+            | (self.tol is not None and not self.prior and within_tolerance(result._solution, self.tol)),
             "status": jnp.asarray(result.status.code),
             "steps": result.steps,
         }
@@ -178,7 +179,7 @@ class Experiment(eqx.Module):
         structure = type(self.parameters.structure).checked(self.parameters.structure.shape, self.fit_rank)
         wide = dataclasses.replace(self.parameters, structure=structure)
         if self.prior is not None and self.method != "debiased":
-            return numbers_held_with_priors(wide.structure.height, wide.width, self.population.n)
+            return sample.numbers_held(wide, self.population.n)
         return numbers_held(drawn, wide.size, isinstance(self.population.design, Fixed)) + (
             2 * self.population.n if self.rotation else 0
         )

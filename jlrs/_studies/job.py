@@ -11,7 +11,7 @@ import numpy as np
 from jlrs._api.queries import Named, TargetLike, function_for
 from jlrs._data.checks import non_negative, one_of, random_key, whole
 from jlrs._engines.batching import batch_size
-from jlrs._engines.variational.limits import FIRST_LIMIT
+from jlrs._engines.sampler.sample import FIRST_LIMIT
 from jlrs._inference.robust import Cluster
 from jlrs._io.checkpoints import Checkpoint, settings_of
 from jlrs._jax.imports import tqdm

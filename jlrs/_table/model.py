@@ -8,17 +8,18 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jlrs._api.fitting import fit
 from jlrs._api.result import Fit
+from jlrs._api.variational import fit
 from jlrs._data.checks import generator
-from jlrs._inference.new_row import kept_components, of_whole_rows
+from jlrs._engines.variational.cavity import row_covariances
+from jlrs._engines.variational.new_rows import kept_components, of_whole_rows
+from jlrs._engines.variational.solution import Variational
 from jlrs._jax.memory import require_memory
 from jlrs._jax.padding import capacity
 from jlrs._jax.programs import compiled_quickly
 from jlrs._jax.tracing import on_device, replace
 from jlrs._jax.types import Key
 from jlrs._measurements import Entries
-from jlrs._model.posterior import Posterior
 from jlrs._table.by_column import ByColumn
 from jlrs._table.columns import Column, Fitted, Outcomes
 from jlrs._table.refinement import Data, Refinement, predict, refine
@@ -37,7 +38,7 @@ _STEPS, _STEPS_A_DRAW = 50, 20  # of EM; the weakest factors never quite settle,
 _ROWS_TO_EASE = 10  # for each factor, that add the prior's variance once more in a draw
 # Steps to a standard deviation, so that rounding error in other units cannot alter the sweeps.
 _GRID = 2.0**16
-_slopes = compiled_quickly()(Posterior.slopes)
+_slopes = compiled_quickly()(Variational.slopes)
 
 
 def _cells(shape: tuple[int, int]) -> Entries:
@@ -56,8 +57,8 @@ def _layout(y: Outcomes, losses: Sequence[Loss]) -> tuple[np.ndarray, np.ndarray
     return variables, np.lexsort(np.where(seen, y, np.inf)[variables])
 
 
-def _posterior_of(found: Fit) -> Posterior:
-    return cast(Posterior, found._solution)
+def _posterior_of(found: Fit) -> Variational:
+    return cast(Variational, found._solution)
 
 
 def _data_of(found: Fit) -> Data:
@@ -131,15 +132,12 @@ class Model:
             _cells(shape),
             np.nan_to_num(grid),
             rank,
+            _TOLERANCE,
+            _SWEEPS,
+            progress,
             loss=loss_for(losses, places),
-            structure="rectangular",
-            effects="columns",
             offset=offsets.repeat(shape[0]) - _SPREAD,
             weights=1.0 * ~np.isnan(grid),
-            prior="auto",
-            tol=_TOLERANCE,
-            max_steps=_SWEEPS,
-            progress=progress,
         )
         return cls(
             jax.device_get(found), jax.device_get(_refined(found, offsets, rank)), places, np.argsort(rows)
@@ -160,9 +158,10 @@ class Model:
 
     def covariances(self) -> Float[np.ndarray, "variables rank rank"]:
         """Of each variable's loadings; zero if the fit did not converge."""
-        found = np.asarray(jax.device_put(self.fit).row_covariance(cols=self.places))
+        posterior = jax.device_put(_posterior_of(self.fit))
+        found = posterior.parameters.structure.split(np.asarray(row_covariances(posterior)))[1][self.places]
         scale = _columns_of(self.fit)[2]
-        return np.nan_to_num(found[:, : len(scale), : len(scale)], posinf=0) * np.outer(scale, scale)
+        return np.where(posterior.converged, found[:, : len(scale), : len(scale)] * np.outer(scale, scale), 0)
 
     def _batches(self, y: Outcomes) -> Iterator[Data]:
         """All of one shape, so that a row's result does not depend on the others."""

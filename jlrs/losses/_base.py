@@ -8,6 +8,7 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jlrs._data.layout import Layout
@@ -186,6 +187,18 @@ class Loss(eqx.Module):
     def _normaliser(self, y: Array, weights: Array) -> Array:
         """What the weighted loss lacks of a negative log-likelihood, as far as its own parameters move that."""
         return jnp.zeros_like(y)
+
+    def _in_numpy(self, z: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """The loss and its slope, where a formula is quicker than calling a small program."""
+        return None
+
+    def _for_sampling(self) -> "Loss":
+        """The loss that a sampler takes as minus the log likelihood. It has this one's parameters."""
+        return self
+
+    def _refit_once(self, z: Array, y: Array, weights: Array, freedom: Array) -> "Loss":
+        """`refit`, or one step of it, for a sampler that asks at every sweep."""
+        return self.refit(z, y, weights, freedom)
 
     def _refit_in_expectation(
         self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array

@@ -3,6 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jlrs._data.checks import FINITE, float_dtype, numbers, require
@@ -28,6 +29,12 @@ class Logistic(Canonical):
 
     def __call__(self, z: Array, y: Array) -> Array:
         return binary(z, y, 1 - y)
+
+    def _in_numpy(self, z: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        if type(self) is not Logistic:
+            return None
+        odds = np.exp(-np.abs(z))
+        return np.log1p(odds) + (np.maximum(z, 0) - y * z), np.where(z > 0, 1, odds) / (1 + odds) - y
 
     @property
     def _categorical(self) -> bool:

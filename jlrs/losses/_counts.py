@@ -5,6 +5,7 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jlrs._data.checks import finite, one_of, require
@@ -44,6 +45,9 @@ class Poisson(Canonical):
 
     def __call__(self, z: Array, y: Array) -> Array:
         return jnp.exp(z) - y * z
+
+    def _in_numpy(self, z: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        return ((rate := np.exp(z)) - y * z, rate - y) if type(self) is Poisson else None
 
     @property
     def _stays_finite(self) -> bool:

@@ -14,6 +14,8 @@ from jlrs._jax.types import AnyArray, Numbers
 from jlrs._linalg.arithmetic import eps, ratio
 from jlrs.losses._base import Loss, mean_over
 
+_KNEE = 1.5  # times delta, where logarithmic tails cost about as little efficiency as Huber's do
+
 
 class Gaussian(Loss):
     """`(z - y)**2 / 2`, with the noise variance estimated from the residuals.
@@ -128,6 +130,25 @@ class Huber(Gaussian):
         floor = jnp.maximum(eps(z) ** 0.5 * mean_over(weights, jnp.abs(y)), jnp.finfo(z.dtype).tiny)
         return replace(self, delta=jnp.maximum(1.345 * deviation, floor).astype(z.dtype))
 
+    def _for_sampling(self) -> Loss:
+        if type(self) is not Huber:
+            return self
+        return replace(
+            object.__new__(_HeavyTailed), delta=self.delta, adaptive=self.adaptive, _axes=self._axes
+        )
+
     def _noise_variance(self, z: Array, y: Array, weights: Array) -> Array:
         # From the absolute residuals, so that outliers count little; normal noise gets its variance.
         return jnp.pi / 2 * mean_over(weights, jnp.sqrt(weights) * jnp.abs(z - y)) ** 2
+
+
+class _HeavyTailed(Huber):
+    """Quadratic, and then logarithmic. Under linear tails a component could pay for itself by fitting outliers."""
+
+    def __call__(self, z: Array, y: Array) -> Array:
+        inside = jnp.abs(z - y) <= (knee := _KNEE * self.delta)
+        far = jnp.where(inside, 1, jnp.abs(z - y) / knee)
+        return jnp.where(inside, z - y, knee) ** 2 / 2 + knee**2 * jnp.log(far)
+
+    def safe_curvature(self, z: Array, y: Array) -> Array:
+        return jnp.minimum(1, ratio(_KNEE * self.delta, jnp.abs(z - y), 1.0)) ** 2

@@ -159,6 +159,9 @@ class Ordinal(Loss):
             return self
         return lax.fori_loop(0, _NEWTON_STEPS, lambda _, loss: loss._stepped(z, None, y, weights), self)
 
+    def _refit_once(self, z: Array, y: Array, weights: Array, freedom: Array) -> Loss:
+        return self._stepped(z, None, y, weights)
+
     def _refit_in_expectation(
         self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array
     ) -> Loss:

@@ -1,12 +1,14 @@
 """Plots that check a fit against its own outcomes, under any loss."""
 
 import numpy as np
+import scipy
 from jaxtyping import Array, Float
 
 from jlrs._api.result import Fit
 from jlrs._data.checks import require_one_fit
 from jlrs._linalg.complex import in_parts
 from jlrs.losses import Binomial
+from jlrs.losses._distributions import outcome_distribution
 from jlrs.plots._axes import COLOURS, GREY, Axes, axes, legend
 
 _MOST_POINTS, _MOST_BINS = 4000, 20
@@ -65,12 +67,34 @@ def _without_far_points(ax: Axes, y: Float[np.ndarray, " n"], expected: Float[np
         )
 
 
+def _quantile_residuals(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
+    """z, and Dunn and Smyth's randomised quantile residuals there, which are standard normal under the model."""
+    solution = fit._solution
+    observations, z = solution.problem.observations, np.asarray(solution.z_for_checks(), float)
+    y, weights = np.asarray(observations.y, float), np.asarray(observations.precisions(), float)
+    variances = float(solution.dispersion) * np.asarray(solution.noise_at(solution.problem.X))
+    if fit.loss._has_noise:
+        return z, np.where(weights > 0, (y - z) * np.sqrt(weights / variances), np.nan)
+    outcome = outcome_distribution(fit.loss, z, weights, variances)
+    chances = outcome.below(y) + np.random.default_rng(0).random(len(y)) * np.exp(outcome.log_density(y))
+    return z, np.where(weights > 0, scipy.special.ndtri(np.clip(chances, 1e-15, 1 - 1e-15)), np.nan)
+
+
 def residuals(fit: Fit, ax: Axes | None = None) -> Axes:
-    """`Fit.residuals` against the fitted z. If the model holds, each bin has a mean of 0 and a spread near 1."""
+    """Residuals against z. If the model holds, each bin has a mean of 0 and a spread near 1.
+
+    For a built-in likelihood they are randomised quantile residuals, and otherwise `Fit.residuals`. With a prior
+    they are taken at one draw of z, since the posterior mean would leave them too small.
+    """
     require_one_fit(fit.steps, "A plot shows")
     ax = axes(ax, xlabel="fitted z", ylabel="standardised residual", title=_title("Residuals", fit))
-    values = _real(fit.residuals())
-    centres, spreads = _binned(ax, _real(fit.predict()), values, "residual")
+    weights = fit._solution.problem.observations.precisions()
+    whole = fit.loss._has_noise or np.allclose((counts := np.asarray(fit.y * weights)), counts.round())
+    if fit.loss._built_in and fit.loss.likelihood and whole:
+        z, values = _quantile_residuals(fit)
+    else:
+        z, values = _real(fit.predict()), _real(fit.residuals())
+    centres, spreads = _binned(ax, z, values, "residual")
     ax.plot(
         centres, spreads, "s--", markersize=3, linewidth=1, color=COLOURS[1], label="their standard deviation"
     )

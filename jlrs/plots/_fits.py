@@ -10,8 +10,9 @@ from jlrs._api.result import Fit
 from jlrs._api.selection import RankSelection
 from jlrs._data.checks import one_of
 from jlrs._data.frames import shape_of
+from jlrs._jax.imports import pd
 from jlrs.plots._axes import COLOURS, Axes, axes, ellipse, legend
-from jlrs.plots._points import GroupsLike, by_label, draw_points, name_points, outermost
+from jlrs.plots._points import GroupsLike, by_label, draw_points, draw_sides, name_points, outermost
 
 
 def convergence(
@@ -80,28 +81,58 @@ def embedding(
     ellipses: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """Rows of the factor in two of its columns. The `names` outermost get labels and confidence ellipses.
+    """Rows of the factor in two of its components. The `names` outermost get labels and confidence ellipses.
+
+    For a rectangular matrix it is a biplot. Rows and columns have their own markers and share the names, and are
+    scaled to the same spread, so that the product of a row and a column is still their entry's part of M.
 
     `rows` and `cols` pick them as in `Fit.row_covariance`. `groups` colours them, by label if it is a dict or a
     series: for a rectangular matrix it may have a value for each row alone, or for each column. With a prior,
-    `coordinates` count the columns that were kept. `ellipses=True` outlines every point's ellipse too.
+    `coordinates` count the components that the data prove. `ellipses=True` outlines every point's ellipse too.
     """
     kept = np.arange(fit.factor.shape[1]) if fit.prior is None else np.flatnonzero(fit.prior.factor)
+    if len(coordinates) != 2:
+        raise ValueError(f"coordinates must name two components, not {coordinates}.")
     if len(kept) <= max(coordinates):
-        raise ValueError(f"The factor has {len(kept)} columns, so coordinates={coordinates} cannot be drawn.")
+        has = "The factor has" if fit.prior is None else "The data prove"
+        raise ValueError(
+            f"{has} {len(kept)} component{'s' * (len(kept) != 1)}, so coordinates={coordinates} cannot be drawn: "
+            "fit.to_frame() lists the factor."
+        )
     pair, table, found = kept[list(coordinates)], fit.to_frame(), fit.row_ellipses(rows, cols)
     labels = table["name"].to_numpy()[fit._factor_rows(rows, cols)]
     centres = np.asarray(found.centres)[:, pair]
     covariances = np.asarray(found.covariances)[:, pair][:, :, pair]
-    height, width = (len(side) for side in fit.factors)
-    if groups is not None and len(table) == len(centres) == height + width:
-        groups = _for_both_sides(groups, labels[:height], labels[height:])
-    else:
-        groups = by_label(groups, labels)
+    structure, sides = fit._parameters.structure, fit._metadata.sides
+    of_rows = np.asarray(fit._factor_rows(rows, cols)) < structure.shape[0]
+    masks = [of_rows, ~of_rows] if of_rows.any() and not of_rows.all() else [np.ones(len(centres), bool)]
+    kinds = (sides.rows or "rows", sides.columns or "columns")
     title = f"Factors, with {100 * level:g}% ellipses"
     ax = axes(ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=title)
-    colours = draw_points(ax, centres, groups, min(5, 80 / len(centres) ** 0.5))
-    named = outermost(centres, names)
+    if len(masks) == 2:
+        stretch = (np.mean(centres[~of_rows] ** 2) / np.mean(centres[of_rows] ** 2)) ** 0.25
+        scales = np.nan_to_num(np.where(of_rows, stretch, 1 / stretch), nan=1, posinf=1)[:, None]
+        centres, covariances = centres * scales, covariances * scales[:, None] ** 2
+    if groups is None and len(masks) == 2:
+        colours = draw_sides(ax, [centres[mask] for mask in masks], kinds)
+    else:
+        rest, whole = "no group", len(masks) == 2 and len(table) == len(centres)
+        if groups is not None and whole:
+            groups = _for_both_sides(groups, labels[of_rows], labels[~of_rows])
+            absent = pd.isna(np.asarray(groups, object))
+            rest = next(
+                (kind for kind, mask in zip(kinds, masks, strict=True) if np.array_equal(absent, mask)), rest
+            )
+        colours = draw_points(
+            ax, centres, groups if whole else by_label(groups, labels), min(5, 80 / len(centres) ** 0.5), rest
+        )
+    few = min(masks, key=np.sum)
+    named = np.flatnonzero(few)[outermost(centres[few], -(-names // len(masks)))]
+    named = (
+        np.append(named, np.flatnonzero(~few)[outermost(centres[~few], names - len(named))])
+        if len(masks) == 2
+        else named
+    )
     for row in range(len(centres)) if ellipses else named:
         if np.isfinite(covariances[row]).all():
             outline, inside = ellipse(centres[row], covariances[row], level), 0.08 * (row in named)

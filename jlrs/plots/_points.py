@@ -33,8 +33,10 @@ def by_label(groups: GroupsLike | None, labels: Iterable[Hashable]) -> GroupsLik
     return wrapped(groups).to_pandas().reset_index(drop=True).reindex(found)
 
 
-def draw_points(ax: Axes, centres: Points, groups: GroupsLike | None, size: float) -> list[str]:
-    """Draw them by group, and give each one's colour. Those without a group are grey."""
+def draw_points(
+    ax: Axes, centres: Points, groups: GroupsLike | None, size: float, rest: str = "no group"
+) -> list[str]:
+    """Draw them by group, and give each one's colour. Those without a group are grey, and are called `rest`."""
     if groups is None:
         ax.plot(*centres.T, "o", markersize=size, markeredgewidth=0, color=COLOURS[0])
         return [COLOURS[0]] * len(centres)
@@ -44,7 +46,7 @@ def draw_points(ax: Axes, centres: Points, groups: GroupsLike | None, size: floa
     colours = {code: COLOURS[place % len(COLOURS)] for place, code in enumerate(np.unique(codes[codes >= 0]))}
     for (code, colour), marker in zip((colours | {-1: GREY}).items(), itertools.cycle(_MARKERS)):
         if (codes == code).any():
-            name = str(levels[code]) if code >= 0 else "no group"
+            name = str(levels[code]) if code >= 0 else rest
             ax.plot(
                 *centres[codes == code].T,
                 marker,
@@ -55,6 +57,24 @@ def draw_points(ax: Axes, centres: Points, groups: GroupsLike | None, size: floa
             )
     legend(ax)
     return [colours.get(code, GREY) for code in codes]
+
+
+def draw_sides(ax: Axes, sides: Sequence[Points], names: Sequence[str]) -> list[str]:
+    """Rows and columns, each with a marker that shrinks with their number. The fewer lie on top."""
+    for points, name, marker, colour in zip(sides, names, "o^", COLOURS, strict=False):
+        size, layer = float(np.clip(60 / len(points) ** 0.5, 1.5, 6)), 2 + 1 / len(points)
+        ax.plot(
+            *points.T,
+            marker,
+            markersize=size,
+            markeredgewidth=0,
+            color=colour,
+            label=name,
+            zorder=layer,
+            alpha=0.8,
+        )
+    legend(ax)
+    return [COLOURS[0]] * len(sides[0]) + [COLOURS[1]] * len(sides[1])
 
 
 def outermost(centres: Points, count: int) -> Int[np.ndarray, " count"]:

@@ -28,7 +28,8 @@ class History(eqx.Module):
     """Values at the start and after each step. Under `jit` or `vmap`, NaN pads them to `max_steps + 1`.
 
     `metric` holds the user's function of the factor, and is None if none was given. With learned priors,
-    `objective` is the free energy, and `gradient_norm` is the movement that `tol` bounds.
+    `objective` is the sum of the losses at each sweep's draw, and `gradient_norm` is the Monte Carlo error
+    that `tol` bounds, as it was last measured.
     """
 
     objective: Float[Array, " steps"]
@@ -81,11 +82,6 @@ class Recorder(eqx.Module):
         found = jax.eval_shape(history, factor)
         values = blank(*found.shape).astype(jnp.result_type(dtype, 1j) if found.dtype.kind == "c" else dtype)
         return cls(History(blank(), blank(), values), metric, live)
-
-    def cleared(self) -> "Recorder":
-        return replace(
-            self, history=jax.tree.map(lambda values: jnp.full_like(values, jnp.nan), self.history)
-        )
 
     @needs_jax
     def record(self, objective: QuotientObjective, point: Point, step: Count) -> "Recorder":

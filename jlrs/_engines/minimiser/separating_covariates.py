@@ -33,15 +33,11 @@ class Separation(NamedTuple):
 
     def restored_to(self, solution: Solved) -> Solved:
         """With the coefficients far enough along the direction that those measurements are at their ends."""
-        problem, estimate = solution.problem, solution.estimate
-        far = INFINITY + np.abs(np.asarray(estimate.z)[self.measurements]).max()
-        x = estimate.x.at[problem.parameters.embedding_size :].add(
-            on_device(far * self.direction, problem.dtype)
-        )
-        return replace(
-            solution,
-            estimate=replace(estimate, x=x, z=jnp.where(self.measurements, problem.predictor(x), estimate.z)),
-        )
+        problem, z = solution.problem, solution.estimate.z
+        far = INFINITY + np.abs(np.asarray(z)[self.measurements]).max()
+        solution = solution.moved(on_device(far * self.direction, problem.dtype))
+        z = jnp.where(self.measurements, problem.predictor(solution.estimate.x), z)
+        return replace(solution, estimate=replace(solution.estimate, z=z))
 
 
 def suspects(solution: Solution) -> bool:

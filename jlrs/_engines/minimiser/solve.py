@@ -16,7 +16,6 @@ from jlrs._jax.programs import hosted
 from jlrs._jax.tracing import as_array, eager, replace
 from jlrs._jax.types import Flat
 from jlrs._model.likelihood import Likelihood
-from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Solution
 from jlrs.solvers._history import History, Recorder
@@ -70,7 +69,7 @@ def without_padding(solution: Solved, given: Problem) -> Solved:
     fitted, observations, n = solution.problem, given.observations, len(given.observations)
     if not fitted.observations.is_padded:
         return solution
-    if may_separate(given) and not isinstance(solution, Posterior):
+    if may_separate(given) and solution.is_minimiser:
         observations = replace(observations, weights=trim(fitted.observations.precisions(), n))
     loss = jax.tree.map(
         lambda new, old: new if new.shape == old.shape else trim(new, n), solution.loss, given.likelihood.loss

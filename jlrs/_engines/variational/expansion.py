@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jlrs._engines.variational.free_energy import Iterate
+from jlrs._engines.variational.mean_field import MeanField
 from jlrs._engines.variational.variances import bounded, side_sizes
 from jlrs._jax.types import Flag, PerMeasurement, Scalar
 from jlrs._linalg.arithmetic import ratio
 from jlrs._linalg.blocks import congruent, from_triangles, sweep_inverse
 from jlrs._linalg.lapack import cholesky
-from jlrs._model.mean_field import MeanField
 from jlrs._model.parameters import Parameters
 from jlrs._model.prior import for_each_row, for_each_side
 from jlrs._model.problem import Problem

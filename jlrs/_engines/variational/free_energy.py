@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jlrs._engines.variational.mean_field import MeanField
 from jlrs._engines.variational.variances import bounded, side_sizes
 from jlrs._jax.types import BySide, Flat, PerMeasurement, Scalar, Triangles
 from jlrs._linalg.arithmetic import eps, ratio
@@ -13,13 +14,9 @@ from jlrs._linalg.blocks import (
     diagonals,
     inverse_and_log_determinant,
     outer_triangles,
-    sweep_inverse,
-    triangles,
 )
 from jlrs._measurements import Entries
-from jlrs._model.mean_field import MeanField
 from jlrs._model.objective import ROUNDINGS
-from jlrs._model.posterior import Posterior
 from jlrs._model.prior import for_each_row, for_each_side
 from jlrs._model.problem import Problem
 from jlrs.losses import Loss
@@ -163,16 +160,3 @@ def evaluate(problem: Problem, iterate: Iterate, loss: Loss, dispersion: Scalar 
     z, variance = q.mean(problem.predictor), q.variance(cast(Entries, problem.X))
     expected = expect(problem, loss, z, variance, dispersion)
     return Evaluated(iterate, q.triangles, variances, divergence, z, variance, expected)
-
-
-def free_energy_of(posterior: Posterior) -> tuple[Scalar, Scalar]:
-    """Of a finished fit, worked out anew, and its rounding error."""
-    variances = posterior.prior.variances
-    iterate = Iterate(
-        posterior.estimate.x,
-        triangles(sweep_inverse(posterior.covariances)),
-        ratio(1.0, variances),
-        variances > 0,
-    )
-    at = evaluate(posterior.problem, iterate, posterior.loss, posterior.dispersion)
-    return at.value, at.expected.rounding

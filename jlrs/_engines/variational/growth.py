@@ -6,11 +6,11 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jlrs._engines.variational.free_energy import Evaluated, Iterate
+from jlrs._engines.variational.solution import noise_edge
 from jlrs._jax.types import BySide, Count, Embedding, Factor, PerComponent, Scalar
 from jlrs._linalg.arithmetic import probe, ratio, root
 from jlrs._linalg.blocks import diagonal_triangles, outer_triangles
 from jlrs._linalg.krylov import ritz_pairs
-from jlrs._model.posterior import noise_edge
 from jlrs._model.prior import for_each_row
 from jlrs._model.problem import Problem
 

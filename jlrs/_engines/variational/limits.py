@@ -1,20 +1,17 @@
 """The upper limit of the rank where the user gave none: a modest one, doubled while the fit fills it."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jlrs._engines.variational.free_energy import Iterate
 from jlrs._engines.variational.schedule import Learned, learn
+from jlrs._engines.variational.solution import Variational
 from jlrs._jax.memory import has_memory
 from jlrs._jax.tracing import on_device
 from jlrs._jax.types import Count, Scalar
 from jlrs._linalg.blocks import from_triangles, triangles
 from jlrs._model import statuses
 from jlrs._model.parameters import Parameters
-from jlrs._model.posterior import Posterior
 from jlrs._model.problem import Problem
-from jlrs.solvers._history import Recorder
 
 FIRST_LIMIT = 10
 _LAST_LIMIT = 40  # a sweep then costs some 30 times as much as at the first
@@ -30,7 +27,7 @@ def working_memory(problem: Problem) -> int:
     return numbers_held_with_priors(height, width, len(problem.X)) * problem.dtype.itemsize
 
 
-def fills_its_limit(posterior: Posterior) -> bool:
+def fills_its_limit(posterior: Variational) -> bool:
     """Whether a concrete fit kept every component of some sign, and the matrix has room for more."""
     structure, k = posterior.parameters.structure, posterior.parameters.rank
     signs, live = np.array(structure.signs), np.asarray(posterior.prior.variances)[0, :k] > 0
@@ -51,11 +48,9 @@ def _widened(iterate: Iterate, narrow: Parameters, wide: Parameters) -> Iterate:
     return Iterate(*map(on_device, (x, precisions, assumed @ spread, live @ spread > 0)))
 
 
-def learn_without_limit(
-    problem: Problem, tol: Scalar, limit: Count, recorder: Callable[[Problem], Recorder | None]
-) -> Learned:
+def learn_without_limit(problem: Problem, tol: Scalar, limit: Count) -> Learned:
     """`learn`, on concrete arrays, from the problem's rank upwards."""
-    learned = learn(problem, tol, limit, recorder(problem))
+    learned = learn(problem, tol, limit)
     while fills_its_limit(found := learned.posterior) and int(found.estimate.status) == statuses.CONVERGED:
         narrow = problem.parameters
         structure = narrow.structure.with_rank(min(2 * narrow.rank, *narrow.structure.shape))
@@ -63,5 +58,5 @@ def learn_without_limit(
         wide = problem.parameters
         if wide.rank > _LAST_LIMIT or not has_memory(working_memory(problem)):
             break
-        learned = learn(problem, tol, limit, recorder(problem), _widened(learned.iterate, narrow, wide))
+        learned = learn(problem, tol, limit, _widened(learned.iterate, narrow, wide))
     return learned

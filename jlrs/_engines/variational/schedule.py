@@ -18,6 +18,7 @@ from jlrs._engines.variational.free_energy import (
 )
 from jlrs._engines.variational.growth import with_components, with_effects
 from jlrs._engines.variational.outliers import winsorised
+from jlrs._engines.variational.solution import Variational
 from jlrs._jax.driver import in_slices
 from jlrs._jax.loops import select, when
 from jlrs._jax.programs import compiled_quickly
@@ -25,14 +26,11 @@ from jlrs._jax.tracing import eager, replace
 from jlrs._jax.types import Blocks, BySide, Count, Flag, PerRow, Scalar
 from jlrs._linalg.blocks import diagonal_triangles, from_triangles, outer_triangles
 from jlrs._model import statuses
-from jlrs._model.posterior import Posterior
 from jlrs._model.prior import NormalPenalty, for_each_row
 from jlrs._model.problem import Problem
 from jlrs._model.solution import Estimate
 from jlrs.manifold._structures import component_signs
-from jlrs.solvers._history import History, Recorder
 
-DEFAULT_TOLERANCE = 1e-3  # posterior standard deviations in a sweep
 DEFAULT_SWEEPS = 1000
 _TRIAL_TOLERANCE = 0.01  # enough to see which components live
 _TRIAL_SWEEPS = 150  # after which a stage before the last is judged as it stands
@@ -44,19 +42,17 @@ _COEFFICIENTS, _EFFECTS, _TRIAL, _POLISH, _DONE = range(5)
 
 
 class Path(NamedTuple):
-    """Where the sweeps have led since slots were last added, and their record."""
+    """Where the sweeps have led since slots were last added."""
 
     descent: Descent
     steps: Count
-    recorder: Recorder | None
 
     @property
     def at(self) -> Evaluated:
         return self.descent.at
 
     def restarted(self, iterate: Iterate) -> "Path":
-        recorder = self.recorder and self.recorder.cleared()
-        return Path(Descent.starting(self.at._replace(iterate=iterate)), jnp.int32(-1), recorder)
+        return Path(Descent.starting(self.at._replace(iterate=iterate)), jnp.int32(-1))
 
 
 class Progress(NamedTuple):
@@ -69,14 +65,10 @@ class Progress(NamedTuple):
 
 
 @compiled_quickly()
-def _begin(
-    problem: Problem, start: Iterate | None, recorder: Recorder | None
-) -> tuple[Progress, PerRow, Flag]:
+def _begin(problem: Problem, start: Iterate | None) -> tuple[Progress, PerRow, Flag]:
     """The progress of no sweeps, each row's number of measurements, and whether the input is valid."""
     at = blank(problem)
-    path = Path(Descent.starting(at), jnp.int32(0), recorder).restarted(
-        at.iterate if start is None else start
-    )
+    path = Path(Descent.starting(at), jnp.int32(0)).restarted(at.iterate if start is None else start)
     stage = jnp.int32(_COEFFICIENTS if start is None else _EFFECTS)
     return Progress(path, path, stage, jnp.int32(0)), problem.count_rows(), jnp.asarray(problem.valid())
 
@@ -96,13 +88,7 @@ def _descend(
         return (path.descent.status != statuses.RUNNING) | (path.steps >= limit)
 
     def once(path: Path) -> Path:
-        descent, steps = advance(problem, path.descent, tol), path.steps + 1
-        theta = problem.parameters.theta(descent.at.iterate.x)
-        return Path(
-            descent,
-            steps,
-            path.recorder and path.recorder.write(steps, descent.at.value, descent.movement, theta),
-        )
+        return Path(advance(problem, path.descent, tol), path.steps + 1)
 
     path = lax.while_loop(lambda path: ~stopped(path) & (path.steps < end), once, path)
     return path, stopped(path)
@@ -199,10 +185,9 @@ def _conclude(problem: Problem, path: Path, valid: Flag) -> tuple[Estimate, Bloc
 
 
 class Learned(NamedTuple):
-    """A posterior, its history, and the iterate from which a fit of higher rank can go on."""
+    """A posterior, and the iterate from which a fit of higher rank can go on."""
 
-    posterior: Posterior
-    history: History | None
+    posterior: Variational
     iterate: Iterate
 
 
@@ -210,11 +195,10 @@ def learn(
     problem: Problem,
     tol: Scalar,
     limit: Count,
-    recorder: Recorder | None = None,
     start: Iterate | None = None,
 ) -> Learned:
     """Minimise the free energy, with as many of the problem's components as the data support."""
-    progress, counts, valid = _begin(problem, start, recorder)
+    progress, counts, valid = _begin(problem, start)
     problem = replace(problem, counts=counts)
 
     def descend(state: tuple[Progress, Flag], budget: Count | np.int32) -> tuple[Progress, Flag]:
@@ -235,7 +219,7 @@ def learn(
     best = progress.best
     estimate, covariances, variances = _conclude(problem, best, valid)
     penalty = NormalPenalty(variances, best.at.expected.dispersion, problem.parameters)
-    posterior = Posterior(
+    posterior = Variational(
         replace(problem.with_loss(best.at.expected.loss), penalty=penalty), estimate, covariances
     )
-    return Learned(posterior, best.recorder.history if best.recorder else None, best.at.iterate)
+    return Learned(posterior, best.at.iterate)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jlrs._engines.variational.mean_field import MeanField
 from jlrs._jax.types import BySide, Embedding, Scalar
 from jlrs._linalg.arithmetic import ratio, root
 from jlrs._linalg.blocks import diagonals, multiplier
-from jlrs._model.mean_field import MeanField
 from jlrs._model.prior import for_each_row, for_each_side
 from jlrs._model.problem import Problem
 

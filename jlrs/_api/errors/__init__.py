@@ -1,0 +1,1 @@
+"""One interface to how sure a fit is, and its two sources."""
