@@ -28,11 +28,11 @@ def data(name):
     return jlrs.Entries(rows, cols, shape), x, seen, y, left[:, 0] + rng.normal(size=shape[0])
 
 
-def draws(name, count):
+def draws(name, count, key=0):
     """Of the coefficient and then of every cell's z, from the sampler."""
     (loss, structure, rank), (X, x, seen, y, feature) = CASES[name], data(name)
     model = {"loss": loss, "structure": structure, "intercept": True, "effects": "both", "prior": "auto"}
-    fit = jlrs.fit(X, y, rank, covariates=x, weights=1.0 * seen, row_features=feature, **model)
+    fit = jlrs.fit(X, y, rank, covariates=x, weights=1.0 * seen, row_features=feature, key=key, **model)
     return np.hstack([fit.draw("coef", count), fit.draw(X, count, covariates=x)])
 
 

@@ -98,16 +98,19 @@ def test_weights_are_precisions_and_zero_leaves_a_measurement_out(rng):
     close(fit.factor[3], fit.factor[29], atol=1e-5)  # which has no data
 
 
-def test_a_noisy_row_is_weighed_and_its_intervals_are_wider(rng):
-    """Least squares would take its noise for a component."""
-    truth, scales = rng.normal(size=(30, 2)) @ rng.normal(size=(2, 30)) / 4, np.append(1.5, np.full(29, 0.3))
-    X, y = jlrs.observed(truth + scales[:, None] * rng.normal(size=(30, 30)))
-    fit = jlrs.fit(X, y, prior="auto", structure="rectangular")
-    known = jlrs.fit(X, y, 2, structure="rectangular", weights=scales[X.rows] ** -2.0)
-    assert np.std((fit.matrix() - truth)[1:]) < 1.1 * np.std((known.matrix() - truth)[1:])
-    assert coverage(fit.interval(X), truth) > 0.9 and coverage(fit.interval(X[:30]), truth[0]) > 0.8
-    deviations = fit.prediction_interval(X).stderr.reshape(30, 30).mean(1)
-    close([deviations[0], deviations[1:].mean()], [1.5, 0.32], 0.3)
+def test_a_noisy_row_is_weighed_and_its_intervals_are_wider():
+    """Least squares would take its noise for a component. The oracle knows the rank and the weights."""
+    scales, ratios = np.append(1.5, np.full(29, 0.3)), []
+    for rng in map(np.random.default_rng, range(4)):
+        truth = rng.normal(size=(30, 2)) @ rng.normal(size=(2, 30)) / 4
+        X, y = jlrs.observed(truth + scales[:, None] * rng.normal(size=(30, 30)))
+        fit = jlrs.fit(X, y, prior="auto", structure="rectangular")
+        oracle = jlrs.fit(X, y, 2, structure="rectangular", weights=scales[X.rows] ** -2.0)
+        ratios.append(np.std((fit.matrix() - truth)[1:]) / np.std((oracle.matrix() - truth)[1:]))
+        assert coverage(fit.interval(X), truth) > 0.9 and coverage(fit.interval(X[:30]), truth[0]) > 0.8
+        deviations = fit.prediction_interval(X).stderr.reshape(30, 30).mean(1)
+        close([deviations[0], deviations[1:].mean()], [1.5, 0.32], 0.4)  # 30 outcomes show it to 13%
+    assert np.mean(ratios) < 1.1
 
 
 def of_rank_14(rng):

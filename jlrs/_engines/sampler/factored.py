@@ -41,7 +41,7 @@ class Factored(NamedTuple):
 
     def whiten(self, gradients: Vectors) -> Vectors:
         own = np.ascontiguousarray(gradients, self.inverse.dtype) if on_host() else gradients
-        return _times(self.inverse, xp.asarray(own))
+        return _times(self.inverse, xp.asarray(own)).astype(gradients.dtype)
 
     def colour(self, whitened: Vectors) -> Vectors:
         """It turns standard normals into errors of the precision."""
