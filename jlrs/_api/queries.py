@@ -22,7 +22,7 @@ from jlrs._inference.targets import LinearTerms, OfMatrix, Spectrum, Target
 from jlrs._jax.bounds import in_range
 from jlrs._jax.memory import require_memory
 from jlrs._jax.programs import compiled_quickly, portable
-from jlrs._jax.tracing import as_pytree, cast_floats, replace
+from jlrs._jax.tracing import as_pytree, cast_floats, on_device, replace
 from jlrs._jax.types import Flat, RowMask
 from jlrs._measurements import Entries, Measurements
 from jlrs._measurements.realified import is_paired
@@ -100,7 +100,7 @@ def function_for(parameters: Parameters, centring: RowMask | None, target: Targe
             return Spectrum(name == "eigenvalues", parameters, centring)
         if len(places[name]) == 0:
             raise ValueError(f"The model has no {name}.")
-        return LinearTerms(jnp.asarray(places[name]), parameters, centring)
+        return LinearTerms(on_device(places[name]), parameters, centring)
     if not callable(target):
         raise ValueError(
             "target must be measurements, a Contrast, a function of M or a name; "

@@ -46,7 +46,7 @@ def _facts(solution: Solution) -> dict[str, str]:
     excess = float(estimate.score_ratio) / float(solution.dispersion or 1)
     if not loss.estimates_dispersion and solution.converged and beyond_chance(excess, float(estimate.df)):
         facts["variance over the model's"] = f"{excess:.3g}"
-    if estimate.effective_rank < parameters.rank:
+    if int(estimate.effective_rank) < parameters.rank:
         facts["matrix"] += f" (effective rank {int(estimate.effective_rank)})"
     if isinstance(loss, NegativeBinomial) and loss.dispersion.size == 1:
         facts["dispersion"] = f"{loss.dispersion.item():.4g}"

@@ -15,6 +15,7 @@ from jlrs._model.solution import Solution
 
 _NOISY, _RIVALS = 2.5, 0.25  # a row's noise over the mean, and its energy over the weakest component's
 _OWNS = 0.5  # the mean leverage of a row's entries, beyond which its residuals show little of its noise
+_OWNS_PLAINLY = 0.85
 _FEWEST, _FEWEST_A_PARAMETER = 10, 4  # entries of such a row; a thin one has a high leverage anyway
 _CLEAR = 10  # what the other rows hold of a component, over the most that the residuals hold of one
 _POWER_STEPS = 12
@@ -64,9 +65,12 @@ def may_have_fitted_noise(
         totals, squares = problem.row_totals(w), ratio(slopes**2, w + problem.observations.mean(w) / 10)
         energies = problem.row_totals(squares)
         noisy = enough & (energies > _NOISY * counts * problem.observations.mean(squares))
-        rivals = uneven & (xp.max(energies * noisy) > _RIVALS * _weakest(solution, w, totals))
+        weakest = _weakest(solution, w, totals)
+        rivals = uneven & (xp.max(energies * noisy) > _RIVALS * weakest)
         without_it = _weakest(solution, w, totals * (ownership < xp.max(ownership)))
-        return rivals | (owned & (without_it < _CLEAR * _left_over(solution, w, slopes)))
+        # Among thin columns a row that is merely well measured has a high leverage too.
+        rests_on_it = owned & ((without_it < weakest / 2) | (xp.max(ownership) > _OWNS_PLAINLY))
+        return rivals | (rests_on_it & (without_it < _CLEAR * _left_over(solution, w, slopes)))
 
     owned = xp.max(ownership) > xp.maximum(_OWNS, 2 * problem.observations.mean(leverage))
     return branch((owned | uneven) & (solution.estimate.effective_rank > 0), look, xp.array(False))
