@@ -109,8 +109,11 @@ def misfit(replicates):
         covered = [
             f"{each.coverage().mean():.3f} (least {each.coverage().min():.3f})" for each in (default, model)
         ]
-        width = np.mean(default.width() / model.width())
-        print(f"{name}: default {covered[0]}, model {covered[1]}, width {width:.3f}")
+        finite = np.isfinite(default.stderrs).all(axis=1)
+        width = np.mean(default.stderrs[finite].mean(0) / model.stderrs[finite].mean(0))
+        print(
+            f"{name}: default {covered[0]}, model {covered[1]}, width {width:.3f}, finite {finite.mean():.3f}"
+        )
     cells, rng = jlrs.Entries(*np.indices((20, 10)).reshape(2, -1), (20, 10)), np.random.default_rng(0)
     for name, draw_counts in (
         ("Poisson", lambda: rng.poisson(20, 200)),

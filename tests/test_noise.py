@@ -215,3 +215,14 @@ def test_a_noisy_row_of_a_symmetric_matrix_is_found():
         theta = rng.normal(size=(30, 2)) / 2
         y = np.sum(theta[rows] * theta[cols], axis=1) + scales[rows] * rng.normal(size=len(rows))
         assert np.isinf(jlrs.fit(cells, y, 2).interval(cells).stderr).all()
+
+
+def test_repeats_of_a_noisy_row_average_out_and_keep_their_intervals(rng):
+    truth, (rows, cols) = (
+        rng.normal(size=(12, 2)) @ rng.normal(size=(2, 12)) / 2,
+        rng.integers(12, size=(2, 4000)),
+    )
+    y = truth[rows, cols] + np.where(rows == 0, 1.0, 0.2) * rng.normal(size=4000)
+    fit = jlrs.fit(jlrs.Entries(rows, cols, (12, 12)), y, 2, structure="rectangular")
+    found = fit.interval(fit.cells(*np.indices((12, 12)).reshape(2, -1)))
+    assert np.isfinite(found.stderr).all() and covers(found, truth.ravel()).mean() > 0.85

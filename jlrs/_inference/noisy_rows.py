@@ -3,6 +3,7 @@
 Sizes are compared as energies: the weighted sums of squares that they would add to the deviance.
 """
 
+import numpy as np
 from jaxtyping import Array
 
 from jlrs._jax.derivatives import branch
@@ -66,6 +67,10 @@ def may_have_fitted_noise(
         energies = problem.row_totals(squares)
         noisy = enough & (energies > _NOISY * counts * problem.observations.mean(squares))
         weakest = _weakest(solution, w, totals)
+        # Repeats of a cell average their noise out, so a component can take up only one in each.
+        shape = parameters.structure.shape
+        cells = np.resize(np.repeat(shape[::-1], shape), len(counts)).astype(w.dtype)
+        energies = energies * xp.minimum(ratio(cells, counts), 1)
         rivals = uneven & (xp.max(energies * noisy) > _RIVALS * weakest)
         without_it = _weakest(solution, w, totals * (ownership < xp.max(ownership)))
         # Among thin columns a row that is merely well measured has a high leverage too.
