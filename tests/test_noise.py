@@ -226,3 +226,33 @@ def test_repeats_of_a_noisy_row_average_out_and_keep_their_intervals(rng):
     fit = jlrs.fit(jlrs.Entries(rows, cols, (12, 12)), y, 2, structure="rectangular")
     found = fit.interval(fit.cells(*np.indices((12, 12)).reshape(2, -1)))
     assert np.isfinite(found.stderr).all() and covers(found, truth.ravel()).mean() > 0.85
+
+
+def noisy_row_fits(shape, share, noise, seeds):
+    """For each fit with finite intervals, how they cover the first row, which is the noisy one."""
+    for rng in map(np.random.default_rng, range(seeds)):
+        truth = rng.normal(size=(shape[0], 2)) @ rng.normal(size=(2, shape[1]))
+        table = truth + rng.normal(size=shape) * np.append(noise, np.ones(shape[0] - 1))[:, None]
+        cells, y = jlrs.observed(np.where(rng.random(shape) < share, table, np.nan))
+        fit = jlrs.fit(cells, y, 2, structure="rectangular")
+        found = fit.interval(fit.cells(0, np.arange(shape[1])))
+        if np.isfinite(found.stderr).any():
+            yield covers(found, truth[0]).mean()
+
+
+@pytest.mark.long
+def test_a_noisy_row_of_a_sparse_matrix_is_covered_although_it_inflates_itself():
+    """A row's cells share two errors, so 20 fits give its coverage to 4 points."""
+    found = list(noisy_row_fits((100, 100), 0.3, 3, 20))
+    assert len(found) > 15 and np.mean(found) > 0.87
+
+
+@pytest.mark.long
+def test_a_thin_row_that_its_columns_have_followed_is_nearly_always_found():
+    """It has about nine entries, and with five or six its residuals may show nothing."""
+    assert len(list(noisy_row_fits((100, 30), 0.3, 30, 20))) <= 5
+
+
+@pytest.mark.long
+def test_a_tall_matrix_with_even_noise_keeps_its_intervals():
+    assert len(list(noisy_row_fits((200, 15), 1, 1, 4))) == 4

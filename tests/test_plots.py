@@ -88,3 +88,14 @@ def test_a_loss_whose_curvature_depends_on_the_outcome_has_pearson_residuals(rng
     factors = found.residuals() / (oracle / oracle.std()).to_numpy()
     assert abs(np.median(factors) - 1) < 0.1 and np.std(factors) < 0.15  # the root of a mean of 100 outcomes
     assert abs(found.residuals().mean()) < 360**-0.5
+
+
+def test_a_lone_component_is_drawn_in_order_with_its_intervals(rng):
+    theta = rng.normal(size=(8, 1))
+    fit = jlrs.fit(*jlrs.observed(theta @ theta.T + rng.normal(size=(8, 8)) / 10), 1)
+    ax = jlrs.plots.embedding(fit, ellipses=True)
+    x, y = ax.lines[0].get_xydata().T
+    np.testing.assert_allclose(x, fit.factor[:, 0])
+    assert np.array_equal(np.argsort(x), np.argsort(y))
+    widths = [np.ptp(each.get_xy()[:, 0]) for each in ax.patches]
+    np.testing.assert_allclose(widths, 2 * 1.96 * np.sqrt(fit.row_covariance()[:, 0, 0]), 0.01)

@@ -288,6 +288,20 @@ def test_cells_between_blocks_that_hardly_touch_get_no_wrong_interval(shared, rn
     assert np.isfinite(fit.interval(jlrs.observed(Y)[0]).stderr)[40:].mean() > 0.99  # beyond the shared row
 
 
+@pytest.mark.long
+def test_no_cell_between_blocks_is_trusted_because_a_few_chains_happen_to_agree_on_it(rng):
+    truth, within = (
+        rng.normal(size=(40, 2)) @ rng.normal(size=(2, 40)),
+        np.kron(np.eye(2), np.ones((20, 20))) > 0,
+    )
+    seen = within.copy()
+    seen[[0, 7, 30], [25, 33, 4]] = True
+    Y = np.where(seen, truth + 0.3 * rng.normal(size=truth.shape), np.nan)
+    fit = jlrs.fit(*jlrs.observed(Y), 4, structure="rectangular", prior="auto")
+    finite = np.isfinite(fit.interval(jlrs.observed(truth)[0]).stderr).reshape(40, 40)
+    assert finite[~within].mean() < 0.01 and finite[within].mean() > 0.99
+
+
 @pytest.mark.parametrize("effects", ["both", long(None)])
 def test_many_entries_in_any_order_are_fitted_and_covered(effects, rng):
     """The host sorts these, sums their precisions in float32, and moves their scales seldom."""

@@ -13,6 +13,7 @@ from jlrs._jax.imports import pd
 from jlrs._jax.sharding import outside_any_mesh
 from jlrs._jax.tracing import on_device, replace
 from jlrs._jax.types import Seed
+from jlrs._model.solution import Solution
 from jlrs._model.statuses import Status
 from jlrs.losses._distributions import outcome_distribution
 
@@ -42,9 +43,8 @@ def _check(fits: Mapping[Hashable, Fit]) -> None:
         )
 
 
-def _log_densities(name: Hashable, fit: Fit, held: np.ndarray, key: Seed) -> np.ndarray:
+def _log_densities(name: Hashable, fit: Fit, solution: Solution, held: np.ndarray, key: Seed) -> np.ndarray:
     """Of the held outcomes, averaged over the error in z. Where that has no bound, z is taken as known."""
-    solution = replace(fit._solution, problem=without_copies(fit._solution.problem))
     refitted = refit_without(solution, fit._metadata, on_device(held), key)
     if not refitted.converged:
         warn(
@@ -70,17 +70,18 @@ def compare(fits: Mapping[Hashable, Fit], *, key: Seed = 0) -> "pd.DataFrame":
     how much that falls short of the best; and `stderr`, the gap's standard error. `key` chooses the folds.
     """
     _check(fits)
-    used = np.prod(
-        [without_copies(fit._solution.problem).observations.used() for fit in fits.values()], axis=0
-    )
+    solutions = [
+        replace(fit._solution, problem=without_copies(fit._solution.problem)) for fit in fits.values()
+    ]
+    used = np.prod([solution.problem.observations.used() for solution in solutions], axis=0)
     if (size := int(used.sum()) // FOLDS) < 2:
         raise ValueError(f"The fits share {int(used.sum())} outcomes, too few to hold any out.")
     numbers = range(min(FOLDS, -(-MOST_HELD // size)))
     folds = [np.asarray(fold_of(used, number, random_key(key))) for number in numbers]
     scores = np.array(
         [
-            np.concatenate([_log_densities(name, fit, held, key) for held in folds])
-            for name, fit in fits.items()
+            np.concatenate([_log_densities(name, fit, solution, held, key) for held in folds])
+            for (name, fit), solution in zip(fits.items(), solutions, strict=True)
         ]
     )
     gaps = scores[np.nanargmax(scores.mean(axis=1))] - scores

@@ -79,7 +79,7 @@ def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
     facts["draws"] = f"{len(posterior.draws)}, worth {float(posterior.effective_draws):.0f} independent ones"
     facts["learned rank"] = f"{rank} of at most {structure.rank_argument}"
     if kept.any():
-        facts["s.d. of each component's term"] = ", ".join(
+        facts["s.d. of each component's term, beyond what features predict"] = ", ".join(
             f"{value:.3g}" for value in np.asarray(prior.factor)[kept] ** 2
         )
     sides = {

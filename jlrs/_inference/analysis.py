@@ -12,7 +12,7 @@ from jlrs._inference.copies import count_copies
 from jlrs._inference.doubts import Doubt, diagnose
 from jlrs._inference.factorisation import Factorisation, factorise
 from jlrs._inference.noise import Dispersions
-from jlrs._inference.noisy_rows import may_have_fitted_noise
+from jlrs._inference.noisy_rows import feedback, rests_on_one_row
 from jlrs._inference.rivals import Rivals, resolved_dispersion, rivals
 from jlrs._inference.robust import Cluster, Scores, by_cluster_leverage, by_counts, by_leverage, nested_rows
 from jlrs._jax.derivatives import branch, constant
@@ -45,7 +45,7 @@ class Analysis(Module):
     doubts: Count
     bias: Flat | None
     directions: Directions  # their outer products sum to the covariance
-    nuisance: Directions | None  # theirs add to it, for the error in the loss's own parameters
+    nuisance: Directions | None  # theirs add to it, for the loss's own parameters and for noisy rows
     parts: Int[Array, " height"] | None  # the connected part of each row, for entries
     nested: RowMask | None  # the rows that lie within one cluster, for entries
     dispersions: Dispersions | None  # over the scale, where they may be uneven
@@ -117,6 +117,7 @@ class _Residuals(NamedTuple):
     slopes: PerMeasurement
     leverage: PerMeasurement
     uneven: Flag
+    inflation: Flat  # of noisy rows
 
 
 @portable("method", "kind")
@@ -136,7 +137,7 @@ def _analyse(
     leverage = xp.minimum(leverage, _MOST_SAMPLED_LEVERAGE) if sampled else leverage
 
     scale, estimated = solution.dispersion, xp.asarray(solution.loss.estimates_dispersion)
-    uneven = xp.array(False)
+    uneven, inflation = xp.array(False), xp.zeros_like(estimate.x)
     if kind in ("sandwich", "cluster"):
         scale, estimated = estimate.score_ratio, xp.array(True)
     elif kind == "auto" and (copies is not None or noise.can_vary(solution) is not False):
@@ -152,9 +153,9 @@ def _analyse(
     doubts = diagnose(solution, scaled, kind)
     # A penalised fit's intervals claim to cover only on average.
     if kind == "auto" and method != "posterior" and noise.may_be_uneven(solution):
-        distorted = may_have_fitted_noise(*constant((solution, slopes, leverage)), uneven) & noise.can_vary(
-            solution
-        )
+        given = constant((solution, slopes, leverage))
+        inflation, distorted = feedback(*given, uneven)
+        distorted = (distorted | rests_on_one_row(*given)) & noise.can_vary(solution)
         scale, doubts = xp.where(distorted, xp.inf, scale), doubts | Doubt.NOISY_ROW.where(distorted)
     student = (estimated | uneven) & (method in ("corrected", "bootstrap", "profile"))
     analysis = Analysis(
@@ -173,7 +174,7 @@ def _analyse(
         second_order=method == "corrected",
         curved=method in ("corrected", "posterior"),
     )
-    return analysis, _Residuals(slopes, leverage, uneven)
+    return analysis, _Residuals(slopes, leverage, uneven, inflation)
 
 
 def _prior_share(solution: Solution, method: str) -> Flat:
@@ -237,7 +238,12 @@ def _as_the_data_show(
     factorisation = analysis.factorisation.with_data(problem.predictor).sandwich(
         scores, problem.predictor, wanted
     )
-    return replace(analysis, factorisation=factorisation.with_data(None), dispersions=model)
+    nuisance = analysis.nuisance
+    if solution.parameters.rank and problem.X._cells() is not None:
+        nuisance = xp.vstack([found.inflation] if nuisance is None else [nuisance, found.inflation])
+    return replace(
+        analysis, factorisation=factorisation.with_data(None), dispersions=model, nuisance=nuisance
+    )
 
 
 @memoised(most=8)

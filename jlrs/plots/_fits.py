@@ -4,6 +4,7 @@ import collections
 from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
+import scipy
 
 from jlrs._api.minimize import Minimum
 from jlrs._api.result import Fit
@@ -89,8 +90,11 @@ def embedding(
     `rows` and `cols` pick them as in `Fit.row_covariance`. `groups` colours them, by label if it is a dict or a
     series: for a rectangular matrix it may have a value for each row alone, or for each column. With a prior,
     `coordinates` count the components that the data prove. `ellipses=True` outlines every point's ellipse too.
+    A lone component is drawn against the points' order, with intervals.
     """
     kept = np.arange(fit.factor.shape[1]) if fit.prior is None else np.flatnonzero(fit.prior.factor)
+    alone = len(kept) == 1 and tuple(coordinates) == (0, 1)
+    coordinates = (0, 0) if alone else coordinates
     if len(coordinates) != 2:
         raise ValueError(f"coordinates must name two components, not {coordinates}.")
     if len(kept) <= max(coordinates):
@@ -108,11 +112,21 @@ def embedding(
     masks = [of_rows, ~of_rows] if of_rows.any() and not of_rows.all() else [np.ones(len(centres), bool)]
     kinds = (sides.rows or "rows", sides.columns or "columns")
     title = f"Factors, with {100 * level:g}% ellipses"
-    ax = axes(ax, xlabel=f"factor {pair[0] + 1}", ylabel=f"factor {pair[1] + 1}", title=title)
+    ylabel = "place in order" if alone else f"factor {pair[1] + 1}"
+    ax = axes(
+        ax, xlabel=f"factor {pair[0] + 1}", ylabel=ylabel, title=title.replace("ellipses", "intervals", alone)
+    )
     if len(masks) == 2:
         stretch = (np.mean(centres[~of_rows] ** 2) / np.mean(centres[of_rows] ** 2)) ** 0.25
         scales = np.nan_to_num(np.where(of_rows, stretch, 1 / stretch), nan=1, posinf=1)[:, None]
         centres, covariances = centres * scales, covariances * scales[:, None] ** 2
+    if alone:  # each ellipse is flattened to its interval
+        centres = np.column_stack(
+            [centres[:, 0], (scipy.stats.rankdata(centres[:, 0]) - 0.5) / len(centres) - 0.5]
+        )
+        covariances = covariances * np.diag(
+            [scipy.stats.chi2.ppf(level, 1) / scipy.stats.chi2.ppf(level, 2), 0]
+        )
     if groups is None and len(masks) == 2:
         colours = draw_sides(ax, [centres[mask] for mask in masks], kinds)
     else:

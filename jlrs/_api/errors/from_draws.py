@@ -14,7 +14,7 @@ from jlrs._api import new_measurements
 from jlrs._api.errors.interface import Drawn, Errors, Found, Given, Noise, Request
 from jlrs._engines.sampler.sample import resample
 from jlrs._inference import credible, credible_rows, edges, intervals, quantiles
-from jlrs._inference.bottlenecks import has_bottleneck
+from jlrs._inference.bottlenecks import cuts_of, with_turned_groups
 from jlrs._inference.credible import Question
 from jlrs._inference.edges import Curve
 from jlrs._inference.new_row import RowScores
@@ -25,7 +25,7 @@ from jlrs._jax.derivatives import branch, refuse_derivatives
 from jlrs._jax.driver import map_over
 from jlrs._jax.memo import memoised
 from jlrs._jax.tracing import as_array, concrete, eager
-from jlrs._jax.types import Count, Covariances, Flag, Key, PerTarget, Positions, Scalar
+from jlrs._jax.types import Count, Covariances, Key, PerTarget, Positions, Scalar
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 from jlrs._model.problem import Problem
@@ -37,21 +37,22 @@ _NOTICEABLE = 1.02  # an excess of variance
 
 
 @memoised(most=2)
-def _other_chains(posterior: Posterior, wanted: Flag) -> Rivals:
-    """The estimate, and those of chains from other starts."""
-    x, keys = posterior.estimate.x, jax.random.split(jax.random.key(1), _RIVAL_CHAINS)
+def _other_chains(posterior: Posterior) -> Rivals | None:
+    """The estimate and those of chains from other starts, if the entries fall into groups that hardly touch."""
+    cuts, x = cuts_of(posterior.padded()), posterior.estimate.x
+    if not len(cuts.narrow) or (concrete(cuts) and not np.any(np.asarray(cuts.narrow))):
+        return None
+
+    def estimate(seed: Array) -> Array:
+        return resample(posterior, jax.random.wrap_key_data(seed)).estimate.x
 
     def found(_: Array) -> Array:
-        return jnp.asarray(
-            map_over(
-                lambda seed: resample(posterior, jax.random.wrap_key_data(seed)).estimate.x,
-                jax.random.key_data(keys),
-                eager(posterior),
-            )
-        )
+        seeds = jax.random.key_data(jax.random.split(jax.random.key(1), _RIVAL_CHAINS))
+        return jnp.asarray(map_over(estimate, seeds, eager(posterior)))
 
-    others = branch(wanted, found, jnp.tile(x, (_RIVAL_CHAINS, 1)))
-    return Rivals(jnp.vstack([x, others]), jnp.zeros(_RIVAL_CHAINS + 1, x.dtype))
+    others = branch(jnp.any(cuts.narrow), found, jnp.tile(x, (_RIVAL_CHAINS, 1)))
+    others = with_turned_groups(posterior.padded(), cuts, jnp.vstack([x, others]))
+    return Rivals(others, jnp.zeros(len(others), x.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +63,7 @@ class FromDraws(Errors):
         """Estimates from other modes of the posterior, which one chain would not reach."""
         if (posterior := self.solution.padded()).parameters.structure.symmetric:
             return rivals(posterior.of_proven_components(), True)
-        return (
-            None
-            if concrete(found := has_bottleneck(posterior)) and not found
-            else _other_chains(self.solution, found)
-        )
+        return _other_chains(self.solution)
 
     def _estimates(
         self, function: Target, count: int, level: Scalar, simultaneous: bool
