@@ -23,6 +23,7 @@ from jlrs._studies.plan import Plan, plan
 from jlrs._studies.simulate import simulate
 from jlrs._studies.study import Study
 from jlrs._studies.sweep import Sweep, sweep
+from jlrs._table.pooling import pool
 from jlrs._table.table import Table, fit_table
 
 __version__ = "0.1.0"
@@ -59,6 +60,7 @@ __all__ = [
     "observed",
     "plan",
     "plots",
+    "pool",
     "select_rank",
     "simulate",
     "solvers",

@@ -56,7 +56,7 @@ class _OfTable(TransformerMixin, BaseEstimator):
             if unknown := [name for name in losses if name not in places]:
                 raise ValueError(f"losses names {unknown[0]!r}, but the columns are {list(places)}.")
             losses = {places[name]: loss for name, loss in losses.items()}
-        losses = dict.fromkeys(numeric, "gaussian") | losses
+        losses = dict.fromkeys(numeric, "monotone") | losses
         self.table_ = fit_table(X, self.rank, losses=losses, progress=False)
         return X
 
@@ -92,8 +92,12 @@ class Imputer(OneToOneFeatureMixin, _OfTable):
     def transform(self, X: FrameLike) -> FrameLike:
         """X without gaps: an array, or if it has columns that are not numbers, its own kind of frame."""
         check_is_fitted(self)
-        frame = Frame(self.table_.impute(self._checked(X, False)))
+        given, values, y, groups = self.table_._read(self._checked(X, False))
+        frame = Frame(self.table_._written(given, values, self.table_._model.filled(y, groups)))
         columns = frame.columns()
+        self.table_._name_gaps_that_stay(
+            {name: each for name, each in columns.items() if name not in self._constants}
+        )
         return filled(
             frame,
             columns,

@@ -19,11 +19,10 @@ from jlrs._jax.programs import portable
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import Count, Covariances, Factor, Flat, PerTarget, Positions, Scalar
 from jlrs._linalg.arithmetic import ratio, resolution, root
-from jlrs._model.mixing import BATCHES, effective_size
+from jlrs._model.mixing import BATCHES, DRIFTING, effective_size
 from jlrs._model.posterior import Posterior
 from jlrs._model.predictor import Predictor
 
-_UNMIXED = 0.9  # of a value's variance between the batches; a value that only drifts has 1.1
 _FAR = 2.0**40  # along a free direction, so that no offset hides a change
 _SKEWED = 3  # standard errors of a skewness, from which limits lean
 
@@ -109,7 +108,7 @@ def estimates(
         known = known & (posterior.problem.observations.size() > posterior.parameters.covariates + 2)
     if isinstance(target, OfMatrix) and posterior.parameters.rank:  # it may jump where no draw went
         known = known & (variance > 0)
-    unmixed = known & (share > _UNMIXED)
+    unmixed = known & (share > DRIFTING)
     if rivals is not None:
         known = known & ~disputed(rivals, target, stderr**2, 2.0)
     stderr, bend = xp.where(known & ~unmixed, stderr, xp.inf), xp.zeros_like(stderr)

@@ -36,9 +36,7 @@ class Doubt(enum.Enum):
         "a row or column lies within one group, whose residuals cannot show its error: "
         "use other groups for it"
     )
-    UNMIXED = (
-        "the draws of some values only drift, so those have no finite interval: lower tol for a longer chain"
-    )
+    UNMIXED = "the draws of some values only drift, so those have no finite interval: lower a fit's tol"
     LOST_PROFILE = "the profile could not be followed, as at a tie or in float32, so a limit is too far out"
     MODEL_MISJUDGED = (
         "the loss's slopes do not vary as the model says, so its errors are wrong: leave out covariance"

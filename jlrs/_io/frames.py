@@ -1,5 +1,6 @@
 """A frame as arrays and JSON. polars and pyarrow write Parquet themselves; pandas would need one of them."""
 
+import contextlib
 import io
 from collections.abc import Mapping
 from typing import Any, cast
@@ -78,7 +79,8 @@ def rebuilt(layout: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Frame:
     table = pd.concat([_series(each, f"cells/{j}", arrays) for j, each in enumerate(layout["cells"])], axis=1)
     table.index, table.columns = axis("index"), axis("labels")
     if isinstance(table.index, pd.DatetimeIndex):
-        table.index.freq = layout["frequency"]
+        with contextlib.suppress(ValueError):  # a name does not hold a custom calendar
+            table.index.freq = layout["frequency"]
     if "xarray" in layout:
         import xarray as xr
 

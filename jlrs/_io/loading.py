@@ -17,5 +17,5 @@ def load(path: Path, *, loss: LossLike | None = None, X: Measurements | None = N
     if loss is not None or X is not None:
         raise ValueError(f"{path} holds a {kind}, which takes no loss or X.")
     if kind == "table":
-        return Table(*tables.rebuilt(header, arrays, path))
+        return Table(*tables.rebuilt(header, arrays))
     return Panel(*panels.rebuilt(header, arrays))

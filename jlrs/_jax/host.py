@@ -90,3 +90,8 @@ def to_host(function: F) -> F:
         return jax.tree.map(lambda a: given[id(a)] if id(a) in given else jax.device_put(a, device), result)
 
     return cast(F, call)
+
+
+def in_numpy(function: F) -> F:
+    """A function of NumPy's arrays alone, for which `xp` is NumPy."""
+    return cast(F, np.errstate(all="ignore")(_using(np, {})(function)))

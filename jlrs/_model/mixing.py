@@ -6,6 +6,7 @@ from jlrs._jax.host import xp
 from jlrs._linalg.arithmetic import ratio
 
 BATCHES = 10
+DRIFTING = 0.9  # of a value's variance between the batches; a value that only drifts has 1.1
 
 
 def share_between_batches(values: Float[Array, "draws m"]) -> Float[Array, " m"]:

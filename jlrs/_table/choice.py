@@ -1,29 +1,32 @@
 """Which columns of a frame are modelled, and as what."""
 
 import collections
-import dataclasses
 import re
 from collections.abc import Collection, Hashable, Mapping
 from typing import TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
-from jlrs._data.columns import Values
+from jlrs._data.columns import Values, read
+from jlrs._data.frames import Frame
 from jlrs._data.labels import warn_of_variants
-from jlrs._table.columns import Column, Counts, Measure, Ordered, Outcomes, Unordered, outcomes_of
-from jlrs.losses import Logistic, Loss, LossLike, Ordinal, _resolve
+from jlrs._engines.sampler.copula.margins import Margin
+from jlrs._jax.imports import pd
+from jlrs._table.columns import Column, Levels, Numbers, fences_of, numbers_of
+from jlrs.losses import Binomial, Logistic, Loss, LossLike, Ordinal, _resolve
 
 Losses: TypeAlias = Mapping[Hashable, LossLike | None]
-_MOST_LEVELS = 30  # of text that counts as categories; each level is a column of the matrix
+GROUPS, LEFT_OUT = "groups", "left out"  # reasons to carry a column
 _FEWEST_SERIALS = 20  # evenly spaced values, which fewer rows could have by chance or by design
-_DEFAULTS = {"numbers": "gaussian", "booleans": "logistic", "ordered": "ordinal", "text": "categorical"}
+_DEFAULTS = {"numbers": "monotone", "booleans": "logistic", "ordered": "ordinal", "text": "categorical"}
 
 
 def _why_not(values: Values, counts: Mapping[Hashable, int]) -> str | None:
     """What keeps a column of two or more values out of the model, unless a loss is given for it."""
     seen = int(values.seen.sum())
-    if values.kind == "text" and (len(counts) > _MOST_LEVELS or (len(counts) > 2 and 2 * len(counts) > seen)):
+    if values.kind == "text" and len(counts) > 2 and 2 * len(counts) > seen:
         return "identifiers or free text"
     if values.kind == "numbers" and len(counts) == seen:
         steps = np.diff(np.sort(values.values[values.seen]))
@@ -33,7 +36,7 @@ def _why_not(values: Values, counts: Mapping[Hashable, int]) -> str | None:
     return None
 
 
-def _in_order(values: Values, counts: Mapping[Hashable, int], most: int | None) -> Ordered:
+def _in_order(values: Values, counts: Mapping[Hashable, int], most: int | None) -> Levels:
     if values.kind == "text" and len(counts) > 2:
         raise ValueError(
             f"Column {values.name!r} has no order of its own: make it an ordered category, or number its levels."
@@ -44,54 +47,78 @@ def _in_order(values: Values, counts: Mapping[Hashable, int], most: int | None) 
         )
     order = values.order if values.kind == "ordered" else ()
     levels = [level for level in order if level in counts] or sorted(counts)  # type: ignore[type-var]
-    return Ordered(values.name, tuple(levels))
+    return Levels(values.name, tuple(levels), True)
+
+
+def numbers(values: Values, loss: Loss | None) -> Numbers:
+    """Any loss but the Gaussian only says which values are possible."""
+    y = numbers_of(values)
+    if loss is not None and not np.all(good := ~values.seen | np.asarray(loss.accepts(y))):
+        row = np.argmin(good)
+        raise ValueError(
+            f"Column {values.name!r} is {y[row]:g} at position {row}: the {loss.name} loss takes {loss.outcomes}."
+        )
+    if loss is not None and loss.name == "gaussian":
+        return Numbers(values.name, Margin.linear(y[values.seen]))
+    low, high = fences_of(y[values.seen])
+    most = float(loss.trials) if isinstance(loss, Binomial) else np.inf
+    return Numbers(values.name, Margin.of(y[(low <= y) & (y <= high)], most), (low, high))
 
 
 def _column(values: Values, counts: Mapping[Hashable, int], given: LossLike) -> Column:
     warn_of_variants(f"levels of {values.name!r}", counts if values.kind == "text" else ())
     if given == "categorical":
-        return Unordered(values.name, tuple(sorted(counts, key=lambda level: (-counts[level], str(level)))))
+        return Levels(
+            values.name, tuple(sorted(counts, key=lambda level: (-counts[level], str(level)))), False
+        )
     if given == "ordinal":
         return _in_order(values, counts, None)
-    loss: Loss = _resolve(given)
+    loss = None if given == "monotone" else _resolve(given)
     if any(map(np.ndim, jax.tree.leaves(loss))):
         raise ValueError(f"The loss of column {values.name!r} has a parameter for each row: give one number.")
-    if isinstance(loss, Ordinal) and not loss.adaptive or (loss._has_noise and not loss.estimates_dispersion):
+    if (
+        isinstance(loss, Ordinal)
+        and not loss.adaptive
+        or (loss and loss._has_noise and not loss.estimates_dispersion)
+    ):
         raise ValueError(
             f"A table learns the thresholds or the noise of column {values.name!r}: leave them out."
         )
-    if loss._needs_positive_z:
-        raise ValueError(
-            f"In a table z can be negative, which the {loss.name} loss of column {values.name!r} forbids."
-        )
     if isinstance(loss, Ordinal | Logistic):
         return _in_order(values, counts, getattr(loss, "levels", 2))
-    return Measure.of(values, loss) if loss.estimates_dispersion else Counts(values.name, loss)
+    return numbers(values, loss)
 
 
-def _distinct_first(column: Unordered, values: Values, others: Outcomes) -> Unordered:
-    """With each level the furthest from those left. No line could cut off one that lay between others."""
-    units = np.nan_to_num(
-        (others - np.nanmean(others, 1, keepdims=True)) / np.nanstd(others, 1, keepdims=True)
-    )
-    members = column.codes(values) == np.arange(len(column.levels))[:, None]
-    sums, counts, left, order = members @ units.T, members.sum(axis=1), list(range(len(members))), []
-    while len(left) > 2:
-        own, rest = counts[left, None], counts[left].sum() - counts[left, None]
-        gaps = sums[left] / own - (sums[left].sum(axis=0) - sums[left]) / rest
-        # Each squared gap counts without its noise.
-        order.append(left.pop(np.argmax(np.sum(gaps**2 - 1 / own - 1 / rest, axis=1).round(9))))
-    return dataclasses.replace(column, levels=tuple(column.levels[j] for j in order + left))
+def group_codes(carried: Mapping[Hashable, str], *frames: Frame) -> Int[np.ndarray, " rows"] | None:
+    """For the frames' rows in turn, numbered as they come. A row with no label is a group by itself."""
+    if not (names := [name for name, reason in carried.items() if reason == GROUPS]):
+        return None
+    if any(names[0] not in frame.wrapped().columns for frame in frames):
+        raise ValueError(
+            f"frame has no column {names[0]!r}, which has the groups: if they are unknown, pass gaps."
+        )
+    found = [read(frame[names[0]], exact=True) for frame in frames]
+    labels = [
+        label if seen and label == label else object()
+        for each in found
+        for label, seen in zip(each.values, each.seen, strict=True)
+    ]
+    return pd.factorize(np.fromiter(labels, object, len(labels)))[0]
 
 
 def choose(
-    columns: Mapping[Hashable, Values], losses: Losses | None, index: Collection[Hashable]
+    columns: Mapping[Hashable, Values],
+    losses: Losses | None,
+    index: Collection[Hashable],
+    groups: Hashable | None,
 ) -> tuple[list[Column], dict[Hashable, str]]:
     """The columns to model, and why each of the others is only carried along."""
     if not isinstance(losses := {} if losses is None else losses, Mapping):
         raise ValueError(f"losses must map columns to losses, as {{'age': 'poisson'}} does, not {losses!r}.")
     if unknown := [name for name in losses if name not in columns]:
         raise ValueError(f"losses names {unknown[0]!r}, but the columns are {list(columns)}.")
+    if groups is not None and not (isinstance(groups, Hashable) and groups in columns):
+        raise ValueError(f"groups must be the name of one column, and the columns are {list(columns)}.")
     modelled, carried = [], {}
     for name, values in columns.items():
         counts = collections.Counter(values.values[values.seen].tolist() if values.kind in _DEFAULTS else ())
@@ -100,12 +127,16 @@ def choose(
             raise ValueError(
                 f"Column {name!r} holds {values.kind}, which no loss takes: convert it to numbers."
             )
-        if name in index and name not in losses:
+        if name == groups:
+            carried[name] = GROUPS
+        elif name in index and name not in losses:
             carried[name] = "an index"
+        elif name in losses and given is None:
+            carried[name] = LEFT_OUT
         elif not values.seen.any() or len(counts) == 1:
             carried[name] = "constant" if counts else "empty"
         elif given is None:
-            carried[name] = "left out" if name in losses else values.kind
+            carried[name] = values.kind
         elif name not in losses and (reason := _why_not(values, counts)):
             carried[name] = reason
         else:
@@ -113,8 +144,4 @@ def choose(
     if not modelled:
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(carried.items())[:8])
         raise ValueError(f"No column can be modelled ({reasons or 'there is none'}).")
-    for j, column in enumerate(given_order := list(modelled)):
-        if isinstance(column, Unordered) and len(column.levels) > 2 and len(modelled) > 1:
-            others = outcomes_of(given_order[:j] + given_order[j + 1 :], columns)
-            modelled[j] = _distinct_first(column, columns[column.name], others)
     return modelled, carried

@@ -1,72 +1,22 @@
-"""How each kind of column is coded as outcomes, and how its values are read back from z."""
+"""How each kind of column is coded as numbers, and how its values are read back."""
 
-import abc
-import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jlrs._data.checks import warn
 from jlrs._data.columns import Values
-from jlrs.losses import Binomial, Logistic, Loss, Ordinal
+from jlrs._engines.sampler.copula.margins import Margin, Vector
 
-Outcomes = Float[np.ndarray, "variables rows"]  # NaN in the gaps
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(31)
-_LOGISTIC_VARIANCE = np.pi**2 / 3
+Coded: TypeAlias = Float[np.ndarray, "rows columns"]  # numbers, or the places of levels; NaN in the gaps
 
-
-def _mean_chance(z: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """Of the logistic function of a normal z."""
-    return (
-        1 + np.tanh((z[..., None] + np.sqrt(variance)[..., None] * _NODES) / 2) @ _WEIGHTS / _WEIGHTS.sum()
-    ) / 2
+_WILD_SHARE, _WILD_GAP = 0.05, 3  # the most cells that are wild; their least distance, in ranges of the rest
+_FEWEST_TO_JUDGE = 10
 
 
-def _logit(chances: np.ndarray) -> np.ndarray:
-    return np.log(chances / (1 - chances))
-
-
-class Fitted(NamedTuple):
-    """What a fit learned of a column's first variable."""
-
-    loss: Loss
-    variance: float  # of the noise
-
-
-@dataclasses.dataclass(frozen=True)
-class Column(abc.ABC):
-    """A column of a frame, as one or more *variables*, each of which is a column of the low-rank matrix."""
-
-    name: Hashable
-    kind: ClassVar[str]
-    hidden_variance: ClassVar[float | None] = (
-        None  # of the noise on z that decides a level, where z is a logit
-    )
-
-    @property
-    def variables(self) -> list[Hashable]:
-        """Their names."""
-        return [self.name]
-
-    @abc.abstractmethod
-    def encode(self, values: Values) -> Outcomes: ...
-
-    @abc.abstractmethod
-    def start(self, y: Float[np.ndarray, " seen"]) -> tuple[Loss, float]:
-        """The loss of a variable with these outcomes, and a z that suits them all."""
-
-    @abc.abstractmethod
-    def best(self, z: Outcomes, variance: Outcomes, fitted: Fitted) -> np.ndarray:
-        """The mean or the likeliest level, when z is normal."""
-
-    @abc.abstractmethod
-    def draw(self, z: Outcomes, fitted: Fitted, rng: np.random.Generator) -> np.ndarray: ...
-
-
-def _numbers(values: Values) -> np.ndarray:
+def numbers_of(values: Values) -> Vector:
     if values.kind not in ("numbers", "booleans") and values.seen.any():
         raise ValueError(f"Column {values.name!r} holds {values.kind}, but its loss needs numbers.")
     y = np.where(values.seen, values.values, np.nan).astype(float)
@@ -77,82 +27,96 @@ def _numbers(values: Values) -> np.ndarray:
     return y
 
 
-@dataclasses.dataclass(frozen=True)
-class Measure(Column):
-    """Numbers with noise, in standard units."""
-
-    loss: Loss
-    centre: float
-    scale: (
-        float  # negative if that makes the skewness positive, so that a change of sign changes nothing else
+def _fences(distinct: Vector) -> tuple[float, float]:
+    """Beyond these a value is far from these ones both in their own units and on a scale that undoes any skew."""
+    centre, span = np.median(distinct), np.ptp(distinct)
+    scale = 1.5 * np.median(np.abs(distinct - centre))
+    low, high = np.arcsinh((distinct[[0, -1]] - centre) / scale)
+    below, above = centre + scale * np.sinh([low - (high - low) / 2, high + (high - low) / 2])
+    return float(min(below, distinct[0] - _WILD_GAP * span)), float(
+        max(above, distinct[-1] + _WILD_GAP * span)
     )
-    kind = "measure"
-
-    @classmethod
-    def of(cls, values: Values, loss: Loss) -> "Measure":
-        y = _numbers(values)[values.seen]
-        size = np.abs(y).max()
-        centre, scale = size * np.mean(y / size), size * np.std(y / size)
-        return cls(
-            values.name, loss, centre, -scale if np.mean(((y - centre) / scale) ** 3) < -1e-9 else scale
-        )
-
-    def encode(self, values: Values) -> Outcomes:
-        return (_numbers(values)[None] - self.centre) / self.scale
-
-    def start(self, y: np.ndarray) -> tuple[Loss, float]:
-        return self.loss, 0.0
-
-    def best(self, z: Outcomes, variance: Outcomes, fitted: Fitted) -> np.ndarray:
-        return self.centre + self.scale * z[0]
-
-    def draw(self, z: Outcomes, fitted: Fitted, rng: np.random.Generator) -> np.ndarray:
-        return self.centre + self.scale * rng.normal(z[0], fitted.variance**0.5)
 
 
-@dataclasses.dataclass(frozen=True)
-class Counts(Column):
-    """Numbers as they are, under a loss with a mean and a sampler of its own."""
+def fences_of(y: Vector) -> tuple[float, float]:
+    """They hold all but a few values that lie far from the rest, such as 9999 for a gap."""
+    ordered, trimmed = np.sort(y), max(int(_WILD_SHARE * len(y)), 1)
+    core = np.unique(ordered[trimmed:-trimmed] if len(y) >= _FEWEST_TO_JUDGE else y)
+    distinct = np.unique(y)
+    if len(core) < 2:
+        core = distinct
+    while True:
+        low, high = _fences(core)
+        if len(within := distinct[(low <= distinct) & (distinct <= high)]) <= len(core):
+            return low, high
+        core = within
 
-    loss: Loss
-    kind = "count"
 
-    def encode(self, values: Values) -> Outcomes:
-        y = _numbers(values)
-        if not np.all(good := ~values.seen | np.asarray(self.loss.accepts(y))):
-            row = np.argmin(good)
-            raise ValueError(
-                f"Column {self.name!r} is {y[row]:g} at position {row}: "
-                f"the {self.loss.name} loss takes {self.loss.outcomes}."
+class Numbers(NamedTuple):
+    name: Hashable
+    margin: Margin
+    fences: tuple[float, float] = (-np.inf, np.inf)
+
+    @property
+    def lines(self) -> list[Hashable]:
+        """The names of its loadings."""
+        return [self.name]
+
+    @property
+    def kind(self) -> str:
+        margin = self.margin
+        if margin.atoms.all():
+            return f"{len(margin.low)} values"
+        limits = [
+            f"{word} {limit:g}"
+            for word, limit in (("from", margin.least), ("up to", margin.most))
+            if np.isfinite(limit)
+        ]
+        return " ".join(["whole numbers" if margin.whole else "numbers", *limits])
+
+    def wild(self, y: Vector) -> Bool[np.ndarray, " cells"]:
+        return (y < self.fences[0]) | (y > self.fences[1])
+
+    def encode(self, values: Values) -> Vector:
+        """A wild cell counts as a gap."""
+        if (wild := self.wild(y := numbers_of(values))).any():
+            others = f", as are {wild.sum() - 1} more" * bool(wild.sum() > 1)
+            warn(
+                f"Column {self.name!r} is {y[wild][0]:g} at position {np.argmax(wild)}, far from its other "
+                f"values{others}. It is kept, but nothing is learned from it; if it marks a gap, make it one."
             )
-        return y[None]
+        return np.where(wild, np.nan, y)
 
-    def _trials(self) -> float:
-        # Its mean is that of one trial.
-        return float(self.loss.trials) if isinstance(self.loss, Binomial) else 1.0
-
-    def start(self, y: np.ndarray) -> tuple[Loss, float]:
-        grid = np.linspace(-30, 30, 601)
-        return self.loss, float(np.interp(y.mean(), self._trials() * np.asarray(self.loss.mean(grid)), grid))  # type: ignore[arg-type]
-
-    def best(self, z: Outcomes, variance: Outcomes, fitted: Fitted) -> np.ndarray:
-        return self._trials() * np.asarray(fitted.loss._expected_mean(*jax.device_put((z[0], variance[0]))))
-
-    def draw(self, z: Outcomes, fitted: Fitted, rng: np.random.Generator) -> np.ndarray:
-        return np.asarray(fitted.loss.sample(jax.random.key(rng.integers(2**31)), jax.device_put(z[0]), 1.0))
+    def decode(self, y: Vector) -> np.ndarray:
+        return y
 
 
-@dataclasses.dataclass(frozen=True)
-class _Levels(Column):
+class Levels(NamedTuple):
+    """Ordered ones are cuts of a variable's z, as any two are. Each of the others shifts every z."""
+
+    name: Hashable
     levels: tuple[Hashable, ...]
-    hidden_variance = _LOGISTIC_VARIANCE
+    ordered: bool
 
-    def codes(self, values: Values) -> np.ndarray:
-        """NaN for a gap, and for a level that the fit never saw."""
+    @property
+    def margin(self) -> Margin | None:
+        return Margin.of_levels(len(self.levels)) if self.ordered or len(self.levels) == 2 else None
+
+    @property
+    def lines(self) -> list[Hashable]:
+        named = self.levels[1:] if len(self.levels) == 2 else self.levels
+        return [self.name] if self.ordered else [f"{self.name}={level}" for level in named]
+
+    @property
+    def kind(self) -> str:
+        return f"{len(self.levels)} {'ordered ' * (self.ordered and len(self.levels) > 2)}levels"
+
+    def encode(self, values: Values) -> Vector:
+        """A level that the fit never saw counts as a gap."""
         codes, y = {level: code for code, level in enumerate(self.levels)}, np.full(len(values.seen), np.nan)
-        if len(values.values) == 0 and values.seen.any():
+        if values.kind not in ("numbers", "booleans", "ordered", "text") and values.seen.any():
             raise ValueError(f"Column {self.name!r} holds {values.kind}, but it was fitted as levels.")
-        y[values.seen] = [codes.get(each, np.nan) for each in values.values[np.flatnonzero(values.seen)]]
+        y[values.seen] = [codes.get(each, np.nan) for each in values.values[values.seen]]
         if (new := values.seen & np.isnan(y)).any():
             warn(
                 f"Column {self.name!r} has the level {values.values[new][0]!r}, "
@@ -160,69 +124,16 @@ class _Levels(Column):
             )
         return y
 
-    def _named(self, codes: np.ndarray) -> np.ndarray:
-        return np.fromiter(self.levels, object, len(self.levels))[codes]
+    def decode(self, y: Vector) -> np.ndarray:
+        return np.fromiter(self.levels, object, len(self.levels))[y.astype(int)]
 
 
-class Ordered(_Levels):
-    """Levels in order. With two, the loss is the logistic one."""
-
-    kind = "ordered"
-
-    def encode(self, values: Values) -> Outcomes:
-        return self.codes(values)[None]
-
-    def start(self, y: np.ndarray) -> tuple[Loss, float]:
-        cuts = _logit(np.cumsum(np.bincount(y.astype(int)))[:-1] / len(y))
-        loss = Ordinal(len(self.levels))._starting_at(cuts - cuts.mean())._beside_an_intercept()
-        return loss if len(cuts) > 1 else Logistic(), -cuts.mean()
-
-    def _cuts(self, fitted: Fitted) -> np.ndarray:
-        return np.asarray(fitted.loss.thresholds) if isinstance(fitted.loss, Ordinal) else np.zeros(1)
-
-    def best(self, z: Outcomes, variance: Outcomes, fitted: Fitted) -> np.ndarray:
-        below = _mean_chance(self._cuts(fitted)[:, None] - z, variance)
-        return self._named(np.diff(below, axis=0, prepend=0, append=1).argmax(axis=0))
-
-    def draw(self, z: Outcomes, fitted: Fitted, rng: np.random.Generator) -> np.ndarray:
-        return self._named(np.searchsorted(self._cuts(fitted), rng.logistic(z[0])))
+Column: TypeAlias = Numbers | Levels
 
 
-class Unordered(_Levels):
-    """Each level but the last has a variable: whether it is that level, or a later one.
-
-    That is an exact likelihood. One indicator for each level would spend the factor on their excluding each other.
-    """
-
-    kind = "unordered"
-
-    @property
-    def variables(self) -> list[Hashable]:
-        def rest(j: int) -> str:
-            later = self.levels[j + 1 :]
-            others = " or ".join(map(str, later)) if len(later) < 3 else f"{len(later)} others"
-            return f" vs {others}" if j else ""
-
-        return [f"{self.name}={level}{rest(j)}" for j, level in enumerate(self.levels[:-1])]
-
-    def encode(self, values: Values) -> Outcomes:
-        beyond = self.codes(values) - np.arange(len(self.levels) - 1)[:, None]
-        return np.where(beyond >= 0, beyond == 0, np.nan)
-
-    def start(self, y: np.ndarray) -> tuple[Loss, float]:
-        return Logistic(), float(_logit(y.mean()))
-
-    def best(self, z: Outcomes, variance: Outcomes, fitted: Fitted) -> np.ndarray:
-        left = np.cumprod(1 - _mean_chance(z, variance), axis=0)
-        return self._named(np.diff(left, axis=0, prepend=1, append=0).argmin(axis=0))
-
-    def draw(self, z: Outcomes, fitted: Fitted, rng: np.random.Generator) -> np.ndarray:
-        return self._named(np.vstack([rng.logistic(z) > 0, np.ones(z.shape[1], bool)]).argmax(axis=0))
-
-
-def outcomes_of(columns: Sequence[Column], values: Mapping[Hashable, Values]) -> Outcomes:
+def coded(columns: Sequence[Column], values: Mapping[Hashable, Values]) -> Coded:
     if lacking := [column.name for column in columns if column.name not in values]:
         raise ValueError(
             f"frame has no column {lacking[0]!r}: for one that is unknown, pass a column of gaps."
         )
-    return np.vstack([column.encode(values[column.name]) for column in columns])
+    return np.column_stack([column.encode(values[column.name]) for column in columns])

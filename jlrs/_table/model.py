@@ -1,214 +1,144 @@
-"""A table's variables as a fit with learned priors, and what that says of any rows."""
+"""A table's coded columns as the sampler's variables and groupings, and its answers as coded columns."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
 
-import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Int
 
-from jlrs._api.result import Fit
-from jlrs._api.variational import fit
-from jlrs._data.checks import generator
-from jlrs._engines.variational.cavity import row_covariances
-from jlrs._engines.variational.new_rows import kept_components, of_whole_rows
-from jlrs._engines.variational.solution import Variational
-from jlrs._jax.memory import require_memory
-from jlrs._jax.padding import capacity
-from jlrs._jax.programs import compiled_quickly
-from jlrs._jax.tracing import on_device, replace
-from jlrs._jax.types import Key
-from jlrs._measurements import Entries
-from jlrs._table.by_column import ByColumn
-from jlrs._table.columns import Column, Fitted, Outcomes
-from jlrs._table.refinement import Data, Refinement, predict, refine
-from jlrs.losses import Gaussian, Loss
+from jlrs._engines.sampler.copula.margins import Margin, Vector
+from jlrs._engines.sampler.copula.model import Cells, Codes, Grid, Scores
+from jlrs._engines.sampler.copula.posterior import Posterior
+from jlrs._engines.sampler.copula.sample import sample
+from jlrs._table.columns import Coded, Column, Levels
+from jlrs._table.factors import Factors
+from jlrs._table.relations import Relations, carried_over, fixed_within
 
-# A variable's effect is its level plus this, so that the prior which the effects learn is too wide to matter.
-_SPREAD = 3.0
-# Small tables are padded to one shape, and larger ones to a few, so that another table seldom compiles anew.
-_FEWEST_ROWS, _FEWEST_VARIABLES = 256, 8
-_TOLERANCE, _SWEEPS = 3e-3, 5000  # a noise that is on its way to zero settles slowly, and matters little
-_REFINED_RANK = 20  # unless the fit kept more; a step's cost grows with its cube
-_OUTCOMES_A_FACTOR = 5  # that a typical variable must have; with fewer, added factors only fit noise
-_BATCH = 256  # rows
-_NEW_SIZE = 0.3  # of an added factor, beside the noise
-_STEPS, _STEPS_A_DRAW = 50, 20  # of EM; the weakest factors never quite settle, and gain nothing by it
-_ROWS_TO_EASE = 10  # for each factor, that add the prior's variance once more in a draw
-# Steps to a standard deviation, so that rounding error in other units cannot alter the sweeps.
-_GRID = 2.0**16
-_slopes = compiled_quickly()(Variational.slopes)
+Groups = Int[np.ndarray, " rows"] | None  # from 0, and in new rows going on from the fitted ones
+
+_FIRST_LIMIT, _LAST_LIMIT = 16, 64  # of the components; a sweep's cost grows with their square
+_MOST_CLASSES, _ROWS_A_CLASS = 24, 16
 
 
-def _cells(shape: tuple[int, int]) -> Entries:
-    cols, rows = np.indices(shape[::-1]).reshape(2, -1)
-    return Entries(rows, cols, shape)
+def _have_margins(columns: Sequence[Column]) -> Bool[np.ndarray, " columns"]:
+    return np.array([column.margin is not None for column in columns])
 
 
-def _layout(y: Outcomes, losses: Sequence[Loss]) -> tuple[np.ndarray, np.ndarray]:
-    """Orders for the variables and the rows that depend on their contents alone, with like losses together."""
-    seen, values = ~np.isnan(y), np.nan_to_num(y)
-    moments = [
-        np.round(np.sum(each, axis=1), 6) for each in (values * np.sum(values**2, axis=0), values**4, seen)
-    ]
-    kinds = [(not isinstance(loss, Gaussian), str(jax.tree.structure(loss))) for loss in losses]
-    variables = np.lexsort((*moments, [sorted(set(kinds)).index(kind) for kind in kinds]))
-    return variables, np.lexsort(np.where(seen, y, np.inf)[variables])
+def margins_of(columns: Sequence[Column]) -> list[Margin]:
+    return [column.margin for column in columns if column.margin is not None]
 
 
-def _posterior_of(found: Fit) -> Variational:
-    return cast(Variational, found._solution)
-
-
-def _data_of(found: Fit) -> Data:
-    problem = _posterior_of(found).problem
-    shape = problem.X.shape[::-1]
-    y, weights = problem.observations.y, problem.observations.weights
-    return Data(*(on_device(np.reshape(np.asarray(each), shape)) for each in (y, weights)))
-
-
-def _columns_of(found: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each variable's loadings on scores of unit variance and its effect, and the deviations of the scores."""
-    columns, effects, deviations = kept_components(_posterior_of(found))
-    return columns * deviations, effects, deviations
-
-
-def _refined(found: Fit, offsets: np.ndarray, rank: int | None) -> Refinement:
-    """From the fit, with more factors along the leading directions of its residuals."""
-    loadings, effects, _ = _columns_of(found)
-    data = jax.device_get(_data_of(found))
-    posterior = _posterior_of(found)
-    measured, k = np.any(data.seen, axis=1), loadings.shape[1]
-    width = min(len(offsets), max(_REFINED_RANK, k) if rank is None else rank)
-    slopes = np.reshape(np.asarray(_slopes(posterior)), data.y.shape)
-    sizes = np.sqrt(np.sum(slopes**2, axis=1) / np.maximum(np.sum(data.seen, axis=1), 1)) + ~measured
-    directions = np.linalg.eigh(np.cov(slopes / sizes[:, None]))[1][:, ::-1]
-    supported = np.median(np.sum(data.seen, axis=1)[measured]) // _OUTCOMES_A_FACTOR
-    count = max(int(min(width, measured.sum(), supported)) - k, 0)
-    loadings = np.hstack(
-        [loadings, _NEW_SIZE * directions[:, :count] * (measured / np.maximum(sizes, 1))[:, None]]
+def _split(columns: Sequence[Column], y: Coded, classes: bool, groups: Groups) -> tuple[Grid, Codes]:
+    """The groupings are the unordered variables, then any hidden classes, and then any groups."""
+    own, hidden = _have_margins(columns), np.full((len(y), int(classes)), -1)
+    codes = np.column_stack(
+        [np.nan_to_num(y[:, ~own], nan=-1), hidden, *([] if groups is None else [groups])]
     )
-    variance = np.sum(loadings**2) / max(measured.sum() * loadings.shape[1], 1) or 1.0
-    loadings = np.pad(loadings, ((0, 0), (0, max(width, 1) - loadings.shape[1])))
-    start = Refinement(
-        offsets=on_device(offsets),
-        levels=on_device((effects - _SPREAD) * measured),
-        loadings=on_device(loadings),
-        variance=on_device(variance, float),
-        least_variance=on_device(0, float),
-        used=on_device(0 * offsets),
-        loss=cast(ByColumn, found.loss),
-    )
-    return refine(
-        start, _data_of(found), on_device(np.ones(data.y.shape[1])), on_device(_STEPS), jax.random.key(0)
-    ).refinement
+    return np.ascontiguousarray(y[:, own]), codes.astype(int)
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """Its methods need `jax_enable_x64`. Its arrays are on the host, where they keep their precision without."""
-
-    fit: Fit
-    refinement: Refinement
-    places: Int[np.ndarray, " variables"]  # among the columns of the fit's matrix
-    row_places: Int[np.ndarray, " rows"]
+    columns: Sequence[Column]
+    y: Coded
+    groups: Groups
+    posterior: Posterior
+    relations: Relations
+    factors: Factors
 
     @classmethod
-    def of(cls, columns: Sequence[Column], y: Outcomes, rank: int | None, progress: bool | None) -> "Model":
-        losses, levels = starts(columns, y := np.round(y * _GRID) / _GRID)
-        (variables, rows), blank = _layout(y, losses), max(_FEWEST_VARIABLES - len(y), 0)
-        shape = (capacity(max(len(rows), _FEWEST_ROWS)), blank + len(y))
-        places = blank + np.argsort(variables)
-        what = f"A table of {len(rows):,} rows and {len(y):,} variables"
-        require_memory(
-            what, 8 * shape[0] * (50 * shape[1] + 12 * _REFINED_RANK**2), "fit a sample of the rows"
+    def of(
+        cls,
+        columns: Sequence[Column],
+        y: Coded,
+        groups: Groups,
+        rank: int | None,
+        rng: np.random.Generator,
+        show: Callable[[str], None],
+    ) -> "Model":
+        """Without a rank, its limit doubles while the factors that the data prove fill it."""
+        margins, own = margins_of(columns), _have_margins(columns)
+        most = max(min(len(margins) - 1, len(y) - 1, _LAST_LIMIT if rank is None else rank), 0)
+        classes = min(len(y) // _ROWS_A_CLASS, _MOST_CLASSES) * (most > 0)
+        named = [len(each.levels) for each in columns if isinstance(each, Levels) and each.margin is None]
+        sizes = named + [classes] * (classes > 1) + ([] if groups is None else [groups.max() + 1])
+        values, codes = _split(columns, y, classes > 1, groups)
+        names = [name for column in columns for name in column.lines]
+        places = np.flatnonzero(np.repeat(own, [len(column.lines) for column in columns]))
+        limit, rows = most if rank else min(most, _FIRST_LIMIT), len(y) * np.mean(~np.isnan(y)) ** 2
+        while True:
+            posterior, moments = sample(margins, values, codes, sizes, len(named), limit, rng, show)
+            factors = Factors.of(names, places, moments, rows, limit)
+            if limit == most or factors.loadings.shape[1] < limit:
+                break
+            limit = min(2 * limit, most)
+        relations = Relations.of(values, posterior.imputations(values, codes, 1, rng)[0][0])
+        return cls(columns, y, groups, posterior, relations, factors)
+
+    def _parts(self, y: Coded, groups: Groups) -> tuple[Grid, Codes]:
+        unordered = len(self.columns) - len(self.posterior.margins)
+        return _split(self.columns, y, len(self.posterior.parents) > unordered + (groups is not None), groups)
+
+    def _completed(
+        self,
+        y: Coded,
+        groups: Groups,
+        answer: Callable[[Grid, Codes], Sequence[tuple[Grid, Codes]]],
+        settle: Callable[[int, Vector], Vector],
+        rng: np.random.Generator | None,
+    ) -> Iterator[Coded]:
+        """The posterior's answers for the rows with gaps, reconciled with the table's relations."""
+        own, at = _have_margins(self.columns), np.isnan(y).any(axis=1)
+        if self.groups is not None and groups is not None:  # a new group is learned from all of its rows
+            at |= groups > self.groups.max()
+        fixed = [] if self.groups is None else fixed_within(self.y, self.groups)
+        for values, codes in answer(*self._parts(y[at], None if groups is None else groups[at])):
+            found, part = y.copy(), y[at]
+            gaps, part[:, own], part[:, ~own] = np.isnan(part), values, codes[:, : np.sum(~own)]
+            for j in fixed:
+                assert self.groups is not None and groups is not None
+                known = np.append(y[:, j], self.y[:, j]), np.append(groups, self.groups)
+                part[:, j] = np.where(gaps[:, j], carried_over(part[:, j], groups[at], *known), part[:, j])
+            part[:, own] = self.relations.reconciled(
+                part[:, own], gaps[:, own], self.posterior.margins, settle, rng
+            )
+            found[at] = part
+            yield found
+
+    def filled(self, y: Coded, groups: Groups) -> Coded:
+        """Levels and two-valued numbers get their likeliest value, and other numbers their mean."""
+        margins = self.posterior.margins
+        likeliest = [
+            isinstance(each, Levels) or each.margin.two_valued
+            for each in self.columns
+            if each.margin is not None
+        ]
+
+        def settle(j: int, y: Vector) -> Vector:
+            nearest = margins[j].possible(y)
+            return np.where(
+                likeliest[j] | np.isclose(y, nearest, 1e-10, 0), nearest, np.clip(y, *margins[j][2:4])
+            )
+
+        return next(
+            self._completed(
+                y,
+                groups,
+                lambda values, codes: [self.posterior.expected(values, codes, likeliest)],
+                settle,
+                None,
+            )
         )
-        grid = np.pad(
-            y[variables][:, rows], ((blank, 0), (0, shape[0] - len(rows))), constant_values=np.nan
-        ).ravel()
-        offsets = np.pad(np.array(levels)[variables], (blank, 0))
-        found = fit(
-            _cells(shape),
-            np.nan_to_num(grid),
-            rank,
-            _TOLERANCE,
-            _SWEEPS,
-            progress,
-            loss=loss_for(losses, places),
-            offset=offsets.repeat(shape[0]) - _SPREAD,
-            weights=1.0 * ~np.isnan(grid),
-        )
-        return cls(
-            jax.device_get(found), jax.device_get(_refined(found, offsets, rank)), places, np.argsort(rows)
+
+    def drawn(self, y: Coded, groups: Groups, count: int, rng: np.random.Generator) -> Iterator[Coded]:
+        return self._completed(
+            y,
+            groups,
+            lambda values, codes: self.posterior.imputations(values, codes, count, rng),
+            lambda j, y: self.posterior.margins[j].possible(y),
+            rng,
         )
 
-    @property
-    def loss(self) -> ByColumn:
-        return cast(ByColumn, self.fit.loss)
-
-    def fitted(self, variable: int, loss: ByColumn | None = None) -> Fitted:
-        """What imputes it, unless another loss is given."""
-        loss, place = self.refinement.loss if loss is None else loss, self.places[variable]
-        return Fitted(loss.of_column(place), float(loss.variances[place]))
-
-    def loadings(self) -> Float[np.ndarray, "variables rank"]:
-        """On scores of unit variance."""
-        return _columns_of(self.fit)[0][self.places]
-
-    def covariances(self) -> Float[np.ndarray, "variables rank rank"]:
-        """Of each variable's loadings; zero if the fit did not converge."""
-        posterior = jax.device_put(_posterior_of(self.fit))
-        found = posterior.parameters.structure.split(np.asarray(row_covariances(posterior)))[1][self.places]
-        scale = _columns_of(self.fit)[2]
-        return np.where(posterior.converged, found[:, : len(scale), : len(scale)] * np.outer(scale, scale), 0)
-
-    def _batches(self, y: Outcomes) -> Iterator[Data]:
-        """All of one shape, so that a row's result does not depend on the others."""
-        grid = np.full((len(self.refinement.levels), -(-y.shape[1] // _BATCH) * _BATCH), np.nan)
-        grid[self.places, : y.shape[1]] = y
-        for some in np.split(grid, grid.shape[1] // _BATCH, axis=1):
-            yield Data(*jax.device_put((np.nan_to_num(some), 1.0 * ~np.isnan(some))))
-
-    def scores(
-        self, y: Outcomes
-    ) -> tuple[Float[np.ndarray, "rows rank"], Float[np.ndarray, "rows rank rank"]]:
-        """Their means and covariances, in rows that are old or new alike."""
-        posterior, scale = jax.device_put(_posterior_of(self.fit)), _columns_of(self.fit)[2]
-        offsets, kept = self.refinement.offsets - _SPREAD, slice(len(scale))
-        found = [of_whole_rows(data.y.T, data.seen.T, offsets, posterior) for data in self._batches(y)]
-        means, covariances = (np.concatenate(parts)[: y.shape[1]] for parts in zip(*found, strict=True))
-        return means[:, kept] / scale, covariances[:, kept, kept] / np.outer(scale, scale)
-
-    def predictions(self, y: Outcomes) -> tuple[Outcomes, Outcomes]:
-        """The mean and the variance of z, likewise."""
-        found = np.concatenate([predict(self.refinement, data) for data in self._batches(y)], axis=2)
-        z, variances = found[:, self.places, : y.shape[1]]
-        return z, variances
-
-    def draw(self, key: Key) -> tuple[Outcomes, ByColumn]:
-        """z in the fitted rows, in the order of `row_places`, and the loss that adds its noise."""
-        data, (for_weights, for_scores) = _data_of(self.fit), jax.random.split(key)
-        weights = generator(for_weights).exponential(size=data.y.shape[1])
-        weights /= weights[: len(self.row_places)].mean()
-        # Shrinkage helps a fill, but biases a regression on the draws. So it eases as far as the rows can bear.
-        factors = max(np.any(self.refinement.loadings, axis=0).sum(), 1)
-        looser = np.minimum(
-            self.refinement.variance * (1 + len(self.row_places) / (_ROWS_TO_EASE * factors)), 1
-        )
-        start = jax.device_put(replace(self.refinement, least_variance=looser))
-        found = jax.device_get(refine(start, data, on_device(weights), on_device(_STEPS_A_DRAW), for_scores))
-        return found.z[self.places], replace(found.refinement.loss, variances=found.variances)
-
-
-def starts(columns: Sequence[Column], y: Outcomes) -> tuple[tuple[Loss, ...], tuple[float, ...]]:
-    """Each variable's loss and level."""
-    owners = [column for column in columns for _ in column.variables]
-    losses, levels = zip(
-        *(column.start(each[~np.isnan(each)]) for column, each in zip(owners, y, strict=True)), strict=True
-    )
-    return losses, levels
-
-
-def loss_for(losses: Sequence[Loss], places: np.ndarray) -> ByColumn:
-    return ByColumn([Gaussian()] * places.min() + [losses[j] for j in np.argsort(places)])
+    def scores(self, y: Coded, groups: Groups, rotation: str | None) -> tuple[Scores, Scores]:
+        cells = Cells.of(self.posterior.margins, *self._parts(y, groups))
+        return self.factors.turned(rotation).scores(self.posterior, cells)

@@ -1,4 +1,4 @@
-"""Rotations of loadings, and their errors."""
+"""Rotations of loadings."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,6 @@ Loadings = Float[np.ndarray, "*batch variables rank"]
 Turn = Float[np.ndarray, "*batch rank rank"]
 _STEPS, _SETTLED = 500, 1e-8
 _STARTS = 10  # varimax has local maxima
-_DRAWS = 400  # which give a standard error to 3.5%
 
 
 def _polar(A: Turn) -> Turn:
@@ -49,7 +48,7 @@ ROTATIONS: dict[str | None, Callable[[Loadings, Turn], tuple[Turn, np.ndarray]]]
 }
 
 
-def turn_for(loadings: Loadings, rotation: str | None) -> Turn:
+def _turn_for(loadings: Loadings, rotation: str | None) -> Turn:
     """After it the columns come in order of falling size, each with its largest loading positive."""
     k = loadings.shape[1]
     starts = _polar(np.random.default_rng(0).normal(size=(_STARTS, k, k)))
@@ -60,29 +59,12 @@ def turn_for(loadings: Loadings, rotation: str | None) -> Turn:
     return turn * np.where(turned[np.abs(turned).argmax(axis=0), np.arange(k)] < 0, -1, 1)
 
 
-def standard_errors(
-    loadings: Loadings,
-    covariances: Turn,
-    rows: int,
-    standardise: Callable[[Loadings], Loadings],
-    rotation: str | None,
-) -> Loadings:
-    """Of the standardised loadings after their rotation, which is itself found anew for each draw of them.
-
-    The covariances are for the sample's own scores. A population's have another spread, by about 1 / sqrt(rows).
-    """
-    rng, k = np.random.default_rng(0), loadings.shape[1]
-    values, vectors = np.linalg.eigh(covariances)
-    errors = np.einsum(
-        "vab,dvb->dva",
-        vectors * np.sqrt(np.maximum(values, 0))[:, None],
-        rng.normal(size=(_DRAWS, *loadings.shape)),
-    )
-    spread = rng.normal(size=(_DRAWS, k, k))
-    drawn = standardise(loadings + errors + loadings @ (spread + spread.mT) / (8 * rows) ** 0.5)
-    turn = turn_for(standardise(loadings), rotation)
-    turns = ROTATIONS[rotation](drawn, np.broadcast_to(turn, (_DRAWS, k, k)))[0]
-    for each in turns:  # a column is known only up to its place and its sign
-        each[:] = each[:, scipy.optimize.linear_sum_assignment(np.abs(turn.T @ each), maximize=True)[1]]
-        each *= np.sign(np.sum(turn * each, axis=0))
-    return np.sqrt(np.mean((drawn @ turns - standardise(loadings) @ turn) ** 2, axis=0))
+def turns(loadings: Loadings, draws: Loadings, rotation: str | None) -> tuple[Turn, Turn]:
+    """That of the loadings, and each draw's own, with its columns matched to theirs."""
+    turn = _turn_for(loadings, rotation)
+    starts = _polar(draws.mT @ loadings @ turn)
+    found = ROTATIONS[rotation](draws, starts)[0].copy()
+    for each, start in zip(found, starts, strict=True):  # a column is known only up to its place and its sign
+        each[:] = each[:, scipy.optimize.linear_sum_assignment(np.abs(start.T @ each), maximize=True)[1]]
+        each *= np.where(np.sum(start * each, axis=0) < 0, -1, 1)
+    return turn, found

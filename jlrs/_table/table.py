@@ -1,138 +1,133 @@
 """`fit_table`, and its result."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import overload
 
-import jax
 import numpy as np
 
-from jlrs._data.checks import confidence_level, generator, one_of, random_key, warn, whole
+from jlrs._data.checks import confidence_level, generator, one_of, warn, whole
 from jlrs._data.columns import Values
 from jlrs._data.frames import Frame, FrameLike, index_columns
 from jlrs._display import reports
+from jlrs._display.progress import status_line
 from jlrs._inference.doubts import FEWEST, Doubt
 from jlrs._inference.results import Interval, interval_of
 from jlrs._io import tables
 from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
-from jlrs._jax.tracing import in_float64
-from jlrs._jax.types import Key, Path, Seed
+from jlrs._jax.types import Path, Seed
 from jlrs._model.statuses import Status
-from jlrs._table import rotation as rotations
-from jlrs._table.choice import Losses, choose
-from jlrs._table.columns import Column, Measure, Outcomes, outcomes_of
+from jlrs._table.choice import LEFT_OUT, Losses, choose, group_codes
+from jlrs._table.columns import Coded, Numbers, coded, numbers_of
 from jlrs._table.filling import filled
-from jlrs._table.model import Model
+from jlrs._table.model import Groups, Model
+from jlrs._table.rotation import ROTATIONS
 
 
 class Table(reports.Shown):
-    """A fitted data frame. Every row has scores on a few factors, and every column loadings on them."""
+    """A fitted data frame. It fills gaps, draws multiple imputations, and gives loadings and scores."""
 
     def __init__(
-        self, frame: Frame, columns: Sequence[Column], carried: Mapping[Hashable, str], model: Model
+        self, frame: Frame, carried: Mapping[Hashable, str], model: Model, fills: Coded | None = None
     ) -> None:
-        self._frame, self._columns, self._carried, self._model = frame, columns, carried, model
+        self._frame, self._carried, self._model, self._fills = frame, carried, model, fills
 
     @property
     def effective_rank(self) -> int:
-        """How many factors the data support."""
-        return int(self._model.fit.effective_rank)
+        """How many common factors the data prove."""
+        return self._model.factors.loadings.shape[1]
 
     @property
     def status(self) -> Status:
         """Why the sweeps stopped."""
-        return self._model.fit.status
+        return Status(self._model.posterior.status)
 
     @property
     def converged(self) -> bool:
-        """Whether they settled."""
-        return bool(self._model.fit.converged)
+        """Whether the chain mixed."""
+        return bool(self.status == "converged")
 
     @property
     def carried(self) -> dict[Hashable, str]:
-        """The columns that are not modelled, each with the reason. Their gaps stay."""
+        """The columns that are never filled, each with the reason."""
         return dict(self._carried)
 
-    def _with_variables(self) -> Iterator[tuple[Column, slice]]:
-        first = 0
-        for column in self._columns:
-            yield column, slice(first, first := first + len(column.variables))
+    @property
+    def outliers(self) -> "pd.DataFrame":
+        """The row, column and value of each cell that is too far from its column's other values to learn from."""
+        values, index = self._frame.columns(), self._frame.index
+        found = [
+            (index[row], column.name, values[column.name].values[row])
+            for column in self._model.columns
+            if isinstance(column, Numbers)
+            for row in np.flatnonzero(column.wild(numbers_of(values[column.name])))
+        ]
+        return pd.DataFrame(found, columns=["row", "column", "value"])
 
-    def _read(self, frame: FrameLike | None) -> tuple[Frame, dict[Hashable, Values], Outcomes]:
-        given = self._frame if frame is None else Frame(frame)
-        if not len(given):
+    def _read(self, frame: FrameLike | None) -> tuple[Frame, dict[Hashable, Values], Coded, Groups]:
+        if frame is None:
+            return self._frame, self._frame.columns(), self._model.y, self._model.groups
+        if not len(given := Frame(frame)):
             raise ValueError("frame has no rows.")
-        values = given.columns()
-        if given.is_matrix and len(values) != (count := len(self._columns) + len(self._carried)):
+        values, columns = given.columns(), self._model.columns
+        if given.is_matrix and len(values) != (count := len(columns) + len(self._carried)):
             raise ValueError(f"frame has {len(values)} columns, but the fit has {count}.")
-        return given, values, outcomes_of(self._columns, values)
+        groups = group_codes(self._carried, self._frame, given)
+        return given, values, coded(columns, values), None if groups is None else groups[len(self._frame) :]
+
+    def _own_fills(self) -> Coded:
+        if self._fills is None:
+            self._fills = self._model.filled(self._model.y, self._model.groups)
+        return self._fills
+
+    def _written(self, given: Frame, values: Mapping[Hashable, Values], y: Coded) -> FrameLike:
+        fills = {
+            column.name: column.decode(own[~values[column.name].seen])
+            for column, own in zip(self._model.columns, y.T, strict=True)
+        }
+        return filled(given, values, fills)
+
+    def _name_gaps_that_stay(self, values: Mapping[Hashable, Values]) -> None:
+        reasons = dict.fromkeys(values, "not in the fit") | self.carried
+        reasons |= dict.fromkeys((column.name for column in self._model.columns), LEFT_OUT)
+        if stay := [
+            name for name, each in values.items() if reasons[name] != LEFT_OUT and not each.seen.all()
+        ]:
+            listed = ", ".join(f"{name!r} ({reasons[name]})" for name in stay)
+            warn(f"Gaps stay in {listed}. If that is as you want it, give such a column the loss None.")
 
     @overload
     def impute(self, frame: FrameLike | None = None) -> FrameLike: ...
 
     @overload
-    def impute(self, *, draws: int, key: Seed = 0) -> list[FrameLike]: ...
+    def impute(self, frame: FrameLike | None = None, *, draws: int, key: Seed = 0) -> list[FrameLike]: ...
 
     def impute(
         self, frame: FrameLike | None = None, *, draws: int | None = None, key: Seed = 0
     ) -> FrameLike | list[FrameLike]:
-        """The frame with its gaps filled: a number by its mean, and a category by its likeliest level.
+        """The frame with its gaps filled: a number by its mean, and a level or one of two values by the likeliest.
 
         It is the caller's kind of frame, with the same index, labels and observed values. A column of integers
         becomes one of floats if its fills are not whole. With `frame`, new rows are filled without a refit.
+        A warning names any column whose gaps stay.
 
-        With `draws` it is a list of that many frames, each filled at random, for multiple imputation. They vary
-        with the errors of the loadings and the scores as well as with the noise.
+        With `draws` it is a list of that many frames, each filled at random with values that its variables can
+        take. Analyse each of them, and combine the results with `jlrs.pool`.
         """
-        if draws is not None and frame is not None:
-            raise ValueError("draws are for the fitted rows: fit the old and the new rows together.")
-        return self._filled(frame) if draws is None else self._drawn(whole("draws", draws), key)
-
-    @in_float64
-    def _filled(self, frame: FrameLike | None) -> FrameLike:
-        given, values, y = self._read(frame)
-        (z, variances), fills = self._model.predictions(y), {}
-        for column, part in self._with_variables():
-            if (gaps := ~values[column.name].seen).any():
-                fills[column.name] = column.best(
-                    z[part, gaps], variances[part, gaps], self._model.fitted(part.start)
-                )
-        return filled(given, values, fills)
-
-    @in_float64
-    def _drawn(self, count: int, key: Seed) -> list[FrameLike]:
-        (given, values, y), model = self._read(None), self._model
-        require_memory(
-            f"A list of {count:,} imputed frames", 2 * count * y.nbytes, "ask for fewer", host=True
-        )
-
-        if thin := [c.name for c in self._columns if values[c.name].seen.sum() < min(FEWEST, len(given))]:
-            warn(
-                f"Under {FEWEST} values cannot show how a column varies, so the draws of {thin} are too narrow."
+        given, values, y, groups = self._read(frame)
+        self._name_gaps_that_stay(values)
+        if draws is None:
+            return self._written(
+                given, values, self._own_fills() if frame is None else self._model.filled(y, groups)
             )
-
-        def frame(key: Key) -> FrameLike:
-            (z, loss), fills = model.draw(key), {}
-            for column, part in self._with_variables():
-                if (gaps := ~values[column.name].seen).any():
-                    # In the model's own order, so that the frame's changes no draw.
-                    rng = generator(key, model.places[part.start])
-                    order, back = np.unique(model.row_places[gaps], return_inverse=True)
-                    drawn = column.draw(z[part, order], model.fitted(part.start, loss), rng)
-                    fills[column.name] = drawn[back]
-            return filled(given, values, fills)
-
-        return [frame(jax.random.fold_in(random_key(key), number)) for number in range(count)]
-
-    def _standardised(self, loadings: rotations.Loadings) -> rotations.Loadings:
-        """On each variable as it is in the frame, or on the hidden quantity that decides its level."""
-        columns = [column for column in self._columns for _ in column.variables]
-        signs = np.array([np.sign(column.scale) if isinstance(column, Measure) else 1 for column in columns])
-        hidden = np.array([column.hidden_variance or np.nan for column in columns])
-        return (
-            loadings
-            * (signs / np.nan_to_num(np.sqrt(np.sum(loadings**2, axis=-1) + hidden), nan=1))[..., None]
+        count = whole("draws", draws)
+        require_memory(
+            f"A list of {count:,} imputed frames", 3 * count * y.nbytes, "ask for fewer", host=True
         )
+        return [
+            self._written(given, values, each)
+            for each in self._model.drawn(y, groups, count, generator(key, 1))
+        ]
 
     def _interval(
         self, estimate: np.ndarray, stderr: np.ndarray, level: float, axis: str, names: Sequence[Hashable]
@@ -140,37 +135,21 @@ class Table(reports.Shown):
         level, k = float(confidence_level(level, float)), self.effective_rank
         stderr = stderr if self.converged else np.full_like(stderr, np.inf)
         index = reports.Grid((axis, "factor"), (tuple(names), tuple(range(1, k + 1))))
-        doubts = Doubt.FEW_MEASUREMENTS.where(len(self._frame) < 2 * FEWEST * k)
-        return interval_of(estimate, stderr, level, index, "posterior", doubts=doubts, approximate=True)
-
-    def _turn(self, rotation: str | None) -> rotations.Turn:
-        one_of("rotation", rotation, rotations.ROTATIONS)
-        return (
-            rotations.turn_for(self._standardised(self._model.loadings()), rotation)
-            if self.effective_rank
-            else np.eye(0)
+        doubts = Doubt.FEW_MEASUREMENTS.where(len(self._frame) < 2 * FEWEST * k) | Doubt.UNMIXED.where(
+            np.isinf(stderr).any()
         )
+        return interval_of(estimate, stderr, level, index, "posterior", doubts=doubts)
 
-    @in_float64
     def loadings(self, rotation: str | None = None, *, level: float = 0.95) -> Interval:
-        """How many standard deviations each column moves with one of each factor, of shape (variables, factors).
+        """The correlation of each variable's z with each factor, of shape (variables, factors).
 
         Without a rotation the factors are the principal axes. "varimax" turns them so that each has few columns.
-        For levels it is the hidden quantity behind them that moves, and for counts the logarithm of their mean.
-        Unordered levels have a line each, but for the last: it tells that level from those that follow.
+        Unordered levels have a line each, for the dummy of that level.
         """
-        turn, means = self._turn(rotation), self._model.loadings()
-        stderr, estimate = np.zeros_like(means), self._standardised(means) @ turn
-        if self.effective_rank:
-            covariances = self._model.covariances()
-            stderr = rotations.standard_errors(
-                means, covariances, len(self._frame), self._standardised, rotation
-            )
-        return self._interval(
-            estimate, stderr, level, "column", [name for column in self._columns for name in column.variables]
-        )
+        one_of("rotation", rotation, ROTATIONS)
+        factors = self._model.factors.turned(rotation)
+        return self._interval(factors.loadings, factors.stderr(), level, "column", factors.names)
 
-    @in_float64
     def scores(
         self, frame: FrameLike | None = None, *, rotation: str | None = None, level: float = 0.95
     ) -> Interval:
@@ -178,60 +157,80 @@ class Table(reports.Shown):
 
         The factors have a variance of 1 over the rows. A row with no values gets 0, give or take that.
         """
-        turn, (given, _, y) = self._turn(rotation), self._read(frame)
-        means, covariances = self._model.scores(y)
-        stderr = np.sqrt(np.sum(turn * (covariances @ turn), axis=1))
-        return self._interval(means @ turn, stderr, level, "row", given.index)
+        one_of("rotation", rotation, ROTATIONS)
+        given, _, y, groups = self._read(frame)
+        return self._interval(*self._model.scores(y, groups, rotation), level, "row", given.index)
 
     def summary(self) -> reports.Report:
-        """What was chosen for each column, and how the fit went."""
-        values, lines = self._frame.columns(), {}
-        for column, part in self._with_variables():
-            fitted = self._model.fitted(part.start, self._model.loss)
-            levels = getattr(column, "levels", ())
-            loss = "categorical" if len(column.variables) > 1 else fitted.loss.name
-            noise = f"{abs(column.scale) * fitted.variance**0.5:.3g}" if isinstance(column, Measure) else ""
-            lines[column.name] = (f"{loss}, {len(levels)} levels" if len(levels) > 2 else loss, noise)
-        lines |= {name: (f"not modelled: {reason}", "") for name, reason in self._carried.items()}
+        """What was found of each column, and how the fit went."""
+        model, lines = (
+            self._model,
+            {name: (f"not modelled: {why}", "") for name, why in self._carried.items()},
+        )
+        variables = [column for column in model.columns if column.margin is not None]
+        noise = dict(
+            zip(
+                (each.name for each in variables),
+                model.factors.noise(),
+                strict=True,
+            )
+        )
+        for column, y in zip(model.columns, model.y.T, strict=True):
+            own = f"{np.nanstd(y) * noise[column.name] ** 0.5:.3g}" if isinstance(column, Numbers) else ""
+            lines[column.name] = (column.kind, own)
         table = pd.DataFrame(
-            [(name, int(np.sum(~each.seen)), *lines[name]) for name, each in values.items()],
-            columns=["column", "gaps", "loss", "noise s.d."],
+            [(name, int(np.sum(~each.seen)), *lines[name]) for name, each in self._frame.columns().items()],
+            columns=["column", "gaps", "kind", "noise s.d."],
         )
         facts = {
             "rows": f"{len(self._frame):,}",
-            "columns": f"{len(self._columns):,} modelled, {len(self._carried):,} carried through",
+            "columns": f"{len(model.columns):,} modelled, {len(self._carried):,} carried through",
             "factors": self.effective_rank,
-            "status": f"{self.status.name} after {int(self._model.fit.steps)} sweeps",
+            "status": f"{self.status.name} after {model.posterior.sweeps} sweeps",
         }
         carried = ", ".join(f"{name!r} ({reason})" for name, reason in self._carried.items())
-        return reports.Report.of(
-            "Fitted table", facts, table, *[f"Carried through unchanged: {carried}."] * bool(carried)
-        )
+        notes: list[str | pd.DataFrame] = [f"Carried through unchanged: {carried}."] * bool(carried)
+        for weights in model.relations.weights:
+            names = ", ".join(repr(variables[j].name) for j in np.flatnonzero(weights))
+            notes.append(f"Fills and draws keep the linear relation between {names}.")
+        if len(outliers := self.outliers):
+            notes += ["These cells are kept, but nothing was learned from them:", outliers]
+        return reports.Report.of("Fitted table", facts, table, *notes)
 
-    @in_float64
     def save(self, path: Path) -> None:
         """Write the fit and its frame to one file, which `jlrs.load` reads."""
-        tables.save(self._frame, self._columns, self._carried, self._model, path)
+        tables.save(self._frame, self._carried, self._model, self._own_fills(), path)
 
 
-@in_float64
 def fit_table(
-    frame: FrameLike, rank: int | None = None, *, losses: Losses | None = None, progress: bool | None = None
+    frame: FrameLike,
+    rank: int | None = None,
+    *,
+    losses: Losses | None = None,
+    groups: Hashable | None = None,
+    key: Seed = 0,
+    progress: bool | None = None,
 ) -> Table:
     """Fit a data frame with gaps, whose columns may differ in type and in scale. There is nothing to tune.
 
-    Each column has its own loss, level, scale and noise. Identifiers, free text, dates and columns that are
-    constant or empty are carried through unchanged. It works in float64, and not under `jit` or `vmap`.
+    The shape and the limits of each variable are learned. Identifiers, free text, dates and columns that are
+    constant or empty are carried through unchanged. It works in float64 on the CPU, and not under `jit` or `vmap`.
 
     Args:
         frame: a pandas, polars or pyarrow table, or a NumPy matrix with NaN in its gaps.
         rank: the most factors to keep. By default the data decide.
-        losses: a loss for some of the columns, by name. Otherwise numbers are "gaussian", booleans "logistic",
-            ordered categories "ordinal", and other categories and repeated text "categorical". Any loss of `fit`
-            that has a mean serves too, and None leaves a column out. Ordinal numbers may start anywhere.
+        losses: what some of the columns are, by name: "monotone" for numbers of any shape, which is the default;
+            "gaussian" for numbers that are not transformed or limited; "ordinal", "logistic" or "categorical" for
+            levels; or None to leave one out. Any other loss of `fit` only says which values are possible.
+        groups: the column that says which lines belong together, such as the visits of one person.
+        key: the seed of the sampler.
         progress: as in `fit`.
     """
-    given = Frame(frame)
-    columns, carried = choose(values := given.columns(), losses, index_columns(given.native))
-    limit = None if rank is None else whole("rank", rank, 0)
-    return Table(given, columns, carried, Model.of(columns, outcomes_of(columns, values), limit, progress))
+    given, limit = Frame(frame), None if rank is None else whole("rank", rank, 0)
+    columns, carried = choose(values := given.columns(), losses, index_columns(given.native), groups)
+    y, codes = coded(columns, values), group_codes(carried, given)
+    with status_line(progress) as show:
+        table = Table(given, carried, Model.of(columns, y, codes, limit, generator(key), show))
+    if not table.converged:
+        warn("The chain has not mixed, so draws may vary too little, and no loading has a finite interval.")
+    return table

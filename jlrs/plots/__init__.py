@@ -4,7 +4,7 @@ from jlrs.plots._checks import outcomes, residuals
 from jlrs.plots._fits import convergence, embedding, rank_selection
 from jlrs.plots._panels import counterfactual, event_study, placebos
 from jlrs.plots._studies import coverage, error_against_n, error_ellipses, qq, sweep
-from jlrs.plots._tables import loadings, scores
+from jlrs.plots._tables import imputations, loadings, scores
 
 __all__ = [
     "convergence",
@@ -14,6 +14,7 @@ __all__ = [
     "error_against_n",
     "error_ellipses",
     "event_study",
+    "imputations",
     "loadings",
     "outcomes",
     "placebos",

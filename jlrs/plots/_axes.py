@@ -16,15 +16,23 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 GREY = "0.5"
 
 
+def panels(count: int, size: tuple[float, float] = (2.8, 2.2)) -> Figure:
+    """A new figure with so many axes, each of this size."""
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise ImportError("Plots need matplotlib: pip install matplotlib") from None
+    across = min(count, 4)
+    down = -(-count // across)
+    figure = pyplot.figure(figsize=(size[0] * across, size[1] * down), layout="constrained")
+    for place in range(count):
+        figure.add_subplot(down, across, place + 1).spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 def axes(ax: Axes | None, **labels: str) -> Axes:
     """The caller's axes, or new ones. Labels may hold the caller's names, so they are never read as formulas."""
-    if ax is None:
-        try:
-            from matplotlib import pyplot
-        except ImportError:
-            raise ImportError("Plots need matplotlib: pip install matplotlib") from None
-        ax = pyplot.subplots(figsize=(5.5, 4), layout="constrained")[1]
-        ax.spines[["top", "right"]].set_visible(False)
+    ax = panels(1, (5.5, 4)).axes[0] if ax is None else ax
     if not ax.has_data():
         ax.set_prop_cycle(color=COLOURS)
     for name, text in labels.items():

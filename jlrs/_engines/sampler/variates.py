@@ -1,6 +1,7 @@
 """The random numbers of one sweep."""
 
 import math
+from typing import cast
 
 import jax
 import numpy as np
@@ -52,3 +53,13 @@ class Variates:
 
     def choice(self, log_chances: Array) -> Array:
         return (log_chances - xp.log(-xp.log(self.uniform(len(log_chances))))).argmax()
+
+
+class HostVariates(Variates):
+    """From NumPy's generator, for a chain that is never compiled."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+
+    def _take(self, kind: int, shape: tuple[int, ...]) -> Array:
+        return cast(Array, (self._rng.standard_normal, self._rng.random)[kind](shape))

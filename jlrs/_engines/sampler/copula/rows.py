@@ -1,0 +1,150 @@
+"""What is drawn for each row, given all that the rows have in common. Gaps in z are integrated out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+from jaxtyping import Float, Int
+
+from jlrs._engines.sampler.copula.model import Cells, Draw, Grid, Rows, Scores, shifts
+from jlrs._engines.sampler.factored import Factored
+from jlrs._linalg.blocks import outer_triangles, triangles
+
+_BATCH = 2**16  # numbers
+
+
+class RowNumbers:
+    """Random numbers for some rows. If they are `shared`, a row's result does not depend on the other rows."""
+
+    def __init__(self, rng: np.random.Generator, shared: bool = False) -> None:
+        self.rng, self._shared = rng, shared
+
+    def uniform(self, rows: int, *shape: int) -> np.ndarray:
+        return np.broadcast_to(self.rng.random((1 if self._shared else rows, *shape)), (rows, *shape))
+
+    def normal(self, rows: int, *shape: int) -> np.ndarray:
+        return np.broadcast_to(
+            self.rng.standard_normal((1 if self._shared else rows, *shape)), (rows, *shape)
+        )
+
+    def gamma(self, shapes: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
+        if not self._shared:
+            return self.rng.standard_gamma(shapes)
+        distinct, places = np.unique(shapes, return_inverse=True)
+        return scipy.special.gammaincinv(distinct, self.rng.random())[places]
+
+
+class Precisions(NamedTuple):
+    """Of each row's scores, as the inverse of a Cholesky factor."""
+
+    inverse: Float[np.ndarray, "rank rank rows"]
+
+    @classmethod
+    def of(cls, weights: Grid, loadings: Float[np.ndarray, "variables rank"]) -> "Precisions":
+        """For rows whose cells have these precisions."""
+        prior = triangles(np.eye(loadings.shape[1]))[:, None]
+        return cls(np.asarray(Factored.of(outer_triangles(loadings).T @ weights.T + prior).inverse))
+
+    def at(self, rows: Int[np.ndarray, " some"]) -> "Precisions":
+        return Precisions(self.inverse.take(rows, 2))
+
+    def whiten(self, pulls: Scores) -> Scores:
+        return np.einsum("abn,bn->an", self.inverse, np.ascontiguousarray(pulls.T)).T
+
+    def colour(self, whitened: Scores) -> Scores:
+        """It turns whitened pulls into means, and standard normals into errors."""
+        return np.einsum("ban,bn->an", self.inverse, np.ascontiguousarray(whitened.T)).T
+
+
+def of_rows(cells: Cells, draw: Draw) -> Precisions:
+    return Precisions.of(cells.patterns, draw.loadings).at(cells.pattern_of)
+
+
+def _distances(
+    seen: Grid, effects: Grid, loadings: Grid, precision: Precisions
+) -> Float[np.ndarray, "rows levels"]:
+    """The squared Mahalanobis length of each level's effect, in the variables that each row has."""
+    (p, k), found = loadings.shape, seen @ effects.T**2
+    products = (loadings[:, :, None] * effects.T[:, None]).reshape(p, k * len(effects))
+    for first in range(0, len(seen), batch := _BATCH // (products.shape[1] + 1) + 1):
+        at = slice(first, first + batch)
+        pulls = (seen[at] @ products).reshape(len(seen[at]), k, len(effects))
+        whitened = np.ascontiguousarray(precision.inverse[..., at].transpose(2, 0, 1)) @ pulls
+        found[at] -= np.einsum("ikl,ikl->il", whitened, whitened)
+    return found
+
+
+def _update_level(
+    cells: Cells,
+    draw: Draw,
+    parents: Sequence[int],
+    rows: Rows,
+    c: int,
+    given: tuple[Grid, Precisions],
+    numbers: RowNumbers,
+) -> Float[np.ndarray, "gaps levels"]:
+    """One grouping's gaps, with the scores integrated out, and their chances. The residuals follow them."""
+    (residuals, precision), effects, at = (
+        given,
+        draw.groupings[c].effects,
+        np.flatnonzero(cells.codes[:, c] < 0),
+    )
+    thresholds, seen = numbers.uniform(len(at), 1), cells.seen[at]
+    if not len(at):
+        return np.zeros((0, len(effects)))
+    logs = np.log(draw.groupings[c].chances)[rows.codes[at, parents[c]] * (parents[c] >= 0)]
+    for child in np.flatnonzero(np.equal(parents, c)):
+        logs += np.log(draw.groupings[child].chances).T[rows.codes[at, child]]
+    own = precision if len(at) == len(residuals) else precision.at(at)
+    rest = residuals[at] + effects[rows.codes[at, c]] * seen
+    pulls = rest - seen * (own.colour(own.whiten(rest @ draw.loadings)) @ draw.loadings.T)
+    squares = (
+        np.sum(rest * pulls, 1, keepdims=True)
+        - 2 * pulls @ effects.T
+        + _distances(seen, effects, draw.loadings, own)
+    )
+    power = draw.shape + seen.sum(1, keepdims=True) / 2
+    chances = scipy.special.softmax(logs - power * np.log(draw.shape + squares / 2), axis=1)
+    rows.codes[at, c] = np.sum(np.cumsum(chances[:, :-1], axis=1) < thresholds, axis=1)
+    residuals[at] = rest - effects[rows.codes[at, c]] * seen
+    return chances
+
+
+def update_levels(
+    cells: Cells, draw: Draw, parents: Sequence[int], rows: Rows, precision: Precisions, numbers: RowNumbers
+) -> tuple[Grid, list[np.ndarray]]:
+    """What the effects then leave of z, and the chances of each grouping's gaps."""
+    residuals = cells.z(draw.knots, rows.positions) - shifts(draw, rows.codes) * cells.seen
+    given = residuals, precision
+    return residuals, [
+        _update_level(cells, draw, parents, rows, c, given, numbers) for c in range(len(parents))
+    ]
+
+
+def explain(residuals: Grid, draw: Draw, precision: Precisions) -> tuple[Scores, Float[np.ndarray, " rows"]]:
+    """The whitened means of the scores, and each row's squared Mahalanobis distance."""
+    whitened = precision.whiten(residuals @ draw.loadings)
+    return whitened, np.maximum(np.einsum("ij,ij->i", residuals, residuals) - np.sum(whitened**2, axis=1), 0)
+
+
+def update_scores(rows: Rows, whitened: Scores, precision: Precisions, numbers: RowNumbers) -> None:
+    normals = numbers.normal(*rows.scores.shape) * rows.weights[:, None] ** -0.5
+    rows.scores = precision.colour(whitened + normals)
+
+
+def update_ties(cells: Cells, draw: Draw, rows: Rows, means: Grid, numbers: RowNumbers) -> None:
+    """Their positions, from normals cut to their segments. Each is drawn in its nearer tail, which is exact."""
+    starts, flat = cells.starts.take(cells.tied), draw.knots.ravel()
+    roots = np.sqrt(rows.weights)[cells.tied // means.shape[1]]
+    start, width = (flat[starts] - means.take(cells.tied)) * roots, np.diff(flat)[starts] * roots
+    lower, upper = (
+        np.where(cells.unbounded[0], -np.inf, start),
+        np.where(cells.unbounded[1], np.inf, start + width),
+    )
+    signs = np.where(lower > -upper, -1.0, 1.0)
+    ends, shares = (lower * signs, upper * signs), numbers.uniform(*means.shape).take(cells.tied)
+    below, above = map(scipy.special.ndtr, ends)
+    drawn = signs * scipy.special.ndtri(below + (above - below) * shares)
+    drawn = np.clip(np.where(np.isfinite(drawn), drawn, 0), lower, upper)
+    np.put(rows.positions, cells.tied, (drawn - start) / width)
