@@ -6,6 +6,7 @@ python benchmarks/rubin.py [--replicates 400] [--mice] [case ...]
 import argparse
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
 from tables import by_mice
 

@@ -259,3 +259,29 @@ def test_pooling_equal_analyses_gives_that_analysis(estimate, stderr, count):
     found = jlrs.pool([(estimate, stderr)] * count)
     close([found.stderr, found.upper - found.estimate], [stderr, 1.959964 * stderr], 1e-5)
     assert found.missing_information < 1e-9
+
+
+def test_rows_without_gaps_come_back_as_they_are(rng, tmp_path):
+    full = rng.normal(size=(40, 3))
+    (table := jlrs.fit_table(full)).save(tmp_path / "table")
+    for each in (table.impute(), *table.impute(draws=2), jlrs.load(tmp_path / "table").impute()):
+        np.testing.assert_array_equal(each, full)
+
+
+def test_sizes_that_are_nearly_proportional_are_not_taken_for_a_total(rng):
+    full = np.exp(15 + 2 * rng.normal(size=(150, 1)) + 0.01 * rng.normal(size=(150, 3))).round()
+    table = jlrs.fit_table(np.where(rng.random(full.shape) < 0.1, np.nan, full))
+    assert "relation" not in table.summary()
+    assert np.mean(np.abs(np.log(np.array(table.impute(draws=5)) / full)) > np.log(2)) < 0.005
+
+
+def test_a_label_that_depends_on_two_others_keeps_to_both(rng):
+    a, b = rng.choice([*"xyz"], (2, 600))
+    c = pd.Series(np.where(rng.random(600) < 0.5, a, b)).mask(hidden := rng.random(600) < 0.4)
+    drawn = jlrs.fit_table(pd.DataFrame({"a": a, "b": b, "c": c})).impute(draws=5)
+    assert np.mean([((each.c != a) & (each.c != b))[hidden] for each in drawn]) < 0.03
+
+
+def test_two_points_do_not_prove_a_line():
+    drawn = np.array(jlrs.fit_table(np.array([[1, 3.2], [2, np.nan], [3.5, 7.1]])).impute(draws=100))[:, 1, 1]
+    assert np.ptp(np.quantile(drawn, [0.05, 0.95])) > 7.1 - 3.2

@@ -73,7 +73,7 @@ def test_a_missing_levels_chances_are_those_of_bayes_rule_under_students_distrib
         (Grouping(effects, np.ones(3), np.zeros((3, 0)), chances[None]),),
     )
     own = Rows(cells.positions, np.array([[1]]), np.zeros((1, 2)), np.ones(1))
-    found = rows.update_levels(cells, draw, [-1], own, rows.of_rows(cells, draw), rows.RowNumbers(rng))[1][0][
+    found = rows.update_levels(cells, draw, [()], own, rows.of_rows(cells, draw), rows.RowNumbers(rng))[1][0][
         0
     ]
     shape = (loadings @ loadings.T + np.eye(3))[::2, ::2]

@@ -91,9 +91,7 @@ def rebuilt(
         Draw(**_under("draws", arrays), groupings=groupings),
         {name: header[name] for name in ("status", "sweeps")},
     )
-    posterior = Posterior(
-        margins_of(columns), tuple(header["parents"]), draws, **_under("z", arrays), **ending
-    )
+    posterior = Posterior(margins_of(columns), header["parents"], draws, **_under("z", arrays), **ending)
     factors = Factors(cast(tuple[Hashable, ...], decoded(header["lines"])), **_under("factors", arrays))
     (fills := y.copy())[np.isnan(y)] = arrays["fills"]
     model = Model(

@@ -83,6 +83,7 @@ class Model:
         self,
         y: Coded,
         groups: Groups,
+        count: int,
         answer: Callable[[Grid, Codes], Sequence[tuple[Grid, Codes]]],
         settle: Callable[[int, Vector], Vector],
         rng: np.random.Generator | None,
@@ -91,6 +92,9 @@ class Model:
         own, at = _have_margins(self.columns), np.isnan(y).any(axis=1)
         if self.groups is not None and groups is not None:  # a new group is learned from all of its rows
             at |= groups > self.groups.max()
+        if not at.any():
+            yield from (y.copy() for _ in range(count))
+            return
         fixed = [] if self.groups is None else fixed_within(self.y, self.groups)
         for values, codes in answer(*self._parts(y[at], None if groups is None else groups[at])):
             found, part = y.copy(), y[at]
@@ -117,13 +121,16 @@ class Model:
         def settle(j: int, y: Vector) -> Vector:
             nearest = margins[j].possible(y)
             return np.where(
-                likeliest[j] | np.isclose(y, nearest, 1e-10, 0), nearest, np.clip(y, *margins[j][2:4])
+                likeliest[j] | np.isclose(y, nearest, 1e-10, 0),
+                nearest,
+                np.clip(y, margins[j].least, margins[j].most),
             )
 
         return next(
             self._completed(
                 y,
                 groups,
+                1,
                 lambda values, codes: [self.posterior.expected(values, codes, likeliest)],
                 settle,
                 None,
@@ -134,6 +141,7 @@ class Model:
         return self._completed(
             y,
             groups,
+            count,
             lambda values, codes: self.posterior.imputations(values, codes, count, rng),
             lambda j, y: self.posterior.margins[j].possible(y),
             rng,

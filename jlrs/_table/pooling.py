@@ -77,7 +77,10 @@ def pool(results: Iterable[object], *, df: float | None = None, level: float = 0
         level: of the intervals.
     """
     given, level = list(results), float(confidence_level(level, float))
-    pairs = [_pair(number, result) for number, result in enumerate(given)]
+    pairs = [
+        [each.T.stack() if isinstance(each, pd.DataFrame) else each for each in _pair(number, result)]
+        for number, result in enumerate(given)
+    ]
     if (m := len(pairs)) < 2:
         raise ValueError(f"results has {m} analyses, and pooling needs at least 2: use impute(draws=20).")
     names = pairs[0][0].index if isinstance(pairs[0][0], pd.Series) else None

@@ -13,7 +13,10 @@ from jlrs._engines.sampler.copula.margins import Margin, Vector
 from jlrs._table.columns import Coded
 
 _SUSPECT = 0.5  # of a variable's variance that the others leave in an imputed table
-_TIGHT = 0.02  # a relation's noise, over the spread of the variable that it was found for
+_TIGHT, _EXACT = (
+    0.02,
+    1e-4,
+)  # a relation's noise over its variable's spread, if rounding explains it and if not
 _SPARE_ROWS, _MOST_MEMBERS, _MOST_ROWS = 10, 60, 1000
 _FEWEST_REPEATS = 10  # of a value within its group
 _CLIPPINGS = 3
@@ -29,6 +32,13 @@ def _regression(y: Coded, target: int, others: np.ndarray) -> tuple[Vector, Vect
     return found, max(noise, 1e-9) * np.linalg.norm(inverse, axis=1), float(noise)
 
 
+def _rounding(y: Vector) -> float:
+    """The step of the last decimal place that the values use, or 0 if they have over nine digits."""
+    y = y[~np.isnan(y)]
+    steps = 10.0 ** (np.ceil(np.log10(np.abs(y).max())) - np.arange(10))
+    return next((step for step in steps if np.allclose(y / step, np.round(y / step), 0, 1e-3)), 0.0)
+
+
 class Relations(NamedTuple):
     """`(y / scales) @ weights.T + constants` is within `noise` of 0."""
 
@@ -42,6 +52,7 @@ class Relations(NamedTuple):
         """An imputed table suggests each variable's partners, and the observed values alone must bear them out."""
         (n, p), centres = y.shape, np.nanmedian(y, axis=0)
         scales, found = np.nanmean(np.abs(y - centres), axis=0), []
+        steps = np.array([_rounding(own) for own in y.T]) / scales
         y, imputed = (y - centres) / scales, (imputed - imputed.mean(0)) / np.where(scales > 0, scales, 1)
         suitable = 1 < p <= n - _SPARE_ROWS
         precision = np.linalg.inv(np.corrcoef(imputed.T) + 1e-4 * np.eye(p)) if suitable else np.zeros((0, 0))
@@ -58,7 +69,8 @@ class Relations(NamedTuple):
             if noise > 2 * _TIGHT or not len(others := others[np.abs(slopes[:-1]) > 4 * errors[:-1]]):
                 continue
             slopes, _, noise = _regression(y, j, others)
-            if noise < _TIGHT:
+            rounding = np.linalg.norm(np.append(slopes[:-1] * steps[others], steps[j])) / 2
+            if noise < min(_TIGHT, max(rounding, _EXACT)):
                 weights, free[j] = np.zeros(p), False
                 weights[others], weights[j] = slopes[:-1], -1
                 found.append([*weights, slopes[-1] - weights @ (centres / scales), noise])
@@ -77,7 +89,7 @@ class Relations(NamedTuple):
         y, members, gaps = y.copy(), np.flatnonzero(self.weights.any(axis=0)), gaps.copy()
         weights, least, most = (
             self.weights[:, members],
-            *np.reshape([each[2:4] for each in margins], (-1, 2)).T,
+            *np.reshape([(each.least, each.most) for each in margins], (-1, 2)).T,
         )
         targets = -self.constants + (
             0 if rng is None else self.noise * rng.standard_normal((len(y), len(self.noise)))

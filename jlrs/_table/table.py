@@ -17,7 +17,7 @@ from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.types import Path, Seed
 from jlrs._model.statuses import Status
-from jlrs._table.choice import LEFT_OUT, Losses, choose, group_codes
+from jlrs._table.choice import GROUPS, LEFT_OUT, Losses, choose, group_codes
 from jlrs._table.columns import Coded, Numbers, coded, numbers_of
 from jlrs._table.filling import filled
 from jlrs._table.model import Groups, Model
@@ -94,7 +94,8 @@ class Table(reports.Shown):
             name for name, each in values.items() if reasons[name] != LEFT_OUT and not each.seen.all()
         ]:
             listed = ", ".join(f"{name!r} ({reasons[name]})" for name in stay)
-            warn(f"Gaps stay in {listed}. If that is as you want it, give such a column the loss None.")
+            mend = " If that is as you want it, give such a column the loss None."
+            warn(f"Gaps stay in {listed}.{mend * any(reasons[name] != GROUPS for name in stay)}")
 
     @overload
     def impute(self, frame: FrameLike | None = None) -> FrameLike: ...

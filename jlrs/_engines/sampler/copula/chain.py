@@ -15,6 +15,7 @@ from jlrs._engines.sampler.variates import HostVariates
 
 _LEVELS_A_COMPONENT = 4
 _CLUSTERING_STEPS = 5
+_LEAST_NOISE = 0.005  # of a variable's spread. With none, its scale would grow without end
 
 
 def _clusters(z: Grid, seen: Grid, count: int, rng: np.random.Generator) -> Int[np.ndarray, " rows"]:
@@ -98,11 +99,8 @@ class Chain:
 
     def sweep(self, searching: bool) -> None:
         cells, own, rng, rest = self.cells, self.rows, self.rng, self._update_rows()
-        weights, freedom, squares = (
-            cells.seen * own.weights[:, None],
-            cells.seen.sum(0),
-            np.zeros(len(self.roughness)),
-        )
+        weights, freedom = cells.seen * own.weights[:, None], self.layout.freedom
+        squares = _LEAST_NOISE**2 * np.sum(cells.z(self.draw.knots, own.positions) ** 2, axis=0)
         for c, (_, prior) in enumerate(self.between):
             rest = self._update_grouping(c, rest, weights)
             freedom, squares = freedom + 1, squares + self.draw.groupings[c].scales ** 2 / prior.spreads

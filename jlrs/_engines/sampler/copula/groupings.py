@@ -7,18 +7,23 @@ import scipy
 from jaxtyping import Float, Int
 
 from jlrs._engines.sampler.copula.loadings import Loadings
-from jlrs._engines.sampler.copula.model import Codes, Grid, Grouping, PerRow, Scores
+from jlrs._engines.sampler.copula.model import Codes, Grid, Grouping, Parents, PerRow, Scores
 from jlrs._engines.sampler.copula.rows import Precisions
 
-_MOST_PAIRS = 50_000  # of a parent's level and a child's, whose chances each draw keeps
+_MOST_CHANCES = 50_000  # of one grouping, which each draw keeps
+_PLAIN = 1.0  # the log evidence that a parent needs
 _CONCENTRATIONS = 4.0 ** np.arange(-3, 6)  # equally likely
 
 
 def _counts(
-    parent: np.ndarray, child: np.ndarray, shape: tuple[int, int]
+    codes: Codes, sizes: Sequence[int], c: int, parents: Sequence[int]
 ) -> Int[np.ndarray, "parents levels"]:
-    both = (parent >= 0) & (child >= 0)
-    return np.bincount((parent * shape[1] + child)[both], minlength=shape[0] * shape[1]).reshape(shape)
+    """Of the rows that have them all."""
+    at = [*parents, c]
+    shape, known = [sizes[each] for each in at], codes[np.all(codes[:, at] >= 0, axis=1)]
+    return np.bincount(np.ravel_multi_index(known.T[at], shape), minlength=np.prod(shape)).reshape(
+        -1, sizes[c]
+    )
 
 
 def _evidence(
@@ -32,25 +37,39 @@ def _evidence(
     return cells.sum(1) - totals.sum(1) - counts.sum(0) @ np.log(shares), shares
 
 
-def parents_of(codes: Codes, sizes: Sequence[int]) -> tuple[int, ...]:
-    """The tree that best explains the groupings by each other, as Chow and Liu's does. A root's parent is -1."""
-    parents, gains, left = [-1] * len(sizes), np.zeros(len(sizes)), list(np.argsort(sizes, stable=True)[::-1])
+def parents_of(codes: Codes, sizes: Sequence[int]) -> Parents:
+    """The grouping that an earlier one best explains comes next, with each earlier one that adds to that."""
+
+    def gain(c: int, parents: tuple[int, ...], other: int) -> float:
+        if np.prod([sizes[each] for each in (c, other, *parents)]) > _MOST_CHANCES:
+            return 0
+        known = codes[codes[:, other] >= 0]
+        before = _evidence(_counts(known, sizes, c, parents))[0].max() if parents else 0
+        return _evidence(_counts(known, sizes, c, (*parents, other)))[0].max() - before
+
+    found: dict[int, tuple[int, ...]] = {}
+    best, left = np.zeros(len(sizes)), np.argsort(sizes, stable=True)[::-1].tolist()
     while left:
-        left.remove(parent := max(left, key=gains.__getitem__))
-        for child in (child for child in left if sizes[parent] * sizes[child] <= _MOST_PAIRS):
-            counts = _counts(codes[:, parent], codes[:, child], (sizes[parent], sizes[child]))
-            if (gain := _evidence(counts)[0].max()) > gains[child]:
-                parents[child], gains[child] = int(parent), gain
-    return tuple(parents)
+        left.remove(c := max(left, key=best.__getitem__))
+        parents: tuple[int, ...] = ()
+        while gains := {
+            other: own
+            for other in found
+            if other not in parents and (own := gain(c, parents, other)) > _PLAIN
+        }:
+            parents = (*parents, max(gains, key=gains.__getitem__))
+        found[c] = tuple(sorted(parents, reverse=True))
+        best[left] = np.maximum(best[left], [gain(other, (), c) for other in left])
+    return [found[c] for c in range(len(sizes))]
 
 
-def chances(codes: Codes, sizes: Sequence[int], c: int, parent: int, rng: np.random.Generator) -> np.ndarray:
-    if parent < 0:
-        shapes = np.bincount(codes[:, c], minlength=sizes[c])[None] + 0.5
-    else:
-        evidence, shares = _evidence(
-            counts := _counts(codes[:, parent], codes[:, c], (sizes[parent], sizes[c]))
-        )
+def chances(
+    codes: Codes, sizes: Sequence[int], c: int, parents: Sequence[int], rng: np.random.Generator
+) -> np.ndarray:
+    """With parents they are shrunk to the overall shares, which are estimated and not drawn."""
+    shapes = (counts := _counts(codes, sizes, c, parents)) + 0.5
+    if parents:
+        evidence, shares = _evidence(counts)
         shapes = counts + _CONCENTRATIONS[np.argmax(evidence + rng.gumbel(size=len(evidence)))] * shares
     gammas = rng.standard_gamma(shapes) + 1e-12
     return gammas / gammas.sum(1, keepdims=True)

@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     even: Points  # what those are for a linear margin
     drifts: Points  # and what a drift of 1 adds
     first: AllKnots  # normal scores
+    freedom: PerVariable  # of its scale
 
     @classmethod
     def of(cls, margins: Sequence[Margin], cells: Cells) -> "Layout":
@@ -46,10 +47,14 @@ class Layout(NamedTuple):
         first = scipy.special.ndtri(shares) + np.cumsum(counts == 0, 1) - 1
         centres, places = np.abs(shares - 0.5).argmin(1)[:, None, None], np.arange(width)
         sums = 1.0 * (places <= places[:, None]) - (places <= centres) + (places == 0)
+        freedom = cells.seen.sum(axis=0)
         differences, even, drifts = np.zeros((*shape, width)), np.zeros(shape), np.zeros(shape)
         for j, margin in enumerate(margins):
             ranges = np.flatnonzero(~margin.atoms)
             counts[j, [1, len(margin.low)]] *= ~margin.atoms[[0, -1]]
+            # One degree of freedom less makes the location's prior flat in the values' own units.
+            lost = counts[j, ranges + 1] / freedom[j]
+            counts[j, ranges + 1], freedom[j] = counts[j, ranges + 1] - lost, freedom[j] - lost.sum()
             roots = np.diff(first[j, ranges] / 2 + first[j, ranges + 1] / 2) ** 0.5
             links = np.arange(len(roots))
             differences[j, links, ranges[1:] + 1], differences[j, links, ranges[:-1] + 1] = (
@@ -60,7 +65,7 @@ class Layout(NamedTuple):
                 np.diff(np.log((margin.high - margin.low)[ranges])) / roots,
                 roots,
             )
-        return cls(counts, sums, differences, even, drifts, first)
+        return cls(counts, sums, differences, even, drifts, first, freedom)
 
 
 def _quadratic(

@@ -24,7 +24,8 @@ def _are_atoms(values: Vector, counts: Int[np.ndarray, " cells"], whole: bool) -
     if (distinct <= _MOST_LEVELS and n >= _FEWEST * distinct) or (distinct == 2 and (whole or n > 2)):
         return np.ones(distinct, bool)
     atoms, ends = counts >= max(_ATOM * n, 2 * _FEWEST), [0, -1]
-    atoms[ends] |= counts[ends] >= _FEWEST * counts[[1, -2]]
+    inward = counts[1:-1][:_FEWEST].max(initial=1), counts[1:-1][-_FEWEST:].max(initial=1)
+    atoms[ends] |= counts[ends] >= _FEWEST * np.where(values[ends] == 0, 1, np.add(inward, 1))
     return atoms
 
 
@@ -99,11 +100,13 @@ class Margin(NamedTuple):
         room = self.most - self.high[-1] if end else self.low[0] - self.least
         if self.atoms[end] or room <= 0:
             return 0 * excess
-        widths, ranges = np.diff(knots[: len(self.low) + 1]), np.flatnonzero(~self.atoms)
-        slopes, centres = (self.high - self.low) / widths, np.cumsum(widths) - widths / 2
-        middle = ranges[np.argmin(np.abs(ranges - (len(widths) - 1) / 2))]
-        rate = np.log(slopes[end] / slopes[middle]) / (abs(centres[end] - centres[middle]) or 1)
-        far = slopes[end] * excess * np.exp(np.clip(rate * (excess + widths[end]) / 2, -_GROWTH, _GROWTH))
+        widths, ranges = np.diff(knots[: len(self.low) + 1]), np.flatnonzero(~self.atoms)[:: 1 + 2 * end]
+        spans, centres = self.high - self.low, np.cumsum(widths) - widths / 2
+        # The last range alone has too few values for a slope.
+        outer, inner = ranges[:2], ranges[2 : len(ranges) // 2 + 2] if len(ranges) > 3 else ranges[:2]
+        slope, before = (spans[each].sum() / widths[each].sum() for each in (outer, inner))
+        rate = np.log(slope / before) / (abs(centres[outer].mean() - centres[inner].mean()) or 1)
+        far = slope * excess * np.exp(np.clip(rate * (excess + widths[outer].sum()) / 2, -_GROWTH, _GROWTH))
         far = np.minimum(far, _REACH * (self.high[-1] - self.low[0])) if len(widths) > 1 else far
         return far if np.isinf(room) else -room * np.expm1(-far / room)
 

@@ -18,6 +18,7 @@ Codes: TypeAlias = Int[np.ndarray, "rows groupings"]
 Scores: TypeAlias = Float[np.ndarray, "rows rank"]
 PerRow: TypeAlias = Float[np.ndarray, " rows"]
 PerVariable: TypeAlias = Float[np.ndarray, " variables"]
+Parents: TypeAlias = Sequence[Sequence[int]]  # the groupings that each one's chances depend on, last first
 AllKnots: TypeAlias = Float[np.ndarray, "*draws variables knots"]  # padded to one length
 
 
@@ -66,7 +67,7 @@ class Grouping(NamedTuple):
     effects: Float[np.ndarray, "*draws levels variables"]
     scales: Float[np.ndarray, "*draws variables"]
     loadings: Float[np.ndarray, "*draws variables between"]
-    chances: Float[np.ndarray, "*draws parents levels"]  # given the level of its parent, if it has one
+    chances: Float[np.ndarray, "*draws parents levels"]  # for each combination of its parents' levels
 
 
 class Draw(NamedTuple):

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from jlrs._engines.sampler.copula import groupings, rows
 from jlrs._engines.sampler.copula.margins import Margin
-from jlrs._engines.sampler.copula.model import Cells, Codes, Draw, Grid, Rows, shifts
+from jlrs._engines.sampler.copula.model import Cells, Codes, Draw, Grid, Parents, Rows, shifts
 from jlrs._engines.sampler.copula.rows import Precisions, RowNumbers
 from jlrs._jax.host import in_numpy
 
@@ -38,7 +38,7 @@ class Posterior(NamedTuple):
     """If the last grouping has codes beyond its levels, those are new groups."""
 
     margins: Sequence[Margin]
-    parents: Sequence[int]
+    parents: Parents
     draws: Draw
     centres: Float[np.ndarray, "draws variables"]  # the mean of z over the rows
     deviations: Float[np.ndarray, "draws variables"]  # and its standard deviation
@@ -46,18 +46,17 @@ class Posterior(NamedTuple):
     sweeps: int
 
     def member(self, number: int) -> Draw:
-        return jax.tree.map(lambda each: np.array(each[number], float), self.draws)
+        return jax.tree.map(lambda each: each[number], self.draws)
 
     def _with_new_groups(self, draw: Draw, codes: Codes) -> Draw:
         """Each has no effect yet, and the chances of an average group."""
         if not self.parents or (new := codes[:, -1].max() + 1 - len(draw.groupings[-1].effects)) <= 0:
             return draw
-        *others, last = (
-            each._replace(chances=np.pad(each.chances, ((0, new), (0, 0)), "mean"))
-            if parent == len(self.parents) - 1
-            else each
-            for each, parent in zip(draw.groupings, self.parents, strict=True)
-        )
+        *others, last = draw.groupings
+        for c, (each, parents) in enumerate(zip(others, self.parents, strict=False)):
+            if len(others) in parents:
+                chances = np.pad(each.chances.reshape(len(last.effects), -1), ((0, new), (0, 0)), "mean")
+                others[c] = each._replace(chances=chances.reshape(-1, len(each.effects)))
         last = last._replace(
             effects=np.pad(last.effects, ((0, new), (0, 0))),
             chances=np.pad(last.chances, ((0, 0), (0, new)), "mean"),

@@ -1,13 +1,12 @@
 """What is drawn for each row, given all that the rows have in common. Gaps in z are integrated out."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 from jaxtyping import Float, Int
 
-from jlrs._engines.sampler.copula.model import Cells, Draw, Grid, Rows, Scores, shifts
+from jlrs._engines.sampler.copula.model import Cells, Draw, Grid, Parents, Rows, Scores, shifts
 from jlrs._engines.sampler.factored import Factored
 from jlrs._linalg.blocks import outer_triangles, triangles
 
@@ -78,7 +77,7 @@ def _distances(
 def _update_level(
     cells: Cells,
     draw: Draw,
-    parents: Sequence[int],
+    parents: Parents,
     rows: Rows,
     c: int,
     given: tuple[Grid, Precisions],
@@ -93,9 +92,11 @@ def _update_level(
     thresholds, seen = numbers.uniform(len(at), 1), cells.seen[at]
     if not len(at):
         return np.zeros((0, len(effects)))
-    logs = np.log(draw.groupings[c].chances)[rows.codes[at, parents[c]] * (parents[c] >= 0)]
-    for child in np.flatnonzero(np.equal(parents, c)):
-        logs += np.log(draw.groupings[child].chances).T[rows.codes[at, child]]
+    logs, sizes = np.zeros((len(at), len(effects))), [len(each.effects) for each in draw.groupings]
+    for child, family in enumerate((*own, child) for child, own in enumerate(parents)):
+        if c in family:
+            levels = [np.arange(sizes[c]) if each == c else rows.codes[at, each, None] for each in family]
+            logs += np.log(draw.groupings[child].chances.reshape([sizes[each] for each in family])[*levels])
     own = precision if len(at) == len(residuals) else precision.at(at)
     rest = residuals[at] + effects[rows.codes[at, c]] * seen
     pulls = rest - seen * (own.colour(own.whiten(rest @ draw.loadings)) @ draw.loadings.T)
@@ -112,7 +113,7 @@ def _update_level(
 
 
 def update_levels(
-    cells: Cells, draw: Draw, parents: Sequence[int], rows: Rows, precision: Precisions, numbers: RowNumbers
+    cells: Cells, draw: Draw, parents: Parents, rows: Rows, precision: Precisions, numbers: RowNumbers
 ) -> tuple[Grid, list[np.ndarray]]:
     """What the effects then leave of z, and the chances of each grouping's gaps."""
     residuals = cells.z(draw.knots, rows.positions) - shifts(draw, rows.codes) * cells.seen

@@ -82,14 +82,6 @@ def _mixed(statistics: Float[np.ndarray, "draws watched watched+1"], rows: int) 
     return bool(np.all(slow.sum(axis=1) <= _SLOWEST * np.sum(variances + 1 / rows, axis=1)))
 
 
-def _compact(draw: Draw) -> Draw:
-    found = [
-        each._replace(effects=each.effects.astype(np.float32), chances=each.chances.astype(np.float32))
-        for each in draw.groupings
-    ]
-    return draw._replace(groupings=tuple(found))
-
-
 @in_numpy
 def sample(
     margins: Sequence[Margin],
@@ -107,7 +99,7 @@ def sample(
     """
     (n, p), gaps = y.shape, np.sum(codes < 0, axis=0) @ np.array(sizes, int)
     numbers = (
-        n * (4 * rank**2 + 30 * p) + 5 * gaps + _KEPT * p * (2 * sum(sizes) + 2 * rank + 4 * _MOST_BETWEEN)
+        n * (4 * rank**2 + 30 * p) + 5 * gaps + _KEPT * p * (3 * sum(sizes) + 2 * rank + 4 * _MOST_BETWEEN)
     )
     what = f"A table of {n:,} rows, {p:,} variables and {sum(sizes):,} levels"
     require_memory(
@@ -124,7 +116,7 @@ def sample(
             for _ in range(thinning if sweeps else _WARM_UP):
                 chain.sweep(searching=(sweeps := sweeps + 1) <= _SEARCH)
                 show(f"sweep {sweeps}")
-            kept.append((_compact(chain.draw), _moments(chain, named), _statistics(chain, margins)))
+            kept.append((chain.draw, _moments(chain, named), _statistics(chain, margins)))
         draws, moments, statistics = jax.tree.map(lambda *each: np.array(each), *kept)
         if (mixed := _mixed(statistics, n)) or thinning == _LAST_THINNING:
             status = statuses.CONVERGED if mixed else statuses.MAX_STEPS
