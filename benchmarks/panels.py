@@ -4,11 +4,10 @@
     python benchmarks/panels.py coverage --treated 1
     python benchmarks/panels.py large
 
-causaltensor asks for NumPy 1, and runs on 2: `pip install cvxpy && pip install --no-deps causaltensor`.
+causaltensor asks for NumPy 1, and runs on 2: `pip install trop && pip install --no-deps causaltensor`.
 """
 
 import argparse
-import functools
 import resource
 import time
 import warnings
@@ -19,38 +18,43 @@ from panel_data import COLUMNS, FACTORS, PUBLIC, long, public, simulated
 
 import jlrs
 
+MOST_UNITS = 60  # evenly spaced among a larger panel's
 
-@functools.cache
-def peers():
-    """Each gives the effect in the treated cells of a matrix."""
+
+def peers(Y, onset):
+    """Each gives the effect in one unit. TROP is tuned once, by its own placebos over all of the units."""
+    import trop
     from causaltensor import cauest
 
-    def differences(Y, on):
-        gaps, after = Y[on.any(1)].mean(0) - Y[~on.any(1)].mean(0), on.any(0)
-        return gaps[after].mean() - gaps[~after].mean()
+    after, grids = Y.shape[1] - onset, ([0, 1, 3, 9], [0, 0.1, 0.3, 1], [np.inf, 0.1, 1])
+    tuned = trop.TROP_cv_cycle(Y, after, *grids, (1, 0.3, np.inf), n_trials=20, n_jobs=1)
+
+    def differences(on):
+        gaps = Y[on.any(1)].mean(0) - Y[~on.any(1)].mean(0)
+        return gaps[onset:].mean() - gaps[:onset].mean()
 
     return {
+        "SDID": lambda on: float(np.squeeze(cauest.SDID(Y, 1.0 * on))),
+        "TROP": lambda on: trop.TROP_TWFE_average(Y, 1.0 * on, np.flatnonzero(on.any(1)), *tuned, after),
         "DiD": differences,
-        "SDID": lambda Y, on: cauest.SDID(Y, 1.0 * on),
-        "MC-NNM": lambda Y, on: cauest.MC_NNM_with_cross_validation(Y, 1.0 - on)[3],
-        "DC-PR": lambda Y, on: cauest.DC_PR_auto_rank(Y, 1.0 * on)[1],
     }
 
 
 def placebos(Y, onset):
-    """The RMSE, and how many 95% intervals cover 0, with each unit in turn treated from the onset.
-
-    A peer's interval is normal, with the root mean square of its errors for the other units as the standard error.
-    """
+    """With each unit in turn treated from the onset: the RMSEs over synthetic DiD's, and how jlrs's tests fare."""
+    Y = Y[np.unique(np.linspace(0, len(Y) - 1, MOST_UNITS).round().astype(int))]
     masks = [np.outer(np.arange(len(Y)) == i, np.arange(Y.shape[1]) >= onset) for i in range(len(Y))]
-    found = [jlrs.fit_panel(long(Y, on), **COLUMNS).effect() for on in masks]
-    line = {"jlrs": (np.array([f.estimate for f in found]), sum(f.lower <= 0 <= f.upper for f in found))}
-    for name, estimate in peers().items():
-        errors = Y.std() * np.array([float(np.squeeze(estimate(Y / Y.std(), on))) for on in masks])
-        others = (np.sum(errors**2) - errors**2) / (len(Y) - 1)
-        line[name] = errors, np.sum(errors**2 <= 1.96**2 * others)
-    cells = [f"{name} {np.sqrt(np.mean(errors**2)):.3g} ({count})" for name, (errors, count) in line.items()]
-    return f"{Y.shape[0]} x {Y.shape[1]}: {', '.join(cells)}; doubted {sum(f.doubtful for f in found)}"
+    panels = [jlrs.fit_panel(long(Y, on), **COLUMNS) for on in masks]
+    errors = {"jlrs": [panel.effect(level=0.5).estimate for panel in panels]}
+    errors |= {name: [Y.std() * peer(on) for on in masks] for name, peer in peers(Y / Y.std(), onset).items()}
+    sizes = {name: np.sqrt(np.mean(np.square(each))) for name, each in errors.items()}
+    found = [panel.effect() for panel in panels if len(Y) >= 20]
+    return {"units": len(Y), "periods": Y.shape[1], "SDID": sizes["SDID"]} | {
+        **{name: size / sizes["SDID"] for name, size in sizes.items() if name != "SDID"},
+        "intervals": len(found),
+        "covered": sum(each.lower <= 0 <= each.upper for each in found),
+        "pretrends": sum(panel.pretrend_test().pvalue <= 0.05 for panel in panels[: len(found)]),
+    }
 
 
 def coverage(treated, replicates, refits):
@@ -65,13 +69,16 @@ def coverage(treated, replicates, refits):
         line |= {
             "covered": float(overall.lower <= truth <= overall.upper),
             "doubted": float(overall.doubtful),
+            "pretrend": float(panel.pretrend_test().pvalue <= 0.05),
         }
         rows, cols = np.nonzero(on)
         for by, keys in {"time": cols, "event_time": cols - on.argmax(1)[rows], "unit": rows}.items():
             each, truths = panel.effect(by), pd.Series(effects[on]).groupby(keys).mean().to_numpy()
             line[by] = np.mean((each.lower <= truths) & (truths <= each.upper))
-        lines.append(line)
-        if len(lines) % 100 == 0 or len(lines) == replicates:
+        running = panel.effect("event_time", cumulative=True)
+        truths = pd.Series(effects[on]).groupby(cols - on.argmax(1)[rows]).mean().cumsum().to_numpy()
+        lines.append(line | {"cumulative": np.mean((running.lower <= truths) & (truths <= running.upper))})
+        if len(lines) == replicates:
             table = pd.DataFrame(lines)
             table = pd.concat([table, table.assign(factors="all")]).groupby("factors")
             print(
@@ -107,15 +114,20 @@ def main():
         coverage(options.treated, options.replicates, options.refits)
     elif options.part == "large":
         large(options.treated)
-    elif options.csv:
-        frame = pd.read_csv(options.csv, header=0, names=list(COLUMNS.values())).query("treated == 0")
-        print(
-            placebos(frame.pivot(index="unit", columns="time", values="y").dropna().to_numpy(), options.onset)
-        )
     else:
-        for name in options.panels:
-            Y = public(name)
-            print(name, placebos(Y, round(2 * Y.shape[1] / 3)), flush=True)
+        panels, lines = {name: (Y := public(name), round(2 * Y.shape[1] / 3)) for name in options.panels}, {}
+        if options.csv:
+            frame = pd.read_csv(options.csv, header=0, names=list(COLUMNS.values())).query("treated == 0")
+            panels["own"] = (
+                frame.pivot(index="unit", columns="time", values="y").dropna().to_numpy(),
+                options.onset,
+            )
+        for name, panel in panels.items():
+            lines[name] = placebos(*panel)
+            print(name, {key: float(f"{value:.3g}") for key, value in lines[name].items()}, flush=True)
+        table = pd.DataFrame(lines).T
+        print("geometric means", np.exp(np.log(table[["jlrs", "TROP", "DiD"]]).mean()).round(3).to_dict())
+        print("shares", (table[["covered", "pretrends"]].sum() / table.intervals.sum()).round(3).to_dict())
 
 
 if __name__ == "__main__":

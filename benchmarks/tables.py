@@ -36,12 +36,11 @@ CHOSEN_LATER = {
     "MASS/birthwt": [],
     "survival/cancer": [],
     "modeldata/credit_data": [],
-    "ggplot2/mpg": [],
 }
 DRAWS = 39  # whose least and greatest hold 95%
 MICE = (
     "suppressMessages(library(mice)); a <- commandArgs(TRUE); frame <- read.csv(a[1], stringsAsFactors=TRUE, "
-    'na.strings=""); found <- mice(frame, m=as.integer(a[2]), seed=1, printFlag=FALSE, nnet.MaxNWts=1e5); '
+    'na.strings=""); found <- mice(frame, m=as.integer(a[2]), seed=1, printFlag=FALSE); '
     'write.csv(complete(found, "long")[-(1:2)], a[1], row.names=FALSE, na="")'
 )
 

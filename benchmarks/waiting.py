@@ -63,6 +63,15 @@ def taller(dtype):
     return tall(dtype, 20_000)
 
 
+def panel(_):
+    """It takes the path of Proposition 99's CSV file, with the columns of benchmarks/panels.py's --csv."""
+    import pandas as pd
+
+    names = ["unit", "time", "outcome", "treated"]
+    frame = pd.read_csv(sys.argv[3], header=0, names=names)
+    return lambda: jlrs.fit_panel(frame, **dict(zip(names, names, strict=True))).effect()
+
+
 def fit(dtype):
     rng = np.random.default_rng(0)
     truth, (rows, cols) = rng.normal(size=(2000, 5)), rng.integers(0, 2000, (2, 100_100))
@@ -77,7 +86,7 @@ def fit(dtype):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", sys.argv[2] == "float64")
-    jobs = (small, study, sweep, fit, network, table, imputations, tall, taller)
+    jobs = (small, study, sweep, fit, network, table, imputations, tall, taller, panel)
     run = {job.__name__: job for job in jobs}[sys.argv[1]](np.dtype(sys.argv[2]))
     start = time.perf_counter()
     run()

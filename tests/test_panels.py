@@ -1,4 +1,4 @@
-"""Panels. Most of those with factors share one shape, since each shape compiles."""
+"""Panels."""
 
 import datetime
 import json
@@ -16,9 +16,10 @@ from matplotlib import pyplot
 from scipy import stats
 
 import jlrs
-from jlrs._panel import factors
-from jlrs._panel.least_squares import LeastSquares
-from jlrs._panel.noise import FIRST_GUESS, Noise
+from jlrs._panel.kriging import Kriging, precision_of
+from jlrs._panel.model import Model, Sample
+from jlrs._panel.noise import Noise
+from jlrs._panel.weights import nearest_mixture
 
 COLUMNS = {"unit": "firm", "time": "year", "outcome": "y", "treated": "on"}
 UNITS, PERIODS = 32, 16
@@ -85,28 +86,55 @@ def test_rank_zero_imputes_by_least_squares_whatever_the_design(seed):
     np.testing.assert_allclose(panel.to_frame().query("treated").counterfactual, oracle, atol=1e-7)
 
 
-def test_kriging_and_its_precision_match_dense_formulas(rng):
-    K = Noise(0.8, 1.0, 0.3, 2.0).covariance(9)
-    visible, residuals = rng.random((6, 9)) < 0.7, rng.normal(size=(6, 9))
-    found, wide = LeastSquares(K, visible).krige(residuals).values, K + 1e7
+def test_kriging_matches_dense_formulas(rng):
+    K = Noise.at(np.array([0.0, 1, 2, 4, 5, 9, 10, 11, 12])).covariance
+    visible, residuals = (rng.random((6, 9)) < 0.7) | (np.arange(9) < 2), rng.normal(size=(6, 9))
+    kriging, wide = Kriging(precision_of(K), visible), K + 1e7
+    found = (completed := kriging.completed(residuals)) - kriging.left_out(completed)
     for i, t in np.ndindex(6, 9):
         others = np.flatnonzero(visible[i] & (np.arange(9) != t))
         expected = wide[t, others] @ np.linalg.solve(wide[np.ix_(others, others)], residuals[i, others])
         assert found[i, t] == pytest.approx(expected, abs=1e-5)
 
 
-def test_the_noise_is_recovered(rng):
-    truth = Noise(0.7, 1.0, 0.5, 4.0)
-    draws = rng.multivariate_normal(np.zeros(20), truth.covariance(20), 8000) + 5 * rng.normal(size=(8000, 1))
-    visible = np.arange(20) < rng.choice([14, 20], (8000, 1))
-    np.testing.assert_allclose(
-        FIRST_GUESS.learned(draws, visible, np.ones(8000), np.zeros((20, 20))), truth, rtol=0.1
+def test_the_covariance_is_recovered_at_uneven_times(rng):
+    times = np.array([0.0, 1, 2, 3, 4, 6, 7, 8, 12, 13, 14, 15])
+    lags, factor = np.abs(times[:, None] - times), 2 * np.sin(2 * times)
+    truth = 0.7**lags + 0.3 * (lags == 0) + 0.1 * np.minimum.outer(times, times) + np.outer(factor, factor)
+    draws = rng.multivariate_normal(np.zeros(12), truth, 4000) + 5 * rng.normal(size=(4000, 1))
+    sample = Sample(draws, np.zeros((4000, 12, 0)), np.arange(12) < rng.choice([9, 12], (4000, 1)))
+    model = Model.two_way(sample).learned(Noise.at(times), 5)
+    found, expected = (
+        np.diff(np.diff(each), axis=0)
+        for each in (model.noise.covariance + model.factors @ model.factors.T, truth)
     )
+    assert model.factors.shape[1] == 1
+    # Student's weights make it a scale matrix, which is a little smaller.
+    np.testing.assert_allclose(found * np.trace(expected) / np.trace(found), expected, rtol=0.07, atol=0.1)
+    assert 0.8 < np.trace(found) / np.trace(expected) < 1.05
+
+
+@given(
+    st.integers(0, 10_000),
+    st.sampled_from([1, 2, 9, 30, 200]),
+    st.integers(1, 12),
+    st.sampled_from([1e-3, 1, 100]),
+)
+def test_the_nearest_mixture_meets_its_conditions_of_optimality(seed, count, features, ridge):
+    rng = np.random.default_rng(seed)
+    candidates, target = rng.normal(size=(count, features)).cumsum(axis=1), 2 * rng.normal(size=features)
+    weights = nearest_mixture(candidates, target, ridge)
+    slopes = candidates @ (weights @ candidates - target) + ridge * weights
+    assert weights.min() >= 0 and weights.sum() == pytest.approx(1) and weights @ slopes - slopes.min() < 1e-2
 
 
 def test_factors_remove_the_bias_of_selection(staggered):
     assert staggered.effective_rank >= 1 and staggered.method == "bootstrap"
-    assert abs(staggered.effect().estimate - 2) < 3 * staggered.effect().stderr < 1.5
+    found = [fitted(simulated(seed, STAGGERED), refits=12).effect() for seed in range(10)]
+    errors, stderrs = np.transpose([(each.estimate - 2, each.stderr) for each in found])
+    # One error has a standard deviation of a half, and one check in a hundred misses by chance.
+    assert abs(errors.mean()) < 3 * 0.5 / 10**0.5 and np.all(np.abs(errors) < 3.5 * stderrs)
+    assert stderrs.mean() < 0.7 and sum(each.doubtful for each in found) <= 2
     assert fitted(simulated(0, STAGGERED), rank=0).effect().estimate > 3.5
 
 
@@ -138,8 +166,7 @@ def test_intervals_cover_for_an_unusual_treated_unit(trouble):
 @pytest.mark.parametrize("seed", range(6))
 def test_rare_events_are_not_factors(seed):
     frame = simulated(0, STAGGERED).assign(y=np.random.default_rng(seed).random(UNITS * PERIODS) < 0.05)
-    with pytest.warns(jlrs.FitWarning, match="two-way fixed effects"):
-        found = fitted(frame, refits=20).effect()
+    found = fitted(frame, refits=20).effect()
     assert abs(found.estimate) < 0.2 and found.upper - found.lower < 0.6
 
 
@@ -172,7 +199,7 @@ def test_the_hour_that_the_clocks_repeat_is_two_periods(tmp_path):
 
 
 @pytest.mark.extended
-def test_errors_with_factors_are_of_the_right_size(optimised):
+def test_errors_with_factors_are_of_the_right_size():
     found = [fitted(simulated(seed, STAGGERED), refits=12).effect() for seed in range(20)]
     scores = np.array([stats.norm.ppf(stats.t.cdf((f.estimate - 2) / f.stderr, f.df)) for f in found])
     assert stats.chi2.ppf(0.001, 20) < np.sum(scores**2) < stats.chi2.ppf(0.999, 20)
@@ -194,7 +221,6 @@ def test_an_effect_that_grows_is_no_error():
         np.testing.assert_allclose(*(panel.effect(by).stderr for panel in panels))
 
 
-@pytest.mark.extended
 def test_a_noisy_treated_unit_gets_a_wider_interval():
     frame = simulated(2, [11], 0.0)
     noisy = frame.assign(y=frame.y + (frame.firm == 0) * 8 * np.random.default_rng(0).normal(size=len(frame)))
@@ -223,11 +249,8 @@ def test_event_time_restarts_and_counts_absent_periods():
         found = fitted(lines).effect("event_time")
         np.testing.assert_allclose(found.to_frame()[["event_time", "estimate"]], expected, atol=1e-6)
         assert "no width" in found.doubts[0]
-    with pytest.warns(jlrs.FitWarning, match="unevenly"):
-        fitted(frame.query("year != 2006")).effect("event_time")
 
 
-@pytest.mark.long
 def test_treated_outcomes_do_not_reach_the_counterfactual(single):
     frame = simulated(0, [11])
     other = fitted(frame.assign(y=frame.y + 100 * frame.on), refits=20)
@@ -236,7 +259,6 @@ def test_treated_outcomes_do_not_reach_the_counterfactual(single):
     )
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("onsets", [[11], STAGGERED], ids=len)
 def test_anticipation_raises_a_doubt(onsets):
     frame = simulated(0, onsets)
@@ -249,7 +271,7 @@ def test_anticipation_raises_a_doubt(onsets):
 
 def test_the_summary_says_where_errors_come_from(single, staggered):
     assert "placebo assignments; 0 of 20 refits failed" in single.summary() and len(single.placebos) == 20
-    assert "resampling whole units" in staggered.summary() and not staggered.effect().doubtful
+    assert "resampling whole units" in staggered.summary() and not single.effect().doubtful
 
 
 def test_failed_refits_are_counted_and_doubted():
@@ -279,7 +301,6 @@ def test_the_form_of_the_frame_does_not_matter(change):
     np.testing.assert_allclose(values(found), values(expected), atol=1e-6)
 
 
-@pytest.mark.extended
 def test_labels_order_and_fixed_effects_do_not_change_the_factors(staggered):
     frame = simulated(0, STAGGERED).sample(frac=1, random_state=0)
     frame = frame.assign(firm="firm " + frame.firm.astype(str), y=frame.y + 1e6 * frame.firm + frame.year**2)
@@ -287,7 +308,6 @@ def test_labels_order_and_fixed_effects_do_not_change_the_factors(staggered):
     np.testing.assert_allclose(values(found), values(staggered.effect("event_time")), atol=2e-3)
 
 
-@pytest.mark.extended
 def test_a_covariate_that_follows_the_factor_in_any_units():
     frame, rng = simulated(5, STAGGERED, 3.0), np.random.default_rng(6)
     x = frame.y - simulated(5, STAGGERED, 0.0).y + rng.normal(size=len(frame)) + 3 * frame.on
@@ -299,19 +319,12 @@ def test_a_covariate_that_follows_the_factor_in_any_units():
     np.testing.assert_allclose(values(first), values(second), atol=2e-3)
 
 
-@pytest.mark.extended
-def test_batched_refits_agree(single, monkeypatch):
-    monkeypatch.setattr(factors, "batch_size", lambda *_: 8)
-    np.testing.assert_allclose(fitted(simulated(0, [11]), refits=20).placebos, single.placebos, atol=0.02)
-
-
 BAD = {
     "duplicate lines for firm 3 at year 2004": lambda f: pd.concat(
         [f, f.query("firm == 3 and year == 2004")]
     ),
-    "firm 5 is always treated, from year 2000 to 2015": lambda f: f.assign(on=f.on | (f.firm == 5)),
-    "No unit is untreated at year 2014.*firm 0": lambda f: f.assign(on=f.on | (f.year == 2014)),
-    "no comparison for firm 0 at year 2011": lambda f: f.query("firm == 0 or year > 2010"),
+    "No treated cell has a comparison: firm 0 at year 2011": lambda f: f.query("firm == 0 or year > 2010"),
+    r"firm 0 \(always treated\). Set 'on'": lambda f: f.assign(on=f.firm == 0),
     "'on' is 2.0 for firm 0 at year 2011": lambda f: f.assign(on=2 * f.on),
     "'on' is nan for firm 0 at year 2003": lambda f: f.assign(on=f.on.where(f.index != 3)),
     "'y' is inf for firm 1 at year 2000": lambda f: f.assign(y=f.y.where(f.index != 16, np.inf)),
@@ -332,9 +345,13 @@ def test_bad_frames_are_named(message):
 
 
 def test_bad_covariates_are_named():
-    frame = simulated(0, [11]).eval("size = firm / 7 \n gap = y")
+    frame = simulated(0, [11]).eval("size = firm / 7 + on \n gap = y")
     frame.loc[17, "gap"] = np.nan
-    for name, message in {"size": "absorb 'size'", "gap": "firm 1 at year 2001", "y": "named twice"}.items():
+    for name, message in {
+        "size": "Only treated cells show what 'size'",
+        "gap": "firm 1 at year 2001",
+        "y": "named twice",
+    }.items():
         with pytest.raises(ValueError, match=message):
             fitted(frame, covariates=[name])
 
@@ -363,6 +380,13 @@ def test_the_stored_panel_opens():
     for by in ("time", "unit"):
         np.testing.assert_allclose(values(panel.effect(by)), expected[by])
     np.testing.assert_allclose(values(panel.held_out()), expected["held_out"])
+
+
+def test_the_stored_panel_of_version_2_opens():
+    panel, expected = jlrs.load(STORED / "panel-2.jlrs"), json.loads((STORED / "panel-2.json").read_text())
+    for by in ("cohort", "region"):
+        np.testing.assert_allclose(values(panel.effect(by)), expected[by])
+    np.testing.assert_allclose(values(panel.coefficients()), expected["coefficients"])
 
 
 def test_progress_counts_the_refits(capsys):

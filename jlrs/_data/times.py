@@ -1,11 +1,15 @@
-"""A panel's times in order, however they are written."""
+"""A panel's times in order, and how far apart they are, however they are written."""
 
 import re
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+from jaxtyping import Int
 
 from jlrs._data.columns import Categories
+from jlrs._jax.imports import pd
+
+_FINEST = 3  # steps in the least gap between times; beyond that they are taken to be about that gap apart
 
 
 def _are_decimals(texts: list[str]) -> bool:
@@ -55,3 +59,57 @@ def in_time_order(name: Hashable, times: Categories) -> Categories:
     except TypeError as error:
         raise ValueError(f"The times in column {name!r} cannot be put in order ({error}).") from None
     return Categories([levels[j] for j in order], np.argsort(order)[times.codes], True)
+
+
+def _counted(times: Sequence[Hashable]) -> np.ndarray | None:
+    """As numbers, if they show how far apart they are. Dates count in months or in working days, if that suits."""
+    if all(isinstance(time, str) for time in times):
+        texts = [str(time).strip() for time in times]
+        if all(re.fullmatch(r"[12]\d{3}\W?(Q[1-4]|[-/M](0[1-9]|1[0-2]))", text) for text in texts):
+            return np.array(
+                [
+                    int(text[:4]) * (4 if "Q" in text else 12) + int(re.split(r"\D", text)[-1])
+                    for text in texts
+                ]
+            )
+        if all(re.fullmatch(r"[12]\d{3}-\d\d-\d\d", text) for text in texts):
+            times = list(pd.to_datetime(texts, errors="coerce"))
+        else:
+            keys = np.array(_as_numbers(texts) or [])
+            return keys.ravel() if keys.size == len(times) else None
+    index = pd.Index(times, tupleize_cols=False)
+    if index.inferred_type in ("date", "datetime", "datetime64"):
+        instants = (
+            pd.DatetimeIndex(index)
+            if index.inferred_type == "datetime64"
+            else pd.to_datetime(index, utc=True)
+        )
+        months, days = (
+            12 * instants.year + instants.month,
+            instants.tz_localize(None).to_numpy("datetime64[D]"),
+        )
+        if instants.hasnans:
+            return None
+        if months.is_unique and (np.ptp(instants.day) < 7 or np.any(np.diff(days).astype(int) % 7)):
+            return months.to_numpy()
+        if len(set(days)) == len(days):
+            return np.busday_count(days[0], days) if np.is_busday(days).all() else days.astype(np.int64)
+        return instants.astype("int64").to_numpy()
+    if isinstance(index, pd.PeriodIndex | pd.TimedeltaIndex):
+        return index.astype("int64").to_numpy()
+    return index.to_numpy() if index.dtype.kind in "iuf" else None
+
+
+def steps_of(times: Sequence[Hashable]) -> Int[np.ndarray, " times"]:
+    """How many steps each lies after the first. Times that show no distance are a step apart."""
+    if (counted := _counted(times)) is None or len(times) < 2 or not np.all((gaps := np.diff(counted)) > 0):
+        return np.arange(len(times))
+    for base, within in ((100, 12), (10, 4)):  # numbers such as 202001 for a month, or 20201 for a quarter
+        year, part = np.divmod(counted, base)
+        if np.all((year >= 1800) & (year < 2200) & np.isin(part, np.arange(1, within + 1))):
+            gaps = np.diff(year * within + part)
+    if np.all(gaps == np.round(gaps)) and gaps.min() <= _FINEST * (
+        step := np.gcd.reduce(gaps.astype(np.int64))
+    ):
+        return np.append(0, np.cumsum(gaps // step)).astype(int)
+    return np.append(0, np.cumsum(np.round(gaps / gaps.min()))).astype(int)

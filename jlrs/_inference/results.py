@@ -1,8 +1,9 @@
 """What inference returns."""
 
+import dataclasses
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -15,6 +16,8 @@ from jlrs._jax.imports import pd
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import on_device, replace
 from jlrs._jax.types import AnyArray, Count, Scalar
+
+Kind = TypeVar("Kind", bound="Interval")
 
 
 class Interval(reports.Shown, eqx.Module):
@@ -87,6 +90,11 @@ def interval_of(
         limits = estimate - half, estimate + half
     lower, upper = limits or ends(estimate, stderr, 1 - host_if_whole(level), df)  # type: ignore[arg-type]
     return Interval(estimate, stderr, lower, upper, level, df, doubts, index, method, covariance, approximate)  # type: ignore[arg-type]
+
+
+def extended(found: Interval, kind: type[Kind], **more: Any) -> Kind:
+    """As a subclass that has more fields."""
+    return kind(**{field.name: getattr(found, field.name) for field in dataclasses.fields(found)}, **more)
 
 
 class TestResult(NamedTuple):

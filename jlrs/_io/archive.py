@@ -13,7 +13,7 @@ import numpy as np
 
 from jlrs._jax.types import AnyArray, Path
 
-VERSIONS = {"fit": 3, "study": 1, "table": 2, "panel": 1}
+VERSIONS = {"fit": 3, "study": 1, "table": 2, "panel": 2}
 
 Json: TypeAlias = str | float | Sequence["Json"] | Mapping[str, "Json"] | None
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import TypeAlias
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import scipy
@@ -12,7 +13,7 @@ Mask: TypeAlias = Bool[np.ndarray, "units periods"]
 Grid: TypeAlias = Float[np.ndarray, "units periods"]
 PerCell: TypeAlias = Float[np.ndarray, " treated_cells"]
 PerGroup: TypeAlias = Float[np.ndarray, " groups"]
-GROUPINGS = (None, "time", "event_time", "unit")
+GROUPINGS = (None, "time", "event_time", "unit")  # that every panel has
 _HELD_OUT_SHARE = 1 / 4  # of the periods before treatment; the rest must still place the unit on the factors
 
 
@@ -24,6 +25,13 @@ def comparable(visible: Mask) -> Mask:
     links = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, units + cols)), (units + periods,) * 2)
     parts = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
     return parts[:units, None] == parts[units:]
+
+
+class Trait(NamedTuple):
+    """Something that is fixed within each treated unit."""
+
+    levels: Sequence[Hashable]
+    codes: Int[np.ndarray, " units"]  # -1 where it is not known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +64,22 @@ class Design:
         """The first treated period of each treated unit."""
         return self.treated[self.treated_units].argmax(axis=1)
 
-    def event_times(self) -> Int[np.ndarray, "units periods"]:
-        """For a treated cell, how many periods ago its spell began. An unseen cell is as the one before it."""
-        periods = np.arange(self.seen.shape[1])
-        spells = np.take_along_axis(self.treated, np.maximum.accumulate(self.seen * periods, axis=1), axis=1)
-        return periods - np.maximum.accumulate(np.where(spells, -1, periods), axis=1) - 1
+    @functools.cached_property
+    def spells(self) -> Mask:
+        """The treated cells, and the unseen ones that follow one."""
+        last_seen = np.maximum.accumulate(self.seen * np.arange(self.seen.shape[1]), axis=1)
+        return np.take_along_axis(self.treated, last_seen, axis=1)
 
-    def held_out(self) -> tuple["Design", Int[np.ndarray, " held_cells"]]:
-        """The design in which the last periods before treatment stand in for it, and their event times."""
+    def starts(self) -> Int[np.ndarray, "units periods"]:
+        """The period in which each cell's spell began; -1 unless the one before that is seen to be untreated."""
+        periods = np.arange(self.seen.shape[1])
+        before = np.maximum.accumulate(np.where(self.spells, -1, periods), axis=1)
+        return np.where(
+            self.spells & (before >= 0) & np.take_along_axis(self.seen, before, axis=1), before + 1, -1
+        )
+
+    def held_out(self) -> "Design":
+        """The design in which the last periods before treatment stand in for it."""
         periods, onsets = np.arange(self.seen.shape[1]), np.full(len(self.seen), self.seen.shape[1])
         onsets[self.treated_units] = self.onsets
         before = self.seen & (periods < onsets[:, None])
@@ -72,35 +88,55 @@ class Design:
         held &= before.sum(axis=1, keepdims=True) > 1
         visible = before & ~held
         held &= comparable(visible)
-        return Design(visible | held, held), (periods - onsets[:, None])[held]
+        return Design(visible | held, held)
 
 
 class Groups:
-    """Sets of treated cells to average: all of them, and then those of each time, event time and unit."""
+    """Sets of treated cells to average: all of them, and then those of each time, event time, unit and trait.
 
-    def __init__(self, design: Design, event_times: Int[np.ndarray, " treated_cells"]) -> None:
+    A cell with no weight is in none, and one whose event time or trait is not known is in none of those.
+    """
+
+    def __init__(
+        self, design: Design, event_times: PerCell, weights: PerCell, traits: Mapping[Hashable, Trait]
+    ) -> None:
+        self.design, self.event_times, self.weights, self.traits = design, event_times, weights, traits
         units, periods = design.cells
-        self.keys: dict[str | None, np.ndarray] = {}  # the time, event time or unit of each group
-        self.slices: dict[str | None, slice] = {}
-        members, self.count = [], 0
-        for by, values in zip(GROUPINGS, (0 * units, periods, event_times, units), strict=True):
-            self.keys[by], places = np.unique(values, return_inverse=True)
-            members.append(self.count + places)
-            self.slices[by] = slice(self.count, self.count + len(self.keys[by]))
-            self.count += len(self.keys[by])
-        self.members = np.stack(members)  # for each grouping, the group of each cell
+        values = dict[Hashable, np.ndarray](
+            zip(GROUPINGS, (0 * units, periods, event_times, units), strict=True)
+        )
+        values |= {name: np.where(own.codes < 0, np.nan, own.codes)[units] for name, own in traits.items()}
+        self.keys: dict[
+            Hashable, Int[np.ndarray, " own"]
+        ] = {}  # the period, event time, unit or code of each group
+        self.slices: dict[Hashable, slice] = {}
+        self.members, self.count = (
+            np.full((len(values), len(units)), -1),
+            0,
+        )  # each cell's group in each grouping
+        for (by, own), members in zip(values.items(), self.members, strict=True):
+            keys, places = np.unique(own[known := (weights > 0) & ~np.isnan(own)], return_inverse=True)
+            self.keys[by], members[known] = keys.astype(int), self.count + places
+            self.slices[by] = slice(self.count, self.count + len(keys))
+            self.count += len(keys)
         self.sizes = self.sums(np.ones(len(units)))
-        own = np.bincount(units)[units]
         # Kish's effective number of treated units. Only an event time can repeat within one, and seldom does.
-        self.effective_treated = self.sizes**2 / self.sums(np.stack([own, 0 * own + 1, 0 * own + 1, own]))
+        own = np.bincount(units, weights)[units]
+        shares = [weights if by in ("time", "event_time") else own for by in values]
+        self.effective_treated = self.sizes**2 / self.sums(np.stack(shares))
         self.effective_untreated = 1 / self.means(1 / design.untreated.sum(axis=0)[periods])
 
     def sums(self, values: Float[np.ndarray, "*groupings treated_cells"]) -> PerGroup:
-        return np.bincount(
-            self.members.ravel(), np.broadcast_to(values, self.members.shape).ravel(), self.count
-        )
+        """With the cells' weights."""
+        terms = np.broadcast_to(values * self.weights, self.members.shape)
+        return np.bincount(self.members.ravel() + 1, terms.ravel(), self.count + 1)[1:]
 
     def means(self, values: PerCell) -> PerGroup:
         """Of the values that are not NaN; NaN if there are none."""
         with np.errstate(invalid="ignore"):
             return self.sums(np.nan_to_num(values)) / self.sums(~np.isnan(values))
+
+    def units(self) -> Int[np.ndarray, " groups"]:
+        """How many each group has."""
+        pairs = np.unique((self.members + 1) * (count := len(self.design.seen)) + self.design.cells[0])
+        return np.bincount(pairs // count, minlength=self.count + 1)[1:]

@@ -1,18 +1,20 @@
 """Mean gaps between outcomes and their counterfactuals, with limits from the refits' errors."""
 
 import dataclasses
-import functools
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 import scipy
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
+from jlrs._inference.results import TestResult
 from jlrs._panel.design import Design, Groups, PerCell, PerGroup
 from jlrs._panel.refits import MANY, Errors
 
 _ALARM = 0.99  # the level at which held-out periods must miss, so that a sound model is seldom doubted
+_MOST_CONTRASTS, _UNITS_A_CONTRAST = 5, 4  # in the joint test, whose covariance comes from those units
 _FEWEST_REFITS = 10  # for a standard deviation
 
 
@@ -30,22 +32,43 @@ def fewest_placebos(level: float) -> int:
     return math.ceil(level / (1 - level) - 1e-9)
 
 
+def _added_up(values: np.ndarray, part: slice) -> np.ndarray:
+    found = values.copy()
+    found[..., part] = np.cumsum(values[..., part], axis=-1)
+    return found
+
+
 @dataclasses.dataclass(frozen=True)
 class Effects:
     """Of the treatment, or of the held-out periods that stand in for it."""
 
-    design: Design
-    event_times: Int[np.ndarray, " treated_cells"]
+    groups: Groups
     gaps: PerCell
     errors: Errors
+    running: slice | None = None  # the groups that are added up
 
-    @functools.cached_property
-    def groups(self) -> Groups:
-        return Groups(self.design, self.event_times)
+    @property
+    def design(self) -> Design:
+        return self.groups.design
 
     @property
     def estimates(self) -> PerGroup:
-        return self.groups.means(self.gaps)
+        found = self.groups.means(self.gaps)
+        return found if self.running is None else _added_up(found, self.running)
+
+    def cumulative(self, by: Hashable) -> "Effects":
+        """With each of these groups' effects, and its errors, added to those before it."""
+        part, (placebos, resampled, failed) = self.groups.slices[by], self.errors
+        errors = Errors(
+            _added_up(placebos, part), None if resampled is None else _added_up(resampled, part), failed
+        )
+        return Effects(self.groups, self.gaps, errors, part)
+
+    @property
+    def overall_errors(self) -> Float[np.ndarray, " refits"]:
+        """Those that the overall effect's interval comes from."""
+        found = (self.errors.placebos if self.errors.resampled is None else self.errors.resampled)[:, 0]
+        return found[np.isfinite(found)]
 
     @property
     def distinct_placebos(self) -> Int[np.ndarray, " groups"]:
@@ -93,3 +116,27 @@ class Effects:
         stderr, half, df, _ = (each[0] for each in self.limits(0.95))
         bar = max(stderr * scipy.special.stdtrit(df, (1 + _ALARM) / 2), half if np.isfinite(half) else 0)
         return bool(abs(self.estimates[0]) > bar)
+
+    def joint_test(self) -> TestResult | None:
+        """That the effect is 0 at every event time; None if the refits cannot tell. Neighbours are averaged."""
+        part, (placebos, resampled, _) = self.groups.slices["event_time"], self.errors
+        draws, limits = (placebos if resampled is None else resampled)[:, part], self.limits(0.5)
+        df, sizes = limits.df[0], self.groups.sizes[part]
+        if not (count := min(len(sizes), _MOST_CONTRASTS, max(int(df) // _UNITS_A_CONTRAST, 1))):
+            return None
+        bins = np.unique(
+            ((np.cumsum(sizes) - sizes / 2) / sizes.sum() * count).astype(int), return_inverse=True
+        )[1]
+        averages = np.eye(count := bins.max() + 1)[bins] * sizes[:, None]
+        values = np.vstack([self.estimates[part], draws[np.isfinite(draws).all(axis=1)]]) @ averages
+        if np.isinf(limits.half_width[0]) or len(values) <= count + 2:
+            return None
+        # Among placebos the estimate is one more, so it has a part in their covariance too.
+        spread = values[resampled is not None :]
+        statistics = np.sum(values @ np.linalg.pinv(spread.T @ spread / len(spread)) * values, axis=1)
+        if resampled is not None:  # Hotelling's
+            pvalue = scipy.stats.f.sf(statistics[0] * (df - count + 1) / (df * count), count, df - count + 1)
+        else:
+            others = np.append(0, np.sort(statistics[1:]))
+            pvalue = np.interp(statistics[0], others, 1 - np.arange(len(others)) / len(others))
+        return TestResult(float(statistics[0]), int(count), float(pvalue))

@@ -1,162 +1,179 @@
 """The model of untreated outcomes: unit and time effects, covariates, factors and persistent noise."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jlrs._panel import factors as low_rank
 from jlrs._panel.design import Grid, Mask
-from jlrs._panel.factors import Factors, Residuals
-from jlrs._panel.least_squares import Covariance, LeastSquares, PerUnit, Prediction
-from jlrs._panel.noise import FIRST_GUESS, INDEPENDENT, Noise, trend
+from jlrs._panel.kriging import Covariance, Kriging, PerUnit, Stack, precision_of
+from jlrs._panel.noise import Noise
 
+Factors = Float[np.ndarray, "periods rank"]  # for loadings of variance 1
+
+# So many periods of the typical variance are added to a unit's own: for its weight; and for its error, which must
+# not look smaller than it is.
+_PSEUDO_FOR_WEIGHT, _PSEUDO_FOR_ERROR = 4, 1
+_LEAST_WEIGHT = 0.04  # or units that never change would draw the typical variance down to zero
+_MARGIN = 1.2  # over the edge, which is blurred in a small panel
+_WEAKEST = 2  # times the noise; in a large panel, less may be the error in the noise's own shape
 _NEARLY_FREE = 100  # a standard deviation, beside the two-way residuals' of 1
-_WIDER = 3  # standard deviations of one unit's slope, which is as far as selection could take a group's
-_MOST_ROUNDS = 7  # of learning the noise and the factors in turn
-_SETTLED = 0.03  # the relative change in the noise's variogram, at every lag
+_NOISE_ALONE, _HELD, _LEARNING = 40, 60, 80  # steps
+_MOST_STEPS, _SETTLED = 10, 0.05  # of a refit; the change in its factors, over the noise
 
 
 class Sample(NamedTuple):
-    """Units, with the cells that a fit or a prediction may use."""
+    """Units, each with some cells that a fit or a prediction may use."""
 
     y: Grid
-    covariates: Float[np.ndarray, "units periods coefficients"]
+    covariates: Stack
     visible: Mask
-    exposure: Float[np.ndarray, "units 2"]
-    share: float = (
-        1.0  # of the panel. The priors weigh as much less, or a half would be steadier than it should
+
+    def of(self, units: np.ndarray) -> "Sample":
+        return Sample(*(each[units] for each in self))
+
+
+def _spikes(scatter: Covariance, units: int, noise: Covariance, limit: int) -> Factors:
+    """The components that pass Marchenko and Pastur's edge, each shrunk for the error in its direction."""
+    values, axes = np.linalg.eigh(noise)
+    roots, axes, ratio = (
+        np.sqrt(np.maximum(values[1:], 1e-13 * values[-1])),
+        axes[:, 1:],
+        (len(noise) - 1) / units,
     )
-
-    @classmethod
-    def of(cls, y: Grid, covariates: np.ndarray, visible: Mask, treated: Mask) -> "Sample":
-        """Treated units, and the longer treated among them, may have loadings of their own on average.
-
-        Shrinking each unit towards the controls would bias their mean effect by as much as any one unit's,
-        while its error falls with their number. So those two averages are shrunk only as one unit's loadings are.
-        """
-        lengths, exposure = treated.sum(axis=1), np.zeros((len(y), 2))
-        if (count := np.count_nonzero(lengths)) > 1:
-            own = lengths[lengths > 0]
-            exposure[lengths > 0] = np.c_[np.ones(count), own / own.mean() - 1] * (1 - 1 / count) ** 0.5
-        return cls(y, covariates, visible, exposure)
+    found, directions = np.linalg.eigh((axes / roots).T @ scatter @ (axes / roots) / units)
+    kept = np.flatnonzero(found > max(_MARGIN * (1 + ratio**0.5) ** 2, _WEAKEST))[::-1][
+        : min(limit, units - 1, len(noise) - 2)
+    ]
+    half = (found[kept] - 1 - ratio) / 2
+    signals = half + np.sqrt(np.maximum(half**2 - ratio, 0))
+    return axes * roots @ directions[:, kept] * np.sqrt(np.maximum(signals**2 - ratio, 0) / (signals + ratio))
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """With a `limit` of None it is plain two-way fixed effects, by ordinary least squares."""
+    """Without noise it is plain two-way fixed effects, by ordinary least squares."""
 
-    limit: int | None
-    noise: Noise
+    sample: Sample
+    noise: Noise | None
+    limit: int  # of the rank
     factors: Factors
+    weights: PerUnit  # the precision of each unit, which makes its outcomes a Student's t
+    kriging: Kriging
     time_effects: Float[np.ndarray, " periods"]
-    # Of the covariates, and then of the exposures times the factors.
     coefficients: Float[np.ndarray, " count"]
-    converged: bool = True
+    residuals: Grid  # from those two, completed
+    equations: Float[np.ndarray, "units count+1 count+1"]  # each unit's part, with the outcome last
+
+    @classmethod
+    def given(
+        cls, sample: Sample, noise: Noise | None, limit: int, factors: Factors, weights: PerUnit
+    ) -> "Model":
+        covariance = (np.eye(len(factors)) if noise is None else noise.covariance) + factors @ factors.T
+        kriging = Kriging(precision_of(covariance), sample.visible)
+        effects, rest = kriging.regress_on_time(np.dstack([sample.covariates, sample.y]), weights)
+        gram = (equations := kriging.inner(rest, weights)).sum(axis=0)
+        mixture = np.append(-np.linalg.lstsq(gram[:-1, :-1], gram[:-1, -1])[0], 1)
+        return cls(
+            sample,
+            noise,
+            limit,
+            factors,
+            weights,
+            kriging,
+            effects @ mixture,
+            -mixture[:-1],
+            rest @ mixture,
+            equations,
+        )
 
     @classmethod
     def two_way(cls, sample: Sample) -> "Model":
-        units, periods, count = sample.covariates.shape
-        blank = cls(None, INDEPENDENT, np.zeros((periods, 0)), np.zeros(periods), np.zeros(count + 2))
-        return blank._regressed(sample, np.ones(units))[0]
+        return cls.given(sample, None, 0, np.zeros((sample.y.shape[1], 0)), np.ones(len(sample.y)))
 
-    @property
-    def covariance(self) -> Covariance:
-        return self.noise.covariance(len(self.factors)) + self.factors @ self.factors.T
+    def residuals_of(self, sample: Sample) -> Grid:
+        return sample.y - self.time_effects - sample.covariates @ self.coefficients
 
-    @property
-    def _paths(self) -> Factors:
-        """The factors, and the trend as one more. Its shape has no error, so its mean slopes are hardly shrunk."""
-        return np.c_[self.factors, _WIDER * self.noise.slope**0.5 * trend(len(self.factors))]
+    def _squares(self, completed: Grid) -> PerUnit:
+        centred = completed - completed.mean(axis=1, keepdims=True)
+        return np.maximum(np.sum(centred @ self.kriging.precision * centred, axis=1), 0)
 
-    def _regressors(self, sample: Sample) -> np.ndarray:
-        shifts = sample.exposure[:, None, :, None] * self._paths[:, None, :]
-        return np.dstack([sample.covariates, shifts.reshape(*sample.y.shape, -1)])
-
-    def _mean(self, sample: Sample) -> Grid:
-        slopes, shifts = np.split(self.coefficients, [sample.covariates.shape[2]])
-        loadings = sample.exposure @ shifts.reshape(2, -1)
-        return self.time_effects + sample.covariates @ slopes + loadings @ self._paths.T
-
-    def predict(self, sample: Sample, solver: LeastSquares | None = None) -> Prediction:
-        mean = self._mean(sample)
-        found = (solver or LeastSquares(self.covariance, sample.visible)).krige(sample.y - mean)
-        return found._replace(values=mean + found.values)
-
-    def _regressed(self, sample: Sample, weights: PerUnit) -> tuple["Model", Prediction]:
-        solver, regressors = LeastSquares(self.covariance, sample.visible), self._regressors(sample)
-        priors = sample.share * (np.arange(regressors.shape[2]) >= sample.covariates.shape[2])
-        effects, coefficients = solver.regress(sample.y, regressors, weights, priors)
-        model = dataclasses.replace(self, time_effects=effects, coefficients=coefficients)
-        return model, model.predict(sample, solver)
-
-    def _residuals(self, sample: Sample) -> Residuals:
-        expected, precisions, _ = self.predict(sample)
-        values = np.where(sample.visible, sample.y, expected) - self._mean(
-            sample._replace(exposure=0 * sample.exposure)
+    def variances(self, sample: Sample) -> PerUnit:
+        """Of these units, over a typical one's."""
+        squares = self._squares(
+            Kriging(self.kriging.precision, sample.visible).completed(self.residuals_of(sample))
         )
-        return Residuals(values, sample.visible, precisions)
+        return (_PSEUDO_FOR_ERROR + squares) / (_PSEUDO_FOR_ERROR + sample.visible.sum(axis=1) - 1)
 
-    def refitted(self, samples: Sequence[Sample], batch: int) -> list[tuple["Model", Prediction]]:
-        """To each sample, with the noise's parameters held. The factors and their number start afresh."""
-        if self.limit is None:
-            return [self._regressed(sample, np.ones(len(sample.y))) for sample in samples]
-        problems = list(map(self._residuals, samples))
-        found = low_rank.find(problems, self.noise.covariance(len(self.factors)), self.limit, batch)
-        return [
-            dataclasses.replace(self, factors=factors, converged=converged)._regressed(
-                sample, problem.weights
-            )
-            for sample, problem, (factors, converged) in zip(samples, problems, found, strict=True)
-        ]
+    def scatter(self) -> Covariance:
+        """The weighted sum of the residuals' outer products, in expectation over the hidden cells."""
+        centred = self.residuals - self.residuals.mean(axis=1, keepdims=True)
+        return centred.T * self.weights @ centred + self.kriging.uncertainty(np.ones(len(centred)))
 
-    def error_on_new_units(self, sample: Sample, batch: int) -> float:
-        """The mean squared error of cells, each predicted from its unit's others by a refit to the other half."""
-        odd, squares = np.arange(len(sample.y))[:, None] % 2 == 1, []
-        for inside in (odd, ~odd):
-            ((model, _),) = self.refitted([sample._replace(visible=sample.visible & inside)], batch)
-            known = sample.visible & ~inside & (sample.visible & inside).any(axis=0)
-            known &= sample.visible.sum(axis=1, keepdims=True) > 1
-            squares.append((sample.y - model.predict(sample).values)[known] ** 2)
-        return float(np.sum(np.concatenate(squares)) / max(sum(map(len, squares)), 1))
+    def _step(self, noise: Noise, limit: int) -> "Model":
+        """Of EM."""
+        freedom, units = self.sample.visible.sum(axis=1) - 1, len(self.weights) - 1
+        weights = (_PSEUDO_FOR_WEIGHT + freedom) / (_PSEUDO_FOR_WEIGHT + self._squares(self.residuals))
+        factors = _spikes(self.scatter(), max(units, 1), noise.covariance, limit)
+        return Model.given(self.sample, noise, limit, factors, np.maximum(weights, _LEAST_WEIGHT))
 
-    def _clear_of_factors(self, sample: Sample, limit: int) -> Float[np.ndarray, " coefficients"]:
-        """The covariates' coefficients, from what their own leading principal components leave of them.
+    def _clear_of_factors(self) -> Float[np.ndarray, " count"]:
+        """The coefficients, from what the covariates' own leading components leave of them.
 
-        Least squares would let a covariate that follows a factor stand in for it, and no later round would see it.
+        Least squares would let a covariate that follows a factor stand in for it, and no later step would see it.
         """
-        covariates, seen = sample.covariates, sample.visible[..., None]
-        for axis in (1, 0):
-            covariates = (
-                covariates
-                - covariates.sum(axis, keepdims=True, where=seen)
-                / np.maximum(seen.sum(axis, keepdims=True), 1)
-            ) * seen
-        vectors = np.linalg.eigh(np.tensordot(covariates, covariates, ((0, 2), (0, 2))))[1]
-        leading = _NEARLY_FREE * vectors[:, ::-1][:, : min(limit, len(vectors) // 3)]
-        start = dataclasses.replace(self, factors=leading)._regressed(sample, np.ones(len(seen)))[0]
-        return start.coefficients[: covariates.shape[2]]
+        rest = self.kriging.regress_on_time(self.sample.covariates, self.weights)[1]
+        rest = rest - rest.mean(axis=1, keepdims=True)
+        axes = np.linalg.eigh(np.tensordot(rest, rest, ((0, 2), (0, 2))))[1][:, ::-1]
+        leading = _NEARLY_FREE * axes[:, : min(len(axes) // 3, 5)]
+        return Model.given(self.sample, None, 0, leading, self.weights).coefficients
 
-    def learned(self, sample: Sample, limit: int, batch: int) -> tuple["Model", Prediction]:
-        """From the two-way model: the noise, as the simpler account, and then it and the factors in turn."""
-        slopes = self._clear_of_factors(sample, limit) if sample.covariates.size else np.zeros(0)
-        rest = sample._replace(y=sample.y - sample.covariates @ slopes, covariates=sample.covariates[..., :0])
-        model = dataclasses.replace(Model.two_way(rest), limit=limit, noise=FIRST_GUESS)
-        weights = np.ones(len(rest.y))
-        model = model._with_noise_of(rest, weights)._regressed(rest, weights)[0]
-        model = dataclasses.replace(model, coefficients=np.append(slopes, model.coefficients))
-        ((model, prediction),) = model.refitted([sample], batch)
-        periods = len(model.factors)
-        for _ in range(_MOST_ROUNDS):
-            before = model.noise.variogram(periods)
-            model = model._with_noise_of(sample, prediction.precisions)
-            ((model, prediction),) = model.refitted([sample], batch)
-            if np.allclose(before, model.noise.variogram(periods), _SETTLED, 0):
+    def learned(self, noise: Noise, limit: int) -> "Model":
+        """From the two-way model: the noise alone, as the simpler account; it and the factors; and then all."""
+        (y, covariates, visible), units = self.sample, len(self.weights)
+        slopes = self._clear_of_factors() if covariates.size else self.coefficients
+        model = Model.given(
+            Sample(y - covariates @ slopes, covariates[..., :0], visible),
+            noise,
+            0,
+            self.factors,
+            self.weights,
+        )
+        for step in range(_LEARNING):
+            scores = model.residuals @ model.kriging.precision
+            information = model.kriging.information(np.full(units, 1 - 1 / units))
+            noise = noise.improved(scores.T * model.weights @ scores, information)
+            model = dataclasses.replace(model, sample=self.sample) if step == _HELD else model
+            model = model._step(noise, limit * (step >= _NOISE_ALONE))
+        return model
+
+    def refitted(self, sample: Sample, units: np.ndarray) -> "Model":
+        """To some of its units, with the noise held. The factors start afresh, from those with no hidden cell."""
+        if self.noise is None:
+            return Model.two_way(sample)
+        weights, whole = self.weights[units], np.asarray(sample.visible.all(axis=1))
+        rest = self.residuals_of(sample.of(whole))
+        rest = rest - weights[whole] @ rest / max(weights[whole].sum(), 1e-300)
+        factors = _spikes(
+            rest.T * weights[whole] @ rest, max(whole.sum() - 1, 1), self.noise.covariance, self.limit
+        )
+        model, scale = (
+            Model.given(sample, self.noise, self.limit, factors, weights),
+            self.noise.variances.sum(),
+        )
+        for _ in range(_MOST_STEPS):
+            model, before = model._step(self.noise, self.limit), model.residuals
+            if np.sum((model.residuals - before)[~sample.visible] ** 2) <= _SETTLED**2 * scale * np.sum(
+                ~sample.visible
+            ):
                 break
-        return model, prediction
+        return model
 
-    def _with_noise_of(self, sample: Sample, weights: PerUnit) -> "Model":
-        residuals, common = sample.y - self._mean(sample), self.factors @ self.factors.T
-        return dataclasses.replace(self, noise=self.noise.learned(residuals, sample.visible, weights, common))
+    def coefficient_errors(self) -> Float[np.ndarray, " count"]:
+        """By the jackknife over units, with the time effects and the covariance held."""
+        grams, pulls = self.equations[:, :-1, :-1], self.equations[:, :-1, -1]
+        rest = grams.sum(axis=0) - grams
+        changes = (np.linalg.pinv(rest, 1e-10, True) @ (pulls - grams @ self.coefficients)[..., None])[..., 0]
+        alone = np.any(np.diagonal(rest, 0, 1, 2) <= 4 / len(rest) * np.diagonal(grams.sum(axis=0)), axis=0)
+        return np.where(alone, np.inf, np.linalg.norm(changes, axis=0))

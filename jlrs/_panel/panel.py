@@ -6,26 +6,39 @@ import math
 from collections.abc import Hashable, Iterable
 
 import numpy as np
-from jaxtyping import Float
+import scipy
+from jaxtyping import Float, Int
 
-from jlrs._data.checks import confidence_level, generator, one_of, warn, whole
+from jlrs._data.checks import confidence_level, generator, warn, whole
 from jlrs._data.frames import FrameLike
 from jlrs._display import reports
 from jlrs._display.progress import status_line
 from jlrs._inference.doubts import MOST_FAILURES, Doubt, announce
-from jlrs._inference.results import Interval, interval_of
+from jlrs._inference.results import Interval, TestResult, extended, interval_of
 from jlrs._io import panels
 from jlrs._jax.imports import pd
-from jlrs._jax.tracing import in_float64
 from jlrs._jax.types import Path, Seed
 from jlrs._panel import reading
-from jlrs._panel.analysis import LIMITS, Analysis, analyse
-from jlrs._panel.design import GROUPINGS
+from jlrs._panel.analysis import Analysis, analyse
 from jlrs._panel.effects import Effects, fewest_placebos
 from jlrs._panel.reading import Columns, Data
 
 _NO_WIDTH = 1e-6  # of the outcomes' standard deviation: rounding error, with a margin
-_NO_CHECK = "it takes two periods before treatment, noise in the outcomes, and a refit that converges"
+_NO_CHECK = "it takes two periods before treatment, and noise in the outcomes"
+
+
+class Effect(Interval):
+    """The `Interval` of a panel's effects.
+
+    Attributes:
+        units: how many treated units are behind each estimate.
+    """
+
+    units: Int[np.ndarray, "*shape"]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each value, with its label."""
+        return super().to_frame().assign(units=np.ravel(self.units))
 
 
 class Panel(reports.Shown):
@@ -51,8 +64,13 @@ class Panel(reports.Shown):
 
     @property
     def converged(self) -> bool:
-        """Whether the fit of the factors settled. If not, no interval is finite."""
+        """It is True, unless a stored panel's fit had not settled. No interval is then finite."""
         return self._analysis.converged
+
+    @property
+    def left_out(self) -> list[str]:
+        """The units, periods, cells and covariates that had no estimate, each with the reason."""
+        return list(self._data.left_out)
 
     @property
     def method(self) -> str:
@@ -61,7 +79,7 @@ class Panel(reports.Shown):
 
     @property
     def failed_refits(self) -> int:
-        """How many refits gave no error, because they did not converge or left a period without controls."""
+        """How many refits gave no error, because they left a period without controls."""
         return int(self._analysis.effects.errors.failed.sum())
 
     @property
@@ -74,7 +92,7 @@ class Panel(reports.Shown):
     def _fails_check(self) -> bool:
         return self._analysis.held_out is not None and self._analysis.held_out.differs_from_zero()
 
-    def _too_few_controls(self, effects: Effects, by: str | None, level: float) -> str:
+    def _too_few_controls(self, effects: Effects, by: Hashable, level: float) -> str:
         design, part, failed = effects.design, effects.groups.slices[by], effects.errors.failed
         if effects.errors.resampled is not None and effects.groups.effective_treated[part].max() > 1.5:
             period = design.cells[1][np.argmin(design.untreated.sum(axis=0)[design.cells[1]])]
@@ -100,7 +118,7 @@ class Panel(reports.Shown):
             f"{controls} in all: {reach}add controls."
         )
 
-    def _interval(self, effects: Effects, by: str | None, level: float, doubted: bool) -> Interval | None:
+    def _interval(self, effects: Effects, by: Hashable, level: float, doubted: bool) -> Effect | None:
         """None if no group has enough controls."""
         part, keys = effects.groups.slices[by], effects.groups.keys[by].tolist()
         stderr, half, df, resampled = (each[part] for each in effects.limits(level))
@@ -115,46 +133,83 @@ class Panel(reports.Shown):
         doubts |= Doubt.TOO_FEW_CONTROLS.where(self.converged and np.isinf(half).any())
         spread = np.std(self._data.outcomes[self._data.design.seen])
         doubts |= Doubt.NO_SPREAD.where(np.any(half <= _NO_WIDTH * spread))
-        labels = {"time": self._data.times, "unit": self._data.units}.get(str(by))
-        index = reports.Names(tuple(labels[key] if labels else key for key in keys), by) if by else None
+        labels = {name: own.levels for name, own in effects.groups.traits.items()}
+        labels |= {"time": self._data.times, "unit": self._data.units}
+        names, units = (
+            tuple(labels[by][key] if by in labels else key for key in keys),
+            effects.groups.units()[part],
+        )
+        index, one = None if by is None else reports.Names(names, str(by)), by is None
         arrays = (estimate, np.where(np.isinf(half), np.inf, stderr), estimate - half, estimate + half, df)
-        estimate, stderr, *limits, df = (np.asarray(each if by else each[0]) for each in arrays)
+        estimate, stderr, *limits, df = (np.asarray(each[0] if one else each) for each in arrays)
         method = " and ".join(sorted({"bootstrap" if each else "placebo" for each in resampled}))
-        return interval_of(estimate, stderr, level, index, method, limits=limits, df=df, doubts=doubts)
+        found = interval_of(estimate, stderr, level, index, method, limits=limits, df=df, doubts=doubts)
+        return extended(found, Effect, units=np.asarray(units[0] if one else units))
 
-    def _asked(self, effects: Effects, by: str | None, level: float, doubted: bool) -> Interval:
-        one_of("by", by, GROUPINGS)
+    def _asked(self, effects: Effects, by: Hashable, level: float, doubted: bool) -> Effect:
+        if not (isinstance(by, Hashable) and by in effects.groups.keys):
+            raise ValueError(
+                f"by must be one of {list(effects.groups.keys)}, not {by!r}: a column must be in the fitted "
+                "frame, with one value for each treated unit."
+            )
+        if not len(effects.groups.keys[by]):
+            cause = (
+                "each start of a treatment follows a missing line"
+                if by in ("event_time", "cohort")
+                else "it is empty"
+            )
+            raise ValueError(f"No treated cell has a known {by}, since {cause}.")
         if (
             found := self._interval(effects, by, level := float(confidence_level(level, float)), doubted)
         ) is None:
             raise ValueError(self._too_few_controls(effects, by, level))
         announce(found._doubts)
-        if (
-            by == "event_time"
-            and (times := np.array(self.times)).dtype.kind in "if"
-            and np.ptp(steps := np.diff(times)) > np.abs(steps).min() / 2
-        ):
-            warn(f"The values of {self.columns.time!r} are unevenly spaced, but each counts as one period.")
         return found
 
-    def effect(self, by: str | None = None, level: float = 0.95) -> Interval:
-        """The mean over treated cells of the outcome less its counterfactual.
+    def effect(self, by: Hashable = None, level: float = 0.95, *, cumulative: bool = False) -> Effect:
+        """The mean over treated cells of the outcome less its counterfactual, with any weights.
 
         Args:
-            by: None for one number, or "time", "event_time" or "unit" for one for each. Event time counts the
-                panel's periods since the treatment began or resumed, from 0.
+            by: None for one number. For one for each: "time"; "event_time", the steps since the treatment began or
+                resumed, from 0; "unit"; "cohort", the time of a unit's first treatment; or the name of a column
+                that is fixed within units. A cell whose start or group is not known counts only where it is.
             level: the confidence level. Placebos reach it if there are `level / (1 - level)` of them.
+            cumulative: give the running sum of the effects, by "time" or "event_time".
         """
-        return self._asked(self._analysis.effects, by, level, self._fails_check)
+        if cumulative and by not in ("time", "event_time"):
+            raise ValueError(f'cumulative=True needs by="time" or by="event_time", not {by!r}.')
+        effects = self._analysis.effects.cumulative(by) if cumulative else self._analysis.effects
+        return self._asked(effects, by, level, self._fails_check)
 
-    def held_out(self, by: str | None = None, level: float = 0.95) -> Interval:
+    def _held_out(self) -> Effects:
+        if self._analysis.held_out is None:
+            raise ValueError(f"There is no check on held-out periods: {_NO_CHECK}.")
+        return self._analysis.held_out
+
+    def held_out(self, by: Hashable = None, level: float = 0.95) -> Effect:
         """The same for the last periods before treatment, from a fit that did not see them. It should be near 0.
 
         They are a quarter of a unit's periods before treatment, and no more than its treated ones.
         """
-        if self._analysis.held_out is None:
-            raise ValueError(f"There is no check on held-out periods: {_NO_CHECK}.")
-        return self._asked(self._analysis.held_out, by, level, False)
+        return self._asked(self._held_out(), by, level, False)
+
+    def pretrend_test(self) -> TestResult:
+        """One joint test that the effects are 0 at every event time of `held_out`. A small `pvalue` says not."""
+        if (found := self._held_out().joint_test()) is None:
+            raise ValueError(
+                "There are too few controls, or units whose start is known, for a test of pre-trends."
+            )
+        return found
+
+    def coefficients(self, level: float = 0.95) -> Interval:
+        """Of the covariates, with errors that are clustered by unit."""
+        estimate, stderr = self._analysis.coefficients, self._analysis.coefficient_errors
+        level, df = float(confidence_level(level, float)), max(len(self._data.units) - 1, 1)
+        half, index = scipy.special.stdtrit(df, (1 + level) / 2) * stderr, reports.Names(self._data.names)
+        limits = estimate - half, estimate + half
+        return interval_of(
+            estimate, stderr, level, index, "jackknife", limits=limits, df=df, covariance="cluster"
+        )
 
     def to_frame(self) -> "pd.DataFrame":
         """A line for each cell with an outcome. An untreated one is predicted from the unit's others."""
@@ -203,16 +258,18 @@ class Panel(reports.Shown):
             "cells": "{:,} treated, {:,} untreated, {:,} absent".format(*counts),
             "factors": f"{analysis.rank}{'' if self.converged else ', not converged'}",
         }
-        if noise.shock:
-            facts["noise"] = (
-                f"shocks of s.d. {noise.shock**0.5:.3g} that persist by {noise.persistence:.3g} a period, "
-                f"passing ones of {noise.nugget**0.5:.3g}, and trends of {noise.slope**0.5:.3g} over the panel"
+        if test := held and held.joint_test():
+            facts["pre-trend test"] = f"p = {test.pvalue:.2g}"
+        if noise:
+            facts["noise"] = ", ".join(f"{name} {value:.3g}" for name, value in noise.items())
+        notes: list[str | pd.DataFrame] = [self.coefficients(level).to_frame()] * bool(data.names)
+        notes += [f"Left out: {each}." for each in data.left_out]
+        if unknown := len(set(design.cells[0][np.isnan(effects.groups.event_times)])):
+            notes.append(
+                f"The start of a treatment is not known for {unknown:,} units, so those cells have no event time."
             )
-        if data.names:
-            pairs = zip(data.names, analysis.coefficients, strict=True)
-            facts["coefficients"] = ", ".join(f"{name} {value:.4g}" for name, value in pairs)
-        notes = (
-            [f"In doubt: {reason}." for reason in found.doubts]
+        notes += (
+            [f"In doubt: {each}." for each in found.doubts]
             if found
             else [self._too_few_controls(effects, None, level)]
         )
@@ -223,7 +280,6 @@ class Panel(reports.Shown):
         panels.save(self._data, self._analysis, path)
 
 
-@in_float64
 def fit_panel(
     frame: FrameLike,
     *,
@@ -232,6 +288,7 @@ def fit_panel(
     outcome: Hashable,
     treated: Hashable,
     covariates: Hashable | Iterable[Hashable] | None = None,
+    weights: Hashable | None = None,
     rank: int | None = None,
     refits: int = 200,
     key: Seed = 0,
@@ -239,30 +296,27 @@ def fit_panel(
 ) -> Panel:
     """Estimate what treated units would have done untreated, from the untreated cells of a long frame.
 
-    The model has unit and time effects, covariates, factors under learned priors, and noise that persists over
-    time and differs in size between units. It works in float64, and not under `jit` or `vmap`.
+    A model with unit and time effects, covariates, factors and persistent noise is joined with weights on similar
+    units and periods. What has no estimate is left out, and `Panel.left_out` names it. It runs in NumPy.
 
     Args:
         frame: a pandas, polars or pyarrow table, with a line for each unit and time. Lines may be absent.
         unit, time, outcome: columns. Times are numbers, dates or an ordered category.
         treated: the column that is 1 or True where the treatment acts. It may switch on and off.
         covariates: columns that the treatment does not affect: numbers, categories, text or dates.
+        weights: the column that says how much each treated cell counts in an effect, such as a population.
         rank: the most factors to keep. By default the data decide. At 0 the model is plain two-way fixed
             effects, with independent noise of one size.
-        refits: the most placebo assignments or resamples. The held-out check adds up to 50.
+        refits: the most placebo assignments or resamples. The held-out check adds up to 100.
         key: the seed or random key that draws them.
         progress: by default a terminal or notebook counts the refits after ten seconds. True does so at once, and
             False never.
     """
     limit, count = None if rank is None else whole("rank", rank, 0), whole("refits", refits)
     rng = generator(key)
-    data = reading.read(frame, Columns(unit, time, outcome, treated), covariates)
+    data = reading.read(frame, Columns(unit, time, outcome, treated), covariates, weights)
+    if data.left_out:
+        warn(f"Left out, for want of an estimate: {'; '.join(data.left_out)}.")
     with status_line(progress) as show:
         analysis = analyse(data, limit, count, rng, show)
-    if not analysis.converged:
-        warn("The fit of the factors did not converge, so no interval is finite: give a lower rank.")
-    elif rank is None and analysis.rank == LIMITS[-1]:
-        warn(
-            f"The fit filled all {LIMITS[-1]} factors that it tried, and there may be more: give a higher rank."
-        )
     return Panel(data, analysis)

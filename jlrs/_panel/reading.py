@@ -1,20 +1,25 @@
 """From a long frame to a checked grid of units by periods."""
 
+import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterable
+import itertools
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple, SupportsIndex, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jlrs._data.columns import Categories, Values, categories
+from jlrs._data.columns import Categories, Values, as_floats, categories
 from jlrs._data.columns import read as read_column
 from jlrs._data.covariates import Term, coded, names_of
-from jlrs._data.frames import Frame, FrameLike
+from jlrs._data.frames import Frame, FrameLike, columns_of, is_frame
 from jlrs._data.labels import warn_of_variants
-from jlrs._data.times import in_time_order
+from jlrs._data.times import in_time_order, steps_of
 from jlrs._jax.memory import require_memory
-from jlrs._panel.design import Design, Grid, comparable
+from jlrs._panel import estimable
+from jlrs._panel.design import GROUPINGS, Design, Grid, Trait
+
+COHORT = "cohort"
 
 
 class Columns(NamedTuple):
@@ -34,7 +39,11 @@ class Data:
     units: tuple[Hashable, ...]
     times: tuple[Hashable, ...]
     design: Design
-    event_times: Int[np.ndarray, "units periods"]  # of the treated cells
+    steps: Int[np.ndarray, " periods"]  # since the first time
+    event_times: Grid  # of the treated cells, in steps; NaN where the start of a spell is not known
+    weights: Grid  # of the treated cells
+    traits: Mapping[Hashable, Trait]  # the cohort, and each column that is fixed within the treated units
+    left_out: tuple[str, ...]
     outcomes: Grid
     covariates: Float[np.ndarray, "units periods coefficients"]
     names: tuple[str, ...]  # of the coefficients
@@ -50,32 +59,64 @@ def _in_use(
     return tuple(labels.levels[j] for j in used), codes
 
 
-def _check_design(data: Data) -> None:
+def _traits(
+    frame: FrameLike, columns: Columns, lines: np.ndarray, rows: np.ndarray, count: int
+) -> dict[Hashable, Trait]:
+    """The columns that have one value in each treated unit, given those units' lines and their rows."""
+    found = {}
+    for name, column in columns_of(frame) if is_frame(frame) else ():
+        if name in columns or name in (*GROUPINGS, COHORT):
+            continue
+        with contextlib.suppress(ValueError):  # lists are no labels
+            labels, codes = categories(column), np.full(count, -1)
+            np.maximum.at(codes, rows, own := labels.codes[lines])
+            if np.all((own == codes[rows]) | (own < 0)):
+                used = np.unique(codes[codes >= 0])
+                found[name] = Trait(
+                    [labels.levels[j] for j in used], np.where(codes < 0, -1, np.searchsorted(used, codes))
+                )
+    return found
+
+
+def _estimable(data: Data) -> Data:
+    """Without the cells that have no comparison, and the covariates that add nothing."""
     design, (unit, time, _, treated) = data.design, data.columns
     if not design.treated.any():
         raise ValueError(
             f"No line with an outcome is treated: {treated!r} must be 1 where the treatment acts."
         )
-    for i in np.flatnonzero(~design.untreated.any(axis=1))[:1]:
-        first, last = np.flatnonzero(design.seen[i])[[0, -1]]
+    names = [f"{unit} {each!r}" for each in data.units], [f"{time} {each}" for each in data.times]
+    lost, reasons = estimable.without_comparison(design, *names)
+    if not np.any(data.weights[design.treated & ~lost] > 0):
         raise ValueError(
-            f"{unit} {data.units[i]!r} is always treated, from {time} {data.times[first]} to {data.times[last]}, "
-            f"so nothing shows its own level: drop it, or set {treated!r} to 1 only once treatment has begun."
+            f"No treated cell has a comparison: {'; '.join(reasons)}. Set {treated!r} to 1 only once "
+            "treatment has begun, or add controls."
+            if lost.any()
+            else "Every treated cell has a weight of 0."
         )
-    if len(bare := np.flatnonzero(~design.untreated.any(axis=0))):
-        more = f", nor at {len(bare) - 1} more, up to {data.times[bare[-1]]}" * (len(bare) > 1)
-        raise ValueError(
-            f"No unit is untreated at {time} {data.times[bare[0]]}{more}, so there is nothing to compare {unit} "
-            f"{data.units[design.treated[:, bare[0]].argmax()]!r} with: drop such periods, or add controls."
-        )
-    for cell in np.argwhere(design.treated & ~comparable(design.untreated))[:1]:
-        raise ValueError(
-            f"There is no comparison for {data.cell(*cell)}: the units that are untreated then share no untreated "
-            "period with it, even through other units."
-        )
+    rows, cols = (np.flatnonzero((design.seen & ~lost).any(axis)) for axis in (1, 0))
+    at = np.ix_(rows, cols)
+    design = Design((design.seen & ~lost)[at], (design.treated & ~lost)[at])
+    kept, idle = estimable.needed(
+        covariates := data.covariates[at] * design.seen[..., None], design, data.names
+    )
+    return Data(
+        data.columns,
+        tuple(data.units[i] for i in rows),
+        tuple(data.times[t] for t in cols),
+        design,
+        data.steps[cols],
+        data.event_times[at],
+        data.weights[at],
+        {name: own._replace(codes=own.codes[rows]) for name, own in data.traits.items()},
+        (*reasons, *idle),
+        data.outcomes[at] * design.seen,
+        covariates[..., kept],
+        tuple(itertools.compress(data.names, kept)),
+    )
 
 
-def _named(columns: Columns, covariates: Hashable | Iterable[Hashable] | None) -> list[Hashable]:
+def _named(columns: tuple[Hashable, ...], covariates: Hashable | Iterable[Hashable] | None) -> list[Hashable]:
     """The covariates' columns, if all the names are names and differ."""
     several = isinstance(covariates, Iterable) and not isinstance(covariates, str)
     extra = (
@@ -120,10 +161,15 @@ def _unit_and_time(
     return unit, time
 
 
-def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Hashable] | None) -> Data:
+def read(
+    frame: FrameLike,
+    columns: Columns,
+    covariates: Hashable | Iterable[Hashable] | None,
+    weights: Hashable | None,
+) -> Data:
     """A line without an outcome counts as absent."""
     extra = _named(columns, covariates)
-    table = Frame(frame, [*columns, *extra])
+    table = Frame(frame, [*columns, *extra, *([] if weights is None else _named(columns[:0], [weights]))])
     outcome, status = _outcome_and_status(table, columns)
     unit, time = _unit_and_time(table, columns, lines := outcome.seen)
     units, rows = _in_use(unit, lines)
@@ -133,8 +179,8 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
     dated = lines | (
         np.isin(unit.codes, unit.codes[lines]) & (time.codes >= 0) & ((flags == 0) | (flags == 1))
     )
-    listed, steps = _in_use(time, dated)
-    calendar = in_time_order(columns.time, Categories(list(listed), steps, time.ordered))
+    listed, places = _in_use(time, dated)
+    calendar = in_time_order(columns.time, Categories(list(listed), places, time.ordered))
     times, cols = _in_use(calendar, lines[dated])
     shape = len(units), len(times)
 
@@ -148,9 +194,28 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
     known, on = np.zeros((2, len(units), len(listed)), bool)
     at = _in_use(unit, dated)[1], calendar.codes
     known[at], on[at] = True, flags[dated] == 1
-    events = Design(known, on).event_times()[:, np.unique(calendar.codes[lines[dated]])]
-    outcomes, regressors = np.zeros(shape), np.zeros((*shape, count))
-    data = Data(columns, units, times, Design(seen, treated), events, outcomes, regressors, names_of(terms))
+    starts, steps = Design(known, on).starts(), steps_of(calendar.levels)
+    periods, ever = np.unique(calendar.codes[lines[dated]]), np.asarray(on.any(axis=1))
+    events = np.where(starts < 0, np.nan, steps - steps[starts])[:, periods]
+    traits: dict[Hashable, Trait] = {
+        COHORT: Trait(calendar.levels, np.where(ever, starts[np.arange(len(on)), on.argmax(axis=1)], -1))
+    }
+    traits |= _traits(frame, columns, np.flatnonzero(lines)[ever[rows]], rows[ever[rows]], len(units))
+    outcomes, regressors, design = np.zeros(shape), np.zeros((*shape, count)), Design(seen, treated)
+    data = Data(
+        columns,
+        units,
+        times,
+        design,
+        steps[periods],
+        events,
+        np.ones(shape),
+        traits,
+        (),
+        outcomes,
+        regressors,
+        names_of(terms),
+    )
 
     def refuse(bad: Bool[np.ndarray, " kept"], name: Hashable, values: np.ndarray, rule: str) -> None:
         for line in np.flatnonzero(bad)[:1]:
@@ -170,5 +235,10 @@ def read(frame: FrameLike, columns: Columns, covariates: Hashable | Iterable[Has
         data.covariates[rows, cols] = matrix = coded(terms, given)
         for name, column in zip([term.name for term in terms for _ in term.names], matrix.T, strict=True):
             refuse(~np.isfinite(column), name, column, "fill the covariate in, or drop the line")
-    _check_design(data)
-    return data
+    if weights is not None:
+        if (given_weights := read_column(table[weights]).at(lines)).kind not in ("numbers", "booleans"):
+            raise ValueError(f"The weights {weights!r} hold {given_weights.kind}: convert them to numbers.")
+        own = np.where(flags == 1, as_floats(given_weights), 0)
+        refuse(~(np.isfinite(own) & (own >= 0)), weights, own, "a treated cell's weight must be 0 or more")
+        data.weights[rows, cols] = own / (own.max() or 1)
+    return _estimable(data)

@@ -1,19 +1,19 @@
 """How far the mean gaps may be off: from placebo assignments, or from resampling whole units."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jlrs._panel.design import GROUPINGS, Design, Groups, Mask, PerCell, PerGroup, comparable
-from jlrs._panel.least_squares import Prediction
+from jlrs._panel.counterfactuals import predicted
+from jlrs._panel.design import GROUPINGS, Design, Grid, Groups, Mask, PerCell, PerGroup, comparable
 from jlrs._panel.model import Model, Sample
 
 MANY = 10  # treated units, whose own spread then judges the error nearly as well as a known one would
 _SEVERAL = 4  # treated units, whose halves still have a spread
 _POOLED = 3  # the fewest treated cells whose mean stands for the effect at an event time
+Donors = Int[np.ndarray, " treated_units"]  # the unit that takes each one's place, or -1
 
 
 class Errors(NamedTuple):
@@ -30,14 +30,46 @@ def resamples(design: Design) -> bool:
     return treated >= MANY or (treated >= _SEVERAL and len(design.controls) < 2 * treated)
 
 
+class Refits:
+    """Of one model to parts of a panel. Random draws follow `ranks`, so that the units' labels change none."""
+
+    def __init__(self, model: Model, whole: Sample, design: Design, ranks: Int[np.ndarray, " units"]) -> None:
+        self.model, self.whole, self.design, self._ranks = model, whole, design, ranks
+
+    def shuffled(self, units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The places of these units, in a random order."""
+        return rng.permutation(np.argsort(self._ranks[units]))
+
+    def fit(self, visible: Mask) -> Model:
+        units = np.flatnonzero(visible.any(axis=1))
+        return self.model.refitted(self.whole._replace(visible=visible).of(units), units)
+
+    def gaps(
+        self, fit: Model, visible: Mask, donors: Donors
+    ) -> tuple[Grid, Float[np.ndarray, " treated_units"]]:
+        """The errors of the donors, hidden as the treated units are, and their variances. NaN if unknown."""
+        design, units = self.design, self.design.treated_units
+        shown = design.seen[donors] & design.untreated[units] & (donors >= 0)[:, None]
+        found, variances, able = np.full(shown.shape, np.nan), np.ones(len(units)), shown.any(axis=1)
+        if able.any():
+            own = Sample(*self.whole.of(donors[able])[:2], shown[able])
+            found[able] = own.y - predicted(
+                fit, own, design.spells[units[able]], design.seen[units[able]], len(units)
+            )
+            variances[able] = fit.variances(own)
+        known = design.seen[donors] & comparable(np.vstack([shown, visible]))[: len(units)]
+        return np.where(known, found, np.nan), variances
+
+
 class Placebos:
     """Controls that take over the treated units' periods of treatment, and their absences."""
 
-    def __init__(self, design: Design, sample: Sample, fitted: Prediction) -> None:
-        self._design, self._sample, units = design, sample, design.treated_units
-        self._variances = fitted.variances[units]
-        self._shown = design.untreated[units]
-        self._asked = design.treated[units]
+    def __init__(self, refits: Refits, variances: Float[np.ndarray, " treated_units"]) -> None:
+        self._refits, self._variances, design = refits, variances, refits.design
+        self._shown, self._asked = (
+            design.untreated[design.treated_units],
+            design.treated[design.treated_units],
+        )
         controls = design.seen[design.controls].T.astype(float)
         shares = (
             (self._asked @ controls) / self._asked.sum(axis=1, keepdims=True) * (self._shown @ controls > 0)
@@ -46,49 +78,39 @@ class Placebos:
         enough = [min(0.5, np.median(row[row > 0])) if row.any() else 1 for row in shares]
         self._suits = shares >= np.array(enough)[:, None]
 
-    def assignments(self, count: int, rng: np.random.Generator) -> list[Int[np.ndarray, " treated_units"]]:
+    def assignments(self, count: int, rng: np.random.Generator) -> list[Donors]:
         """Each control in turn for one treated unit, and random ones for several."""
-        controls = self._design.controls
+        controls = self._refits.design.controls
         if len(self._suits) == 1:
-            return list(np.sort(rng.permutation(controls[self._suits[0]])[:count])[:, None])
+            controls = controls[self._suits[0]]
+            return list(np.sort(controls[self._refits.shuffled(controls, rng)[:count]])[:, None])
         enough = len(controls) > len(self._suits)
         return [self.among(np.ones(len(controls), bool), rng) for _ in range(count * enough)]
 
-    def among(
-        self, free: Bool[np.ndarray, " controls"], rng: np.random.Generator
-    ) -> Int[np.ndarray, " treated_units"]:
-        """A control for each treated unit, or -1. None serves twice while another could."""
-        donors, priority = np.full(len(self._suits), -1), rng.random(len(free))
-        for i in rng.permutation(len(donors)):
+    def among(self, free: Bool[np.ndarray, " controls"], rng: np.random.Generator) -> Donors:
+        """No control serves twice while another could."""
+        design = self._refits.design
+        donors, priority = (
+            np.full(len(self._suits), -1),
+            np.argsort(self._refits.shuffled(design.controls, rng)),
+        )
+        for i in self._refits.shuffled(design.treated_units, rng):
             if (suits := self._suits[i] & free).any():
                 best = np.argmax(np.where(suits, priority, -np.inf))
-                donors[i], priority[best] = self._design.controls[best], priority[best] - 1
+                donors[i], priority[best] = design.controls[best], priority[best] - len(free)
         return donors
 
-    def _visible(self, donors: np.ndarray) -> Mask:
-        return self._design.seen[donors] & self._shown & (donors >= 0)[:, None]
-
-    def sample(self, donors: np.ndarray) -> Sample:
+    def visible(self, donors: Donors) -> Mask:
         """The controls alone, with the donors' cells hidden."""
-        design, found = self._design, donors >= 0
+        design, found = self._refits.design, donors >= 0
         visible = design.seen & ~design.treated.any(axis=1, keepdims=True)
-        treated = np.zeros_like(design.seen)
-        np.logical_and.at(visible, donors[found], self._visible(donors)[found])
-        treated[donors[found]] = self._asked[found]
-        return Sample.of(self._sample.y, self._sample.covariates, visible, treated)
+        np.logical_and.at(visible, donors[found], self._shown[found])
+        return visible
 
-    def gaps(self, model: Model, fitted: Sample, donors: np.ndarray) -> PerCell:
+    def gaps(self, fit: Model, visible: Mask, donors: Donors) -> PerCell:
         """The donors' errors in the treated cells, each on the scale of the unit that it stands for."""
-        own = Sample(
-            fitted.y[donors], fitted.covariates[donors], self._visible(donors), fitted.exposure[donors]
-        )
-        expected, _, variances = model.predict(own)
-        known = (
-            self._design.seen[donors] & comparable(np.vstack([own.visible, fitted.visible]))[: len(donors)]
-        )
-        return np.where(known, (own.y - expected) * np.sqrt(self._variances / variances)[:, None], np.nan)[
-            self._asked
-        ]
+        gaps, variances = self._refits.gaps(fit, visible, donors)
+        return (gaps * np.sqrt(self._variances / variances)[:, None])[self._asked]
 
 
 class Halves:
@@ -97,65 +119,60 @@ class Halves:
     Drawing with replacement would repeat units, and the noise that copies share would pass for factors.
     """
 
-    def __init__(self, design: Design, groups: Groups, gaps: PerCell) -> None:
-        self._design, self._groups, self._gaps = design, groups, gaps
+    def __init__(self, refits: Refits, groups: Groups, gaps: PerCell) -> None:
+        self._refits, self._groups, self._gaps = refits, groups, gaps
         # What the cells of one event time share is effect, and not error. Rare event times are pooled.
-        events = groups.members[GROUPINGS.index("event_time")] - groups.slices["event_time"].start
-        counts = np.bincount(events)
-        pools = np.maximum(np.cumsum(counts >= _POOLED) - 1, 0)[events]
+        events = np.unique(groups.members[GROUPINGS.index("event_time")], return_inverse=True)[1]
+        pools = np.maximum(np.cumsum(np.bincount(events) >= _POOLED) - 1, 0)[events]
         sizes = np.bincount(pools)[pools]
         residuals = gaps - np.bincount(pools, gaps)[pools] / sizes
-        lost = np.maximum(np.minimum(sizes, groups.sizes[groups.members]), 2)
+        lost = np.maximum(np.minimum(sizes, groups.effective_treated[groups.members]), 2)
         self._residuals = (residuals - groups.means(residuals)[groups.members]) * np.sqrt(lost / (lost - 1))
 
     def draw(self, rng: np.random.Generator) -> Bool[np.ndarray, " units"]:
-        kept = np.zeros(len(self._design.seen), bool)
-        for units in (self._design.treated_units, self._design.controls):
-            kept[rng.permutation(units)[: (len(units) + rng.integers(2)) // 2]] = True
+        design = self._refits.design
+        kept = np.zeros(len(design.seen), bool)
+        for units in (design.treated_units, design.controls):
+            kept[units[self._refits.shuffled(units, rng)[: (len(units) + rng.integers(2)) // 2]]] = True
         return kept
 
-    def errors(self, sample: Sample, refit: Prediction) -> PerGroup:
-        kept = np.asarray(sample.visible.any(axis=1))
-        design, inside = self._design, kept[self._design.cells[0]]
-        gaps = np.where(comparable(sample.visible), sample.y - refit.values, np.nan)[design.treated]
-        changes = np.where(inside, gaps - self._gaps + self._residuals, 0)
-        return self._groups.sums(changes) / self._groups.sizes / kept[design.treated_units].mean()
+    def errors(self, fit: Model, visible: Mask, kept: Bool[np.ndarray, " units"]) -> PerGroup:
+        design = self._refits.design
+        units = design.treated_units
+        gaps = self._refits.gaps(fit, visible, np.where(kept[units], units, -1))[0][design.treated[units]]
+        changes = np.where(kept[design.cells[0]], gaps - self._gaps + self._residuals, 0)
+        return self._groups.sums(changes) / self._groups.sizes / kept[units].mean()
 
 
 def errors_of(
-    model: Model,
-    design: Design,
+    refits: Refits,
+    fit: Model,
     groups: Groups,
-    sample: Sample,
-    fitted: Prediction,
     count: int,
-    batch: int,
     rng: np.random.Generator,
     report: Callable[[int, int], None],
-) -> Errors:
-    """From up to `count` refits. The controls that a half leaves out serve it as placebos."""
-    placebos = Placebos(design, sample, fitted)
-    halves = Halves(design, groups, (sample.y - fitted.values)[design.treated]) if resamples(design) else None
+) -> tuple[PerCell, Errors]:
+    """The fit's own gaps, and the errors of up to `count` refits. A half's other controls serve it as placebos."""
+    design = refits.design
+    found, variances = refits.gaps(fit, design.untreated, design.treated_units)
+    gaps, placebos = found[design.treated[design.treated_units]], Placebos(refits, variances)
+    halves = Halves(refits, groups, gaps) if resamples(design) else None
     assignments = [] if halves else placebos.assignments(count, rng)
-
-    def plans() -> Iterator[tuple[Sample, np.ndarray]]:
-        yield from ((placebos.sample(donors), donors) for donors in assignments)
-        for kept in (halves.draw(rng) for _ in range(count)) if halves else ():
-            rest = sample._replace(visible=sample.visible & kept[:, None], share=0.5)
-            yield rest, placebos.among(~kept[design.controls], rng)
-
-    total, pending, done = count if halves else len(assignments), plans(), 0
-    stand_ins, resampled = np.full((2, total, groups.count), np.nan)
-    while part := list(itertools.islice(pending, batch)):
-        report(done, total)
-        for (own, donors), (refit, prediction) in zip(
-            part, model.refitted([each for each, _ in part], batch), strict=True
-        ):
-            if refit.converged:
-                stand_ins[done] = groups.means(placebos.gaps(refit, own, donors))
-                if halves:
-                    resampled[done] = halves.errors(own, prediction)
-            done += 1
-    return Errors(
+    stand_ins, resampled = np.full((2, count if halves else len(assignments), groups.count), np.nan)
+    for number in range(len(stand_ins)):
+        report(number, len(stand_ins))
+        if halves:
+            visible = design.untreated & (kept := halves.draw(rng))[:, None]
+            donors = placebos.among(~kept[design.controls], rng)
+        else:
+            visible = placebos.visible(donors := assignments[number])
+        if visible.any():
+            stand_ins[number] = groups.means(placebos.gaps(refit := refits.fit(visible), visible, donors))
+            resampled[number] = halves.errors(refit, visible, kept) if halves else np.nan
+    if halves and len(design.controls) >= 2 * len(design.treated_units):
+        # Halves understate the error of the factors a little. Where no control serves twice, placebos show that.
+        least, own = (np.ma.masked_invalid(each**2).mean(axis=0) for each in (stand_ins, resampled))
+        resampled *= np.maximum(np.ma.filled(least / own, 1), 1) ** 0.5
+    return gaps, Errors(
         stand_ins, resampled if halves else None, np.isnan((resampled if halves else stand_ins)[:, 0])
     )

@@ -1,6 +1,5 @@
 """Rubin's rules."""
 
-import dataclasses
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -10,7 +9,7 @@ from jaxtyping import Float
 
 from jlrs._data.checks import confidence_level
 from jlrs._display import reports
-from jlrs._inference.results import Interval, interval_of
+from jlrs._inference.results import Interval, extended, interval_of
 from jlrs._jax.imports import pd
 
 
@@ -104,5 +103,4 @@ def pool(results: Iterable[object], *, df: float | None = None, level: float = 0
     found = interval_of(
         estimate, stderr, level, index, "pooled", limits=(estimate - half, estimate + half), df=freedom
     )
-    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
-    return Pooled(**fields, missing_information=share + (1 - share) * 2 / (freedom + 3), pvalue=pvalue)
+    return extended(found, Pooled, missing_information=share + (1 - share) * 2 / (freedom + 3), pvalue=pvalue)

@@ -95,17 +95,29 @@ def event_study(panel: Panel, *, level: float = 0.95, ax: Axes | None = None) ->
     return ax
 
 
-def placebos(panel: Panel, ax: Axes | None = None) -> Axes:
-    """The estimated effect among those found for controls that took the treated units' place."""
+def placebos(panel: Panel, ax: Axes | None = None, *, level: float = 0.95) -> Axes:
+    """The estimated effect among the errors that its interval comes from: the placebos' or the resamples'."""
     from matplotlib.ticker import MaxNLocator
 
-    if not len(found := panel.placebos):
+    effects, kind = panel._analysis.effects, "placebos" if panel.method == "placebo" else "resampled errors"
+    if not len(found := effects.overall_errors):
         raise ValueError("The panel has too few units that are never treated for a placebo.")
-    # Unlike `effect`, this needs no number of placebos.
-    estimate = panel.to_frame().query("treated").gap.mean()
-    title = f"{np.sum(np.abs(found) >= abs(estimate))} of {len(found)} placebos are as far from 0"
-    ax = axes(ax, xlabel=f"mean effect on {panel.columns.outcome}", ylabel="placebos", title=title)
-    ax.hist(found, max(10, round(2 * len(found) ** 0.5)), color="0.7", edgecolor="white", label="placebos")
+    estimate, half = effects.estimates[0], effects.limits(level).half_width[0]
+    verdict = "is not finite" if np.isinf(half) else "excludes 0" if abs(estimate) > half else "includes 0"
+    ax = axes(
+        ax,
+        xlabel=f"mean effect on {panel.columns.outcome}",
+        ylabel=kind,
+        title=f"The {100 * level:g}% interval {verdict}",
+    )
+    ax.hist(found, max(10, round(2 * len(found) ** 0.5)), color="0.7", edgecolor="white", label=kind)
+    for end in (-half, half) if np.isfinite(half) else ():
+        ax.axvline(
+            end,
+            color=GREY,
+            linestyle="--",
+            label=f"{100 * level:g}% limits of the error" if end > 0 else None,
+        )
     ax.axvline(estimate, color=COLOURS[1], linewidth=2, label="estimate")
     ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     legend(ax)

@@ -1,1 +1,0 @@
-"""Learned priors: variational EM over the rows of the embedding. docs/priors.md has the model."""
