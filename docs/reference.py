@@ -11,6 +11,7 @@ from jlrs._api.selection import RankSelection
 from jlrs._inference.certificate import Certificate
 from jlrs._inference.results import Ellipses, TestResult
 from jlrs._model.prior import Prior
+from jlrs._panel.panel import Effect
 from jlrs._table.pooling import Pooled
 from jlrs.solvers._history import History
 
@@ -69,7 +70,7 @@ _CONSTRUCTED |= {"Ordinal", "Imputer", "LowRank"}
 
 def _results() -> Iterator[str]:
     yield "## Other results\n\nFunctions return these; there is no need to import them."
-    for kind in (Certificate, Ellipses, History, Minimum, Pooled, Prior, RankSelection, TestResult):
+    for kind in (Certificate, Effect, Ellipses, History, Minimum, Pooled, Prior, RankSelection, TestResult):
         fields = ", ".join(f"`{name}`" for name in kind.__annotations__)
         yield f"### `{kind.__name__}`\n\nFields: {fields}.\n\n{_text(kind)}"
         yield from () if issubclass(kind, tuple) else _members(kind)

@@ -21,7 +21,6 @@ Square: TypeAlias = Float[Array, "size size"]
 Directions: TypeAlias = Float[Array, "directions size"]
 Factor: TypeAlias = Float[Array, "height rank"]
 Embedding: TypeAlias = Float[Array, "height width"]
-Blocks: TypeAlias = Float[Array, "height width width"]
 Triangles: TypeAlias = Float[Array, "height triangle"]  # symmetric blocks, packed
 BySide: TypeAlias = Float[Array, "sides width"]  # a symmetric matrix has one side, and a rectangular one two
 Coefficients: TypeAlias = Float[Array, "coefficients"]

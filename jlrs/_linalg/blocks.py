@@ -5,7 +5,7 @@ import math
 from typing import TypeVar
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from jlrs._jax.arrays import take
 from jlrs._jax.fusion import unfused
@@ -17,7 +17,6 @@ from jlrs._linalg.arithmetic import eps, ratio, root
 from jlrs._linalg.lapack import inverse_cholesky
 
 Either = TypeVar("Either", Array, np.ndarray)
-_WIDEST_MAP = 32  # above it, one matrix that acts on whole triangles costs far more than two products
 
 
 def _size_of(triangles: AnyArray) -> int:
@@ -59,18 +58,6 @@ def diagonal_triangles(rows: AnyArray) -> Array:
     """The triangles of the diagonal matrices that have these diagonals."""
     a, b = _upper(rows.shape[-1])
     return xp.where(a == b, rows[..., a], 0)
-
-
-def diagonals(triangles: Array) -> Array:
-    return triangles[..., np.diag(_places(_size_of(triangles)))]
-
-
-def congruent(triangles: Array, B: Float[Array, "size size"]) -> Array:
-    """The triangle of `B @ A @ B.T` for each A."""
-    a, b = _upper(len(B))
-    if len(B) > _WIDEST_MAP:
-        return (B @ from_triangles(triangles) @ B.T)[..., a, b]
-    return triangles @ (B[a][:, a] * B[b][:, b] + (a != b) * B[a][:, b] * B[b][:, a]).T
 
 
 def multiplier(triangles: Array) -> Operator:
@@ -127,12 +114,6 @@ def sweep_inverse(matrices: Array) -> Array:
     if on_host() and matrices.ndim == 2 and (inverse := _plain_inverse(matrices)) is not None:
         return inverse
     return from_triangles(_eliminate(triangles(matrices))[0])
-
-
-def inverse_and_log_determinant(triangles: Array) -> tuple[Array, Array]:
-    """As triangles. The logarithm is NaN for a matrix that is not clearly positive definite."""
-    inverses, pivots = _eliminate(triangles)
-    return inverses, xp.sum(xp.log(xp.where(pivots > 0, pivots, xp.nan)), axis=-1)
 
 
 def block_cholesky(matrices: Array) -> Array:

@@ -86,23 +86,6 @@ class Likelihood(Module):
     def held_out(self, z: PerMeasurement) -> PerMeasurement:
         return self._weigh(self.loss.held_out(z, self.observations.y))
 
-    def expected(self, z: PerMeasurement, variance: PerMeasurement) -> tuple[PerMeasurement, ...]:
-        """The means of the losses, slopes and curvatures, when z is normal with this variance."""
-        y = self.observations.y
-        value, slope, curvature = self.loss._expected(z, variance, y)
-        sure = variance <= (100 * eps(z) * z) ** 2  # too narrow for a quadrature to see a curvature
-        curvature = xp.where(sure, self.loss.safe_curvature(z, y), curvature)
-        return tuple(map(self._weigh, (value, slope, curvature)))
-
-    def normalisers(self, dispersion: Scalar) -> PerMeasurement:
-        """What the losses over the dispersion lack of a negative log-likelihood, as far as a fit can change it."""
-        used = self.observations.used() > 0
-        weights = xp.where(used, self.observations.precisions(), 1)
-        terms = self.loss._normaliser(self.observations.y, weights)
-        if self.loss.estimates_dispersion:
-            terms = terms + xp.log(2 * xp.pi * dispersion / weights) / 2
-        return xp.where(used, terms, 0)
-
     @fused
     def saturated(self, z: PerMeasurement) -> MeasurementMask:
         """Which measurements sit where the loss has flattened out, as it does at a separated outcome."""
@@ -205,14 +188,6 @@ class Likelihood(Module):
         loss = self.loss.refit(z, self.observations.y, self.observations.precisions(), df)
         pairs = zip(jax.tree.leaves(loss), jax.tree.leaves(self.loss), strict=True)
         return loss, xp.any(xp.array([xp.any(xp.abs(a - b) > tol * xp.abs(b)) for a, b in pairs]))
-
-    def refitted_in_expectation(self, z: PerMeasurement, variance: PerMeasurement, df: Scalar) -> Loss:
-        """The loss with its parameters estimated, when z is normal with this variance."""
-        if not self.adaptive:
-            return self.loss
-        return self.loss._refit_in_expectation(
-            z, variance, self.observations.y, self.observations.precisions(), df
-        )
 
     def resampled(self, key: Key, z: PerMeasurement, dispersion: Scalar) -> "Likelihood":
         """With outcomes drawn from the model at z, as precise as their weights promise.

@@ -14,8 +14,7 @@ from jaxtyping import Array, ArrayLike
 from jlrs._data.layout import Layout
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import AnyArray
-from jlrs._linalg.arithmetic import ratio, resolution, root
-from jlrs.losses._quadrature import FITTING_NODES, PREDICTING_NODES, expectation
+from jlrs._linalg.arithmetic import ratio, resolution
 
 
 class Loss(eqx.Module):
@@ -166,28 +165,6 @@ class Loss(eqx.Module):
         """Where the dispersion is estimated, the variance of the residuals at a weight of 1."""
         return 2 * mean_over(weights, weights * self.held_out(z, y))
 
-    def _expected(self, z: Array, variance: Array, y: Array) -> tuple[Array, Array, Array]:
-        """The means of the loss and of its first two derivatives, when z is normal with this variance.
-
-        The last is Stein's, from the slopes. That is the quadrature's own derivative, and it suits a kink.
-        """
-        deviation = root(variance)
-
-        def terms(at: Array, normal: Array) -> tuple[Array, Array, Array]:
-            value, slope = jax.jvp(lambda z: self(z, y), (at,), (jnp.ones_like(at),))
-            return value, slope, slope * normal
-
-        value, slope, bend = expectation(terms, z, deviation, FITTING_NODES)
-        return value, slope, ratio(bend, deviation)
-
-    def _expected_mean(self, z: Array, variance: Array) -> Array:
-        """The expected outcome, when z is normal with this variance."""
-        return expectation(lambda at, _: self.mean(at), z, root(variance), PREDICTING_NODES)
-
-    def _normaliser(self, y: Array, weights: Array) -> Array:
-        """What the weighted loss lacks of a negative log-likelihood, as far as its own parameters move that."""
-        return jnp.zeros_like(y)
-
     def _in_numpy(self, z: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """The loss and its slope, where a formula is quicker than calling a small program."""
         return None
@@ -198,12 +175,6 @@ class Loss(eqx.Module):
 
     def _refit_once(self, z: Array, y: Array, weights: Array, freedom: Array) -> "Loss":
         """`refit`, or one step of it, for a sampler that asks at every sweep."""
-        return self.refit(z, y, weights, freedom)
-
-    def _refit_in_expectation(
-        self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array
-    ) -> "Loss":
-        """`refit`, when z is normal with this variance."""
         return self.refit(z, y, weights, freedom)
 
     def _outcome_moments(self, z: Array) -> tuple[Array, Array]:

@@ -12,10 +12,9 @@ from jlrs._data.checks import finite, one_of, require
 from jlrs._data.frames import Axes, axes
 from jlrs._jax.tracing import Untraced, replace
 from jlrs._jax.types import AnyArray, Numbers
-from jlrs._linalg.arithmetic import ratio, root
+from jlrs._linalg.arithmetic import ratio
 from jlrs.losses._base import Loss
 from jlrs.losses._links import Canonical, binary, flat_beside_zero, poisson, sigmoid, softpluses
-from jlrs.losses._quadrature import FITTING_NODES, expectation
 
 
 class Poisson(Canonical):
@@ -68,12 +67,6 @@ class Poisson(Canonical):
 
     def _sample_weighted(self, key: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         return self.sample(key, z + jnp.log(weights), 1.0) / weights, weights
-
-    def _expected(self, z: Array, variance: Array, y: Array) -> tuple[Array, Array, Array]:
-        if type(self) is not Poisson:
-            return super()._expected(z, variance, y)
-        rate = jnp.exp(z + variance / 2)
-        return rate - y * z, rate - y, rate
 
 
 def _secant_step(now: Array, slope_at: Callable[[Array], Array]) -> Array:
@@ -137,25 +130,6 @@ class NegativeBinomial(Loss):
 
         now = jnp.log(self.dispersion)
         return replace(self, dispersion=jnp.exp(_secant_step(now, jax.grad(adjusted))))
-
-    def _normaliser(self, y: Array, weights: Array) -> Array:
-        # An outcome is the mean of `weights` counts, whose sum has this size.
-        size = weights / self.dispersion
-        return jax.lax.lgamma(size) - jax.lax.lgamma(weights * y + size)
-
-    def _refit_in_expectation(
-        self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array
-    ) -> Loss:
-        def expected(logarithm: Array) -> Array:
-            loss = replace(self, dispersion=jnp.exp(logarithm))
-            values = expectation(lambda at, _: loss(at, y), z, root(variance), FITTING_NODES)
-            return jnp.sum(
-                weights * values + loss._normaliser(y, jnp.where(weights > 0, weights, 1)), where=weights > 0
-            )
-
-        now = jnp.log(self.dispersion)
-        tried = now + (_secant_step(now, jax.jacfwd(expected)) - now) * jnp.array([0, 0.25, 1], z.dtype)
-        return replace(self, dispersion=jnp.exp(tried[jnp.argmin(jax.lax.map(expected, tried))]))
 
     def mean(self, z: Array) -> Array:
         return jnp.exp(z)

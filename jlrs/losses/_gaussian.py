@@ -51,11 +51,6 @@ class Gaussian(Loss):
     def sample(self, key: Array, z: Array, noise: ArrayLike) -> Array:
         return z + noise * jax.random.normal(key, z.shape, z.dtype)
 
-    def _expected(self, z: Array, variance: Array, y: Array) -> tuple[Array, Array, Array]:
-        if type(self) not in (Gaussian, GaussianWithNoise):
-            return super()._expected(z, variance, y)
-        return self(z, y) + variance / 2, z - y, jnp.ones_like(z)
-
     def _saturated(self, z: Array, y: Array) -> Array:
         return jnp.zeros(z.shape, bool)
 

@@ -13,11 +13,10 @@ from jlrs._data.checks import finite, require, whole
 from jlrs._jax.sharding import host_if_whole
 from jlrs._jax.tracing import replace
 from jlrs._jax.types import AnyArray, Numbers
-from jlrs._linalg.arithmetic import ratio, root
+from jlrs._linalg.arithmetic import ratio
 from jlrs._linalg.blocks import sweep_inverse
 from jlrs.losses._base import Loss, mean_over
 from jlrs.losses._links import flat_beside_zero, sigmoid, softpluses
-from jlrs.losses._quadrature import FITTING_NODES, expectation
 
 _NEWTON_STEPS = 8  # from evenly likely levels; a fit goes on refitting until nothing moves
 _UNSEEN = 0.1  # the weight of one made-up outcome, which keeps a level that never occurs possible
@@ -45,9 +44,6 @@ class Ordinal(Loss):
             raise ValueError(f"thresholds has shape {cuts.shape}, but {levels} levels need {levels - 1}.")
         require("thresholds", cuts[:-1], cuts[:-1] < cuts[1:], "each must be below the next")
         self._odds = tuple(cuts.__array_namespace__().exp(cuts))
-
-    def _starting_at(self, thresholds: Float[np.ndarray, " cuts"]) -> "Ordinal":
-        return replace(self, _odds=tuple(np.exp(thresholds)))
 
     @property
     def levels(self) -> int:
@@ -124,7 +120,7 @@ class Ordinal(Loss):
         """The projection on the changes in the thresholds that a fit may make."""
         return np.eye(self.levels - 1) - self._centred / (self.levels - 1)
 
-    def _stepped(self, z: Array, deviation: Array | None, y: Array, weights: Array) -> "Ordinal":
+    def _stepped(self, z: Array, y: Array, weights: Array) -> "Ordinal":
         """After a Newton step on the expected loss, cut short so that the thresholds keep their order."""
         levels, cuts = jnp.arange(self.levels, dtype=z.dtype), self.thresholds
         unseen = _UNSEEN * (weights @ (y[:, None] == levels) == 0)
@@ -132,15 +128,8 @@ class Ordinal(Loss):
         y = jnp.append(y, levels)
         (below, above), members = self._around(y), jnp.append(weights, unseen) * (y == levels[:, None])
 
-        def terms(at: Array, _: Array | None = None) -> Array:
-            up, down = sigmoid(below - at), sigmoid(at - above)
-            return jnp.stack([up, down, up * (1 - up), down * (1 - down), jnp.ones_like(at)])
-
-        found = (
-            terms(z)
-            if deviation is None
-            else expectation(terms, z, jnp.pad(deviation, (0, len(levels))), FITTING_NODES)
-        )
+        up, down = sigmoid(below - z), sigmoid(z - above)
+        found = jnp.stack([up, down, up * (1 - up), down * (1 - down), jnp.ones_like(z)])
         up, down, rises, falls, counts = found @ members.T
         push = counts[1:-1] / jnp.expm1(jnp.diff(cuts))
         differences = np.diff(np.eye(len(cuts), dtype=z.dtype), axis=0)
@@ -157,15 +146,10 @@ class Ordinal(Loss):
     def refit(self, z: Array, y: Array, weights: Array, freedom: Array) -> Loss:
         if not self.adaptive:
             return self
-        return lax.fori_loop(0, _NEWTON_STEPS, lambda _, loss: loss._stepped(z, None, y, weights), self)
+        return lax.fori_loop(0, _NEWTON_STEPS, lambda _, loss: loss._stepped(z, y, weights), self)
 
     def _refit_once(self, z: Array, y: Array, weights: Array, freedom: Array) -> Loss:
-        return self._stepped(z, None, y, weights)
-
-    def _refit_in_expectation(
-        self, z: Array, variance: Array, y: Array, weights: Array, freedom: Array
-    ) -> Loss:
-        return self._stepped(z, root(variance), y, weights) if self.adaptive else self
+        return self._stepped(z, y, weights)
 
     def _own_information(self, z: Array, weights: Array) -> tuple[Array, Array] | None:
         if not self.adaptive:

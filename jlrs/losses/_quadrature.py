@@ -13,7 +13,6 @@ from jlrs._jax.tracing import zeros_of
 
 T = TypeVar("T")
 
-FITTING_NODES = 7  # exact to degree 13; a fit evaluates them in every sweep
 PREDICTING_NODES = 32  # they give a logit's mean to 1e-3 up to a standard deviation of 5
 
 
