@@ -145,6 +145,9 @@ def test_a_unit_is_forecast_less_from_its_past_after_a_long_break(rng):
         ["2008", "2009", "2010", "2014"],
         ["wave 1", "wave 2", "wave 3", "wave 7"],
         ["2019Q3", "2019Q4", "2020Q1", "2021Q1"],
+        [20201001, 20201101, 20201201, 20210401],
+        ["2020m9", "2020m10", "2020m11", "2021m3"],
+        ["2001q1", "2001q2", "2001q3", "2002q3"],
         ["2019-11", "2019-12", "2020-01", "2020-05"],
         ["2020-01-31", "2020-02-29", "2020-03-31", "2020-07-31"],
         list(pd.to_datetime(["2021-01-07", "2021-01-08", "2021-01-11", "2021-01-15"])),
@@ -195,3 +198,22 @@ def test_a_stored_panel_of_version_1_has_running_sums_and_a_pretrend_test():
     panel = jlrs.load(STORED / "panel-1.jlrs")
     close(panel.effect("time", cumulative=True).estimate, np.cumsum(panel.effect("time").estimate))
     assert 0 < panel.pretrend_test().pvalue <= 1 and "noise" in panel.summary()
+
+
+def test_years_that_are_never_adjacent_count_as_years():
+    assert steps_of([1990, 1995, 2000, 2004]).tolist() == [0, 5, 10, 14]
+
+
+def test_a_rare_outcomes_error_is_not_inflated_by_controls_that_never_had_it(rng):
+    frame = simulated(0, [12] * 30, units=120).assign(y=lambda f: rng.random(len(f)) < 0.1)
+    expected = (0.09 * (1 / 4 + 1 / 12) * (1 / 30 + 1 / 90)) ** 0.5  # of difference in differences
+    assert 0.7 < fitted(frame, refits=40).effect().stderr / expected < 1.6
+
+
+def test_one_dominant_weight_is_judged_by_placebos_and_drawn_as_it_counts():
+    frame = simulated(0, [11] * 12, 0.0, units=60).assign(people=lambda f: np.where(f.firm == 0, 60, 1))
+    panel = fitted(frame.assign(y=frame.y + 5 * frame.on * (frame.firm > 0)), weights="people", refits=40)
+    close(values(panel.effect()), values(panel.effect("cohort"))[:, 0])
+    assert panel.method == "placebo" and 0 < panel.pretrend_test().pvalue <= 1
+    observed, without = jlrs.plots.counterfactual(panel).lines[:2]
+    close((observed.get_ydata() - without.get_ydata())[11:], panel.effect("time").estimate)

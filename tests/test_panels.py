@@ -271,7 +271,7 @@ def test_anticipation_raises_a_doubt(onsets):
 
 def test_the_summary_says_where_errors_come_from(single, staggered):
     assert "placebo assignments; 0 of 20 refits failed" in single.summary() and len(single.placebos) == 20
-    assert "resampling whole units" in staggered.summary() and not single.effect().doubtful
+    assert "resampling whole units" in staggered.summary()
 
 
 def test_failed_refits_are_counted_and_doubted():

@@ -9,8 +9,6 @@ from jaxtyping import Int
 from jlrs._data.columns import Categories
 from jlrs._jax.imports import pd
 
-_FINEST = 3  # steps in the least gap between times; beyond that they are taken to be about that gap apart
-
 
 def _are_decimals(texts: list[str]) -> bool:
     """Whether they are plain numbers, and no dates such as 012000, 01.02, 3.2000 or 2000.10."""
@@ -65,19 +63,18 @@ def _counted(times: Sequence[Hashable]) -> np.ndarray | None:
     """As numbers, if they show how far apart they are. Dates count in months or in working days, if that suits."""
     if all(isinstance(time, str) for time in times):
         texts = [str(time).strip() for time in times]
-        if all(re.fullmatch(r"[12]\d{3}\W?(Q[1-4]|[-/M](0[1-9]|1[0-2]))", text) for text in texts):
-            return np.array(
-                [
-                    int(text[:4]) * (4 if "Q" in text else 12) + int(re.split(r"\D", text)[-1])
-                    for text in texts
-                ]
-            )
+        for pattern, within in ((r"\W?q([1-4])", 4), (r"[-/m](0?[1-9]|1[0-2])", 12)):
+            if all(found := [re.fullmatch(rf"([12]\d\d\d){pattern}", text, re.I) for text in texts]):
+                return np.array([int(each[1]) * within + int(each[2]) for each in found if each])
         if all(re.fullmatch(r"[12]\d{3}-\d\d-\d\d", text) for text in texts):
             times = list(pd.to_datetime(texts, errors="coerce"))
         else:
             keys = np.array(_as_numbers(texts) or [])
             return keys.ravel() if keys.size == len(times) else None
     index = pd.Index(times, tupleize_cols=False)
+    if index.dtype.kind in "iu" and index.min() >= 18000101:  # such as 20201001
+        dates = pd.to_datetime(index.astype(str), format="%Y%m%d", errors="coerce")
+        index = index if dates.hasnans else dates
     if index.inferred_type in ("date", "datetime", "datetime64"):
         instants = (
             pd.DatetimeIndex(index)
@@ -108,8 +105,5 @@ def steps_of(times: Sequence[Hashable]) -> Int[np.ndarray, " times"]:
         year, part = np.divmod(counted, base)
         if np.all((year >= 1800) & (year < 2200) & np.isin(part, np.arange(1, within + 1))):
             gaps = np.diff(year * within + part)
-    if np.all(gaps == np.round(gaps)) and gaps.min() <= _FINEST * (
-        step := np.gcd.reduce(gaps.astype(np.int64))
-    ):
-        return np.append(0, np.cumsum(gaps // step)).astype(int)
-    return np.append(0, np.cumsum(np.round(gaps / gaps.min()))).astype(int)
+    step = np.gcd.reduce(gaps.astype(np.int64)) if np.all(gaps == np.round(gaps)) else gaps.min()
+    return np.append(0, np.cumsum(np.round(gaps / step))).astype(int)

@@ -76,7 +76,10 @@ def _migrated(
     noise = {words: old[name] ** 0.5 for name, words in _NOISE_OF_VERSION_1.items()} | {
         "persistence": old["persistence"]
     }
-    absent = {"steps": np.arange(len(header["times"])), "coefficient_errors": np.inf + arrays["coefficients"]}
+    absent = {
+        "steps": np.arange(len(header["times"])),
+        "coefficient_errors": np.outer([np.inf, 1], np.ones_like(arrays["coefficients"])),
+    }
     return header | {"noise": noise if old["shock"] else {}, "traits": [], "left_out": []}, absent | dict(
         arrays
     )

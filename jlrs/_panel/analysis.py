@@ -26,7 +26,7 @@ class Analysis:
     effects: Effects
     held_out: Effects | None
     coefficients: Float[np.ndarray, " count"]
-    coefficient_errors: Float[np.ndarray, " count"]
+    coefficient_errors: Float[np.ndarray, "2 count"]  # and their degrees of freedom
     noise: Mapping[str, float]  # by the words for each figure
     rank: int
     converged: bool = True  # a stored one may not have
@@ -108,7 +108,7 @@ def analyse(
         main,
         held_out,
         scale * model.coefficients / scales,
-        scale * model.coefficient_errors() / scales,
+        model.coefficient_errors() * np.stack([scale / scales, np.ones_like(scales)]),
         {} if model.noise is None else model.noise.deviations(float(scale)),
         model.factors.shape[1],
     )

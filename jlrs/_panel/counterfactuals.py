@@ -78,12 +78,13 @@ def predicted(model: Model, sample: Sample, spells: Mask, seen: Mask, averaged: 
         left = root - paths @ root[shown]
         periods = nearest_mixture(left[shown], left[hidden].mean(axis=0), _STEADY * variance)
         change = rest @ (paths[hidden] + periods - periods @ paths[shown] - slopes).T
-        share = 0.5 / (
-            1 + change.mean(axis=1, keepdims=True) ** 2 / (_APART**2 * variance * variances[members, None])
-        )
+        deviates = change.mean(axis=1, keepdims=True) ** 2 / (variance * variances[members, None])
         # The mixture has matched some of the members' noise, so this part is measured from the donors' mean.
-        apart = (found[members] - donors.mean(axis=0))[:, shown]
-        size = (pull := own @ apart.mean(axis=0)) @ systematic[shown][:, shown] @ pull
+        apart, others = ((each - donors.mean(axis=0))[:, shown] for each in (found[members], donors))
+        pulls = np.vstack([apart.mean(axis=0), others]) @ own
+        size, *sizes = np.sum(pulls @ systematic[shown][:, shown] * pulls, axis=1)
+        # Single periods cannot carry a trend on, and beyond the donors' range no mixture of them does it either.
+        share = 0.5 / (1 + deviates / _APART**2) / max(size / (max(sizes) + _USUAL), 1)
         wider = precision_of(covariance + (max(averaged, size - _USUAL) - 1) * systematic)
         unshrunk = apart @ (_regression(wider, hidden)[0] - slopes).T
         found[np.ix_(members, hidden)] = synthetic[hidden] + rest @ slopes.T + share * change + unshrunk

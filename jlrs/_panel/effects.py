@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jlrs._inference.results import TestResult
 from jlrs._panel.design import Design, Groups, PerCell, PerGroup
-from jlrs._panel.refits import MANY, Errors
+from jlrs._panel.refits import MANY, SEVERAL, Errors
 
 _ALARM = 0.99  # the level at which held-out periods must miss, so that a sound model is seldom doubted
 _MOST_CONTRASTS, _UNITS_A_CONTRAST = 5, 4  # in the joint test, whose covariance comes from those units
@@ -65,9 +65,21 @@ class Effects:
         return Effects(self.groups, self.gaps, errors, part)
 
     @property
+    def resampled(self) -> bool:
+        """Whether the overall effect's error comes from resampling."""
+        return bool(self.limits(0.95).resampled[0])
+
+    def _draws(self) -> Float[np.ndarray, "refits groups"]:
+        return (
+            self.errors.resampled
+            if self.errors.resampled is not None and self.resampled
+            else self.errors.placebos
+        )
+
+    @property
     def overall_errors(self) -> Float[np.ndarray, " refits"]:
         """Those that the overall effect's interval comes from."""
-        found = (self.errors.placebos if self.errors.resampled is None else self.errors.resampled)[:, 0]
+        found = self._draws()[:, 0]
         return found[np.isfinite(found)]
 
     @property
@@ -101,7 +113,7 @@ class Effects:
         controls = self.groups.effective_untreated
         counts = np.isfinite(draws).sum(axis=0)
         chosen = (units > MANY - 0.5) | np.isinf(placebos.half_width)
-        chosen[0] = True
+        chosen[0] |= units[0] > SEVERAL - 0.5 or np.ptp(self.groups.weights) == 0
         able = (units > 1.5) & (controls > 1.5) & (counts >= _FEWEST_REFITS)
         stderr, df = np.full(len(units), np.inf), np.ones(len(units))
         stderr[able], m, n = np.sqrt(np.nanmean(draws[:, able] ** 2, axis=0)), units[able], controls[able]
@@ -119,8 +131,8 @@ class Effects:
 
     def joint_test(self) -> TestResult | None:
         """That the effect is 0 at every event time; None if the refits cannot tell. Neighbours are averaged."""
-        part, (placebos, resampled, _) = self.groups.slices["event_time"], self.errors
-        draws, limits = (placebos if resampled is None else resampled)[:, part], self.limits(0.5)
+        part, resampled = self.groups.slices["event_time"], self.resampled
+        draws, limits = self._draws()[:, part], self.limits(0.5)
         df, sizes = limits.df[0], self.groups.sizes[part]
         if not (count := min(len(sizes), _MOST_CONTRASTS, max(int(df) // _UNITS_A_CONTRAST, 1))):
             return None
@@ -132,9 +144,9 @@ class Effects:
         if np.isinf(limits.half_width[0]) or len(values) <= count + 2:
             return None
         # Among placebos the estimate is one more, so it has a part in their covariance too.
-        spread = values[resampled is not None :]
+        spread = values[int(resampled) :]
         statistics = np.sum(values @ np.linalg.pinv(spread.T @ spread / len(spread)) * values, axis=1)
-        if resampled is not None:  # Hotelling's
+        if resampled:  # Hotelling's
             pvalue = scipy.stats.f.sf(statistics[0] * (df - count + 1) / (df * count), count, df - count + 1)
         else:
             others = np.append(0, np.sort(statistics[1:]))

@@ -12,12 +12,13 @@ from jlrs._panel.noise import Noise
 
 Factors = Float[np.ndarray, "periods rank"]  # for loadings of variance 1
 
-# So many periods of the typical variance are added to a unit's own: for its weight; and for its error, which must
-# not look smaller than it is.
+# So many periods are added to a unit's own: of the typical variance for its weight, and of the mean variance for
+# its error, which must not look smaller than it is.
 _PSEUDO_FOR_WEIGHT, _PSEUDO_FOR_ERROR = 4, 1
 _LEAST_WEIGHT = 0.04  # or units that never change would draw the typical variance down to zero
 _MARGIN = 1.2  # over the edge, which is blurred in a small panel
 _WEAKEST = 2  # times the noise; in a large panel, less may be the error in the noise's own shape
+_FEWEST_DF = 0.5
 _NEARLY_FREE = 100  # a standard deviation, beside the two-way residuals' of 1
 _NOISE_ALONE, _HELD, _LEARNING = 40, 60, 80  # steps
 _MOST_STEPS, _SETTLED = 10, 0.05  # of a refit; the change in its factors, over the noise
@@ -104,7 +105,10 @@ class Model:
         squares = self._squares(
             Kriging(self.kriging.precision, sample.visible).completed(self.residuals_of(sample))
         )
-        return (_PSEUDO_FOR_ERROR + squares) / (_PSEUDO_FOR_ERROR + sample.visible.sum(axis=1) - 1)
+        mean = self._squares(self.residuals).sum() / max(np.sum(self.sample.visible) - len(self.weights), 1)
+        return (_PSEUDO_FOR_ERROR * (mean or 1) + squares) / (
+            _PSEUDO_FOR_ERROR + sample.visible.sum(axis=1) - 1
+        )
 
     def scatter(self) -> Covariance:
         """The weighted sum of the residuals' outer products, in expectation over the hidden cells."""
@@ -170,10 +174,15 @@ class Model:
                 break
         return model
 
-    def coefficient_errors(self) -> Float[np.ndarray, " count"]:
-        """By the jackknife over units, with the time effects and the covariance held."""
+    def coefficient_errors(self) -> Float[np.ndarray, "2 count"]:
+        """By the jackknife over units, with the rest held; and their degrees of freedom.
+
+        Those count the units that carry the information. A coefficient that rests on one has no finite error.
+        """
         grams, pulls = self.equations[:, :-1, :-1], self.equations[:, :-1, -1]
-        rest = grams.sum(axis=0) - grams
+        rest, shares = grams.sum(axis=0) - grams, np.diagonal(grams, 0, 1, 2) / np.diagonal(grams.sum(axis=0))
         changes = (np.linalg.pinv(rest, 1e-10, True) @ (pulls - grams @ self.coefficients)[..., None])[..., 0]
-        alone = np.any(np.diagonal(rest, 0, 1, 2) <= 4 / len(rest) * np.diagonal(grams.sum(axis=0)), axis=0)
-        return np.where(alone, np.inf, np.linalg.norm(changes, axis=0))
+        df = 1 / np.sum(shares**2, axis=0) - 1
+        return np.stack(
+            [np.where(df < _FEWEST_DF, np.inf, np.linalg.norm(changes, axis=0)), np.maximum(df, _FEWEST_DF)]
+        )

@@ -75,7 +75,7 @@ class Panel(reports.Shown):
     @property
     def method(self) -> str:
         """Where the overall effect's error comes from: "placebo", or "bootstrap" for resampling whole units."""
-        return "placebo" if self._analysis.effects.errors.resampled is None else "bootstrap"
+        return "bootstrap" if self._analysis.effects.resampled else "placebo"
 
     @property
     def failed_refits(self) -> int:
@@ -202,9 +202,9 @@ class Panel(reports.Shown):
         return found
 
     def coefficients(self, level: float = 0.95) -> Interval:
-        """Of the covariates, with errors that are clustered by unit."""
-        estimate, stderr = self._analysis.coefficients, self._analysis.coefficient_errors
-        level, df = float(confidence_level(level, float)), max(len(self._data.units) - 1, 1)
+        """Of the covariates, with errors that are clustered by unit. They are infinite if one unit decides it."""
+        estimate, (stderr, df) = self._analysis.coefficients, self._analysis.coefficient_errors
+        level = float(confidence_level(level, float))
         half, index = scipy.special.stdtrit(df, (1 + level) / 2) * stderr, reports.Names(self._data.names)
         limits = estimate - half, estimate + half
         return interval_of(

@@ -11,7 +11,7 @@ from jlrs._panel.design import GROUPINGS, Design, Grid, Groups, Mask, PerCell, P
 from jlrs._panel.model import Model, Sample
 
 MANY = 10  # treated units, whose own spread then judges the error nearly as well as a known one would
-_SEVERAL = 4  # treated units, whose halves still have a spread
+SEVERAL = 4  # treated units, whose halves still have a spread
 _POOLED = 3  # the fewest treated cells whose mean stands for the effect at an event time
 Donors = Int[np.ndarray, " treated_units"]  # the unit that takes each one's place, or -1
 
@@ -27,7 +27,7 @@ class Errors(NamedTuple):
 def resamples(design: Design) -> bool:
     """Whether there are many treated units, or several with too few controls to stand in for them."""
     treated = len(design.treated_units)
-    return treated >= MANY or (treated >= _SEVERAL and len(design.controls) < 2 * treated)
+    return treated >= MANY or (treated >= SEVERAL and len(design.controls) < 2 * treated)
 
 
 class Refits:
@@ -169,7 +169,7 @@ def errors_of(
         if visible.any():
             stand_ins[number] = groups.means(placebos.gaps(refit := refits.fit(visible), visible, donors))
             resampled[number] = halves.errors(refit, visible, kept) if halves else np.nan
-    if halves and len(design.controls) >= 2 * len(design.treated_units):
+    if halves and fit.factors.size and len(design.controls) >= 2 * len(design.treated_units):
         # Halves understate the error of the factors a little. Where no control serves twice, placebos show that.
         least, own = (np.ma.masked_invalid(each**2).mean(axis=0) for each in (stand_ins, resampled))
         resampled *= np.maximum(np.ma.filled(least / own, 1), 1) ** 0.5

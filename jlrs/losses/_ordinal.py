@@ -121,7 +121,7 @@ class Ordinal(Loss):
         return np.eye(self.levels - 1) - self._centred / (self.levels - 1)
 
     def _stepped(self, z: Array, y: Array, weights: Array) -> "Ordinal":
-        """After a Newton step on the expected loss, cut short so that the thresholds keep their order."""
+        """After a Newton step on the loss, cut short so that the thresholds keep their order."""
         levels, cuts = jnp.arange(self.levels, dtype=z.dtype), self.thresholds
         unseen = _UNSEEN * (weights @ (y[:, None] == levels) == 0)
         z = jnp.append(z, jnp.full_like(levels, jnp.nan_to_num(mean_over(weights, z))))

@@ -30,7 +30,7 @@ def _time_axis(ax: Axes, times: "pd.Index") -> np.ndarray:
 def counterfactual(
     panel: Panel, unit: Hashable | None = None, *, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
-    """The outcome of one treated unit, or the mean of all, beside what it would have been without treatment.
+    """The outcome of one treated unit, or the weighted mean of all, beside what it would have been untreated.
 
     Where the controls allow, the mean of all has a band in the treated periods. In an untreated period the
     dashed line is predicted from the unit's other untreated ones.
@@ -44,9 +44,16 @@ def counterfactual(
     ax = axes(ax, xlabel=str(names.time), ylabel=str(names.outcome), title=title)
     times = pd.Index(panel.times, tupleize_cols=False)
     frame = frame.assign(period=times.get_indexer(frame.time))[frame.unit.isin(units)]
-    means = (
-        frame.groupby("period")[["observed", "counterfactual", "treated"]].mean().reindex(range(len(times)))
+    design, weights = panel._data.design, panel._data.weights
+    typical = np.sum(weights * design.treated, axis=1, keepdims=True) / np.maximum(
+        design.treated.sum(1, keepdims=True), 1
     )
+    own = pd.Series(
+        np.where(design.treated, weights, typical)[design.seen] if whole else 1.0, range(design.seen.sum())
+    )
+    own, parts = own[frame.index], frame[["observed", "counterfactual", "treated"]]
+    means = parts.mul(own, axis=0).groupby(frame.period).sum().div(own.groupby(frame.period).sum(), axis=0)
+    means = means.reindex(range(len(times)))
     x, share = _time_axis(ax, times), means.treated.fillna(0).to_numpy(float)
     ax.plot(x, means.observed, ".-", color=COLOURS[0], markersize=4, label="observed")
     ax.plot(x, means.counterfactual, ".--", color=COLOURS[1], markersize=4, label="without treatment")
