@@ -40,10 +40,10 @@ def test_commands_run(tmp_path, monkeypatch, rng):
     (member, bill), taste = np.indices((20, 12)).reshape(2, -1), rng.normal(size=60)
     yes = (member % 2 == bill % 2) ^ (rng.random(240) < 0.1)
     pd.DataFrame({"member": member, "bill": bill, "yes": 1 * yes}).to_csv("votes.csv", index=False)
-    survey = {"q1": np.digitize(taste + rng.normal(size=60), [-1, 1]), "visits": rng.poisson(np.exp(taste))}
-    pd.DataFrame(survey).assign(age=40 + taste).mask(np.eye(60, 3, dtype=bool)).to_csv(
-        "survey.csv", index=False
-    )
+    survey = pd.DataFrame({"zip": rng.choice([10, 20, 30], 60), "visits": rng.poisson(np.exp(taste))})
+    survey = survey.assign(age=40 + taste).mask(np.eye(60, 3, dtype=bool))
+    survey.to_csv("survey.csv", index=False)
+    survey.assign(person=np.arange(60) // 3).to_csv("visits.csv", index=False)
     pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     commands = [
         shlex.split(line)

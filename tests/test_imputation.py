@@ -285,3 +285,7 @@ def test_a_label_that_depends_on_two_others_keeps_to_both(rng):
 def test_two_points_do_not_prove_a_line():
     drawn = np.array(jlrs.fit_table(np.array([[1, 3.2], [2, np.nan], [3.5, 7.1]])).impute(draws=100))[:, 1, 1]
     assert np.ptp(np.quantile(drawn, [0.05, 0.95])) > 7.1 - 3.2
+
+
+def test_the_few_amounts_that_are_not_zero_are_not_wild(rng):
+    assert jlrs.fit_table(np.append(np.zeros(189), [1, *rng.uniform(50, 900, 10)])[:, None]).outliers.empty

@@ -14,7 +14,7 @@ from jlrs._panel.design import Design, Groups, PerCell, PerGroup
 from jlrs._panel.refits import MANY, SEVERAL, Errors
 
 _ALARM = 0.99  # the level at which held-out periods must miss, so that a sound model is seldom doubted
-_MOST_CONTRASTS, _UNITS_A_CONTRAST = 5, 4  # in the joint test, whose covariance comes from those units
+_MOST_CONTRASTS, _UNITS_A_CONTRAST = 3, 4  # in the joint test, whose covariance comes from those units
 _FEWEST_REFITS = 10  # for a standard deviation
 
 
@@ -144,7 +144,7 @@ class Effects:
         if np.isinf(limits.half_width[0]) or len(values) <= count + 2:
             return None
         # Among placebos the estimate is one more, so it has a part in their covariance too.
-        spread = values[int(resampled) :]
+        spread = values[1:] - values[1:].mean(axis=0) if resampled else values
         statistics = np.sum(values @ np.linalg.pinv(spread.T @ spread / len(spread)) * values, axis=1)
         if resampled:  # Hotelling's
             pvalue = scipy.stats.f.sf(statistics[0] * (df - count + 1) / (df * count), count, df - count + 1)

@@ -169,8 +169,9 @@ def errors_of(
         if visible.any():
             stand_ins[number] = groups.means(placebos.gaps(refit := refits.fit(visible), visible, donors))
             resampled[number] = halves.errors(refit, visible, kept) if halves else np.nan
-    if halves and fit.factors.size and len(design.controls) >= 2 * len(design.treated_units):
+    if halves and fit is refits.model and fit.factors.size and len(design.controls) >= 2 * len(variances):
         # Halves understate the error of the factors a little. Where no control serves twice, placebos show that.
+        # The check on held-out periods goes without, since it would lose power.
         least, own = (np.ma.masked_invalid(each**2).mean(axis=0) for each in (stand_ins, resampled))
         resampled *= np.maximum(np.ma.filled(least / own, 1), 1) ** 0.5
     return gaps, Errors(

@@ -40,7 +40,8 @@ def _fences(distinct: Vector) -> tuple[float, float]:
 
 def fences_of(y: Vector) -> tuple[float, float]:
     """They hold all but a few values that lie far from the rest, such as 9999 for a gap."""
-    ordered, trimmed = np.sort(y), max(int(_WILD_SHARE * len(y)), 1)
+    # A heap, as of zeros, does not make the values that differ from it rare.
+    ordered, trimmed = np.sort(y), max(int(_WILD_SHARE * (len(y) - np.unique_counts(y).counts.max())), 1)
     core = np.unique(ordered[trimmed:-trimmed] if len(y) >= _FEWEST_TO_JUDGE else y)
     distinct = np.unique(y)
     if len(core) < 2:
