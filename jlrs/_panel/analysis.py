@@ -12,9 +12,9 @@ from jlrs._panel.effects import Effects
 from jlrs._panel.model import Model, Sample
 from jlrs._panel.noise import Noise
 from jlrs._panel.reading import Data
-from jlrs._panel.refits import Errors, Refits, errors_of
+from jlrs._panel.refits import Errors, Refits, errors_of, resamples
 
-_CHECK_REFITS = 100
+_CHECK_PLACEBOS, _CHECK_HALVES = 100, 50  # refits, for a tail and for a variance
 _EXACT = 1e-7  # of the outcome's standard deviation; if two-way effects leave less, it is rounding error
 
 
@@ -80,7 +80,7 @@ def analyse(
 
     def effects(groups: Groups, count: int, phase: str) -> Effects:
         refits = Refits(model, sample, groups.design, ranks)
-        fit = model if groups.design is design else refits.fit(groups.design.untreated)
+        fit = refits.fit(None if groups.design is design else groups.design.untreated)
         gaps, (placebos, resampled, failed) = errors_of(
             refits, fit, groups, count, rng, lambda done, total: show(f"{phase}: refit {done + 1} of {total}")
         )
@@ -100,7 +100,9 @@ def analyse(
         rows, cols = earlier.cells
         if weights[rows].any():
             groups = Groups(earlier, data.steps[cols] - first[rows], weights[rows], data.traits)
-            held_out = effects(groups, min(count, _CHECK_REFITS), "held-out check")
+            held_out = effects(
+                groups, min(count, _CHECK_HALVES if resamples(earlier) else _CHECK_PLACEBOS), "held-out check"
+            )
     gaps = scale * model.kriging.left_out(model.residuals)
     gaps[design.treated] = main.gaps
     return Analysis(

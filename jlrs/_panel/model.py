@@ -1,6 +1,7 @@
 """The model of untreated outcomes: unit and time effects, covariates, factors and persistent noise."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -100,13 +101,19 @@ class Model:
         centred = completed - completed.mean(axis=1, keepdims=True)
         return np.maximum(np.sum(centred @ self.kriging.precision * centred, axis=1), 0)
 
+    @functools.cached_property
+    def _mean_square(self) -> float:
+        return (
+            self._squares(self.residuals).sum() / max(np.sum(self.sample.visible) - len(self.weights), 1)
+            or 1.0
+        )
+
     def variances(self, sample: Sample) -> PerUnit:
         """Of these units, over a typical one's."""
         squares = self._squares(
             Kriging(self.kriging.precision, sample.visible).completed(self.residuals_of(sample))
         )
-        mean = self._squares(self.residuals).sum() / max(np.sum(self.sample.visible) - len(self.weights), 1)
-        return (_PSEUDO_FOR_ERROR * (mean or 1) + squares) / (
+        return (_PSEUDO_FOR_ERROR * self._mean_square + squares) / (
             _PSEUDO_FOR_ERROR + sample.visible.sum(axis=1) - 1
         )
 

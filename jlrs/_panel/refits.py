@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jlrs._panel.counterfactuals import predicted
+from jlrs._panel.counterfactuals import Forecaster
 from jlrs._panel.design import GROUPINGS, Design, Grid, Groups, Mask, PerCell, PerGroup, comparable
 from jlrs._panel.model import Model, Sample
 
@@ -40,12 +40,16 @@ class Refits:
         """The places of these units, in a random order."""
         return rng.permutation(np.argsort(self._ranks[units]))
 
-    def fit(self, visible: Mask) -> Model:
-        units = np.flatnonzero(visible.any(axis=1))
-        return self.model.refitted(self.whole._replace(visible=visible).of(units), units)
+    def fit(self, visible: Mask | None) -> Forecaster:
+        """To these cells; with None it is the model as it is."""
+        model = self.model
+        if visible is not None:
+            units = np.flatnonzero(visible.any(axis=1))
+            model = model.refitted(self.whole._replace(visible=visible).of(units), units)
+        return Forecaster(model, len(self.design.treated_units))
 
     def gaps(
-        self, fit: Model, visible: Mask, donors: Donors
+        self, fit: Forecaster, visible: Mask, donors: Donors
     ) -> tuple[Grid, Float[np.ndarray, " treated_units"]]:
         """The errors of the donors, hidden as the treated units are, and their variances. NaN if unknown."""
         design, units = self.design, self.design.treated_units
@@ -53,10 +57,8 @@ class Refits:
         found, variances, able = np.full(shown.shape, np.nan), np.ones(len(units)), shown.any(axis=1)
         if able.any():
             own = Sample(*self.whole.of(donors[able])[:2], shown[able])
-            found[able] = own.y - predicted(
-                fit, own, design.spells[units[able]], design.seen[units[able]], len(units)
-            )
-            variances[able] = fit.variances(own)
+            found[able] = own.y - fit.predicted(own, design.spells[units[able]], design.seen[units[able]])
+            variances[able] = fit.model.variances(own)
         known = design.seen[donors] & comparable(np.vstack([shown, visible]))[: len(units)]
         return np.where(known, found, np.nan), variances
 
@@ -107,7 +109,7 @@ class Placebos:
         np.logical_and.at(visible, donors[found], self._shown[found])
         return visible
 
-    def gaps(self, fit: Model, visible: Mask, donors: Donors) -> PerCell:
+    def gaps(self, fit: Forecaster, visible: Mask, donors: Donors) -> PerCell:
         """The donors' errors in the treated cells, each on the scale of the unit that it stands for."""
         gaps, variances = self._refits.gaps(fit, visible, donors)
         return (gaps * np.sqrt(self._variances / variances)[:, None])[self._asked]
@@ -136,7 +138,7 @@ class Halves:
             kept[units[self._refits.shuffled(units, rng)[: (len(units) + rng.integers(2)) // 2]]] = True
         return kept
 
-    def errors(self, fit: Model, visible: Mask, kept: Bool[np.ndarray, " units"]) -> PerGroup:
+    def errors(self, fit: Forecaster, visible: Mask, kept: Bool[np.ndarray, " units"]) -> PerGroup:
         design = self._refits.design
         units = design.treated_units
         gaps = self._refits.gaps(fit, visible, np.where(kept[units], units, -1))[0][design.treated[units]]
@@ -146,7 +148,7 @@ class Halves:
 
 def errors_of(
     refits: Refits,
-    fit: Model,
+    fit: Forecaster,
     groups: Groups,
     count: int,
     rng: np.random.Generator,
@@ -169,7 +171,12 @@ def errors_of(
         if visible.any():
             stand_ins[number] = groups.means(placebos.gaps(refit := refits.fit(visible), visible, donors))
             resampled[number] = halves.errors(refit, visible, kept) if halves else np.nan
-    if halves and fit is refits.model and fit.factors.size and len(design.controls) >= 2 * len(variances):
+    if (
+        halves
+        and fit.model is refits.model
+        and fit.model.factors.size
+        and len(design.controls) >= 2 * len(variances)
+    ):
         # Halves understate the error of the factors a little. Where no control serves twice, placebos show that.
         # The check on held-out periods goes without, since it would lose power.
         least, own = (np.ma.masked_invalid(each**2).mean(axis=0) for each in (stand_ins, resampled))
