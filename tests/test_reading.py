@@ -166,7 +166,7 @@ def test_the_index_that_pandas_stored_is_no_data(stored):
     assert tuple(X.labels) == ((0, 2, 3, 7), tuple(wide))
     close(y, wide.to_numpy().ravel())
     close(problem(X, y, offset=stored(wide[::-1])).predictor.offset, y)
-    modelled, carried = choose(Frame(stored(wide)).columns(), None, index_columns(stored(wide)))
+    modelled, carried = choose(Frame(stored(wide)).columns(), None, index_columns(stored(wide)), None)
     assert (
         len(modelled) == 12
         and list(carried.values()) == ["an index"]
@@ -347,7 +347,8 @@ def arrow_views(frame):
 def test_foreign_types_serve_panels_and_tables(form):
     frame = LONG.astype({"kind": "category"}).assign(on=(LONG.row == 0) & (LONG.col > 8))
     found, expected = (
-        reading.read(f, reading.Columns("row", "col", "value", "on"), "kind") for f in (form(frame), frame)
+        reading.read(f, reading.Columns("row", "col", "value", "on"), "kind", None)
+        for f in (form(frame), frame)
     )
     assert found.units == expected.units and found.names == expected.names
     equal([found.outcomes, *found.covariates.T.mT], [expected.outcomes, *expected.covariates.T.mT])

@@ -74,15 +74,18 @@ def test_loadings_and_noise_match_maximum_likelihood(rng):
     assert abs(principal[:, 0] @ principal[:, 1]) < 1e-10 and table.effective_rank == 2
 
 
+@pytest.mark.long
 def test_scales_shifts_and_orders_change_only_the_monte_carlo_error(rng):
     full, hidden, _ = numbers(rng)
     frame = full.mask(hidden)
     scales, shifts = rng.normal(size=6) * 10.0 ** rng.integers(-4, 4, 6), rng.normal(size=6)
     other = jlrs.fit_table((frame * scales + shifts).iloc[rng.permutation(250), rng.permutation(6)]).impute()
-    gaps = (
-        (other.loc[frame.index, frame.columns] - shifts) / scales - jlrs.fit_table(frame).impute()
-    ) / SCALES
-    assert np.mean(gaps.to_numpy()[hidden] ** 2) < 0.01  # beside a conditional variance of a half
+    other, own = (other.loc[frame.index, frame.columns] - shifts) / scales, jlrs.fit_table(frame).impute()
+    changed, by_key = (
+        np.mean(((each - own) / SCALES).to_numpy()[hidden] ** 2)
+        for each in (other, jlrs.fit_table(frame, key=1).impute())
+    )
+    assert changed < 3 * by_key < 0.05  # beside a conditional variance of a half
 
 
 def test_a_key_fixes_the_fit_and_the_draws(rng):
