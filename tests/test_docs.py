@@ -1,5 +1,7 @@
 """The code in the README and the docs runs, and the reference is current."""
 
+import ast
+import inspect
 import re
 import runpy
 import shlex
@@ -9,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import jlrs
 from jlrs._cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -81,6 +84,50 @@ def test_the_reference_matches_the_docstrings():
     assert runpy.run_path(str(ROOT / "docs/reference.py"))["page"]() == (
         ROOT / "docs/reference.md"
     ).read_text("utf-8")
+
+
+# What the manual's text and tables mean by each name.
+NAMES = {
+    name: getattr(jlrs, name) for name in ("losses", "plots", "solvers", "theory", "Fit", "Panel", "Table")
+}
+NAMES |= {
+    name.lower(): getattr(jlrs, name) for name in ("Fit", "Interval", "Panel", "Plan", "Study", "Table")
+}
+NAMES |= {"jlrs": jlrs, "fit_panel": jlrs.fit_panel, "fit_table": jlrs.fit_table}
+
+
+def meaning(node):
+    """The part of jlrs that an expression names, if any."""
+    if isinstance(node, ast.Name):
+        return NAMES.get(node.id)
+    if not isinstance(node, ast.Attribute) or node.attr == "py":
+        return None
+    owner = meaning(node.value)
+    if not (inspect.ismodule(owner) or inspect.isclass(owner)):
+        return None
+    fields = [
+        *getattr(owner, "__dataclass_fields__", ()),
+        *(owner.__init__.__code__.co_names if owner is jlrs.Study else ()),
+    ]
+    return None if node.attr in fields else getattr(owner, node.attr)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem != "reference"], ids=lambda path: path.name
+)
+def test_calls_in_the_text_have_real_names_and_arguments(page):
+    text = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+    for code in re.findall(r"`([^`\n]+)`", text):
+        try:
+            nodes = ast.walk(ast.parse(code))
+        except SyntaxError:
+            continue
+        for node in nodes:
+            meaning(node)
+            if isinstance(node, ast.Call) and inspect.isfunction(function := meaning(node.func)):
+                inspect.signature(function).bind_partial(
+                    **{each.arg: 0 for each in node.keywords if each.arg}
+                )
 
 
 def anchors(page):

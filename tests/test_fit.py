@@ -127,6 +127,7 @@ def test_huber_resists_outliers_in_any_units(rng):
     assert np.abs(fit.matrix() - truth @ truth.T).max() < 0.1
     close(scaled.matrix(), 1e6 * fit.matrix(), 1e-5)
     assert 0.3 < fit.loss.delta / 1.345 < 0.36
+    assert "robust noise scale" in str(fit) and "noise s.d." not in str(fit)
 
 
 @pytest.mark.extended

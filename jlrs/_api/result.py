@@ -174,7 +174,8 @@ class Fit(reports.Shown, eqx.Module):
     def dispersion(self) -> Array:
         """The noise variance, RSS / (n - free parameters), for the Gaussian loss; 1 where it is fixed.
 
-        With a prior it is the posterior mean of the entries' average noise variance.
+        With a prior it is the posterior mean of the entries' average noise variance. Under Huber's loss it
+        comes from residuals that are cut off at `delta`, so it is below the variance even of normal noise.
         """
         return self._solution.dispersion
 

@@ -32,6 +32,7 @@ def _facts(solution: Solution) -> dict[str, str]:
     estimate = solution.estimate
     loss = solution.loss
     n = int(_size(solution.padded()))
+    steps = f"{int(estimate.steps)} {'sweeps' if isinstance(solution, Posterior) else 'steps'}"
     facts = {
         "matrix": str(parameters.structure),
         "loss": loss.name,
@@ -39,10 +40,12 @@ def _facts(solution: Solution) -> dict[str, str]:
         "free parameters": f"{n - float(estimate.df):,.0f}",
         "ridge": f"{float(problem.penalty.as_ridge()):.4g}",
         "objective": f"{float(estimate.value):.6g}",
-        "status": f"{Status(estimate.status).name} after {int(estimate.steps)} steps",
+        "status": f"{Status(estimate.status).name} after {steps}",
     }
     if loss._has_noise:
-        facts["noise s.d."] = f"{float(solution.dispersion) ** 0.5:.4g}"
+        facts["noise s.d." if loss.likelihood else "robust noise scale"] = (
+            f"{float(solution.dispersion) ** 0.5:.4g}"
+        )
     excess = float(estimate.score_ratio) / float(solution.dispersion or 1)
     if not loss.estimates_dispersion and solution.converged and beyond_chance(excess, float(estimate.df)):
         facts["variance ratio, data to model"] = f"{excess:.3g}"
@@ -75,7 +78,6 @@ def _with_priors(posterior: Posterior, facts: dict[str, str]) -> dict[str, str]:
     kept = np.asarray(prior.factor) > 0
     rank = dataclasses.replace(structure, signs=tuple(np.array(structure.signs)[kept].tolist())).rank_argument
     facts["matrix"] = f"{structure.shape[0]} x {structure.shape[1]}, {structure.name}"
-    facts["status"] = facts["status"].replace(" steps", " sweeps")
     facts["draws"] = f"{len(posterior.draws)}, worth {float(posterior.effective_draws):.0f} independent ones"
     facts["learned rank"] = f"{rank} of at most {structure.rank_argument}"
     if kept.any():

@@ -19,7 +19,7 @@ class Prior(Module):
         factor: of the entries of each component, which so adds a term with a standard deviation of
             `factor**2` to M. It is 0 for a component that the data do not prove.
         row_effects, column_effects: of the effects; 0 if the model has none.
-        noise: of an outcome of weight 1, where the loss estimates it; else 1.
+        noise: of an outcome of weight 1, where the loss estimates it; else 1. It is the root of `Fit.dispersion`.
     """
 
     factor: PerComponent
