@@ -60,6 +60,34 @@ def test_a_tie_far_in_a_tail_is_drawn_at_its_edge(rng):
 
 
 @in_numpy
+def test_a_tie_that_the_scores_nearly_determine_is_drawn_afresh_in_one_sweep(rng):
+    """It is above 0 and the other variable's z is 3, so it is a truncated normal wherever it was before."""
+    n, loadings = 4000, np.array([[30.0, 0], [2, 2]])
+    margins, y = [Margin.of_levels(2), Margin.linear(np.array([0.0, 1]))], np.tile([1.0, 3], (n, 1))
+    cells = Cells.of(margins, y, np.zeros((n, 0), int))
+    draw = Draw(np.array([[-1.0, 0, 1], [0, 1, 2]]), loadings, np.inf, ())
+    own = Rows(np.tile([200.0, 3], (n, 1)), cells.codes, np.zeros((n, 2)), np.full(n, 4.0))
+    residuals, precision = cells.z(draw.knots, own.positions), rows.of_rows(cells, draw)
+    given = residuals, rows.explain(residuals, draw, precision)[0], precision
+    whitened = rows.update_ties_in_turn(cells, draw, own, given, rows.RowNumbers(rng))
+    z, covariance = cells.z(draw.knots, own.positions), loadings @ loadings.T + np.eye(2)
+    mean, deviation = 3 * covariance[0, 1] / covariance[1, 1], (4 * np.linalg.inv(covariance)[0, 0]) ** -0.5
+    exact = scipy.stats.truncnorm(-mean / deviation, np.inf, mean, deviation)
+    assert scipy.stats.kstest(z[:, 0], exact.cdf).pvalue > 0.001
+    close(precision.colour(whitened), z @ np.linalg.solve(covariance, loadings))
+
+
+def test_a_tail_is_steep_only_if_the_values_are_skewed_and_nears_a_limit_slowly():
+    scores = scipy.special.ndtri(np.arange(1, 200) / 200)
+    normal, lognormal = Margin.of(20 + scores), Margin.of(np.exp(scores))
+    steep = np.log(np.append(lognormal.low, lognormal.high[-1]))  # the knots that make it lognormal
+    far = np.array([-4.0, 4])
+    close(np.log(lognormal.values(far, steep)), far, atol=0.7)
+    assert normal.values(far, -np.exp(-steep / 4) * 4 + 4)[1] < 28
+    assert lognormal.values(np.array([-100.0]), steep) > lognormal.low[0] / 100
+
+
+@in_numpy
 def test_a_missing_levels_chances_are_those_of_bayes_rule_under_students_distribution(rng):
     y, loadings, effects = np.array([[0.2, np.nan, 0.9]]), rng.normal(size=(3, 2)), rng.normal(size=(4, 3))
     cells, chances = (

@@ -107,8 +107,12 @@ class Margin(NamedTuple):
         slope, before = (spans[each].sum() / widths[each].sum() for each in (outer, inner))
         rate = np.log(slope / before) / (abs(centres[outer].mean() - centres[inner].mean()) or 1)
         far = slope * excess * np.exp(np.clip(rate * (excess + widths[outer].sum()) / 2, -_GROWTH, _GROWTH))
-        far = np.minimum(far, _REACH * (self.high[-1] - self.low[0])) if len(widths) > 1 else far
-        return far if np.isinf(room) else -room * np.expm1(-far / room)
+        if len(widths) > 1:
+            # Uneven noise steepens a margin too, so a tail outruns a straight one only as far as the values lean.
+            whole, middle = self.high[-1] - self.low[0], np.median(self.low + self.high)
+            lean = max((self.high[-1] + self.low[0] - middle) * (1 if end else -1), 0)
+            far = np.minimum(far, np.minimum(whole / widths.sum() * excess + _REACH * lean, _REACH * whole))
+        return far / (1 + far / room)
 
     def values(self, z: Vector, knots: Knots) -> Vector:
         """Before any rounding."""

@@ -63,11 +63,10 @@ class Posterior(NamedTuple):
         )
         return draw._replace(groupings=(*others, last))
 
-    def _update_new_groups(
-        self, cells: Cells, draw: Draw, own: Rows, means: Grid, rng: np.random.Generator
-    ) -> None:
+    def _update_new_groups(self, cells: Cells, draw: Draw, own: Rows, rng: np.random.Generator) -> None:
         last, known = draw.groupings[-1], self.draws.groupings[-1].effects.shape[1]
         at, new = own.codes[:, -1] >= known, last._replace(effects=last.effects[known:])
+        means = own.scores @ draw.loadings.T + shifts(draw, own.codes)
         residuals = cells.z(draw.knots, own.positions) - means + last.effects[own.codes[:, -1]]
         given = residuals[at], cells.seen[at] * own.weights[at, None], own.scores[at], own.weights[at]
         last.effects[known:] = groupings.draw_effects(
@@ -93,15 +92,15 @@ class Posterior(NamedTuple):
                 residuals, chances = rows.update_levels(cells, draw, self.parents, own, precision, numbers)
                 whitened, distances = rows.explain(residuals, draw, precision)
                 own.weights = numbers.gamma(draw.shape + counts / 2) / (draw.shape + distances / 2)
-                shift = shifts(draw, own.codes)
+                whitened = rows.update_ties_in_turn(
+                    cells, draw, own, (residuals, whitened, precision), numbers
+                )
                 if not left:
-                    yield Visit(
-                        draw, own, precision.colour(whitened) @ draw.loadings.T + shift, precision, chances
-                    )
-                rows.update_scores(own, whitened, precision, numbers)
-                rows.update_ties(cells, draw, own, means := own.scores @ draw.loadings.T + shift, numbers)
+                    means = precision.colour(whitened) @ draw.loadings.T + shifts(draw, own.codes)
+                    yield Visit(draw, own, means, precision, chances)
                 if new:
-                    self._update_new_groups(cells, draw, own, means, numbers.rng)
+                    rows.update_scores(own, whitened, precision, numbers)
+                    self._update_new_groups(cells, draw, own, numbers.rng)
 
     def averaged(self) -> range:
         """The draws that a mean is taken over."""

@@ -6,6 +6,7 @@ import numpy as np
 import scipy
 from jaxtyping import Float, Int
 
+from jlrs._engines.sampler.copula.margins import Vector
 from jlrs._engines.sampler.copula.model import Cells, Draw, Grid, Parents, Rows, Scores, shifts
 from jlrs._engines.sampler.factored import Factored
 from jlrs._linalg.blocks import outer_triangles, triangles
@@ -134,18 +135,56 @@ def update_scores(rows: Rows, whitened: Scores, precision: Precisions, numbers: 
     rows.scores = precision.colour(whitened + normals)
 
 
-def update_ties(cells: Cells, draw: Draw, rows: Rows, means: Grid, numbers: RowNumbers) -> None:
-    """Their positions, from normals cut to their segments. Each is drawn in its nearer tail, which is exact."""
-    starts, flat = cells.starts.take(cells.tied), draw.knots.ravel()
-    roots = np.sqrt(rows.weights)[cells.tied // means.shape[1]]
-    start, width = (flat[starts] - means.take(cells.tied)) * roots, np.diff(flat)[starts] * roots
+def _cut_normals(
+    cells: Cells,
+    draw: Draw,
+    ties: Int[np.ndarray, " some"] | slice,
+    means: Vector,
+    roots: Vector,
+    shares: Vector,
+) -> Vector:
+    """Some ties' positions, from normals cut to their segments. Each is drawn in its nearer tail, which is exact.
+
+    The normals have these means and roots of their precisions, and `shares` are uniform.
+    """
+    starts, flat = cells.starts.take(cells.tied[ties]), draw.knots.ravel()
+    start, width = (flat[starts] - means) * roots, np.diff(flat)[starts] * roots
     lower, upper = (
-        np.where(cells.unbounded[0], -np.inf, start),
-        np.where(cells.unbounded[1], np.inf, start + width),
+        np.where(cells.unbounded[0, ties], -np.inf, start),
+        np.where(cells.unbounded[1, ties], np.inf, start + width),
     )
     signs = np.where(lower > -upper, -1.0, 1.0)
-    ends, shares = (lower * signs, upper * signs), numbers.uniform(*means.shape).take(cells.tied)
-    below, above = map(scipy.special.ndtr, ends)
+    below, above = map(scipy.special.ndtr, (lower * signs, upper * signs))
     drawn = signs * scipy.special.ndtri(below + (above - below) * shares)
-    drawn = np.clip(np.where(np.isfinite(drawn), drawn, 0), lower, upper)
-    np.put(rows.positions, cells.tied, (drawn - start) / width)
+    return (np.clip(np.where(np.isfinite(drawn), drawn, 0), lower, upper) - start) / width
+
+
+def update_ties(cells: Cells, draw: Draw, rows: Rows, means: Grid, numbers: RowNumbers) -> None:
+    """All at once, given the scores."""
+    roots, shares = np.sqrt(rows.weights)[cells.tied // means.shape[1]], numbers.uniform(*means.shape)
+    drawn = _cut_normals(cells, draw, slice(None), means.take(cells.tied), roots, shares.take(cells.tied))
+    np.put(rows.positions, cells.tied, drawn)
+
+
+def update_ties_in_turn(
+    cells: Cells, draw: Draw, rows: Rows, given: tuple[Grid, Scores, Precisions], numbers: RowNumbers
+) -> Scores:
+    """With the scores integrated out, since a tie that they nearly determine would hardly move given them.
+
+    `given` are the residuals, the whitened means of the scores and their precisions. It gives the new means.
+    """
+    (residuals, whitened, precision), z = given, cells.z(draw.knots, rows.positions)
+    (places, variables), whitened = np.divmod(cells.tied, z.shape[1]), whitened.T.copy()
+    shares, widths = numbers.uniform(*z.shape), np.diff(draw.knots.ravel())
+    for j in np.unique(variables):
+        at, change = places[ties := np.flatnonzero(variables == j)], np.zeros(len(z))
+        loading = draw.loadings[j] @ precision.inverse
+        own = 1 - np.einsum("an,an->n", loading, loading)[at]  # its precision, given the rest of its row
+        means = z[at, j] - (residuals[:, j] - np.einsum("an,an->n", loading, whitened))[at] / own
+        drawn = _cut_normals(cells, draw, ties, means, np.sqrt(own * rows.weights[at]), shares[at, j])
+        change[at], rows.positions[at, j] = (
+            (drawn - rows.positions[at, j]) * widths[cells.starts[at, j]],
+            drawn,
+        )
+        whitened += loading * change
+    return whitened.T
