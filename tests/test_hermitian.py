@@ -337,6 +337,17 @@ def test_the_rank_is_selected_under_a_trace():
     assert jlrs.select_rank(X, y, structure="hermitian", trace=1.0, criterion="bic").rank == 2
 
 
+@pytest.mark.long
+def test_bic_never_prefers_a_rank_that_collapsed_to_a_pure_state():
+    states = np.array([[1, 0], [0, 1], [1, 1], [1, -1], [1, 1j], [1, -1j]]) / np.sqrt([[1], [1], *[[2]] * 4])
+    a = np.array([np.kron(first, second) for first in states for second in states], np.complex64)
+    model = {"structure": "hermitian", "loss": jlrs.losses.Poisson(link="identity"), "criterion": "bic"}
+    for seed in range(6):
+        counts = np.random.default_rng(seed).poisson(500 * abs(a[:, 1] - a[:, 2]) ** 2).astype(np.float32)
+        choice = jlrs.select_rank(jlrs.RankOne(a), counts, [1, 2, 3], **model)
+        assert choice.rank == 1 and "collapsed" in set(choice.table.status)
+
+
 A, Y, CELLS = np.ones((3, 2, 2)), np.ones(3), jlrs.Entries([0, 0, 1], [0, 1, 1], (2, 2))
 
 

@@ -59,8 +59,6 @@ def _range(solution: Solution) -> tuple[float, float, int]:
 def advice(solution: Solution) -> str:
     """The status in words, with what to try next."""
     status = Status(solution.estimate.status)
-    if solution.parameters.structure.parts > 1 and status == "collapsed":
-        return "the rank collapsed: the data support fewer components than were asked for. Lower the rank"
     return str(({} if solution.is_minimiser else _WITH_A_PRIOR).get(str(status.name), status.message))
 
 

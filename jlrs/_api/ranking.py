@@ -57,7 +57,7 @@ def top(
     if not sum(map(len, down)):
         raise ValueError(
             'These rows have an outcome in every column, as they do after absent="zero", so top has nothing to '
-            "choose from: sort fit.interval(X).to_frame() instead."
+            "choose from: sort fit.interval(X).to_frame()[y == 0] instead."
         )
     chosen = Entries(np.concatenate(down), np.concatenate(across), X.shape)
     known: Any = covariates

@@ -457,7 +457,11 @@ class Fit(reports.Shown, eqx.Module):
         return to_arviz(self._solution, self._metadata, chains, key)
 
     def to_frame(self) -> "pd.DataFrame":
-        """The factor and the effects, with one line for each row of M and, unless it is symmetric, each column."""
+        """The factor and the effects, with one line for each row of M and, unless it is symmetric, each column.
+
+        With a prior it has every component up to the rank's limit. Interpret only those whose `prior.factor`
+        is positive.
+        """
         return factor_table(self._solution, self._metadata)
 
     def certify(self) -> Certificate:

@@ -32,9 +32,8 @@ class RankSelection(reports.Shown):
     table: "pd.DataFrame"
 
     def _report(self) -> reports.Report:
-        return reports.Report.of(
-            "Rank selection", {"rank": self.rank, "ridge": f"{self.ridge:.4g}"}, self.table
-        )
+        table = self.table.assign(bic=self.table.bic.map("{:.1f}".format))  # only its differences matter
+        return reports.Report.of("Rank selection", {"rank": self.rank, "ridge": f"{self.ridge:.4g}"}, table)
 
 
 def _candidates(
@@ -92,6 +91,11 @@ def select_rank(
     held_out = np.array([score.held_out for score in scores])
     means, usable = held_out.mean(axis=1), ~failed(np.array([score.status for score in scores]))
     bics = np.array([score.bic for score in scores])
+    # A fit that collapsed to a lower rank's must not beat it by rounding.
+    sizes = [round(score.parameters) if ok else None for score, ok in zip(scores, usable, strict=True)]
+    repeats = np.array(
+        [score.status == statuses.COLLAPSED and sizes[i] in sizes[:i] for i, score in enumerate(scores)]
+    )
 
     def choose(among: AnyArray) -> tuple[int, np.ndarray]:
         with np.errstate(invalid="ignore"):
@@ -101,7 +105,9 @@ def select_rank(
             score.rounding for score, ok in zip(scores, among, strict=True) if ok
         )
         return int(
-            np.argmax(near_best & among) if criterion == "cv" else np.argmin(np.where(among, bics, np.inf))
+            np.argmax(near_best & among)
+            if criterion == "cv"
+            else np.argmin(np.where(among & ~repeats, bics, np.inf))
         ), stderr
 
     everything = np.ones_like(usable)

@@ -16,8 +16,8 @@ _MESSAGES = {
     "or give an init where its slope is not zero",
     "diverged": "no finite estimate exists: the fit runs off to infinity because some outcomes are perfectly "
     'separated. Use ridge="auto"; if a ridge is already set, an intercept or a covariate separates them',
-    "collapsed": "the rank collapsed: the data support fewer components than were asked for. Lower the rank "
-    'or the ridge, or use structure="indefinite" if the matrix has negative eigenvalues',
+    "collapsed": "the rank collapsed: the data support fewer components than were asked for. Lower the rank, "
+    'or the ridge if you set one. A real symmetric matrix with negative eigenvalues needs structure="indefinite"',
     "non_finite": "the objective or its gradient is not finite; check the loss, the start and any step size",
     "bad_input": "the input has a non-finite value, an index out of range or an outcome outside the loss's "
     "range; run this problem outside jit and vmap to see where",

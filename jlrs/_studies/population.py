@@ -114,7 +114,8 @@ def _true_factor(
             or side.shape[1] != sides[0].shape[1]
         ):
             raise ValueError(
-                f"theta must be a (d, k) matrix with independent columns, or two; not {side.shape}."
+                "theta is the truth's factor, and not the matrix itself: a (d, k) array with independent columns, "
+                f"or a pair (A, B) such as fit.factors. This one has the shape {side.shape}."
             )
     is_complex = any(map(jnp.iscomplexobj, sides))
     name = structure or ("rectangular" if pair else "hermitian" if is_complex or trace is not None else "psd")

@@ -257,7 +257,7 @@ class Study(reports.Shown):
         if not self._regular:
             facts["checks against theory"] = "none, as H* is infinite or singular"
         elif not self._experiment.is_plain:
-            facts["checks against theory"] = "none, as it is for a fit of the true rank with no penalty"
+            facts["checks against theory"] = "none; they need the true rank and no penalty"
         elif self.converged.sum() >= _fewest_to_test(size):
             facts[f"{100 * level:g}% ellipsoid covers"] = f"{self.ellipsoid_coverage(level):.3f}"
             facts["covariance test"] = f"p = {self.covariance_test().pvalue:.3g}"
