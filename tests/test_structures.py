@@ -168,6 +168,17 @@ def test_select_rank_finds_a_planted_rank(rng):
     assert len(jlrs.plots.rank_selection(selection).lines[0].get_ydata()) == 4
 
 
+@pytest.mark.long
+def test_bic_takes_the_smallest_of_ranks_that_a_ridge_makes_one_fit(rng):
+    """The other eigenvalues are negative, so further components vanish."""
+    rows, cols = np.tile(np.triu_indices(8), 5)
+    for _ in range(8):
+        M = (factor := oracle.factor(rng, 8, [4, 3])) @ factor.T - 0.3 * np.eye(8)
+        y = (M[rows, cols] + 0.1 * rng.normal(size=len(rows))).astype(np.float32)
+        choice = jlrs.select_rank(jlrs.Entries(rows, cols, (8, 8)), y, [2, 3, 4], criterion="bic", ridge=0.05)
+        assert choice.rank == 2 and np.ptp(choice.table.bic) < 0.1
+
+
 @pytest.mark.extended
 def test_new_row_intervals_cover_and_need_the_columns_own_error(rng):
     A, B, new = oracle.factor(rng, 6, [2.5, 2]), oracle.factor(rng, 8, [2.5, 2]), np.array([2.0, -1.5])

@@ -21,6 +21,7 @@ from jlrs.manifold._names import structure_named
 from jlrs.manifold._structures import Structure
 
 _MODEL = ("loss", "structure", "trace", "intercept", "effects", "covariates", "offset", "weights", "ridge")
+_TIE = 0.1  # of BICs. A fit whose last components vanish must not beat the lower rank's by rounding
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -66,7 +67,8 @@ def select_rank(
     Args:
         ranks: those to try, or pairs for "indefinite"; by default the ranks from 0 to 6, or from 1 with a trace.
         criterion: "cv" picks the smallest rank whose held-out loss is within one standard error of the
-            best; "bic" picks the lowest BIC. A rank whose fits failed is never picked while another's did not.
+            best; "bic" picks the smallest whose BIC is within 0.1 of the lowest. A rank whose fits failed is
+            never picked while another's did not.
         folds: the number of folds.
         model: the arguments of `fit` that define the model: loss, structure, trace, intercept, effects,
             covariates, offset, weights and ridge. `ridge="auto"` is chosen anew for each rank.
@@ -91,11 +93,7 @@ def select_rank(
     held_out = np.array([score.held_out for score in scores])
     means, usable = held_out.mean(axis=1), ~failed(np.array([score.status for score in scores]))
     bics = np.array([score.bic for score in scores])
-    # A fit that collapsed to a lower rank's must not beat it by rounding.
-    sizes = [round(score.parameters) if ok else None for score, ok in zip(scores, usable, strict=True)]
-    repeats = np.array(
-        [score.status == statuses.COLLAPSED and sizes[i] in sizes[:i] for i, score in enumerate(scores)]
-    )
+    tie = _TIE + 10 * held_out.shape[1] * np.finfo(problem.dtype).eps
 
     def choose(among: AnyArray) -> tuple[int, np.ndarray]:
         with np.errstate(invalid="ignore"):
@@ -104,11 +102,8 @@ def select_rank(
         near_best = excess.mean(axis=1) <= stderr + max(
             score.rounding for score, ok in zip(scores, among, strict=True) if ok
         )
-        return int(
-            np.argmax(near_best & among)
-            if criterion == "cv"
-            else np.argmin(np.where(among & ~repeats, bics, np.inf))
-        ), stderr
+        lowest = bics <= np.nanmin(bics, where=among, initial=np.inf) + tie
+        return int(np.argmax((near_best if criterion == "cv" else lowest) & among)), stderr
 
     everything = np.ones_like(usable)
     chosen, stderr = choose(usable if usable.any() else everything)
