@@ -1,6 +1,7 @@
 """The moves of a table's chain, beside closed forms and quadrature."""
 
 import hypothesis
+import jax
 import numpy as np
 import scipy
 from hypothesis import strategies
@@ -10,6 +11,7 @@ from jlrs._engines.sampler.copula import knots, rows
 from jlrs._engines.sampler.copula.loadings import Components, Horseshoe
 from jlrs._engines.sampler.copula.margins import Margin
 from jlrs._engines.sampler.copula.model import Cells, Draw, Grouping, Rows
+from jlrs._engines.sampler.copula.posterior import Posterior
 from jlrs._jax.host import in_numpy
 
 close = np.testing.assert_allclose
@@ -75,6 +77,39 @@ def test_a_tie_that_the_scores_nearly_determine_is_drawn_afresh_in_one_sweep(rng
     exact = scipy.stats.truncnorm(-mean / deviation, np.inf, mean, deviation)
     assert scipy.stats.kstest(z[:, 0], exact.cdf).pvalue > 0.001
     close(precision.colour(whitened), z @ np.linalg.solve(covariance, loadings))
+
+
+@in_numpy
+def test_a_level_that_carries_its_ties_forgets_its_start_and_has_the_chances_of_bayes_rule(rng):
+    """The first variable is only known to be above 0, and the second's z is 1. Every row starts at level 1."""
+    n, loadings, prior = 4000, np.array([[1.0], [0.5]]), np.array([0.4, 0.1, 0.2, 0.3])
+    effects = np.array([[-20.0, 0], [0.5, 1], [20, 0], [40, 2]])
+    margins, y = [Margin.of_levels(2), Margin.linear(np.array([0.0, 1]))], np.ones((n, 2))
+    cells, level = Cells.of(margins, y, np.full((n, 1), -1)), Grouping(effects, None, None, prior[None])
+    draw = Draw(np.array([[-2.0, 0, 2], [0, 1, 2]]), loadings, 1e9, (level,))
+    own = Rows(cells.positions.copy(), np.ones((n, 1), int), np.zeros((n, 1)), np.ones(n))
+    precision, numbers = rows.of_rows(cells, draw), rows.RowNumbers(rng)
+    for _ in range(5):
+        residuals = rows.update_levels(cells, draw, [()], own, precision, numbers, carry=True)[0]
+        close(residuals, cells.z(draw.knots, own.positions) - effects[own.codes[:, 0]], atol=1e-9)
+        given = residuals, rows.explain(residuals, draw, precision)[0], precision
+        rows.update_ties_in_turn(cells, draw, own, given, numbers)
+    above = scipy.stats.norm.sf(0, effects[:, 0] + 0.4 * (1 - effects[:, 1]), 1.8**0.5)
+    exact = prior * above * scipy.stats.norm.pdf(1, effects[:, 1], 1.25**0.5)
+    close(np.bincount(own.codes[:, 0]) / n, exact / exact.sum(), atol=0.028)  # 3.5 standard errors
+
+
+def test_fills_and_draws_reach_every_class_that_a_tie_allows(rng):
+    """A z above 0 allows two classes that lie far apart, so the gap's mean is 0.25 * 0 + 0.75 * 2."""
+    effects, n = np.array([[-20.0, -2], [5, 0], [40, 2]]), 2000
+    level = Grouping(effects, np.ones(2), np.zeros((2, 0)), np.array([[0.6, 0.1, 0.3]]))
+    draw = Draw(np.array([[-2.0, 0, 2], [0, 1, 2]]), np.full((2, 1), 0.1), 1e9, (level,))
+    margins = [Margin.of_levels(2), Margin.linear(np.array([0.0, 1]))]
+    draws = jax.tree.map(lambda each: np.stack([each] * 50), draw)
+    posterior = Posterior(margins, [()], draws, None, None, 0, 0)
+    y, codes = np.tile([1, np.nan], (n, 1)), np.full((n, 1), -1)
+    close(posterior.imputations(y, codes, 1, rng)[0][0][:, 1].mean(), 1.5, atol=0.1)  # 3.4 standard errors
+    close(posterior.expected(y[:1], codes[:1], [True, False])[0][0, 1], 1.5, atol=0.37)  # 3, of 50 visits
 
 
 def test_a_tail_is_steep_only_if_the_values_are_skewed_and_nears_a_limit_slowly():

@@ -85,11 +85,16 @@ class Posterior(NamedTuple):
             np.ones(n),
         )
         new, counts = np.any(cells.codes >= np.array(known, int)), cells.seen.sum(1)
+        has_ties = any(margin.atoms.any() for margin in self.margins)  # whichever rows these are
         for place, member in enumerate(members):
             draw = self._with_new_groups(self.member(member), cells.codes)
             precision = rows.of_rows(cells, draw)
             for left in reversed(range(_SETTLING if new or not place else sweeps)):
                 residuals, chances = rows.update_levels(cells, draw, self.parents, own, precision, numbers)
+                if has_ties:
+                    residuals, _ = rows.update_levels(
+                        cells, draw, self.parents, own, precision, numbers, carry=True
+                    )
                 whitened, distances = rows.explain(residuals, draw, precision)
                 own.weights = numbers.gamma(draw.shape + counts / 2) / (draw.shape + distances / 2)
                 whitened = rows.update_ties_in_turn(

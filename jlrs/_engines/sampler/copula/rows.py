@@ -75,6 +75,16 @@ def _distances(
     return found
 
 
+def _slack(cells: Cells, draw: Draw, rows: Rows) -> Float[np.ndarray, "2 rows variables"]:
+    """The least and the greatest change in z that leaves each tie in its segment. Other cells have no bounds."""
+    found = np.full((2, cells.seen.size), [[-np.inf], [np.inf]])
+    widths = np.diff(draw.knots.ravel())[cells.starts.take(cells.tied)]
+    changes = (np.arange(2)[:, None] - rows.positions.take(cells.tied)) * widths
+    changes = changes.clip([[-np.inf], [0]], [[0], [np.inf]])  # against rounding
+    found[:, cells.tied] = np.where(cells.unbounded, found[:, cells.tied], changes)
+    return found.reshape(2, *cells.seen.shape)
+
+
 def _update_level(
     cells: Cells,
     draw: Draw,
@@ -83,6 +93,7 @@ def _update_level(
     c: int,
     given: tuple[Grid, Precisions],
     numbers: RowNumbers,
+    carry: bool,
 ) -> Float[np.ndarray, "gaps levels"]:
     """One grouping's gaps, with the scores integrated out, and their chances. The residuals follow them."""
     (residuals, precision), effects, at = (
@@ -90,7 +101,7 @@ def _update_level(
         draw.groupings[c].effects,
         np.flatnonzero(cells.codes[:, c] < 0),
     )
-    thresholds, seen = numbers.uniform(len(at), 1), cells.seen[at]
+    thresholds, seen, old = numbers.uniform(len(at), 1), cells.seen[at], rows.codes[at, c]
     if not len(at):
         return np.zeros((0, len(effects)))
     logs, sizes = np.zeros((len(at), len(effects))), [len(each.effects) for each in draw.groupings]
@@ -98,29 +109,48 @@ def _update_level(
         if c in family:
             levels = [np.arange(sizes[c]) if each == c else rows.codes[at, each, None] for each in family]
             logs += np.log(draw.groupings[child].chances.reshape([sizes[each] for each in family])[*levels])
+    fixed = seen
+    if carry:
+        least, most = (slack := _slack(cells, draw, rows)[:, at]) + effects[old]
+        fixed = seen * np.isinf(slack).all(0)
+        for j in np.flatnonzero(np.any(fixed < seen, 0)):
+            logs[(effects[:, j] < least[:, j, None]) | (effects[:, j] > most[:, j, None])] = -np.inf
     own = precision if len(at) == len(residuals) else precision.at(at)
-    rest = residuals[at] + effects[rows.codes[at, c]] * seen
+    rest = residuals[at] + effects[old] * fixed
     pulls = rest - seen * (own.colour(own.whiten(rest @ draw.loadings)) @ draw.loadings.T)
     squares = (
         np.sum(rest * pulls, 1, keepdims=True)
-        - 2 * pulls @ effects.T
-        + _distances(seen, effects, draw.loadings, own)
+        - 2 * (pulls * fixed) @ effects.T
+        + _distances(fixed, effects, draw.loadings, own)
     )
     power = draw.shape + seen.sum(1, keepdims=True) / 2
     chances = scipy.special.softmax(logs - power * np.log(draw.shape + squares / 2), axis=1)
-    rows.codes[at, c] = np.sum(np.cumsum(chances[:, :-1], axis=1) < thresholds, axis=1)
-    residuals[at] = rest - effects[rows.codes[at, c]] * seen
+    rows.codes[at, c] = new = np.sum(np.cumsum(chances[:, :-1], axis=1) < thresholds, axis=1)
+    residuals[at] = rest - effects[new] * fixed
+    if carry:
+        widths = np.where(fixed < seen, np.diff(draw.knots.ravel())[cells.starts[at]], np.inf)
+        rows.positions[at] += (effects[new] - effects[old]) / widths
     return chances
 
 
 def update_levels(
-    cells: Cells, draw: Draw, parents: Parents, rows: Rows, precision: Precisions, numbers: RowNumbers
+    cells: Cells,
+    draw: Draw,
+    parents: Parents,
+    rows: Rows,
+    precision: Precisions,
+    numbers: RowNumbers,
+    carry: bool = False,
 ) -> tuple[Grid, list[np.ndarray]]:
-    """What the effects then leave of z, and the chances of each grouping's gaps."""
+    """What the effects then leave of z, and the chances of each grouping's gaps.
+
+    A level with large effects and the row's ties hold each other still. With `carry` the ties keep their
+    residuals instead of their z, and move with the level.
+    """
     residuals = cells.z(draw.knots, rows.positions) - shifts(draw, rows.codes) * cells.seen
     given = residuals, precision
     return residuals, [
-        _update_level(cells, draw, parents, rows, c, given, numbers) for c in range(len(parents))
+        _update_level(cells, draw, parents, rows, c, given, numbers, carry) for c in range(len(parents))
     ]
 
 
