@@ -172,7 +172,7 @@ def main():
         ("wrong", "iterative"),
     ]:
         if {"jlrs", peer} <= {*options.methods}:
-            found["over " + peer, score] = found["jlrs", score] / found[peer, score]
+            found["over " + peer, score] = found["jlrs", score] / found.get((peer, score), np.nan)
     found.loc["geometric mean"] = np.exp(np.log(found).mean())
     print(found.round(3).to_string())
 
