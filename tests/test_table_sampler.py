@@ -3,6 +3,7 @@
 import hypothesis
 import jax
 import numpy as np
+import pytest
 import scipy
 from hypothesis import strategies
 
@@ -79,24 +80,28 @@ def test_a_tie_that_the_scores_nearly_determine_is_drawn_afresh_in_one_sweep(rng
     close(precision.colour(whitened), z @ np.linalg.solve(covariance, loadings))
 
 
+@pytest.mark.parametrize(("levels", "top", "sweeps"), [(2, np.inf, 5), (3, 20.0, 40)])
 @in_numpy
-def test_a_level_that_carries_its_ties_forgets_its_start_and_has_the_chances_of_bayes_rule(rng):
-    """The first variable is only known to be above 0, and the second's z is 1. Every row starts at level 1."""
+def test_a_level_that_carries_its_ties_has_the_chances_of_bayes_rule(rng, levels, top, sweeps):
+    """The first variable is only known to lie from 0 to `top`, and the second's z is 1. Rows start at level 1."""
     n, loadings, prior = 4000, np.array([[1.0], [0.5]]), np.array([0.4, 0.1, 0.2, 0.3])
     effects = np.array([[-20.0, 0], [0.5, 1], [20, 0], [40, 2]])
-    margins, y = [Margin.of_levels(2), Margin.linear(np.array([0.0, 1]))], np.ones((n, 2))
+    margins, y = [Margin.of_levels(levels), Margin.linear(np.array([0.0, 1]))], np.ones((n, 2))
     cells, level = Cells.of(margins, y, np.full((n, 1), -1)), Grouping(effects, None, None, prior[None])
-    draw = Draw(np.array([[-2.0, 0, 2], [0, 1, 2]]), loadings, 1e9, (level,))
+    draw = Draw(np.array([[-2.0, 0, 20, 22], [0, 1, 2, 3]])[:, : levels + 1], loadings, 1e9, (level,))
     own = Rows(cells.positions.copy(), np.ones((n, 1), int), np.zeros((n, 1)), np.ones(n))
+    own.positions[:, 0] = 0.05
     precision, numbers = rows.of_rows(cells, draw), rows.RowNumbers(rng)
-    for _ in range(5):
+    for _ in range(sweeps):
         residuals = rows.update_levels(cells, draw, [()], own, precision, numbers, carry=True)[0]
         close(residuals, cells.z(draw.knots, own.positions) - effects[own.codes[:, 0]], atol=1e-9)
         given = residuals, rows.explain(residuals, draw, precision)[0], precision
         rows.update_ties_in_turn(cells, draw, own, given, numbers)
-    above = scipy.stats.norm.sf(0, effects[:, 0] + 0.4 * (1 - effects[:, 1]), 1.8**0.5)
-    exact = prior * above * scipy.stats.norm.pdf(1, effects[:, 1], 1.25**0.5)
-    close(np.bincount(own.codes[:, 0]) / n, exact / exact.sum(), atol=0.028)  # 3.5 standard errors
+    first = scipy.stats.norm(effects[:, 0] + 0.4 * (1 - effects[:, 1]), 1.8**0.5)
+    exact = prior * (first.cdf(top) - first.cdf(0)) * scipy.stats.norm.pdf(1, effects[:, 1], 1.25**0.5)
+    close(
+        np.bincount(own.codes[:, 0], minlength=4) / n, exact / exact.sum(), atol=0.028
+    )  # 3.5 standard errors
 
 
 def test_fills_and_draws_reach_every_class_that_a_tie_allows(rng):

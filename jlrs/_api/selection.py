@@ -15,6 +15,7 @@ from jlrs._jax.imports import pd
 from jlrs._jax.memory import require_memory
 from jlrs._jax.sharding import outside_any_mesh
 from jlrs._jax.types import AnyArray, Numbers, Rank
+from jlrs._linalg.arithmetic import eps
 from jlrs._measurements import Measurements
 from jlrs._model import statuses
 from jlrs.manifold._names import structure_named
@@ -67,8 +68,8 @@ def select_rank(
     Args:
         ranks: those to try, or pairs for "indefinite"; by default the ranks from 0 to 6, or from 1 with a trace.
         criterion: "cv" picks the smallest rank whose held-out loss is within one standard error of the
-            best; "bic" picks the smallest whose BIC is within 0.1 of the lowest. A rank whose fits failed is
-            never picked while another's did not.
+            best; "bic" picks the smallest whose BIC is within 0.1 of the lowest, plus its rounding error. A rank
+            whose fits failed is never picked while another's did not.
         folds: the number of folds.
         model: the arguments of `fit` that define the model: loss, structure, trace, intercept, effects,
             covariates, offset, weights and ridge. `ridge="auto"` is chosen anew for each rank.
@@ -93,7 +94,7 @@ def select_rank(
     held_out = np.array([score.held_out for score in scores])
     means, usable = held_out.mean(axis=1), ~failed(np.array([score.status for score in scores]))
     bics = np.array([score.bic for score in scores])
-    tie = _TIE + 10 * held_out.shape[1] * np.finfo(problem.dtype).eps
+    tie = _TIE + 10 * held_out.shape[1] * eps(problem.observations.y)
 
     def choose(among: AnyArray) -> tuple[int, np.ndarray]:
         with np.errstate(invalid="ignore"):
